@@ -97,8 +97,11 @@ def make_plan(spec: Spec, workspace: Workspace, folder: Path | None = None) -> P
     priorities = stored * Priorities.BYTES_PER_STEP if spec.replay.prioritized else 0
     ram: float = (_BASE_MB + _WORKER_MB * spec.env.workers) * _MB + 2 * _round_bytes(spec, spaces)
     ram += min(spec.replay.cache_mb * _MB, stored * raw_bytes) + 2 * priorities + parameters * 4 * 12
+    columns = _observation_columns(spec, spaces)
+    ram += sum(min(stored, spec.env.count * layout.shard_rows) * size for layout, size in columns)  # unfinished shards
+    step_bytes = sum(size for _, size in columns) + spaces.action_field.nbytes + 4
     # Shards outlive the window by up to a quarter. A third checkpoint exists while it is written.
-    disk = 1.25 * stored * _stored_bytes_per_step(spec, spaces) + 3 * (priorities + parameters * 4 * 6)
+    disk = 1.25 * stored * step_bytes + 3 * (priorities + parameters * 4 * 6)
     existing = next(path for path in (workspace.runs_path, *workspace.runs_path.parents) if path.exists())
     return Plan(spec, spaces, machine, parameters, int(ram), int(disk), shutil.disk_usage(existing).free)
 
@@ -133,8 +136,8 @@ def _round_bytes(spec: Spec, spaces: Spaces) -> int:
     return size
 
 
-def _stored_bytes_per_step(spec: Spec, spaces: Spaces) -> float:
-    """Measured by compressing a moment of random play."""
+def _observation_columns(spec: Spec, spaces: Spaces) -> list[tuple[Layout, float]]:
+    """Each part's layout and stored bytes per step, measured by compressing a moment of random play."""
     seen: list[Observation] = []
     if spec.env.name:
         rng = np.random.default_rng(0)
@@ -146,11 +149,12 @@ def _stored_bytes_per_step(spec: Spec, spaces: Spaces) -> float:
                     seen.append(pool.step({0: random_actions(spaces.action, 1, rng)[0]})[0].observation)
         except SimulatorError:
             pass  # the run meets it too, and records it as its failure
-    codec, total = ChunkCodec(), spaces.action_field.nbytes + 4.0
+    codec, streams = ChunkCodec(), spec.env.count
 
-    def per_row(name: str, field: Field) -> float:
-        rows = Layout.choose(field, 1, spec.replay.capacity).chunk_rows
+    def column(name: str, field: Field) -> tuple[Layout, float]:
+        layout = Layout.choose(field, streams, spec.replay.capacity // streams)
+        rows = layout.chunk_rows
         chunks = (np.stack([step[name] for step in seen[at : at + rows]]) for at in range(0, len(seen), rows))
-        return sum(len(codec.encode(chunk)) + 20 for chunk in chunks) / len(seen) if seen else field.nbytes
+        return layout, sum(len(codec.encode(chunk)) + 20 for chunk in chunks) / len(seen) if seen else field.nbytes
 
-    return total + sum(per_row(name, field) for name, field in spaces.fields.items())
+    return [column(name, field) for name, field in spaces.fields.items()]

@@ -84,6 +84,16 @@ def test_every_preset_fits_its_simulator(workspace, preset):
     assert 0 < plan.ram_bytes < 1.5 * 2**30
 
 
+def test_plan_counts_each_environments_unfinished_shard(workspace):
+    def ram_mb(count):
+        env = {"id": "tests.support.own_code:Noise-v0", "kwargs": {"observation": "channels_last"}, "count": count}
+        spec = {"env": env, "train": {"round_steps": 16}, "replay": {"capacity": 10**6}, "stop": {"steps": 10**6}}
+        return plan_run(workspace, spec).ram_bytes / 2**20
+
+    shard_mb = 2048 * 40 * 36 * 3 / 2**20  # noise does not compress
+    assert ram_mb(8) - ram_mb(1) == pytest.approx(7 * shard_mb, rel=0.05)
+
+
 def test_plan_and_presets_create_nothing(tmp_path):
     cli = Cli(tmp_path)
     assert [preset["name"] for preset in cli.json("presets")] == list(PRESETS)
