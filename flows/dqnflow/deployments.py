@@ -111,7 +111,7 @@ def evaluate(
     from dqn_core.runs.policies import open_policy
 
     try:
-        changes = ({"eval.steps": None} if episodes else {}) | _combine(overrides, {"eval.episodes": episodes})
+        changes = _combine(overrides, {"eval.episodes": episodes})
         policy, step = open_policy(Workspace().run(name.strip()), checkpoint.strip(), changes)
         from dqn_core.reports import evaluation
         from dqn_core.seeds import fresh_seed

@@ -41,8 +41,6 @@ def evaluate(
     from dqn_core.runs.policies import open_policy
 
     overrides = _overrides(assignments, {"eval.episodes": episodes, "eval.steps": steps, "eval.epsilon": epsilon})
-    if episodes is not None:
-        overrides.setdefault("eval.steps", None)
     with reporting(as_json) as report:
         policy, step = open_policy(Workspace(home).run(name), checkpoint, overrides)
         from dqn_core.reports import evaluation

@@ -92,6 +92,12 @@ def test_eval_saves_the_episodes_that_it_scores(in_process, run, tmp_path):
     assert (found["lengths"], found["path"]) == ([5, 5, 5], str(path))
 
 
+def test_eval_plays_the_episodes_asked_for_when_the_run_evaluates_by_steps(in_process, workspace):
+    train(workspace, {"env": {"functions": COUNTER}}, {**SHORT, "eval.steps": 20}, "timed")
+    assert len(json.loads(in_process("eval", "timed", "--json"))["returns"]) == 4
+    assert len(json.loads(in_process("eval", "timed", "--episodes", 3, "--json"))["returns"]) == 3
+
+
 def test_export_says_where_the_file_is_and_what_it_takes(in_process, run):
     found = json.loads(in_process("export", "counter", "--checkpoint", "last", "--json"))
     assert (found["step"], found["input"]) == (48, "float32[batch, 1]")
