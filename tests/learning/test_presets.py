@@ -1,3 +1,5 @@
+"""The presets reach the scores in docs/results.md."""
+
 import pytest
 
 from dqn_core.agents.policy import Policy
@@ -8,24 +10,60 @@ from tests.support.runs import NO_REPORTS, train
 
 pytestmark = pytest.mark.learning
 
+ONE_CORE = {"device": "cpu", "train.threads": 1}
 
-def best_score(workspace, preset, episodes, overrides):
-    """The best checkpoint on the episodes that `dqnflow eval` plays."""
-    run = train(workspace, preset, {**NO_REPORTS, **overrides})
+
+def score(workspace, preset, episodes, overrides):
+    """A new run's best checkpoint, on the episodes that `dqnflow eval` plays."""
+    run = train(workspace, preset, NO_REPORTS | overrides)
     result = evaluate(Policy.load(run.policy_path()), EvalSpec(episodes=episodes), fresh_seed())
     print(f"{preset} {overrides}: {result.return_mean:.1f} at step {run.status()['best']['step']:,}")
-    return result.return_mean
+    return result
+
+
+def five_seeds(workspace, preset):
+    return [score(workspace, preset, 30, ONE_CORE | {"seed": seed}) for seed in range(5)]
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_cartpole(workspace, seed):
-    assert best_score(workspace, "cartpole", 20, {"seed": seed}) >= 475
+    assert score(workspace, "cartpole", 20, {"seed": seed}).return_mean >= 475
+
+
+@pytest.mark.parametrize(
+    ("preset", "bar"), [("mountaincar", -110), ("acrobot", -90), ("pendulum-ddpg", -200), ("pendulum-td3", -200)]
+)
+def test_four_seeds_of_five_reach_the_bar(workspace, preset, bar):
+    means = [result.return_mean for result in five_seeds(workspace, preset)]
+    assert sum(mean >= bar for mean in means) >= 4, means
+
+
+def test_driving_finishes_nine_episodes_in_ten(workspace):
+    finished = [sum(result.truncated) for result in five_seeds(workspace, "driving")]
+    assert sum(count >= 27 for count in finished) >= 4, finished
 
 
 def test_pong(workspace):
-    assert best_score(workspace, "pong", 10, {}) >= 18
+    assert score(workspace, "pong", 10, {}).return_mean >= 18
 
 
-def test_the_2013_recipe_learns_moving_dot(workspace):
+def test_the_2013_recipe_learns_the_moving_dot(workspace):
     shorter = {"agent.epsilon.steps": 10_000, "stop.steps": 20_000, "train.epoch_steps": 5000, "eval.steps": 1000}
-    assert best_score(workspace, "atari-2013", 20, {"env.id": "MovingDot-v0", "env.pixels.crop": None, **shorter}) > 40
+    dot = {"env.id": "MovingDot-v0", "env.pixels.crop": None}
+    assert score(workspace, "atari-2013", 20, dot | shorter).return_mean > 40
+
+
+def test_rainbow_learns_the_moving_dot(workspace):
+    shortened = {
+        "env": {"id": "MovingDot-v0", "count": 8},
+        "replay": {"prefill": 6_000, "prioritized": {"beta": {"steps": 20_000}}},
+        "agent.target.period": 2_000,
+        # The dot covers a few pixels of a black frame, which Atari's scaling and rate are too faint for.
+        "network.pixel_scale": 16,
+        "optimizer.lr": 3e-4,
+        "train.epoch_steps": 2_000,
+        "eval": {"episodes": 8, "q_states": 0},
+        "stop.steps": 20_000,
+    }
+    # Standing still scores 0 and random play about 0.
+    assert score(workspace, "atari-rainbow", 30, ONE_CORE | shortened).return_mean > 30
