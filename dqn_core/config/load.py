@@ -9,13 +9,21 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from dqn_core.config.messages import explain
+from dqn_core.config.messages import explain, explain_key
 from dqn_core.config.pipeline import DEFAULT_PIPELINE
 from dqn_core.config.spec import Spec
 from dqn_core.config.yaml_text import Document, KeyPath, parse_yaml, read_yaml
 from dqn_core.errors import InputError, suggest
 
 MAX_EXTENDS = 16
+
+_REPLACES = {
+    ("env",): {"id": "functions"},
+    ("eval",): {"episodes": "steps"},
+    ("pipeline", "*"): {"at": "every", "every": "at"},
+}
+"""By section: a key, and the inherited one that says the same thing another way."""
+_SPACES = {("env", "functions", "observation_space"), ("env", "functions", "action_space"), ("init", "action_space")}
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -38,18 +46,23 @@ def load_spec(
     for key, value in (overrides or {}).items():
         _override(merged, key, value)
     _drop_removed_stages(merged.data)
-    try:
-        spec = Spec.model_validate(merged.data)
-    except ValidationError as error:
-        name = "the spec" if isinstance(source, Mapping) else str(source)
-        raise InputError(explain(error, merged.places, name)) from None
+    spec = check_spec(merged, "the spec" if isinstance(source, Mapping) else str(source))
     try:
         # The run stores JSON, and must train on exactly what a resume will read back.
         resolved = spec.to_json()
     except ValueError as error:
         raise InputError(f"A spec holds plain values only: {error}.") from None
-    resolved["train"] |= {"epoch_steps": spec.epoch_steps, "log_every": spec.log_every}
     return Spec.model_validate(resolved)
+
+
+def check_spec(document: Document, source: str) -> Spec:
+    """`source` stands in a message for a key whose place is not known."""
+    if path := _key_that_is_no_text(document.data):
+        raise InputError(explain_key(path, document.places, source))
+    try:
+        return Spec.model_validate(document.data)
+    except ValidationError as error:
+        raise InputError(explain(error, document.places, source)) from None
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
@@ -127,25 +140,29 @@ def _is_whole_pipeline(stages: Any) -> bool:
     )
 
 
-def _merge(base: dict[str, Any], layer: Mapping[str, Any]) -> None:
-    # Of two ways to say one thing, the later one wins.
-    for one, other, sign in (("at", "every", "task"), ("every", "at", "task"), ("id", "functions", "functions")):
-        if layer.get(one) is not None and other not in layer and sign in base:
-            base.pop(other, None)
+def _merge(base: dict[str, Any], layer: Mapping[str, Any], path: KeyPath = ()) -> None:
+    section = ("pipeline", "*") if len(path) == 2 and path[0] == "pipeline" else path
+    for key, replaced in _REPLACES.get(section, {}).items():
+        if layer.get(key) is not None and replaced not in layer:
+            base.pop(replaced, None)
     for key, value in layer.items():
         if isinstance(value, Mapping):
             # A declared space is one value: half of a box and half of a discrete would be neither.
-            if not isinstance(base.get(key), dict) or (str(key).endswith("_space") and "type" in value):
+            if not isinstance(base.get(key), dict) or ((*path, key) in _SPACES and "type" in value):
                 base[key] = {}
-            if key == "eval" and "episodes" in value:
-                base[key].pop("steps", None)
-            _merge(base[key], value)
+            _merge(base[key], value, (*path, key))
         else:
             base[key] = value
 
 
 def _override(document: Document, key: str, value: Any) -> None:
     path: KeyPath = tuple(str(key).split("."))
+    if key == "extends":
+        raise InputError("'extends' cannot be overridden. Give that preset or file as the spec.")
+    for length in range(1, len(path)):
+        if isinstance(_value_at(document.data, path[:length]), list):
+            whole = ".".join(map(str, path[:length]))
+            raise InputError(f"override {key}: {whole} is a list. Set it whole, as in '{whole}=[...]'.")
     if key == "pipeline" and _is_whole_pipeline(value):
         document.data["pipeline"] = {}
     document.places = {known: place for known, place in document.places.items() if known[: len(path)] != path}
@@ -153,6 +170,23 @@ def _override(document: Document, key: str, value: Any) -> None:
         document.places.setdefault(path[:length], f"override {key}")
         value = {path[length - 1]: value}
     _merge(document.data, value)
+
+
+def _value_at(data: Any, path: KeyPath) -> Any:
+    for key in path:
+        data = data.get(key) if isinstance(data, dict) else None
+    return data
+
+
+def _key_that_is_no_text(data: Any, path: KeyPath = ()) -> KeyPath | None:
+    """A spec is stored as JSON, which would turn such a key into text behind a simulator's back."""
+    items = data.items() if isinstance(data, Mapping) else enumerate(data) if isinstance(data, list | tuple) else ()
+    for key, value in items:
+        if isinstance(data, Mapping) and not isinstance(key, str):
+            return (*path, key)
+        if found := _key_that_is_no_text(value, (*path, key)):
+            return found
+    return None
 
 
 def _drop_removed_stages(data: dict[str, Any]) -> None:

@@ -7,14 +7,13 @@ from typing import Any, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from dqn_core.config.section import members, options
+from dqn_core.config.section import COMMA_HINT, members, options
 from dqn_core.config.spec import Spec
 from dqn_core.config.yaml_text import KeyPath
 from dqn_core.errors import suggest
 
 _MOST_PROBLEMS = 10
 _COMMA_NUMBER = re.compile(r"[-+]?[\d.]+(,[\d.]+)+([eE][-+]?\d+)?")
-_COMMA_HINT = " Write decimals with a point, not a decimal comma, and thousands as 100_000."
 
 
 def explain(error: ValidationError, places: Mapping[KeyPath, str], source: str) -> str:
@@ -29,11 +28,20 @@ def explain(error: ValidationError, places: Mapping[KeyPath, str], source: str) 
             continue
         cause = _cause(path, problem)
         about = path or tuple(re.split(r"[ :]", cause)[0].split("."))
-        known = (about[:length] for length in range(len(about), 0, -1) if about[:length] in places)
-        place = places.get(next(known, ()), source)
+        place = _place(about, places, source)
         key = ".".join(map(str, path))
         lines.append(f"{place}: {key}: {cause}" if key else f"{place}: {cause}")
     return "\n".join(line if line[-1] in ".?" else f"{line}." for line in lines[:_MOST_PROBLEMS])
+
+
+def explain_key(path: KeyPath, places: Mapping[KeyPath, str], source: str) -> str:
+    """For a key that is not text. `{gamma: 0,99}` has one, since it reads as two keys."""
+    cause = "a key must be text. Put it in quotes, or, if it follows a decimal comma, write a point there."
+    return f"{_place(path, places, source)}: {'.'.join(map(str, path))}: {cause}"
+
+
+def _place(path: KeyPath, places: Mapping[KeyPath, str], source: str) -> str:
+    return next((places[path[:length]] for length in range(len(path), 0, -1) if path[:length] in places), source)
 
 
 def _cause(path: KeyPath, problem: ErrorDetails) -> str:
@@ -48,17 +56,34 @@ def _cause(path: KeyPath, problem: ErrorDetails) -> str:
     if kind == "literal_error":
         return f"{shown} is not an option.{suggest(str(value), options(_annotation(path)))}"
     if kind in ("model_type", "dict_type"):
-        return f"must be a mapping of keys to values, but is {shown}"
+        return f"must be a mapping of keys to values, but is {shown}.{_mapping_hint(path, value)}"
     if path == ("device",):
         return f"{shown} is not a device. Choose from: auto, cpu, cuda, cuda:N, mps"
-    hint = _COMMA_HINT if isinstance(value, str) and _COMMA_NUMBER.fullmatch(value.strip()) else ""
-    return f"{problem['msg'].replace('Input should', 'must')}, but is {shown}.{hint}"
+    return f"{problem['msg'].replace('Input should', 'must')}, but is {shown}.{_value_hint(kind, value)}"
+
+
+def _mapping_hint(path: KeyPath, value: Any) -> str:
+    if value is None:
+        return " If it is to set nothing, remove the line."
+    if value is True:
+        return " To take its defaults, write {}."
+    keys = list(_fields(_annotation(path)))
+    return f" Its keys are: {', '.join(keys)}." if keys else ""
+
+
+def _value_hint(kind: str, value: Any) -> str:
+    if kind in ("list_type", "tuple_type"):
+        return " Write a list in brackets, such as [64, 64]."
+    if kind == "string_type" and isinstance(value, int | float):
+        return " Put it in quotes."
+    return COMMA_HINT if isinstance(value, str) and _COMMA_NUMBER.fullmatch(value.strip()) else ""
 
 
 def _key_hint(path: KeyPath) -> str:
     key = str(path[-1])
-    if key[:1].isdigit():  # `{gamma: 0,99}` reads as two keys
-        return _COMMA_HINT
+    if "." in key:
+        outer, _, inner = key.partition(".")
+        return f" Only overrides have dotted keys. Here, nest them: {outer}: {{{inner}: ...}}."
     siblings = list(_fields(_annotation(path[:-1])))
     hint = suggest(key, siblings if len(path) > 1 else [*siblings, "extends"])
     elsewhere = [known for known in _all_keys(Spec) if f".{known}".endswith(f".{key}")]

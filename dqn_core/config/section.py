@@ -1,5 +1,6 @@
 """The base of every part of the spec: strict about keys, forgiving about how values are typed."""
 
+import os
 import re
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
@@ -9,7 +10,15 @@ from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 _DIGITS = r"\d+(?:_\d+)*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}", re.ASCII)
 _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?:[eE][-+]?\d+)?", re.ASCII)
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000", re.ASCII)
 _LONGEST_NUMBER = 100
+
+NUMBER_PATTERN = f"^{_FLOAT.pattern}$"
+COMMA_HINT = " Write decimals with a point, not a decimal comma, and thousands as 100_000."
+
+
+class _Ambiguous(float):
+    """A number written like `100.000`, which in much of Europe is a hundred thousand."""
 
 
 def parse_number(text: str) -> int | float | None:
@@ -18,6 +27,8 @@ def parse_number(text: str) -> int | float | None:
         return None
     if _INTEGER.fullmatch(text):
         return int(text)
+    if _THOUSANDS.fullmatch(text):
+        return _Ambiguous(text)
     return float(text) if _FLOAT.fullmatch(text) else None
 
 
@@ -49,8 +60,10 @@ def _tidy(value: Any, annotation: Any) -> Any:
         if word.lower() in options(annotation):
             return word.lower()
         if numeric and (number := parse_number(word)) is not None:
-            return number
-    return value
+            value = number
+    if isinstance(value, _Ambiguous) and int in kinds and float not in kinds:
+        raise ValueError(f"{value:.3f} could mean {value:.0f} or {value * 1000:_.0f}. Write one of those")
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 class Section(BaseModel):

@@ -68,7 +68,7 @@ class EvalSpec(Section):
     episodes: PositiveInt = 10
     """Episodes per evaluation."""
     steps: PositiveInt | None = None
-    """Play for this many steps instead, and score the episodes that end."""
+    """Play for this many steps instead, and score the episodes that end. If none does, the unfinished one counts."""
     epsilon: Probability = 0.0
     """The chance of a random action."""
     max_episode_steps: PositiveInt = 100_000
@@ -214,7 +214,7 @@ class Spec(Section):
     @classmethod
     def _actor_inherits(cls, data: Any) -> Any:
         if isinstance(data, dict) and all(isinstance(data.get(key), dict) for key in ("optimizer", "actor_optimizer")):
-            return {**data, "actor_optimizer": data["optimizer"] | data["actor_optimizer"]}
+            return {**data, "actor_optimizer": _on_top(data["optimizer"], data["actor_optimizer"])}
         return data
 
     @field_validator("device", mode="before")
@@ -296,4 +296,11 @@ class Spec(Section):
 
 def with_arguments(section: S, arguments: dict[str, Any]) -> S:
     """`section`, with the keys that a stage's `with` overrides."""
-    return section.model_validate({**section.model_dump(), **arguments})
+    inherited = section.model_dump(exclude={"steps"} if "episodes" in arguments else None)
+    return section.model_validate(inherited | arguments)
+
+
+def _on_top(base: Any, layer: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(layer, dict)):
+        return layer
+    return base | {key: _on_top(base.get(key), value) for key, value in layer.items()}

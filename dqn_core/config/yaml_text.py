@@ -1,14 +1,16 @@
 """Reading YAML as people save it. It yields plain data and line numbers, and never builds an object."""
 
 import codecs
+import itertools
 import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from dqn_core.config.section import parse_number
+from dqn_core.config.section import COMMA_HINT, parse_number
 from dqn_core.errors import InputError
 
 MAX_BYTES = 1 << 20
@@ -18,6 +20,7 @@ MAX_VALUES = 20_000  # after aliases are expanded
 KeyPath = tuple[str | int, ...]
 
 _STANDARD_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")}
+_SPLIT_NUMBER = re.compile(r"[-+]?\d+,0\d+")
 _WORDS: dict[str, Any] = {
     **dict.fromkeys(("", "~", "null")),
     **dict.fromkeys(("true", "yes", "on"), True),
@@ -64,6 +67,8 @@ def parse_yaml(text: str, source: str) -> Document:
         cause = " ".join(filter(None, (error.context, error.problem)))
         if "'\\t'" in cause:
             cause = "found a tab. YAML is laid out with spaces only"
+        elif "escape" in cause:
+            cause = "a backslash in double quotes starts an escape. Put a Windows path in single quotes"
         raise InputError(f"{source}, line {line}: {cause}.") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
@@ -99,6 +104,11 @@ def _check_size(depth: int, values: int, place: str) -> None:
         raise InputError(f"{place}: more than {MAX_VALUES:,} values, aliases expanded, the limit for a spec.")
 
 
+def _is_plain(node: yaml.Node) -> bool:
+    """Whether it is a single value without quotes."""
+    return isinstance(node, yaml.ScalarNode) and not node.style
+
+
 class _Builder:
     def __init__(self, source: str) -> None:
         self._source = source
@@ -115,22 +125,33 @@ class _Builder:
         self._values += 1
         _check_size(depth, self._values, self._place(node))
         if isinstance(node, yaml.SequenceNode):
+            self._refuse_split_numbers(node.value)
             return [self._build(item, (*path, index), depth + 1) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path, depth)
         text: str = node.value
-        if getattr(node, "style", None):
+        if not _is_plain(node):
             return text
         number = parse_number(text)
         return _WORDS.get(text.lower(), text) if number is None else number
 
-    def _mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+    def _refuse_split_numbers(self, items: list[yaml.Node]) -> None:
+        """In a list, YAML reads `1,024` and `0,001` as two numbers each."""
+        for before, item in itertools.pairwise(items):
+            adjacent = _is_plain(before) and _is_plain(item) and item.start_mark.index == before.end_mark.index + 1
+            if adjacent and _SPLIT_NUMBER.fullmatch(text := f"{before.value},{item.value}"):
+                raise InputError(f"{self._place(item)}: '{text}' would be two numbers.{COMMA_HINT}")
+
+    def _mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[Any, Any]:
+        merged: dict[Any, Any] = {}
+        own: dict[Any, Any] = {}
         for key_node, value_node in node.value:
-            key, place = key_node.value, self._place(key_node)
+            key: Any = key_node.value
+            place = self._place(key_node)
             if not isinstance(key, str):
                 raise InputError(f"{place}: a key must be a plain word.")
+            if _is_plain(key_node) and (number := parse_number(key)) is not None:
+                key = number
             if key in own:
                 raise InputError(f"{place}: duplicate key '{key}'; it is also at {self._places[*path, key]}.")
             if key == "<<":

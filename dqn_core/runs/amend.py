@@ -4,11 +4,9 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import ValidationError
-
 from dqn_core.config.changes import change_spec
-from dqn_core.config.messages import explain
-from dqn_core.config.spec import Spec
+from dqn_core.config.load import check_spec
+from dqn_core.config.yaml_text import Document
 from dqn_core.documents import read_document, write_document
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces
@@ -34,11 +32,7 @@ def amend(run: Run, overrides: Mapping[str, Any]) -> Checkpoint | None:
         read_document(run.record_path)
     except CorruptError as error:
         logger.warning("%s The checkpoint's copy takes its place. To change a run, use `resume --set`.", error)
-    try:
-        stored_spec = Spec.model_validate(record["spec"])
-    except ValidationError as error:
-        raise InputError(explain(error, {}, str(run.record_path))) from None
-    spec, changed = change_spec(stored_spec, overrides)
+    spec, changed = change_spec(check_spec(Document(record["spec"]), str(run.record_path)), overrides)
     pick_device(spec.device)
     check_stages(spec)
     if spec.env.name:

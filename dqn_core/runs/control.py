@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from dqn_core.errors import Stopped
+from dqn_core.errors import InputError, Stopped
 from dqn_core.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -32,6 +32,11 @@ def handling_signals(handler: Callable[[int, FrameType | None], None]) -> Iterat
     finally:
         for number, earlier in previous.items():
             signal.signal(number, earlier)
+
+
+def check_budget(seconds: float | None) -> None:
+    if seconds is not None and not seconds > 0:
+        raise InputError(f"The time budget must be above 0, but is {seconds}.")
 
 
 def signal_reason(number: int) -> str:

@@ -7,18 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import ValidationError
-
 from dqn_core.config.changes import change_spec
-from dqn_core.config.load import SpecSource, load_spec
-from dqn_core.config.messages import explain
+from dqn_core.config.load import SpecSource, check_spec, load_spec
 from dqn_core.config.spec import Spec, StorageSpec
+from dqn_core.config.yaml_text import Document
 from dqn_core.errors import InputError, Stopped
 from dqn_core.mirror.commits import Mirror
 from dqn_core.mirror.pull import pull
 from dqn_core.mirror.store import MirrorError, Store, locate
 from dqn_core.mirror.uploader import Uploader
-from dqn_core.runs.control import StopControl
+from dqn_core.runs.control import StopControl, check_budget
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
 from dqn_tasks.tracker import Tracker
@@ -106,8 +104,7 @@ class Sitting:
     """Is handed the means to stop the sitting."""
 
     def __post_init__(self) -> None:
-        if self.budget_seconds is not None and not self.budget_seconds > 0:
-            raise InputError(f"The time budget must be above 0, but is {self.budget_seconds}.")
+        check_budget(self.budget_seconds)
 
     def resume(
         self,
@@ -179,10 +176,7 @@ class Sitting:
 
 def _storage(run: Run, overrides: Mapping[str, Any]) -> StorageSpec:
     """Where the run is to be mirrored. It is needed before `amend`, which must see the run as it is after a pull."""
-    try:
-        stored = Spec.model_validate(run.record()["spec"])
-    except ValidationError as error:
-        raise InputError(explain(error, {}, str(run.record_path))) from None
+    stored = check_spec(Document(run.record()["spec"]), str(run.record_path))
     return change_spec(stored, overrides)[0].storage
 
 

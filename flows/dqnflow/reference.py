@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from dqn_core.config.load import flatten, load_spec
-from dqn_core.config.section import members, options
+from dqn_core.config.section import NUMBER_PATTERN, members, options
 from dqn_core.config.spec import Spec
 from dqn_core.documents import Json
 from dqnflow.presets import PRESETS
@@ -39,6 +39,7 @@ these defaults; `dqnflow presets NAME` prints one in full. [Writing specs](specs
 def json_schema() -> Json:
     """For editors. No key is required, since a file may inherit it, and null removes a stage."""
     schema = Spec.model_json_schema()
+    _allow_numbers_as_text(schema)
     for definition in schema["$defs"].values():
         definition.pop("required", None)
     stages = schema["properties"]["pipeline"]["patternProperties"]
@@ -49,6 +50,15 @@ def json_schema() -> Json:
     extends = {"type": "string", "description": "A preset or a file to start from.", "examples": list(PRESETS)}
     schema["properties"] = {"extends": extends, **schema["properties"]}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "dqnflow spec"}
+
+
+def _allow_numbers_as_text(node: Any) -> None:
+    """To an editor that follows YAML 1.2, `100_000` is text."""
+    if isinstance(node, dict) and node.get("type") in ("integer", "number"):
+        node |= {"type": [node["type"], "string"], "pattern": NUMBER_PATTERN}
+    elif isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            _allow_numbers_as_text(child)
 
 
 def _model_of(field: FieldInfo) -> type[BaseModel] | None:

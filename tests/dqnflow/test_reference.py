@@ -18,6 +18,8 @@ def test_the_schema_takes_the_presets_and_refuses_mistakes():
     for path in PRESETS.values():
         validator.validate(read_yaml(path).data)
     validator.validate({"pipeline": {"gif": None, "evaluate": {"every": 10, "needs": "train"}}})
+    validator.validate({"stop": {"steps": "2_000_000"}, "optimizer": {"lr": "1e-4"}})
+    assert not validator.is_valid({"stop": {"steps": "2,000"}})
     for mistake in ({"agent": {"gama": 1}}, {"agent": {"gamma": 2}}, {"pipeline": {"gif": {"evry": 1}}}):
         assert not validator.is_valid(mistake)
 

@@ -14,6 +14,7 @@ from dqn_core.config.load import SpecSource
 from dqn_core.config.spec import Spec
 from dqn_core.documents import Json
 from dqn_core.errors import InputError
+from dqn_core.runs.control import check_budget
 from dqn_core.runs.workspace import Workspace
 from dqn_core.sweeps import grid as grids
 from dqn_core.sweeps.standing import Standing, Standings
@@ -42,8 +43,7 @@ class Request:
     def __post_init__(self) -> None:
         if self.jobs is not None and self.jobs < 1:
             raise InputError(f"The number of jobs must be 1 or more, but is {self.jobs}.")
-        if self.budget_seconds is not None and not self.budget_seconds > 0:
-            raise InputError(f"The time budget must be above 0, but is {self.budget_seconds}.")
+        check_budget(self.budget_seconds)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 import pytest
 
+from dqn_core.config.changes import change_spec
 from dqn_core.config.idle_keys import idle_keys
 from dqn_core.config.load import dump_spec, load_spec, parse_overrides
+from dqn_core.config.spec import with_arguments
 from dqn_core.errors import InputError
 from dqnflow.presets import PRESETS
 
@@ -49,6 +51,17 @@ def test_a_spec_reads_the_same_however_it_was_saved(load, text):
         ("agent:\n  gamma: 1.5", "line 3: agent.gamma: must be less than or equal to 1, but is 1.5"),
         ("agent:\n  gamma: 0,99", "line 3: agent.gamma: .*decimal comma"),
         ("agent: {gamma: 0,99}", "line 2: .*decimal comma"),
+        ("network: {hidden: [1,024, 512]}", "line 2: '1,024' would be two numbers"),
+        ("replay:\n  capacity: 100.000", "line 3: replay.capacity: 100.000 could mean 100 or 100_000"),
+        ("network: {hidden: ['1.000']}", "line 2: network.hidden: 1.000 could mean 1 or 1_000"),
+        ("network:\n  hidden: 64,64", "line 3: network.hidden: .*in brackets"),
+        ("env:\n  kwargs: {table: [{1: 2}]}", "line 3: env.kwargs.table.0.1: a key must be text"),
+        ("agent.gamma: 0.9", "line 2: .*nest them: agent: {gamma: ...}"),
+        ("optimizer:\n  # lr: 1", "line 2: optimizer: .*remove the line"),
+        ("replay: {prioritized: true}", "line 2: .*write {}"),
+        ("agent: {epsilon: 0.1}", "line 2: .*Its keys are: .*start"),
+        ("tracking: {experiment: 2026}", "line 2: .*Put it in quotes"),
+        ('storage: {mirror: "C:\\Users"}', "line 2: .*single quotes"),
         ("agent:\n  gamma: .nan", "line 3: agent.gamma: must be"),
         ("agent:\n  loss: hubber", r"line 3: .*Did you mean 'huber'\?"),
         ("agent:\n\tgamma: 0.9", "line 3: found a tab"),
@@ -105,6 +118,42 @@ def test_overrides_are_yaml_and_win(load):
         load(CLEAN, "seed")
 
 
+@pytest.mark.parametrize(("assignment", "message"), [("extends=pong", "as the spec"), ("network.hidden.0=3", "whole")])
+def test_an_override_that_cannot_apply_says_what_would(load, assignment, message):
+    with pytest.raises(InputError, match=message):
+        load(CLEAN, assignment)
+
+
+def test_numbers_that_only_look_ambiguous_are_taken(load):
+    spec = load(CLEAN, "agent.gamma=1.000", "network.hidden=[64,64]", "env.kwargs={a: 2.000, '1': [0,0.5, 01]}")
+    assert (spec.agent.gamma, spec.network.hidden, spec.env.kwargs) == (1, [64, 64], {"a": 2, "1": [0, 0.5, 1]})
+    assert load(dump_spec(spec)) == spec
+
+
+def test_a_path_will_do_for_text(tmp_path):
+    assert load_spec("cartpole", {"storage.mirror": tmp_path}, presets=PRESETS).storage.mirror == str(tmp_path)
+
+
+def test_a_simulators_arguments_merge_plainly_whatever_they_are_called(load):
+    inherited = {"functions": 1, "eval": {"steps": 2}, "my_space": {"type": "a", "n": 3}}
+    spec = load(f"{CLEAN}env: {{kwargs: {inherited}}}", "env.kwargs={id: 4, eval: {episodes: 5}, my_space: {type: b}}")
+    assert spec.env.kwargs == {
+        "functions": 1,
+        "id": 4,
+        "eval": {"steps": 2, "episodes": 5},
+        "my_space": {"type": "b", "n": 3},
+    }
+
+
+def test_the_epochs_of_an_extended_run_grow_with_it_unless_they_were_set(load):
+    def epoch_steps(*assignments):
+        short = load("extends: atari", "stop.steps=2_000", *assignments)
+        return short.epoch_steps, change_spec(short, {"stop.steps": 1_000_000})[0].epoch_steps
+
+    assert epoch_steps() == (1_000, 50_000)
+    assert epoch_steps("train.epoch_steps=500") == (500, 500)
+
+
 def test_a_pipeline_adds_to_the_inherited_one_unless_it_trains_itself(load):
     added = load(CLEAN + "pipeline:\n  gif: null\n  post: {task: 'hooks:post', needs: evaluate}").pipeline
     assert (list(added), added["report"].needs) == (["prefill", "train", "evaluate", "report", "post"], ["evaluate"])
@@ -121,10 +170,13 @@ def test_a_resolved_spec_reads_back_as_itself(load, preset):
 def test_the_actor_inherits_the_optimizer_keys_that_it_leaves_out(load):
     spec = load("extends: pendulum-ddpg", "actor_optimizer.max_grad_norm=1")
     assert spec.actor_optimizer == spec.optimizer.model_copy(update={"max_grad_norm": 1})
+    spec = load("extends: pendulum-ddpg", "actor_optimizer.lr_scale.end=0.5")
+    assert spec.actor_optimizer.lr_scale == spec.optimizer.lr_scale.model_copy(update={"end": 0.5})
 
 
 def test_episodes_replace_an_inherited_evaluation_by_steps(load):
     assert load("extends: atari-2013", "eval.episodes=3").eval.steps is None
+    assert with_arguments(load("extends: atari-2013").eval, {"episodes": 3}).steps is None
 
 
 def test_keys_without_effect_are_named(load):
