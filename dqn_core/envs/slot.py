@@ -11,7 +11,7 @@ from dqn_core.envs.atari import LIFE_LOST
 from dqn_core.envs.factory import Env
 from dqn_core.envs.spaces import Observation, Spaces
 from dqn_core.errors import DqnflowError, SimulatorError
-from dqn_core.replay import Outcome
+from dqn_core.replay.log import LARGEST_REWARD, Outcome
 from dqn_core.seeds import derive_seed
 
 RESEED_STEPS = 3000
@@ -20,8 +20,6 @@ An Atari ROM takes 0.1 to 0.2 s to reload, so not every reset is seeded."""
 
 JOURNAL_BYTES = 4 << 20
 """An episode whose actions outgrow this is no longer journalled, and is cut if the run is resumed in it."""
-
-_LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
 class Step(NamedTuple):
@@ -68,7 +66,7 @@ class Slot:
             life_lost = bool(info and info.get(LIFE_LOST))
         except (Exception, SystemExit) as error:
             raise _failure("step", error) from error
-        if not abs(reward) <= _LARGEST_REWARD:
+        if not abs(reward) <= LARGEST_REWARD:
             raise SimulatorError(f"The simulator's reward is {'NaN' if math.isnan(reward) else reward}.")
         observation = self._seen(raw)
         self._digest = zlib.crc32(reward.hex().encode(), self._digest)

@@ -11,7 +11,7 @@ import numpy as np
 import zstandard
 from numpy.typing import ArrayLike
 
-from dqn_core.errors import CorruptError
+from dqn_core.errors import CorruptError, InputError
 from dqn_core.files import sync_folder, write_atomic
 from dqn_core.replay.layout import Layout
 from dqn_core.replay.shards import ChunkCodec, OpenShards, ShardFile, checksum, write_shard
@@ -60,6 +60,20 @@ class Column:
         """The part of the cache that has been filled so far, and the unfinished shards."""
         cached = sum(min(length, self._cache_rows) for length in self.lengths) * self.layout.field.nbytes
         return cached + sum(len(chunk) for chunks in self._unfinished for chunk in chunks)
+
+    def fit(self, value: ArrayLike) -> np.ndarray:
+        """`value` as a row. Floats may lose precision; anything else must be held exactly."""
+        field, dtype = self.layout.field, self._cache.dtype
+        with suppress(ValueError):  # a ragged list
+            given = np.asarray(value)
+            if given.shape == field.shape and given.dtype == dtype:
+                return given
+            if given.shape == field.shape and given.dtype.kind in "biuf":
+                with np.errstate(invalid="ignore"):
+                    row = given.astype(dtype)
+                if dtype.kind == "f" or (row == given).all():
+                    return row
+        raise InputError(f"The {self.path.name} must be {field.dtype} of shape {field.shape}, but is {value!r:.80}.")
 
     def append(self, stream: int, value: ArrayLike) -> None:
         layout, row = self.layout, self.lengths[stream]

@@ -21,6 +21,7 @@ from dqn_core.replay.shards import ChunkCodec, OpenShards
 OBSERVATION = "observation"
 LAST = "last_"  # prefix of the columns that have one row per episode
 _STEP_FIELDS = {"reward": Field((), "float32"), "outcome": Field((), "uint8"), "episode": Field((), "uint32")}
+LARGEST_REWARD = float(np.finfo(np.float32).max)
 _OBSERVATION_NAME = re.compile(rf"{OBSERVATION}(\.\w+)*", re.ASCII)
 
 
@@ -30,6 +31,9 @@ class Outcome(IntEnum):
     NONE = 0
     TERMINATED = 1
     LIFE_LOST = 2
+
+
+_OUTCOMES = tuple(Outcome)
 
 
 class ReplayLog:
@@ -125,20 +129,30 @@ class ReplayLog:
         """Append a step: what was seen, what was done, and what came of it.
 
         `outcome` may be Gymnasium's `terminated`. Call `end_episode` after an episode's last step.
+        A value that does not fit raises `InputError`, and nothing of the step is stored.
         """
         columns = self.columns
-        self._append_observation("", observation, stream)
-        columns["action"].append(stream, action)
+        values = self._fitted("", observation, stream)
+        values.append((columns["action"], columns["action"].fit(action)))
+        try:
+            fits = abs(reward := float(reward)) <= LARGEST_REWARD and outcome in _OUTCOMES
+        except (TypeError, ValueError):
+            fits = False
+        if not fits:
+            raise InputError(f"A step needs a finite reward and an Outcome, but has {reward!r} and {outcome!r}.")
+        for column, value in values:
+            column.append(stream, value)
         columns["reward"].append(stream, reward)
         columns["outcome"].append(stream, outcome)
         columns["episode"].append(stream, self._episodes.lengths[stream])
         low, high = self.reward_range
         if not low <= reward <= high:
-            self.reward_range = (min(low, float(reward)), max(high, float(reward)))
+            self.reward_range = (min(low, reward), max(high, reward))
 
     def end_episode(self, last_observation: ArrayLike | Mapping[str, ArrayLike], *, stream: int = 0) -> None:
         """Close the stream's episode. A truncated one bootstraps from `last_observation`."""
-        self._append_observation(LAST, last_observation, stream)
+        for column, value in self._fitted(LAST, last_observation, stream):
+            column.append(stream, value)
 
     @property
     def rows(self) -> int:
@@ -204,10 +218,20 @@ class ReplayLog:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _append_observation(self, prefix: str, observation: ArrayLike | Mapping[str, ArrayLike], stream: int) -> None:
+    def _fitted(
+        self, prefix: str, observation: ArrayLike | Mapping[str, ArrayLike], stream: int
+    ) -> list[tuple[Column, np.ndarray]]:
+        """Each part with its column. All are checked before any is stored, or the columns would fall out of step."""
+        if not 0 <= stream < self.streams:
+            raise InputError(f"There is no stream {stream}: this log has {self.streams}.")
         parts = observation if isinstance(observation, Mapping) else {OBSERVATION: observation}
+        fitted = []
         for name in self.observation_names:
-            self.columns[prefix + name].append(stream, parts[name])
+            if name not in parts:
+                raise InputError(f"The observation lacks its part '{name}'.")
+            column = self.columns[prefix + name]
+            fitted.append((column, column.fit(parts[name])))
+        return fitted
 
     def _share_cache(self, layouts: dict[str, Layout], budget: int) -> dict[str, int]:
         """Rows of cache per stream for each column. Narrow columns go first: they save most reads per byte."""

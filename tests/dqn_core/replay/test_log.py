@@ -150,3 +150,35 @@ def test_disk_use_and_open_files_level_off(tmp_path, monkeypatch):
 def test_an_existing_log_is_not_overwritten(filled):
     with pytest.raises(InputError, match="not empty"):
         ReplayLog.create(filled[0].path, observation=NUMBER, action=NUMBER, capacity=10)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"observation": 9},
+        {"observation": [[9], [9, 9]]},
+        {"observation": [9, 256]},
+        {"observation": {"observation.other": [9, 9]}},
+        {"action": [1, 2]},
+        {"action": 0.7},
+        {"action": np.nan},
+        {"action": "1"},
+        {"reward": np.nan},
+        {"reward": 1e39},
+        {"reward": None},
+        {"outcome": 3},
+        {"outcome": [1]},
+        {"stream": 1},
+    ],
+    ids=str,
+)
+def test_a_step_that_does_not_fit_is_refused_whole(tmp_path, wrong):
+    with ReplayLog.create(tmp_path, observation=Field((2,), "uint8"), action=NUMBER, capacity=10) as log:
+        log.add([0, 0], 0, 0)
+        with pytest.raises(InputError):
+            log.add(**{"observation": [9, 9], "action": 9, "reward": 9} | wrong)
+        for step in (1, 2, 3):
+            log.add(np.full(2, float(step)), float(step), np.float32(step), np.False_)
+        batch = Sampler(log).load(np.arange(3))
+        assert batch.observation["observation"][:, 0, 0].tolist() == [0, 1, 2]
+        assert batch.action.tolist() == batch.reward.tolist() == [0, 1, 2]
