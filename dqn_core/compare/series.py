@@ -17,7 +17,7 @@ from dqn_core.runs.journal import read_journal
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
 from dqn_core.sweeps.standing import Standings
-from dqn_core.sweeps.sweep import Sweep, sweep_names
+from dqn_core.sweeps.sweep import Sweep
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def read_series(workspace: Workspace, names: Sequence[str], metric: str) -> list
 
 def _runs(workspace: Workspace, names: Sequence[str]) -> Iterator[tuple[str, str | None]]:
     """Each run's name and, if it is a sweep's, its mirror."""
-    sweeps = sweep_names(workspace)
+    sweeps = workspace.sweep_names()
     for name in names:
         if workspace.has(name):
             yield name, None

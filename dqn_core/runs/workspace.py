@@ -13,6 +13,8 @@ from dqn_core.files import rename, sync_folder, writing
 from dqn_core.references import allow_imports_from, refuse_imports_from
 from dqn_core.runs.run import Run, new_record
 
+SWEEP_RECORD = "sweep.json"
+
 _NAME = re.compile(r"\w([\w.=+-]{0,118}[\w=+-])?")
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 
@@ -33,6 +35,7 @@ class Workspace:
         if self.home.exists() and not self.home.is_dir():
             raise InputError(f"The workspace {self.home} is a file, not a folder.")
         self.runs_path = self.home / "runs"
+        self.sweeps_path = self.home / "sweeps"
         self.mlruns_path = self.home / "mlruns"
         self.prefect_path = self.home / ".prefect"
         allow_imports_from(Path.cwd(), self.home)
@@ -41,15 +44,25 @@ class Workspace:
     def names(self) -> list[str]:
         return sorted(path.name for path in self.runs_path.glob("[!.]*") if _is_run(path))
 
+    def sweep_names(self) -> list[str]:
+        return sorted(path.parent.name for path in self.sweeps_path.glob(f"*/{SWEEP_RECORD}"))
+
     def has(self, name: str) -> bool:
         return _is_run(self.runs_path / check_name(name))
 
     def run(self, name: str) -> Run:
         if not self.has(name):
+            if name in self.sweep_names():
+                raise InputError(
+                    f"'{name}' is a sweep, not a run. `dqnflow compare {name}` scores it, `dqnflow ls` lists its "
+                    "runs, and repeating its `dqnflow sweep` command goes on with it."
+                )
             raise InputError(f"There is no run '{name}' in {self.runs_path}.{suggest(name, self.names())}")
         return Run(self.runs_path / name)
 
     def require_free(self, name: str) -> None:
+        if name in self.sweep_names():
+            raise InputError(f"'{name}' is the name of a sweep. Give the run another.")
         # Asked first: a run that appears between two looks must not be taken for some other folder.
         if not (self.runs_path / check_name(name)).exists():
             return

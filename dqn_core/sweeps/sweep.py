@@ -8,15 +8,8 @@ from filelock import FileLock, Timeout
 from dqn_core.documents import Json, read_document
 from dqn_core.errors import InputError
 from dqn_core.files import writing
-from dqn_core.runs.workspace import Workspace, check_name
+from dqn_core.runs.workspace import SWEEP_RECORD, Workspace, check_name
 from dqn_core.sweeps.grid import MAX_NAME
-
-_FOLDER = "sweeps"
-_RECORD = "sweep.json"
-
-
-def sweep_names(workspace: Workspace) -> list[str]:
-    return sorted(path.parent.name for path in (workspace.home / _FOLDER).glob(f"*/{_RECORD}"))
 
 
 class Sweep:
@@ -25,8 +18,8 @@ class Sweep:
             raise InputError(f"A sweep's name starts those of its runs, and can have up to {MAX_NAME} characters.")
         self.workspace = workspace
         self.name = name
-        self.path = workspace.home / _FOLDER / name
-        self.record_path = self.path / _RECORD
+        self.path = workspace.sweeps_path / name
+        self.record_path = self.path / SWEEP_RECORD
         self.flow_runs_path = self.path / "flow-runs.json"
         self.logs_path = self.path / "logs"
 

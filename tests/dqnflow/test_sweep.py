@@ -215,3 +215,12 @@ def test_the_flow_reports_a_failed_run_and_finishes_the_others(workspace, prefec
     assert (state.name, state.message) == ("Failed", "Sweep 'f': 1 of 2 runs are finished. Failed: f-lr=1e+30.")
     assert workspace.run("f-base").status()["state"] == "finished"
     assert (refused.name, refused.message[:20]) == ("Failed", "A sweep needs a grid")
+
+
+def test_a_run_cannot_take_a_sweeps_name_nor_be_taken_for_it(workspace, children):
+    sweep(workspace, seeds=[0])
+    with pytest.raises(InputError, match="name of a sweep"):
+        train(workspace, "cartpole", SPEC, "s")
+    with pytest.raises(InputError, match="dqnflow compare s"):
+        workspace.run("s")
+    assert workspace.names() == ["s-seed=0"]
