@@ -73,7 +73,7 @@ def main(command: str = "", *arguments: str) -> None:
         sys.exit("dqnflow needs Python 3.11 or newer.")
     if not command:
         sys.exit(__doc__)
-    install({"test": "dev", "system": "dev", "learn": "dev", "bench": "bench"}.get(command, ""))
+    install({"test": "dev", "system": "dev", "learn": "dev", "bench": "bench" if arguments else ""}.get(command, ""))
     if command == "test":
         if not arguments:
             check("-m", "ruff", "check")

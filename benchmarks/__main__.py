@@ -10,5 +10,6 @@ available = {
     if any(isinstance(node, ast.FunctionDef) and node.name == "main" for node in tree.body)
 }
 if len(sys.argv) < 2 or sys.argv[1] not in available:
-    sys.exit("\n".join(["Name a benchmark:", *(f"  {name:<12}{about}" for name, about in available.items())]))
+    print("Name a benchmark:", *(f"  {name:<12}{about}" for name, about in available.items()), sep="\n")
+    sys.exit(2 if sys.argv[1:] else 0)
 sys.exit(importlib.import_module(f"benchmarks.{sys.argv[1]}").main(sys.argv[2:]))

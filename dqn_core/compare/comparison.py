@@ -32,7 +32,7 @@ class Comparison:
         groups = make_groups(read_series(workspace, names, metric))
         is_return = bool(_RETURNS.fullmatch(metric))
         rows = [_row(group, score, is_return) for group in groups]
-        games = group_by((row for row in rows if row["human_normalised"]), lambda row: row["configuration"])
+        games = group_by((row for row in rows if row["human_normalized"]), lambda row: row["configuration"])
         return cls(metric, score, groups, [*rows, *(_across(games) for games in games if len(games) > 1)])
 
     @property
@@ -44,7 +44,7 @@ class Comparison:
 
     def cells(self) -> list[list[str]]:
         """For people to read: a header, then the rows."""
-        normalised = any(row["human_normalised"] for row in self.rows)
+        normalized = any(row["human_normalized"] for row in self.rows)
         lines = [["CONFIGURATION", "ENV", "RUNS", "STEPS", "MEAN", "IQM [95% CI]", "HUMAN-NORMALISED IQM"]]
         for row in self.rows:
             steps = sorted({run["step"] for run in row["runs"]})
@@ -57,10 +57,10 @@ class Comparison:
                     f"{steps[0]:,}" + (f" to {steps[-1]:,}" if len(steps) > 1 else ""),
                     _number(row["score"]["mean"]) if row["score"] else "-",
                     _estimate(row["score"]),
-                    _estimate(row["human_normalised"]),
+                    _estimate(row["human_normalized"]),
                 ]
             )
-        return [line if normalised else line[:-1] for line in lines]
+        return [line if normalized else line[:-1] for line in lines]
 
 
 def _row(group: Group, score: Score, is_return: bool) -> Json:
@@ -72,7 +72,7 @@ def _row(group: Group, score: Score, is_return: bool) -> Json:
             "state": run.state,
             "step": run.step,
             "score": (value := run.best if score == "best" else run.last),
-            "human_normalised": (value - known[0]) / (known[1] - known[0]) if known else None,
+            "human_normalized": (value - known[0]) / (known[1] - known[0]) if known else None,
         }
         for run in group.runs
     ]
@@ -81,7 +81,7 @@ def _row(group: Group, score: Score, is_return: bool) -> Json:
         "settings": group.settings,
         "env": group.env,
         "score": _summary([runs], "score"),
-        "human_normalised": _summary([runs], "human_normalised") if known else None,
+        "human_normalized": _summary([runs], "human_normalized") if known else None,
         "runs": runs,
     }
 
@@ -91,7 +91,7 @@ def _across(games: list[Json]) -> Json:
     return games[0] | {
         "env": f"{len(games)} games",
         "score": None,
-        "human_normalised": _summary(strata, "human_normalised"),
+        "human_normalized": _summary(strata, "human_normalized"),
         "runs": [run for runs in strata for run in runs],
     }
 

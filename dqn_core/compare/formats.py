@@ -28,14 +28,14 @@ def as_csv(comparison: Comparison) -> bytes:
     text = io.StringIO()
     # Quoted, since a spreadsheet may also split at semicolons and tabs.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    figures = [*_FIGURES, *(f"human_normalised_{name}" for name in _FIGURES)]
+    figures = [*_FIGURES, *(f"human_normalized_{name}" for name in _FIGURES)]
     writer.writerow(["configuration", "env", "metric", "runs", "unfinished", "step", *figures, "names", "settings"])
     for row in comparison.rows:
         runs = row["runs"]
         cells = [
             *(row["configuration"], row["env"], comparison.metric, len(runs)),
             *(sum(run["state"] != "finished" for run in runs), min(run["step"] for run in runs)),
-            *((row[key] or {}).get(name) for key in ("score", "human_normalised") for name in _FIGURES),
+            *((row[key] or {}).get(name) for key in ("score", "human_normalized") for name in _FIGURES),
             *(" ".join(run["name"] for run in runs), canonical(row["settings"])),
         ]
         writer.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in cells)

@@ -17,7 +17,7 @@ from dqn_core.errors import InputError, suggest
 
 MAX_EXTENDS = 16
 
-_REPLACES = {
+_REPLACES: dict[KeyPath, dict[str, str]] = {
     ("env",): {"id": "functions"},
     ("eval",): {"episodes": "steps"},
     ("pipeline", "*"): {"at": "every", "every": "at"},

@@ -39,6 +39,10 @@ class Evaluation:
     def return_mean(self) -> float:
         return fmean(self.returns)
 
+    @property
+    def count(self) -> str:
+        return "1 episode" if len(self.returns) == 1 else f"{len(self.returns)} episodes"
+
     def metrics(self) -> dict[str, float]:
         return {
             "return_mean": self.return_mean,

@@ -174,8 +174,9 @@ class Run:
         if which in ("best", "last"):
             use_best = best and which == "best"
             return self.saved_policy_path(int(best["step"]), best=True) if use_best else checkpoint.policy_path
-        if which.isdecimal() and int(which) in saved:
-            return self.saved_policy_path(int(which))
+        step = which.replace("_", "").replace(",", "")  # as specs write it, and as `status` prints it
+        if step.isdecimal() and int(step) in saved:
+            return self.saved_policy_path(int(step))
         choices = ", ".join(["best", "last", *map(str, saved)])
         raise InputError(f"Run '{self.name}' has no checkpoint '{which}'. Choose from: {choices}.")
 

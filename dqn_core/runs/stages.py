@@ -44,9 +44,7 @@ def evaluate(session: Session, stage: Stage) -> None:
         with session.control.interruptible():
             result = evaluation.evaluate(policy, options, derive_seed(spec.seed, "eval", step), _watch(session))
         metrics |= result.metrics()
-        logger.info(
-            "Step %s: %s scored %.2f over %d episodes.", f"{step:,}", name, result.return_mean, len(result.returns)
-        )
+        logger.info("Step %s: %s scored %.2f over %s.", f"{step:,}", name, result.return_mean, result.count)
         if is_main:
             session.keeper.offer_best(result.return_mean)
             session.trainer.scores.add_evaluation(result.return_mean)

@@ -119,7 +119,7 @@ def evaluate(
         result = evaluation.evaluate(policy, policy.spec.eval, fresh_seed())
     except DqnflowError as error:
         return _failed(error)
-    message = f"The policy of step {step:,} scored {result.return_mean:,.2f} over {len(result.returns)} episodes."
+    message = f"The policy of step {step:,} scored {result.return_mean:,.2f} over {result.count}."
     get_run_logger().info(message)
     episodes_played = enumerate(zip(result.returns, result.lengths, strict=True), 1)
     rows = "".join(f"| {number} | {score:,.6g} | {length:,} |\n" for number, (score, length) in episodes_played)

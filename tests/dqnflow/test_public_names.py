@@ -3,16 +3,19 @@
 import dataclasses
 import enum
 import inspect
+import re
 
 import typer
 
 import dqnflow
 from dqn_core import replay
+from dqn_core.runs.journal import read_journal
 from dqnflow.cli import app
 from dqnflow.presets import PRESETS
 from dqnflow.reference import json_schema
 from dqnflow.serving.registry import flows, form
 from tests.support.cli import ROOT
+from tests.support.runs import TINY, train
 
 MEMBERS = {
     "Policy": "act reset predict make_env",
@@ -55,3 +58,12 @@ def public_names():
 
 def test_the_public_names_are_those_on_the_list():
     assert list(public_names()) == (ROOT / "tests/fixtures/public-names.txt").read_text().splitlines()
+
+
+def test_the_metrics_are_those_in_the_manual(workspace):
+    section = (ROOT / "docs/comparing.md").read_text(encoding="utf-8").split("## Metrics")[1].split("##")[0]
+    logged = set()
+    for preset in ("cartpole", "pendulum-td3"):
+        path = train(workspace, preset, TINY).journal_path
+        logged |= {name for entry in read_journal(path, path.stat().st_size) for name in entry.metrics}
+    assert {name for name in logged if not name.startswith("time/")} == set(re.findall(r"`(\w+/\w+)`", section))

@@ -31,3 +31,8 @@ def test_the_starter_spec_is_its_preset_and_overwrites_nothing(tmp_path, preset)
     written = load_spec(tmp_path / "spec.yaml", presets=PRESETS)
     assert written == load_spec(preset, {"description": ""}, presets=PRESETS)
     assert "already exists" in cli("init", code=2).stderr
+
+
+def test_a_starter_spec_cannot_hide_behind_a_preset(tmp_path):
+    assert "--preset pong" in Cli(tmp_path)("init", "pong", code=2).stderr
+    assert not (tmp_path / "pong").exists()

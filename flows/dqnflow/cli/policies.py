@@ -40,6 +40,8 @@ def evaluate(
     """Score a run's policy on whole episodes."""
     from dqn_core.runs.policies import open_policy
 
+    if episodes is not None and steps is not None:
+        raise InputError("Give --episodes or --steps, not both.")
     overrides = _overrides(assignments, {"eval.episodes": episodes, "eval.steps": steps, "eval.epsilon": epsilon})
     with reporting(as_json) as report:
         policy, step = open_policy(Workspace(home).run(name), checkpoint, overrides)
@@ -53,7 +55,7 @@ def evaluate(
         report(
             found,
             f"{name} ({checkpoint}, step {step:,}): {result.return_mean:,.2f} ± {found['return_std']:,.2f} over "
-            f"{len(result.returns)} episodes, from {min(result.returns):,.6g} to {max(result.returns):,.6g}; "
+            f"{result.count}, from {min(result.returns):,.6g} to {max(result.returns):,.6g}; "
             f"{sum(result.truncated)} ended at a time limit.{f' They are saved in {output}.' if output else ''}",
         )
 

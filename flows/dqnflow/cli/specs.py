@@ -82,6 +82,8 @@ def init(
 
     if path.exists():
         raise InputError(f"{path} already exists, and is left as it is. Choose another name.")
+    if str(path).lower() in PRESETS:  # `dqnflow train` would take the preset, and pass the file over
+        raise InputError(f"'{path}' is a preset. To start from it, run `dqnflow init {path}.yaml --preset {path}`.")
     if preset.lower() not in PRESETS:
         raise InputError(f"There is no preset '{preset}'.{suggest(preset, PRESETS)}")
     write_atomic(path, starter_spec(preset.lower()).encode())

@@ -64,7 +64,7 @@ def run_sweep(workspace: Workspace, request: Request) -> Json:
     runner = _runner(sweep, request, waiting)
     with sweep.hold(), handling_signals(stop.on_signal):
         _save(sweep, members)
-        logger.info("Sweep '%s' has %d runs, of which %d are unfinished.", sweep.name, len(members), len(waiting))
+        logger.info("Sweep '%s' has yet to finish %d of %d runs.", sweep.name, len(waiting), len(members))
         with closing(SweepTracker(sweep)) as tracker:
             with runner as opened:
                 parent = tracker.wait_for_id(lambda: stop.reason is not None)

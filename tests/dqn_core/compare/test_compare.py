@@ -80,16 +80,16 @@ def test_an_incidental_key_counts_when_it_is_what_was_varied(workspace, record, 
     assert "two, two-again have the same settings and seed" in caplog.text
 
 
-def test_atari_scores_are_human_normalised_and_pooled_over_games(workspace, record):
+def test_atari_scores_are_human_normalized_and_pooled_over_games(workspace, record):
     games = {"ALE/Pong-v5": [-20.7, 14.6], "BreakoutNoFrameskip-v4": [30.5, 59.3]}
     for number, (game, scores) in enumerate(games.items()):
         for seed, score in enumerate(scores):
             record(f"g{number}s{seed}", [score], {"env.id": game, "seed": seed}, "atari")
     pong, breakout, both = compare(workspace).rows
-    assert [run["human_normalised"] for run in both["runs"]] == pytest.approx([0, 1, 1, 2])
-    assert [row["human_normalised"]["iqm"] for row in (pong, breakout, both)] == pytest.approx([0.5, 1.5, 1])
+    assert [run["human_normalized"] for run in both["runs"]] == pytest.approx([0, 1, 1, 2])
+    assert [row["human_normalized"]["iqm"] for row in (pong, breakout, both)] == pytest.approx([0.5, 1.5, 1])
     assert (both["env"], both["score"]) == ("2 games", None)
-    assert [row["human_normalised"] for row in compare(workspace, metric="train/loss").rows] == [None, None]
+    assert [row["human_normalized"] for row in compare(workspace, metric="train/loss").rows] == [None, None]
 
 
 def test_baselines_are_for_real_games_in_their_default_mode():

@@ -55,6 +55,7 @@ def test_save_rules_keep_agents(workspace, rules, steps):
     run = train(workspace, FIVES, {**TINY, "save": rules})
     assert sorted(read_policy_file(path).step for path in run.policies_path.glob("step-*")) == steps
     assert all(run.policy_path(str(step)).exists() for step in steps)
+    assert all(run.policy_path("_".join(str(step))) == run.policy_path(str(step)) for step in steps)
 
 
 def test_the_best_policy_is_the_best_evaluated(workspace):

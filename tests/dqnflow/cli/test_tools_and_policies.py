@@ -75,6 +75,7 @@ def test_bad_input_exits_with_2(command, run):
     assert "Did you mean 'Driving-v0'" in command("check-env", "Drivng-v0", code=2).stderr
     assert ".png" in command("inspect", "counter", "-o", "sheet.pdf", code=2).stderr
     assert "Did you mean 'counter'" in command("export", "countr", code=2).stderr
+    assert "not both" in command("eval", "counter", "--episodes", 2, "--steps", 9, code=2).stderr
 
 
 def test_inspect_counts_and_draws(in_process, run):
