@@ -11,9 +11,13 @@ if TYPE_CHECKING:
 
 
 def open_policy(run: Run, checkpoint: str, overrides: dict[str, Any]) -> tuple["Policy", int]:
-    """The policy and its step, with the run's present spec and `overrides` on top."""
+    """The policy and its step, with the run's present spec and `overrides` on top. It plays on one thread."""
     file = read_policy_file(run.policy_path(checkpoint))
     spec = load_spec(run.record()["spec"], overrides)
+    import torch
+
     from dqn_core.agents.policy import Policy
 
+    # The batches are tiny, and beside a training run, threads would spend their time waiting for each other.
+    torch.set_num_threads(1)
     return Policy.with_spec(file, spec), file.step

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from dqnflow.cli import app
@@ -97,6 +98,12 @@ def test_eval_plays_the_episodes_asked_for_when_the_run_evaluates_by_steps(in_pr
     train(workspace, {"env": {"functions": COUNTER}}, {**SHORT, "eval.steps": 20}, "timed")
     assert len(json.loads(in_process("eval", "timed", "--json"))["returns"]) == 4
     assert len(json.loads(in_process("eval", "timed", "--episodes", 3, "--json"))["returns"]) == 3
+
+
+def test_eval_leaves_the_other_cores_to_a_run_that_trains(in_process, run):
+    torch.set_num_threads(2)
+    in_process("eval", "counter")
+    assert torch.get_num_threads() == 1
 
 
 def test_export_says_where_the_file_is_and_what_it_takes(in_process, run):
