@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from dqn_core.config.merging import merge
 from dqn_core.config.messages import explain, explain_key
 from dqn_core.config.pipeline import DEFAULT_PIPELINE
 from dqn_core.config.spec import Spec
@@ -16,14 +17,6 @@ from dqn_core.config.yaml_text import Document, KeyPath, parse_yaml, read_yaml
 from dqn_core.errors import InputError, suggest
 
 MAX_EXTENDS = 16
-
-_REPLACES: dict[KeyPath, dict[str, str]] = {
-    ("env",): {"id": "functions"},
-    ("eval",): {"episodes": "steps"},
-    ("pipeline", "*"): {"at": "every", "every": "at"},
-}
-"""By section: a key, and the inherited one that says the same thing another way."""
-_SPACES = {("env", "functions", "observation_space"), ("env", "functions", "action_space"), ("init", "action_space")}
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -41,7 +34,7 @@ def load_spec(
         merged.data.pop("description", None)
         if _is_whole_pipeline(layer.data.get("pipeline")):
             merged.data["pipeline"] = {}
-        _merge(merged.data, layer.data)
+        merge(merged.data, layer.data)
         merged.places |= layer.places
     for key, value in (overrides or {}).items():
         _override(merged, key, value)
@@ -140,27 +133,14 @@ def _is_whole_pipeline(stages: Any) -> bool:
     )
 
 
-def _merge(base: dict[str, Any], layer: Mapping[str, Any], path: KeyPath = ()) -> None:
-    section = ("pipeline", "*") if len(path) == 2 and path[0] == "pipeline" else path
-    for key, replaced in _REPLACES.get(section, {}).items():
-        if layer.get(key) is not None and replaced not in layer:
-            base.pop(replaced, None)
-    for key, value in layer.items():
-        if isinstance(value, Mapping):
-            # A declared space is one value: half of a box and half of a discrete would be neither.
-            if not isinstance(base.get(key), dict) or ((*path, key) in _SPACES and "type" in value):
-                base[key] = {}
-            _merge(base[key], value, (*path, key))
-        else:
-            base[key] = value
-
-
 def _override(document: Document, key: str, value: Any) -> None:
     path: KeyPath = tuple(str(key).split("."))
     if key == "extends":
         raise InputError("'extends' cannot be overridden. Give that preset or file as the spec.")
-    for length in range(1, len(path)):
-        if isinstance(_value_at(document.data, path[:length]), list):
+    found: Any = document.data
+    for length, part in enumerate(path[:-1], 1):
+        found = found.get(part) if isinstance(found, dict) else None
+        if isinstance(found, list):
             whole = ".".join(map(str, path[:length]))
             raise InputError(f"override {key}: {whole} is a list. Set it whole, as in '{whole}=[...]'.")
     if key == "pipeline" and _is_whole_pipeline(value):
@@ -169,13 +149,7 @@ def _override(document: Document, key: str, value: Any) -> None:
     for length in range(len(path), 0, -1):
         document.places.setdefault(path[:length], f"override {key}")
         value = {path[length - 1]: value}
-    _merge(document.data, value)
-
-
-def _value_at(data: Any, path: KeyPath) -> Any:
-    for key in path:
-        data = data.get(key) if isinstance(data, dict) else None
-    return data
+    merge(document.data, value)
 
 
 def _key_that_is_no_text(data: Any, path: KeyPath = ()) -> KeyPath | None:

@@ -1,5 +1,6 @@
 """The whole spec. The YAML schema and the reference page derive from this model."""
 
+import copy
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -15,6 +16,7 @@ from pydantic import (
 
 from dqn_core.config.agent import AgentSpec, Beta, NetworkSpec, OptimizerSpec, Probability
 from dqn_core.config.env import EnvSpec
+from dqn_core.config.merging import merge
 from dqn_core.config.pipeline import DEFAULT_PIPELINE, Stage, check_graph
 from dqn_core.config.section import Section
 from dqn_core.errors import suggest
@@ -214,7 +216,9 @@ class Spec(Section):
     @classmethod
     def _actor_inherits(cls, data: Any) -> Any:
         if isinstance(data, dict) and all(isinstance(data.get(key), dict) for key in ("optimizer", "actor_optimizer")):
-            return {**data, "actor_optimizer": _on_top(data["optimizer"], data["actor_optimizer"])}
+            actor = copy.deepcopy(data["optimizer"])
+            merge(actor, data["actor_optimizer"], ("actor_optimizer",))
+            return {**data, "actor_optimizer": actor}
         return data
 
     @field_validator("device", mode="before")
@@ -296,11 +300,6 @@ class Spec(Section):
 
 def with_arguments(section: S, arguments: dict[str, Any]) -> S:
     """`section`, with the keys that a stage's `with` overrides."""
-    inherited = section.model_dump(exclude={"steps"} if "episodes" in arguments else None)
-    return section.model_validate(inherited | arguments)
-
-
-def _on_top(base: Any, layer: Any) -> Any:
-    if not (isinstance(base, dict) and isinstance(layer, dict)):
-        return layer
-    return base | {key: _on_top(base.get(key), value) for key, value in layer.items()}
+    values = section.model_dump()
+    merge(values, arguments, ("eval" if isinstance(section, EvalSpec) else "gif",))
+    return section.model_validate(values)

@@ -1,0 +1,30 @@
+"""Laying one part of a spec over another: mappings merge key by key, and anything else replaces."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dqn_core.config.yaml_text import KeyPath
+
+_REPLACES: dict[KeyPath, dict[str, str]] = {
+    ("env",): {"id": "functions"},
+    ("eval",): {"episodes": "steps"},
+    ("pipeline", "*"): {"at": "every", "every": "at"},
+}
+"""By section: a key, and the inherited one that says the same thing another way."""
+_SPACES = {("env", "functions", "observation_space"), ("env", "functions", "action_space"), ("init", "action_space")}
+
+
+def merge(base: dict[str, Any], layer: Mapping[str, Any], path: KeyPath = ()) -> None:
+    """Change `base` in place. `path` is where in a spec the two stand."""
+    section = ("pipeline", "*") if len(path) == 2 and path[0] == "pipeline" else path
+    for key, replaced in _REPLACES.get(section, {}).items():
+        if layer.get(key) is not None and replaced not in layer:
+            base.pop(replaced, None)
+    for key, value in layer.items():
+        if isinstance(value, Mapping):
+            # A declared space is one value: half of a box and half of a discrete would be neither.
+            if not isinstance(base.get(key), dict) or ((*path, key) in _SPACES and "type" in value):
+                base[key] = {}
+            merge(base[key], value, (*path, key))
+        else:
+            base[key] = value
