@@ -64,12 +64,12 @@ class Column:
     def fit(self, value: ArrayLike) -> np.ndarray:
         """`value` as a row. Floats may lose precision; anything else must be held exactly."""
         field, dtype = self.layout.field, self._cache.dtype
-        with suppress(ValueError):  # a ragged list
+        with suppress(ValueError, FloatingPointError):  # a ragged list, or a float too large
             given = np.asarray(value)
             if given.shape == field.shape and given.dtype == dtype:
                 return given
             if given.shape == field.shape and given.dtype.kind in "biuf":
-                with np.errstate(invalid="ignore"):
+                with np.errstate(invalid="ignore", over="raise"):
                     row = given.astype(dtype)
                 if dtype.kind == "f" or (row == given).all():
                     return row

@@ -135,8 +135,9 @@ class ReplayLog:
         values = self._fitted("", observation, stream)
         values.append((columns["action"], columns["action"].fit(action)))
         try:
-            fits = abs(reward := float(reward)) <= LARGEST_REWARD and outcome in _OUTCOMES
-        except (TypeError, ValueError):
+            reward, outcome = float(reward), _OUTCOMES.index(outcome)
+            fits = abs(reward) <= LARGEST_REWARD
+        except (OverflowError, TypeError, ValueError):
             fits = False
         if not fits:
             raise InputError(f"A step needs a finite reward and an Outcome, but has {reward!r} and {outcome!r}.")

@@ -166,6 +166,7 @@ def test_an_existing_log_is_not_overwritten(filled):
         {"reward": np.nan},
         {"reward": 1e39},
         {"reward": None},
+        pytest.param({"reward": 10**400}, id="a huge integer"),
         {"outcome": 3},
         {"outcome": [1]},
         {"stream": 1},
@@ -178,7 +179,14 @@ def test_a_step_that_does_not_fit_is_refused_whole(tmp_path, wrong):
         with pytest.raises(InputError):
             log.add(**{"observation": [9, 9], "action": 9, "reward": 9} | wrong)
         for step in (1, 2, 3):
-            log.add(np.full(2, float(step)), float(step), np.float32(step), np.False_)
+            log.add(np.full(2, float(step)), float(step), np.float32(step), np.array([False]))
         batch = Sampler(log).load(np.arange(3))
         assert batch.observation["observation"][:, 0, 0].tolist() == [0, 1, 2]
         assert batch.action.tolist() == batch.reward.tolist() == [0, 1, 2]
+
+
+def test_a_float_too_large_for_its_field_is_refused(tmp_path):
+    with ReplayLog.create(tmp_path, observation=Field((2,), "float32"), action=NUMBER, capacity=10) as log:
+        with pytest.raises(InputError, match="must be float32"):
+            log.add([1e300, 0], 0, 0)
+        assert len(log) == 0
