@@ -1,5 +1,6 @@
 """What may change when a run is resumed."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,7 +40,8 @@ def change_spec(spec: Spec, overrides: Mapping[str, Any]) -> tuple[Spec, dict[st
     before = spec.to_json()
     if spec.agent.kind != "dqn" and any(str(key).startswith("actor_optimizer") for key in overrides):
         before["actor_optimizer"] = before["actor_optimizer"] or before["optimizer"]
-    changed = load_spec(before, overrides)
+    absent = absent_stages(spec, overrides)
+    changed = load_spec(before, {key: value for key, value in overrides.items() if key not in absent})
     old, new = flatten(before), flatten(changed.to_json())
     differences = {key: [old.get(key), new.get(key)] for key in old | new if old.get(key) != new.get(key)}
     if refused := [key for key in differences if not _changeable(key)]:
@@ -48,6 +50,15 @@ def change_spec(spec: Spec, overrides: Mapping[str, Any]) -> tuple[Spec, dict[st
             f"this one has learned. These can change: {', '.join(CHANGEABLE)}."
         )
     return changed, differences
+
+
+def absent_stages(spec: Spec, overrides: Mapping[str, Any]) -> dict[str, str]:
+    """The overrides that remove a stage which is not there, with its name.
+
+    On resume they are no error: a command that removed a stage must work when it is repeated, as by a retry.
+    """
+    removals = (re.fullmatch(r"pipeline\.([^.]+)", str(key)) for key, value in overrides.items() if value is None)
+    return {found[0]: found[1] for found in removals if found and found[1] not in spec.pipeline}
 
 
 def _changeable(key: str) -> bool:

@@ -10,9 +10,10 @@ import yaml
 from pydantic import ValidationError
 
 from dqn_core.config.merging import merge
-from dqn_core.config.messages import explain, explain_key
+from dqn_core.config.messages import explain, place_of
 from dqn_core.config.pipeline import DEFAULT_PIPELINE
 from dqn_core.config.spec import Spec
+from dqn_core.config.storable import storable
 from dqn_core.config.yaml_text import Document, KeyPath, parse_yaml, read_yaml
 from dqn_core.errors import InputError, suggest
 
@@ -30,16 +31,19 @@ def load_spec(
 ) -> Spec:
     """Read and check a spec. Relative paths start at `folder`, by default the current one."""
     merged = Document({"pipeline": copy.deepcopy(DEFAULT_PIPELINE)})
+    defined = _stage_names(merged.data)
     for layer in _layers(source, presets or {}, folder or Path(), ()):
         merged.data.pop("description", None)
         if _is_whole_pipeline(layer.data.get("pipeline")):
             merged.data["pipeline"] = {}
         merge(merged.data, layer.data)
         merged.places |= layer.places
+        defined |= _stage_names(merged.data)
     for key, value in (overrides or {}).items():
         _override(merged, key, value)
-    _drop_removed_stages(merged.data)
-    spec = check_spec(merged, "the spec" if isinstance(source, Mapping) else str(source))
+    name = "the spec" if isinstance(source, Mapping) else str(source)
+    _drop_removed_stages(merged, defined, name)
+    spec = check_spec(merged, name)
     try:
         # The run stores JSON, and must train on exactly what a resume will read back.
         resolved = spec.to_json()
@@ -50,21 +54,20 @@ def load_spec(
 
 def check_spec(document: Document, source: str) -> Spec:
     """`source` stands in a message for a key whose place is not known."""
-    if path := _key_that_is_no_text(document.data):
-        raise InputError(explain_key(path, document.places, source))
     try:
-        return Spec.model_validate(document.data)
+        return Spec.model_validate(storable(document, source))
     except ValidationError as error:
         raise InputError(explain(error, document.places, source)) from None
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
     """Read `KEY=VALUE` strings, each value as YAML."""
-    overrides = {}
+    overrides: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not equals or not key.strip():
             raise InputError(f"--set takes KEY=VALUE, such as agent.gamma=0.95, but got '{assignment}'.")
+        overrides.pop(key.strip(), None)  # they apply in order, so a repeated key takes its later place
         overrides[key.strip()] = parse_yaml(text, f"--set {key}").data
     return overrides
 
@@ -152,24 +155,21 @@ def _override(document: Document, key: str, value: Any) -> None:
     merge(document.data, value)
 
 
-def _key_that_is_no_text(data: Any, path: KeyPath = ()) -> KeyPath | None:
-    """A spec is stored as JSON, which would turn such a key into text behind a simulator's back."""
-    items = data.items() if isinstance(data, Mapping) else enumerate(data) if isinstance(data, list | tuple) else ()
-    for key, value in items:
-        if isinstance(data, Mapping) and not isinstance(key, str):
-            return (*path, key)
-        if found := _key_that_is_no_text(value, (*path, key)):
-            return found
-    return None
+def _stage_names(data: dict[str, Any]) -> set[str]:
+    stages = data.get("pipeline")
+    return {str(name) for name, stage in stages.items() if stage is not None} if isinstance(stages, dict) else set()
 
 
-def _drop_removed_stages(data: dict[str, Any]) -> None:
-    """A stage set to null leaves the pipeline, and the needs of the others."""
-    if not isinstance(stages := data.get("pipeline"), dict):
+def _drop_removed_stages(document: Document, defined: set[str], source: str) -> None:
+    """A stage set to null leaves the pipeline, and the needs of the others. `defined` are those that may be."""
+    if not isinstance(stages := document.data.get("pipeline"), dict):
         return
     removed = [name for name, stage in stages.items() if stage is None]
     for name in removed:
+        if name not in defined:
+            place, hint = place_of(("pipeline", name), document.places, source), suggest(str(name), sorted(defined))
+            raise InputError(f"{place}: pipeline.{name}: there is no such stage to remove.{hint}")
         del stages[name]
     for stage in stages.values():
-        if isinstance(stage, dict) and isinstance(stage.get("needs"), list):
-            stage["needs"] = [need for need in stage["needs"] if need not in removed]
+        if isinstance(stage, dict) and isinstance(needs := stage.get("needs"), list | str):
+            stage["needs"] = [need for need in ([needs] if isinstance(needs, str) else needs) if need not in removed]

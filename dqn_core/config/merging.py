@@ -11,20 +11,21 @@ _REPLACES: dict[KeyPath, dict[str, str]] = {
     ("pipeline", "*"): {"at": "every", "every": "at"},
 }
 """By section: a key, and the inherited one that says the same thing another way."""
-_SPACES = {("env", "functions", "observation_space"), ("env", "functions", "action_space"), ("init", "action_space")}
+SPACES = {("env", "functions", "observation_space"), ("env", "functions", "action_space"), ("init", "action_space")}
 
 
 def merge(base: dict[str, Any], layer: Mapping[str, Any], path: KeyPath = ()) -> None:
     """Change `base` in place. `path` is where in a spec the two stand."""
     section = ("pipeline", "*") if len(path) == 2 and path[0] == "pipeline" else path
+    evaluates = section == ("pipeline", "*") and str(layer.get("task", base.get("task"))).lower() == "evaluate"
     for key, replaced in _REPLACES.get(section, {}).items():
         if layer.get(key) is not None and replaced not in layer:
             base.pop(replaced, None)
     for key, value in layer.items():
         if isinstance(value, Mapping):
             # A declared space is one value: half of a box and half of a discrete would be neither.
-            if not isinstance(base.get(key), dict) or ((*path, key) in _SPACES and "type" in value):
+            if not isinstance(base.get(key), dict) or ((*path, key) in SPACES and "type" in value):
                 base[key] = {}
-            merge(base[key], value, (*path, key))
+            merge(base[key], value, ("eval",) if key == "with" and evaluates else (*path, key))
         else:
             base[key] = value

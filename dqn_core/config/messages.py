@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from types import NoneType
 from typing import Any, get_origin
 
 from pydantic import BaseModel, ValidationError
@@ -28,19 +29,13 @@ def explain(error: ValidationError, places: Mapping[KeyPath, str], source: str) 
             continue
         cause = _cause(path, problem)
         about = path or tuple(re.split(r"[ :]", cause)[0].split("."))
-        place = _place(about, places, source)
+        place = place_of(about, places, source)
         key = ".".join(map(str, path))
         lines.append(f"{place}: {key}: {cause}" if key else f"{place}: {cause}")
     return "\n".join(line if line[-1] in ".?" else f"{line}." for line in lines[:_MOST_PROBLEMS])
 
 
-def explain_key(path: KeyPath, places: Mapping[KeyPath, str], source: str) -> str:
-    """For a key that is not text. `{gamma: 0,99}` has one, since it reads as two keys."""
-    cause = "a key must be text. Put it in quotes, or, if it follows a decimal comma, write a point there."
-    return f"{_place(path, places, source)}: {'.'.join(map(str, path))}: {cause}"
-
-
-def _place(path: KeyPath, places: Mapping[KeyPath, str], source: str) -> str:
+def place_of(path: KeyPath, places: Mapping[KeyPath, str], source: str) -> str:
     return next((places[path[:length]] for length in range(len(path), 0, -1) if path[:length] in places), source)
 
 
@@ -67,13 +62,15 @@ def _mapping_hint(path: KeyPath, value: Any) -> str:
         return " If it is to set nothing, remove the line."
     if value is True:
         return " To take its defaults, write {}."
+    if value is False and (path[:-1] == ("pipeline",) or NoneType in members(_annotation(path))):
+        return " To turn it off, write null."
     keys = list(_fields(_annotation(path)))
     return f" Its keys are: {', '.join(keys)}." if keys else ""
 
 
 def _value_hint(kind: str, value: Any) -> str:
     if kind in ("list_type", "tuple_type"):
-        return " Write a list in brackets, such as [64, 64]."
+        return " Write a list in brackets, with commas between its items."
     if kind == "string_type" and isinstance(value, int | float):
         return " Put it in quotes."
     return COMMA_HINT if isinstance(value, str) and _COMMA_NUMBER.fullmatch(value.strip()) else ""

@@ -14,6 +14,7 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000", re.ASCII)
 _LONGEST_NUMBER = 100
 
 NUMBER_PATTERN = f"^{_FLOAT.pattern}$"
+BACKSLASH_CAUSE = "a backslash in double quotes starts an escape. Put a Windows path in single quotes"
 COMMA_HINT = " Write decimals with a point, not a decimal comma, and thousands as 100_000."
 
 

@@ -1,6 +1,7 @@
 """The whole spec. The YAML schema and the reference page derive from this model."""
 
 import copy
+import re
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -18,11 +19,17 @@ from dqn_core.config.agent import AgentSpec, Beta, NetworkSpec, OptimizerSpec, P
 from dqn_core.config.env import EnvSpec
 from dqn_core.config.merging import merge
 from dqn_core.config.pipeline import DEFAULT_PIPELINE, Stage, check_graph
-from dqn_core.config.section import Section
+from dqn_core.config.section import BACKSLASH_CAUSE, Section
 from dqn_core.errors import suggest
 
 _AUTOMATIC_EPOCHS = 20
 S = TypeVar("S", bound=Section)
+
+
+def _without_escapes(path: str | None) -> str | None:
+    if path and re.search(r"[\x00-\x1f]", path.strip()):
+        raise ValueError(f"has a control character: {BACKSLASH_CAUSE}")
+    return path
 
 
 class Prioritized(Section):
@@ -131,6 +138,8 @@ class InitSpec(Section):
     action_space: dict[str, Any] | None = None
     """The declared action space of a `.npz` when there is no `env`. Unset, the data's own range."""
 
+    _check_paths = field_validator("weights", "replay")(_without_escapes)
+
 
 class DiagnosticsSpec(Section):
     every: PositiveInt | None = None
@@ -150,6 +159,8 @@ class StorageSpec(Section):
     lease_seconds: Annotated[float, Field(ge=1, le=3600)] = 60.0
     """How long after a machine's last sign of life in the mirror another may take the run over."""
 
+    _check_path = field_validator("mirror")(_without_escapes)
+
     @field_validator("mirror")
     @classmethod
     def check_mirror(cls, url: str | None) -> Any:
@@ -157,7 +168,7 @@ class StorageSpec(Section):
         if url is None:
             return None
         protocol, is_url, rest = url.strip().partition("://")
-        if not protocol or "\0" in url or (is_url and not rest.strip("/")):
+        if not protocol or (is_url and not rest.strip("/")):
             raise ValueError("must be a folder or a URL, such as s3://bucket/runs")
         if is_url and "::" in protocol:
             raise ValueError("cannot be a chained URL: a cache would hide what other machines write")
@@ -278,6 +289,7 @@ class Spec(Section):
                 key = str(problem["loc"][0])
                 unknown = f"unknown key.{suggest(key, type(section).model_fields)}"
                 cause = unknown if problem["type"] == "extra_forbidden" else problem["msg"]
+                cause = cause.removeprefix("Value error, ").replace("Input should", "must")
                 raise ValueError(f"pipeline.{name}.with.{key}: {cause}") from None
 
     @property

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from dqn_core.config.section import COMMA_HINT, parse_number
+from dqn_core.config.section import BACKSLASH_CAUSE, COMMA_HINT, parse_number
 from dqn_core.errors import InputError
 
 MAX_BYTES = 1 << 20
@@ -68,7 +68,7 @@ def parse_yaml(text: str, source: str) -> Document:
         if "'\\t'" in cause:
             cause = "found a tab. YAML is laid out with spaces only"
         elif "escape" in cause:
-            cause = "a backslash in double quotes starts an escape. Put a Windows path in single quotes"
+            cause = BACKSLASH_CAUSE
         raise InputError(f"{source}, line {line}: {cause}.") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
@@ -150,8 +150,11 @@ class _Builder:
             place = self._place(key_node)
             if not isinstance(key, str):
                 raise InputError(f"{place}: a key must be a plain word.")
-            if _is_plain(key_node) and (number := parse_number(key)) is not None:
-                key = number
+            if _is_plain(key_node) and parse_number(key) is not None:
+                if node.flow_style and own and value_node.value == "":
+                    # `{steps: 100,000}` reads as two keys, the second without a value.
+                    raise InputError(f"{place}: the comma before '{key}' splits a number in two.{COMMA_HINT}")
+                raise InputError(f"{place}: a key must be text, but {key} is a number. Put it in quotes.")
             if key in own:
                 raise InputError(f"{place}: duplicate key '{key}'; it is also at {self._places[*path, key]}.")
             if key == "<<":

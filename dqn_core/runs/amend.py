@@ -4,13 +4,13 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from dqn_core.config.changes import change_spec
+from dqn_core.config.changes import absent_stages, change_spec
 from dqn_core.config.load import check_spec
 from dqn_core.config.yaml_text import Document
 from dqn_core.documents import read_document, write_document
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces
-from dqn_core.errors import CorruptError, InputError
+from dqn_core.errors import CorruptError, InputError, suggest
 from dqn_core.runs.checkpoints import Checkpoint
 from dqn_core.runs.plan import check_stages
 from dqn_core.runs.run import Run, now
@@ -32,7 +32,10 @@ def amend(run: Run, overrides: Mapping[str, Any]) -> Checkpoint | None:
         read_document(run.record_path)
     except CorruptError as error:
         logger.warning("%s The checkpoint's copy takes its place. To change a run, use `resume --set`.", error)
-    spec, changed = change_spec(check_spec(Document(record["spec"]), str(run.record_path)), overrides)
+    spec = check_spec(Document(record["spec"]), str(run.record_path))
+    for stage in absent_stages(spec, overrides).values():
+        logger.warning("Run '%s' has no stage '%s' to remove.%s", run.name, stage, suggest(stage, spec.pipeline))
+    spec, changed = change_spec(spec, overrides)
     pick_device(spec.device)
     check_stages(spec)
     if spec.env.name:

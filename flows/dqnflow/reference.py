@@ -101,7 +101,8 @@ def starter_spec(preset: str) -> str:
         model: Any = _model_of(Spec.model_fields[section]) if section else Spec
         indent = "  " if section else ""
         lines += ["", f"{section}:"] if section else [""]
-        for key in keys:
+        # Writing `episodes` would clear an inherited evaluation by steps.
+        for key in ("steps" if key == "episodes" and values["eval.steps"] else key for key in keys):
             value = json.dumps(values[f"{section}.{key}" if section else key])
             lines += [f"{indent}# {model.model_fields[key].description}", f"{indent}{key}: {value}"]
     return "\n".join(lines) + "\n"

@@ -24,7 +24,7 @@ def test_the_schema_takes_the_presets_and_refuses_mistakes():
         assert not validator.is_valid(mistake)
 
 
-@pytest.mark.parametrize("preset", ["cartpole", "pong"])
+@pytest.mark.parametrize("preset", ["cartpole", "pong", "atari-2013"])
 def test_the_starter_spec_is_its_preset_and_overwrites_nothing(tmp_path, preset):
     cli = Cli(tmp_path)
     cli("init", "--preset", preset)

@@ -96,6 +96,13 @@ def test_a_third_call_undoes_what_the_second_changed(workspace, children):
     assert workspace.run("s-seed=0").record()["spec"]["optimizer"]["lr"] != 0.5
 
 
+def test_other_episodes_keep_an_evaluation_by_steps_that_is_still_asked_for(workspace, children):
+    for episodes, steps in ((2, 200), (3, 300)):
+        sweep(workspace, (0,), {"eval.episodes": episodes, "eval.steps": 50, "stop.steps": steps})
+    stored = workspace.run("s-seed=0").record()["spec"]["eval"]
+    assert (stored["episodes"], stored["steps"]) == (3, 50)
+
+
 @pytest.mark.parametrize("overrides", [{"optimizer.lr": 1e-4}, {"stop.steps": 100}])
 def test_a_finished_run_keeps_the_settings_that_it_trained_with(workspace, children, caplog, overrides):
     sweep(workspace, (0,))

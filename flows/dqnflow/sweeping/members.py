@@ -115,7 +115,7 @@ def _read_specs(workspace: Workspace, request: Request, combinations: list[Json]
     seen: dict[str, str] = {}
     for values in combinations:
         grids.canonical(values)
-        with _about({key: "..." if key.startswith("storage") else value for key, value in values.items()}):
+        with _about({key: "..." if str(key).startswith("storage") else value for key, value in values.items()}):
             spec = read_spec(request.spec, {**request.overrides, **values})
             if spec.storage.mirror:
                 open_store(workspace, spec.storage.mirror)
@@ -155,6 +155,8 @@ def _changes(name: str, first: Json, spec: Spec, earlier: list[str]) -> Json:
                     changes[f"{section}.{key}"] = value
         elif old[section] != new or section in earlier:
             changes[section] = new
+    if "eval.episodes" in changes and spec.eval.steps:  # or the new episodes would clear them
+        changes["eval.steps"] = spec.eval.steps
     if spec.train.threads is None:  # then the sweep chose them, and other threads could give other bits
         changes.pop("train.threads", None)
     try:

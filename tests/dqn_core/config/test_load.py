@@ -1,9 +1,12 @@
+import math
+
 import pytest
 
 from dqn_core.config.changes import change_spec
 from dqn_core.config.idle_keys import idle_keys
 from dqn_core.config.load import dump_spec, load_spec, parse_overrides
 from dqn_core.config.spec import with_arguments
+from dqn_core.envs.spaces import space_from_json
 from dqn_core.errors import InputError
 from dqnflow.presets import PRESETS
 
@@ -51,11 +54,19 @@ def test_a_spec_reads_the_same_however_it_was_saved(load, text):
         ("agent:\n  gamma: 1.5", "line 3: agent.gamma: must be less than or equal to 1, but is 1.5"),
         ("agent:\n  gamma: 0,99", "line 3: agent.gamma: .*decimal comma"),
         ("agent: {gamma: 0,99}", "line 2: .*decimal comma"),
+        ("stop: {steps: 1,000,000}", "line 2: the comma before '000' splits a number .*100_000"),
+        ("env: {kwargs: {limit: .inf}}", "line 2: env.kwargs.limit: must be a finite number"),
+        ("pipeline: {eval: null}", r"line 2: pipeline.eval: there is no such stage .*'evaluate'\?"),
+        ("pipeline: {gif: false}", "line 2: .*write null"),
+        ("replay: {prioritized: false}", "line 2: .*write null"),
+        ('storage: {mirror: "C:\\temp\\runs"}', "line 2: .*single quotes"),
+        ('init: {weights: "runs\\best.safetensors"}', "line 2: .*single quotes"),
+        ("pipeline:\n  evaluate: {with: {episodes: 5.000}}", "line 3: pipeline.evaluate.with.episodes: 5.000 could"),
         ("network: {hidden: [1,024, 512]}", "line 2: '1,024' would be two numbers"),
         ("replay:\n  capacity: 100.000", "line 3: replay.capacity: 100.000 could mean 100 or 100_000"),
         ("network: {hidden: ['1.000']}", "line 2: network.hidden: 1.000 could mean 1 or 1_000"),
         ("network:\n  hidden: 64,64", "line 3: network.hidden: .*in brackets"),
-        ("env:\n  kwargs: {table: [{1: 2}]}", "line 3: env.kwargs.table.0.1: a key must be text"),
+        ("env:\n  kwargs: {table: [{1: 2}]}", "line 3: a key must be text, but 1 is a number"),
         ("agent.gamma: 0.9", "line 2: .*nest them: agent: {gamma: ...}"),
         ("optimizer:\n  # lr: 1", "line 2: optimizer: .*remove the line"),
         ("replay: {prioritized: true}", "line 2: .*write {}"),
@@ -114,6 +125,7 @@ def test_overrides_are_yaml_and_win(load):
     assert (spec.pipeline["gif"].every, spec.pipeline["gif"].at) == (50, None)
     with pytest.raises(InputError, match=r"override agent.gama: .*Did you mean 'gamma'\?"):
         load(CLEAN, "agent.gama=1")
+    assert load(CLEAN, "agent.gamma=0.1", "agent={gamma: 0.2}", "agent.gamma=0.3").agent.gamma == 0.3
     with pytest.raises(InputError, match="KEY=VALUE"):
         load(CLEAN, "seed")
 
@@ -127,6 +139,20 @@ def test_an_override_that_cannot_apply_says_what_would(load, assignment, message
 def test_numbers_that_only_look_ambiguous_are_taken(load):
     spec = load(CLEAN, "agent.gamma=1.000", "network.hidden=[64,64]", "env.kwargs={a: 2.000, '1': [0,0.5, 01]}")
     assert (spec.agent.gamma, spec.network.hidden, spec.env.kwargs) == (1, [64, 64], {"a": 2, "1": [0, 0.5, 1]})
+    assert load(dump_spec(spec)) == spec
+
+
+def test_a_number_as_a_key_is_refused_from_python_too():
+    with pytest.raises(InputError, match=r"env.kwargs.table.1: a key must be text"):
+        load_spec("cartpole", {"env.kwargs.table": {1: 2}}, presets=PRESETS)
+
+
+def test_a_declared_space_may_be_unbounded(load):
+    box = "{type: box, low: -.inf, high: [1, .inf]}"
+    functions = f"{{reset: 'a:b', step: 'a:c', observation_space: {box}, action_space: {{type: discrete, n: 2}}}}"
+    spec = load(f"env: {{functions: {functions}}}")
+    space = space_from_json(spec.env.functions.observation_space, "space")
+    assert (space.low.tolist(), space.high.tolist()) == ([-math.inf, -math.inf], [1, math.inf])
     assert load(dump_spec(spec)) == spec
 
 
@@ -157,7 +183,15 @@ def test_the_epochs_of_an_extended_run_grow_with_it_unless_they_were_set(load):
 def test_a_pipeline_adds_to_the_inherited_one_unless_it_trains_itself(load):
     added = load(CLEAN + "pipeline:\n  gif: null\n  post: {task: 'hooks:post', needs: evaluate}").pipeline
     assert (list(added), added["report"].needs) == (["prefill", "train", "evaluate", "report", "post"], ["evaluate"])
+    assert load(CLEAN + "pipeline: {x: {task: 'a:b', needs: gif}}", "pipeline.gif=null").pipeline["x"].needs == []
     assert list(load(CLEAN + "pipeline:\n  fit: {task: train_epoch}").pipeline) == ["fit"]
+
+
+def test_removing_a_stage_can_be_repeated_on_resume(load):
+    spec = load(CLEAN + "pipeline:\n  post: {task: 'a:b'}\n  last: {task: 'a:c', needs: post}")
+    once, _ = change_spec(spec, {"pipeline.post": None})
+    assert "post" not in once.pipeline
+    assert change_spec(once, {"pipeline.post": None}) == (once, {})
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -177,6 +211,9 @@ def test_the_actor_inherits_the_optimizer_keys_that_it_leaves_out(load):
 def test_episodes_replace_an_inherited_evaluation_by_steps(load):
     assert load("extends: atari-2013", "eval.episodes=3").eval.steps is None
     assert with_arguments(load("extends: atari-2013").eval, {"episodes": 3}).steps is None
+    stages = "pipeline:\n  evaluate: {with: {steps: 9}}\n  own: {task: 'a:b', with: {steps: 9}}"
+    pipeline = load(CLEAN + stages, "pipeline.evaluate.with.episodes=3", "pipeline.own.with.episodes=3").pipeline
+    assert (pipeline["evaluate"].arguments, pipeline["own"].arguments) == ({"episodes": 3}, {"steps": 9, "episodes": 3})
 
 
 def test_keys_without_effect_are_named(load):
