@@ -23,6 +23,12 @@ def test_a_finished_run_is_extended_as_if_it_had_never_ended(run, workspace):
     assert (change["step"], change["keys"]) == (400, {"stop.steps": [400, 600]})
 
 
+def test_removing_a_stage_that_is_not_there_gets_a_warning(run, caplog):
+    amend(run, {"pipeline.eval": None})
+    assert "no stage 'eval' to remove. Did you mean 'evaluate'?" in caplog.text
+    assert run.status()["changes"] == []
+
+
 def test_resuming_a_finished_run_does_nothing(run):
     before = contents(run.checkpoints.path), run.journal_path.read_bytes()
     amend(run, {"agent.gamma": run.record()["spec"]["agent"]["gamma"]})
