@@ -10,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from dqn_core.config.merging import merge
-from dqn_core.config.messages import explain, place_of
+from dqn_core.config.messages import explain, explain_key
 from dqn_core.config.pipeline import DEFAULT_PIPELINE
 from dqn_core.config.spec import Spec
 from dqn_core.config.storable import storable
@@ -167,8 +167,8 @@ def _drop_removed_stages(document: Document, defined: set[str], source: str) -> 
     removed = [name for name, stage in stages.items() if stage is None]
     for name in removed:
         if name not in defined:
-            place, hint = place_of(("pipeline", name), document.places, source), suggest(str(name), sorted(defined))
-            raise InputError(f"{place}: pipeline.{name}: there is no such stage to remove.{hint}")
+            cause = f"there is no such stage to remove.{suggest(str(name), sorted(defined))}"
+            raise InputError(explain_key(("pipeline", name), cause, document.places, source))
         del stages[name]
     for stage in stages.values():
         if isinstance(stage, dict) and isinstance(needs := stage.get("needs"), list | str):

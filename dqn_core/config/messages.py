@@ -8,7 +8,7 @@ from typing import Any, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from dqn_core.config.section import COMMA_HINT, members, options
+from dqn_core.config.section import COMMA_HINT, members, options, reworded
 from dqn_core.config.spec import Spec
 from dqn_core.config.yaml_text import KeyPath
 from dqn_core.errors import suggest
@@ -29,13 +29,18 @@ def explain(error: ValidationError, places: Mapping[KeyPath, str], source: str) 
             continue
         cause = _cause(path, problem)
         about = path or tuple(re.split(r"[ :]", cause)[0].split("."))
-        place = place_of(about, places, source)
+        place = _place(about, places, source)
         key = ".".join(map(str, path))
         lines.append(f"{place}: {key}: {cause}" if key else f"{place}: {cause}")
     return "\n".join(line if line[-1] in ".?" else f"{line}." for line in lines[:_MOST_PROBLEMS])
 
 
-def place_of(path: KeyPath, places: Mapping[KeyPath, str], source: str) -> str:
+def explain_key(path: KeyPath, cause: str, places: Mapping[KeyPath, str], source: str) -> str:
+    """For a problem that is found before the model sees the spec."""
+    return f"{_place(path, places, source)}: {'.'.join(map(str, path))}: {cause}"
+
+
+def _place(path: KeyPath, places: Mapping[KeyPath, str], source: str) -> str:
     return next((places[path[:length]] for length in range(len(path), 0, -1) if path[:length] in places), source)
 
 
@@ -46,7 +51,7 @@ def _cause(path: KeyPath, problem: ErrorDetails) -> str:
     if kind == "missing":
         return "is missing"
     if kind == "value_error":
-        return problem["msg"].removeprefix("Value error, ")
+        return reworded(problem["msg"])
     shown = f"{value!r:.60}" if value is not None else "empty"
     if kind == "literal_error":
         return f"{shown} is not an option.{suggest(str(value), options(_annotation(path)))}"
@@ -54,7 +59,7 @@ def _cause(path: KeyPath, problem: ErrorDetails) -> str:
         return f"must be a mapping of keys to values, but is {shown}.{_mapping_hint(path, value)}"
     if path == ("device",):
         return f"{shown} is not a device. Choose from: auto, cpu, cuda, cuda:N, mps"
-    return f"{problem['msg'].replace('Input should', 'must')}, but is {shown}.{_value_hint(kind, value)}"
+    return f"{reworded(problem['msg'])}, but is {shown}.{_value_hint(kind, value)}"
 
 
 def _mapping_hint(path: KeyPath, value: Any) -> str:

@@ -47,6 +47,11 @@ def options(annotation: Any) -> list[str]:
     return [word for member in members(annotation) if get_origin(member) is Literal for word in get_args(member)]
 
 
+def reworded(message: str) -> str:
+    """One of pydantic's messages, as the cause that follows a key."""
+    return message.removeprefix("Value error, ").replace("Input should", "must")
+
+
 def _tidy(value: Any, annotation: Any) -> Any:
     kinds = list(members(annotation))
     if Any in kinds:

@@ -19,7 +19,7 @@ from dqn_core.config.agent import AgentSpec, Beta, NetworkSpec, OptimizerSpec, P
 from dqn_core.config.env import EnvSpec
 from dqn_core.config.merging import merge
 from dqn_core.config.pipeline import DEFAULT_PIPELINE, Stage, check_graph
-from dqn_core.config.section import BACKSLASH_CAUSE, Section
+from dqn_core.config.section import BACKSLASH_CAUSE, Section, reworded
 from dqn_core.errors import suggest
 
 _AUTOMATIC_EPOCHS = 20
@@ -288,8 +288,7 @@ class Spec(Section):
                 problem = error.errors()[0]
                 key = str(problem["loc"][0])
                 unknown = f"unknown key.{suggest(key, type(section).model_fields)}"
-                cause = unknown if problem["type"] == "extra_forbidden" else problem["msg"]
-                cause = cause.removeprefix("Value error, ").replace("Input should", "must")
+                cause = unknown if problem["type"] == "extra_forbidden" else reworded(problem["msg"])
                 raise ValueError(f"pipeline.{name}.with.{key}: {cause}") from None
 
     @property

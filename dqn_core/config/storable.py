@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dqn_core.config.merging import SPACES
-from dqn_core.config.messages import place_of
+from dqn_core.config.messages import explain_key
 from dqn_core.config.yaml_text import Document, KeyPath
 from dqn_core.errors import InputError
 
@@ -14,7 +14,7 @@ def storable(document: Document, source: str) -> Any:
     """The document's data, with the infinite bounds of declared spaces as the text `inf` and `-inf`."""
 
     def refusal(path: KeyPath, cause: str) -> InputError:
-        return InputError(f"{place_of(path, document.places, source)}: {'.'.join(map(str, path))}: {cause}.")
+        return InputError(explain_key(path, f"{cause}.", document.places, source))
 
     def convert(value: Any, path: KeyPath) -> Any:
         if isinstance(value, Mapping):

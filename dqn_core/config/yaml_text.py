@@ -142,11 +142,11 @@ class _Builder:
             if adjacent and _SPLIT_NUMBER.fullmatch(text := f"{before.value},{item.value}"):
                 raise InputError(f"{self._place(item)}: '{text}' would be two numbers.{COMMA_HINT}")
 
-    def _mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[Any, Any]:
-        merged: dict[Any, Any] = {}
-        own: dict[Any, Any] = {}
+    def _mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
         for key_node, value_node in node.value:
-            key: Any = key_node.value
+            key = key_node.value
             place = self._place(key_node)
             if not isinstance(key, str):
                 raise InputError(f"{place}: a key must be a plain word.")

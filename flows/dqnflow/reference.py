@@ -97,12 +97,13 @@ def starter_spec(preset: str) -> str:
     values = flatten(load_spec(preset, presets=PRESETS).to_json())
     lines = ["# Check this file with `dqnflow plan FILE`, and run it with `dqnflow train FILE`."]
     lines += [f"# It inherits every other key; `dqnflow presets {preset}` prints them all.", f"extends: {preset}"]
-    for section, keys in _STARTER_KEYS.items():
+    # Writing `episodes` would clear an inherited evaluation by steps.
+    by_steps = {"eval": ("steps", "epsilon")} if values["eval.steps"] else {}
+    for section, keys in (_STARTER_KEYS | by_steps).items():
         model: Any = _model_of(Spec.model_fields[section]) if section else Spec
         indent = "  " if section else ""
         lines += ["", f"{section}:"] if section else [""]
-        # Writing `episodes` would clear an inherited evaluation by steps.
-        for key in ("steps" if key == "episodes" and values["eval.steps"] else key for key in keys):
+        for key in keys:
             value = json.dumps(values[f"{section}.{key}" if section else key])
             lines += [f"{indent}# {model.model_fields[key].description}", f"{indent}{key}: {value}"]
     return "\n".join(lines) + "\n"

@@ -145,6 +145,8 @@ def test_numbers_that_only_look_ambiguous_are_taken(load):
 def test_a_number_as_a_key_is_refused_from_python_too():
     with pytest.raises(InputError, match=r"env.kwargs.table.1: a key must be text"):
         load_spec("cartpole", {"env.kwargs.table": {1: 2}}, presets=PRESETS)
+    with pytest.raises(InputError, match=r"env.kwargs.table.0.1: a key must be text"):
+        load_spec("cartpole", {"env.kwargs.table": [{1: 2}]}, presets=PRESETS)
 
 
 def test_a_declared_space_may_be_unbounded(load):

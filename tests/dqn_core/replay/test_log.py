@@ -178,8 +178,8 @@ def test_a_step_that_does_not_fit_is_refused_whole(tmp_path, wrong):
         log.add([0, 0], 0, 0)
         with pytest.raises(InputError):
             log.add(**{"observation": [9, 9], "action": 9, "reward": 9} | wrong)
-        for step in (1, 2, 3):
-            log.add(np.full(2, float(step)), float(step), np.float32(step), np.array([False]))
+        for step, terminated in ((1, np.False_), (2, np.array([False])), (3, np.False_)):
+            log.add(np.full(2, float(step)), float(step), np.float32(step), terminated)
         batch = Sampler(log).load(np.arange(3))
         assert batch.observation["observation"][:, 0, 0].tolist() == [0, 1, 2]
         assert batch.action.tolist() == batch.reward.tolist() == [0, 1, 2]
