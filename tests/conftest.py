@@ -6,6 +6,7 @@ from hypothesis import settings
 
 import dqn_tasks  # noqa: F401  turns telemetry off
 from dqn_core.runs.workspace import Workspace
+from dqnflow.cli import app
 from dqnflow.prefect_link import EmbeddedServer
 from tests.support.cli import Cli
 
@@ -43,3 +44,14 @@ def cli(workspace, prefect_server):
     command = Cli(workspace.home, prefect_server.env)
     yield command
     command.kill_all()
+
+
+@pytest.fixture
+def in_process(workspace, capsys):
+    """A command's output, without the seconds that a new process takes to import torch."""
+
+    def call(*arguments):
+        app([*map(str, arguments), "--home", str(workspace.home)], standalone_mode=False)
+        return capsys.readouterr().out
+
+    return call

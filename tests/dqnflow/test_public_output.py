@@ -3,7 +3,6 @@
 import csv
 import json
 
-from dqnflow.cli import app
 from tests.support.cli import ROOT, sets
 from tests.support.runs import TINY
 
@@ -20,7 +19,7 @@ def key_lines(value, path):
             yield from key_lines(value[key], f"{path}.{key}")
 
 
-def test_the_json_keys_and_csv_columns_are_those_on_the_list(cli, capsys):
+def test_the_json_keys_and_csv_columns_are_those_on_the_list(cli, in_process):
     overrides = sets(TINY | {"tracking.log_model": False})
     swept = cli.json("sweep", "cartpole", "--name", "s", "--grid", "seed=0", *overrides)
     run = swept["runs"][0]["name"]
@@ -38,8 +37,7 @@ def test_the_json_keys_and_csv_columns_are_those_on_the_list(cli, capsys):
     }
     lines = list(key_lines(swept, "sweep"))
     for name, arguments in commands.items():
-        app([name, *map(str, arguments), "--json", "--home", str(cli.home)], standalone_mode=False)
-        lines += key_lines(json.loads(capsys.readouterr().out), name)
+        lines += key_lines(json.loads(in_process(name, *arguments, "--json")), name)
     for path in sorted(cli.home.glob("*.csv")):
         lines.append(f"{path.name}: {' '.join(next(csv.reader(path.read_text().splitlines())))}")
     assert lines == (ROOT / "tests/fixtures/public-output.txt").read_text().splitlines()

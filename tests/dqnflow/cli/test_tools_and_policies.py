@@ -8,7 +8,6 @@ import pytest
 import torch
 from PIL import Image
 
-from dqnflow.cli import app
 from tests.support.cli import ROOT, Cli
 from tests.support.own_code import COUNTER, SHORT
 from tests.support.runs import train
@@ -38,17 +37,6 @@ gym.register("Growing-v0", Growing)
 @pytest.fixture
 def command(workspace):
     return Cli(workspace.home)
-
-
-@pytest.fixture
-def in_process(workspace, capsys):
-    """A command's output, without the seconds that a new process takes to import torch."""
-
-    def call(*arguments):
-        app([*map(str, arguments), "--home", str(workspace.home)], standalone_mode=False)
-        return capsys.readouterr().out
-
-    return call
 
 
 @pytest.fixture
