@@ -25,7 +25,11 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     return _MKL_IS_SLOW and _is_eager_fp32_on_cpu(left) and len(left) * right.numel() >= _SMALLEST_PRODUCT
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
+def _is_large(inputs: Tensor, weight: Tensor) -> bool:
+    return weight.numel() >= _LARGE_WEIGHT and _is_eager_fp32_on_cpu(inputs) and len(inputs) >= 16
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, outside autograd."""
     if _suits_onednn(left, right):
         outputs: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
@@ -33,29 +37,29 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return left.mm(right)
 
 
-def affine(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """`F.linear`, outside autograd."""
-    if weight.numel() >= _LARGE_WEIGHT and len(inputs) >= 16 and _is_eager_fp32_on_cpu(inputs):
+def _affine(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if _is_large(inputs, weight):
         # The libraries repack the right-hand matrix at every call, so the smaller one goes there.
-        return product(weight, inputs.t()).t().contiguous().add_(bias)
-    return product(inputs, weight.t()).add_(bias) if _suits_onednn(inputs, weight) else F.linear(inputs, weight, bias)
+        return _product(weight, inputs.t()).t().contiguous().add_(bias)
+    return _product(inputs, weight.t()).add_(bias) if _suits_onednn(inputs, weight) else F.linear(inputs, weight, bias)
 
 
 class _Affine(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         context.save_for_backward(inputs, weight)
-        return affine(inputs, weight, bias)
+        return _affine(inputs, weight, bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
         inputs, weight = context.saved_tensors
-        to_inputs = product(gradient, weight) if context.needs_input_grad[0] else None
-        return to_inputs, product(gradient.t(), inputs), gradient.sum(0)
+        to_inputs = _product(gradient, weight) if context.needs_input_grad[0] else None
+        return to_inputs, _product(gradient.t(), inputs), gradient.sum(0)
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if not _suits_onednn(inputs, weight):
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor, *, swap_large: bool = True) -> Tensor:
+    """`F.linear`. With `swap_large`, a large weight is multiplied from the left, which rounds differently."""
+    if not (_suits_onednn(inputs, weight) or (swap_large and _is_large(inputs, weight))):
         return F.linear(inputs, weight, bias)
     outputs: Tensor = _Affine.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
     return outputs

@@ -42,8 +42,9 @@ class NoisyDense(Dense):
         dtype = input.dtype
         before, after = self.noise.to(dtype).split([self.in_features, self.out_features])
         # Scaling the input and the output is the same as building the noisy matrix, and far cheaper.
-        noisy = linear(input * before, self.weight_sigma.to(dtype), self.bias_sigma.to(dtype))
-        return torch.addcmul(super().forward(input), noisy, after)
+        noisy = linear(input * before, self.weight_sigma.to(dtype), self.bias_sigma.to(dtype), swap_large=False)
+        mean = linear(input, self.weight.to(dtype), self.bias.to(dtype), swap_large=False)
+        return torch.addcmul(mean, noisy, after)
 
 
 def draw_noise(network: nn.Module, seed: int) -> None:
@@ -52,4 +53,4 @@ def draw_noise(network: nn.Module, seed: int) -> None:
     for layer in network.modules():
         if isinstance(layer, NoisyDense):
             normal = torch.randn(layer.noise.shape, generator=generator)
-            layer.noise = (normal.sign() * normal.abs().sqrt()).to(layer.noise.device, non_blocking=True)
+            layer.noise.copy_(normal.sign() * normal.abs().sqrt(), non_blocking=True)

@@ -45,11 +45,3 @@ def quantile_huber(quantiles: Tensor, target: Tensor) -> Tensor:
     predicted, sampled = torch.broadcast_tensors(quantiles[:, :, None], target[:, None, :])
     weights = torch.where(sampled < predicted, 1 - levels, levels)
     return (weights * huber(predicted, sampled)).mean(2).sum(1)
-
-
-SLOPES: dict[Loss, Loss] = {
-    huber: lambda prediction, target: (prediction - target).clamp_(-1, 1),
-    half_squared: lambda prediction, target: prediction - target,
-    cross_entropy: lambda logits, target: logits.softmax(-1) - target,
-}
-"""The gradient of a loss by its first argument. A loss that is not listed works too, through autograd."""

@@ -95,13 +95,6 @@ class QNetwork(Network):
             outputs = advantages + (value - advantages.mean(1, keepdim=True))
         return outputs
 
-    def by_action_backward(self, gradient: Tensor) -> Tensor:
-        """The gradient of the head's outputs, from that of `by_action`'s."""
-        if self._dueling:
-            to_value = gradient.sum(1, keepdim=True)
-            gradient = torch.cat([to_value, gradient.sub(to_value, alpha=1 / gradient.shape[1])], 1)
-        return gradient.flatten(1)
-
     def act(self, inputs: Tensors) -> Tensor:
         return self.best_actions(self(inputs))
 

@@ -1,13 +1,12 @@
-"""The chain of bare kernels, against the modules and autograd that it stands in for."""
+"""Captured updates, against the modules and autograd that they were recorded from."""
 
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Discrete
 
-from dqn_core.agents import kernels
+from dqn_core.agents import dqn, kernels
 from dqn_core.agents.build import build_agent
-from dqn_core.agents.chain import Chain
 from dqn_core.agents.networks import build_network
 from dqn_core.config.load import load_spec
 from dqn_core.envs.spaces import Spaces
@@ -49,24 +48,15 @@ def transitions(observation, rng):
 def test_an_update_and_the_actions_are_those_of_the_modules(overrides, observation, dtype, onednn, monkeypatch):
     monkeypatch.setattr(kernels, "_MKL_IS_SLOW", onednn)
     rng = np.random.default_rng(0)
-    batch, weight = transitions(observation, rng), np.float32(rng.random(SIZE))
     fast = agent_for(overrides, observation, dtype)
-    assert Chain.of(fast.online)
-    monkeypatch.setattr(fast, "_loss", None)  # autograd's way is shut
-    monkeypatch.setattr(Chain, "of", lambda network: None)
+    monkeypatch.setattr(dqn, "Captured", lambda function: function)
     plain = agent_for(overrides, observation, dtype)
-    found, expected = (
-        (agent.update(agent.prepare(batch, weight)[0], 0), agent.optimizers["q"].gradients) for agent in (fast, plain)
-    )
-    assert all(gradient.any() for gradient in expected[1])
-    tolerance = {"atol": 1e-6, "rtol": 1e-4} if dtype == torch.float32 else {"atol": 1e-3, "rtol": 2e-2}
-    torch.testing.assert_close(found, expected, **tolerance)
-    assert fast.act(batch.observation, 0).tolist() == plain.act(batch.observation, 0).tolist()
-
-
-@pytest.mark.parametrize(
-    ("overrides", "observation"),
-    [({"network.noisy": 0.5}, VECTOR), ({"network.activation": "tanh"}, VECTOR), ({}, Dict(a=VECTOR, b=VECTOR))],
-)
-def test_other_networks_keep_their_modules(overrides, observation):
-    assert Chain.of(agent_for(overrides, observation).online) is None
+    for _ in range(3):
+        batch, weight = transitions(observation, rng), np.float32(rng.random(SIZE))
+        found, expected = (
+            (agent.update(agent.prepare(batch, weight)[0], 0), agent.optimizers["q"].gradients)
+            for agent in (fast, plain)
+        )
+        assert all(gradient.any() for gradient in expected[1])
+        torch.testing.assert_close(found, expected, atol=0, rtol=0)
+        assert fast.act(batch.observation, 0).tolist() == plain.act(batch.observation, 0).tolist()
