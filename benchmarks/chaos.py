@@ -19,7 +19,7 @@ from benchmarks.fingerprint import fingerprint
 from benchmarks.process_tree import kill, running, sets
 from dqn_core.runs.verify import verify
 from dqn_core.runs.workspace import Workspace
-from dqnflow.prefect_link import EmbeddedServer
+from dqnflow.orchestration.prefect_link import EmbeddedServer
 
 RUN = {
     "device": "cpu",

@@ -6,14 +6,14 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from dqn_core.agents.exploration import random_actions
+from dqn_core.envs.actions import random_actions
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.pool import EnvPool
-from dqn_core.envs.slot import Step
+from dqn_core.envs.resumable import Step
+from dqn_core.pipeline.session import Session
 from dqn_core.replay import ReplayLog
-from dqn_core.runs.control import StopControl
 from dqn_core.runs.run import Run
-from dqn_core.runs.session import Session
+from dqn_core.training.stopping import StopControl
 
 FULL_FRAMES = {
     "env.pixels.size": [84, 84],

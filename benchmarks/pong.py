@@ -14,9 +14,9 @@ import psutil
 
 from benchmarks.contestants import peer, started
 from benchmarks.process_tree import evaluation, running
+from dqn_core.diagnostics.watches import is_service
 from dqn_core.runs.journal import read_journal
 from dqn_core.runs.workspace import Workspace
-from dqn_core.training.watch import is_service
 
 
 def train(home, name, seed):

@@ -8,7 +8,7 @@ import psutil
 
 from benchmarks.filling import opened
 from dqn_core.config.spec import EvalSpec, GifSpec
-from dqn_core.reports.gif import record_gif
+from dqn_core.policy.gif import record_gif
 from dqn_core.runs.workspace import Workspace
 from dqnflow.launch import create_run
 

@@ -7,7 +7,7 @@ from hypothesis import settings
 import dqn_tasks  # noqa: F401  turns telemetry off
 from dqn_core.runs.workspace import Workspace
 from dqnflow.cli import app
-from dqnflow.prefect_link import EmbeddedServer
+from dqnflow.orchestration.prefect_link import EmbeddedServer
 from tests.support.cli import Cli
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)

@@ -1,1 +1,1 @@
-"""Networks, losses and the agents that combine them. The TD target is in `losses.py`."""
+"""MLflow models that release 1 logged name `dqn_core.agents.pyfunc` as their loader, so that module stays."""

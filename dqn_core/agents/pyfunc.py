@@ -1,19 +1,5 @@
-"""The entry point through which MLflow loads a logged policy. It does not import MLflow."""
+"""The loader of MLflow models that release 1 logged."""
 
-from typing import Any
+from dqn_core.policy.pyfunc import _load_pyfunc
 
-import numpy as np
-
-from dqn_core.agents.policy import Policy
-
-
-class _Model:
-    def __init__(self, path: str) -> None:
-        self.policy = Policy.load(path)
-
-    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> np.ndarray:
-        return self.policy.predict(model_input)
-
-
-def _load_pyfunc(path: str) -> _Model:
-    return _Model(path)
+__all__ = ["_load_pyfunc"]

@@ -16,7 +16,7 @@ from dqn_core.mirror.pull import pull_metrics
 from dqn_core.runs.journal import read_journal
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
-from dqn_core.sweeps.standing import Standings
+from dqn_core.sweeps.run_status import RunStatuses
 from dqn_core.sweeps.sweep import Sweep
 
 logger = logging.getLogger(__name__)
@@ -40,13 +40,13 @@ class Series:
 def read_series(workspace: Workspace, names: Sequence[str], metric: str) -> list[Series]:
     found, lacking = [], []
     metrics: set[str] = set()
-    standings = Standings(workspace)
+    statuses = RunStatuses(workspace)
     for name, url in dict(_runs(workspace, names)).items():
         series = None
-        if standing := standings.of(name, url):
+        if status := statuses.of(name, url):
             with tempfile.TemporaryDirectory() as folder:
-                run = pull_metrics(*standing.remote, Path(folder)) if standing.remote else workspace.run(name)
-                series = _read(run, standing.state, metric, metrics)
+                run = pull_metrics(*status.remote, Path(folder)) if status.remote else workspace.run(name)
+                series = _read(run, status.state, metric, metrics)
         if series:
             found.append(series)
         else:

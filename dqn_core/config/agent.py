@@ -149,7 +149,7 @@ class AgentSpec(Section):
     clip_rewards: bool = False
     """The learner sees rewards clipped to −1..1. Scores and stored rewards are never clipped."""
     life_loss: bool = False
-    """The learner takes a lost Atari life as terminal. The game goes on, and is scored whole."""
+    """The learner takes a lost Atari life as terminal. The game goes on, and is scored to its end."""
     target: Target = Target()
     """The network that targets bootstrap from. `ddpg` and `td3` default to `soft`."""
     epsilon: Epsilon = Epsilon()

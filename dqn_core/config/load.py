@@ -145,7 +145,7 @@ def _override(document: Document, key: str, value: Any) -> None:
         found = found.get(part) if isinstance(found, dict) else None
         if isinstance(found, list):
             whole = ".".join(map(str, path[:length]))
-            raise InputError(f"override {key}: {whole} is a list. Set it whole, as in '{whole}=[...]'.")
+            raise InputError(f"override {key}: {whole} is a list. Set the entire list, as in '{whole}=[...]'.")
     if key == "pipeline" and _is_whole_pipeline(value):
         document.data["pipeline"] = {}
     document.places = {known: place for known, place in document.places.items() if known[: len(path)] != path}

@@ -1,4 +1,4 @@
-"""Several slots, stepped together in this process or spread over worker processes."""
+"""Several environments, stepped together in this process or spread over worker processes."""
 
 import pickle
 import subprocess
@@ -10,34 +10,34 @@ from typing import Any, Self
 import cloudpickle
 
 from dqn_core.envs.factory import Env
-from dqn_core.envs.slot import Slot, Step
+from dqn_core.envs.resumable import ResumableEnv, Step
 from dqn_core.envs.spaces import Observation
 from dqn_core.errors import InputError, SimulatorError
 
 Calls = Mapping[int, tuple[Any, ...]]
-"""The arguments of one method call, for each slot that is to get it."""
+"""The arguments of one method call, for each environment that is to get it."""
 
 
-class Slots:
-    """Slots that live in this process."""
+class LocalEnvs:
+    """Environments that live in this process."""
 
     def __init__(self, make_env: Callable[[], Env], seeds: Mapping[int, int]) -> None:
-        self._slots = {index: Slot(make_env(), seed) for index, seed in seeds.items()}
+        self._envs = {index: ResumableEnv(make_env(), seed) for index, seed in seeds.items()}
         self._results: dict[int, Any] = {}
 
     def send(self, method: str, calls: Calls) -> None:
-        self._results = {index: getattr(self._slots[index], method)(*calls[index]) for index in calls}
+        self._results = {index: getattr(self._envs[index], method)(*calls[index]) for index in calls}
 
     def receive(self) -> dict[int, Any]:
         return self._results
 
     def close(self) -> None:
-        for slot in self._slots.values():
-            slot.close()
+        for env in self._envs.values():
+            env.close()
 
 
 class _Worker:
-    """Slots that live in a child process, which ends when its pipe closes, however the parent dies.
+    """Environments that live in a child process, which ends when its pipe closes, however the parent dies.
 
     `multiprocessing` would run the user's main script again in each child.
     """
@@ -80,7 +80,7 @@ class _Worker:
 
 
 class EnvPool:
-    """One slot per seed. Results depend on the seeds alone, not on the number of workers."""
+    """One environment per seed. Results depend on the seeds alone, not on the number of workers."""
 
     def __init__(
         self, make_env: Callable[[], Env], seeds: Sequence[int], workers: int = 0, *, joins: bool = False
@@ -90,14 +90,15 @@ class EnvPool:
         groups = min(workers + (joins or not workers), self.count)
         numbered = list(enumerate(seeds))
         self._groups = [  # this process comes last, so that the workers have their orders by then
-            (_Worker if group < workers else Slots)(make_env, dict(numbered[group::groups])) for group in range(groups)
+            (_Worker if group < workers else LocalEnvs)(make_env, dict(numbered[group::groups]))
+            for group in range(groups)
         ]
 
     def start(self) -> list[Observation]:
         return list(self._call("start", dict.fromkeys(range(self.count), ())).values())
 
     def step(self, actions: Mapping[int, Any]) -> dict[int, Step]:
-        """Step the slots that have an action."""
+        """Step the environments that have an action."""
         return self.begin_step(actions)()
 
     def begin_step(self, actions: Mapping[int, Any]) -> Callable[[], dict[int, Step]]:

@@ -9,7 +9,7 @@ import time
 import traceback
 from contextlib import suppress
 
-from dqn_core.envs.pool import Slots
+from dqn_core.envs.pool import LocalEnvs
 from dqn_core.errors import DqnflowError, SimulatorError
 
 
@@ -28,22 +28,22 @@ def main() -> None:
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a simulator's prints must not land among the replies
     sys.path[:], recipe, seeds = pickle.load(requests)
-    slots = None
+    envs = None
     with suppress(EOFError, BrokenPipeError):
         while True:
             method, calls = pickle.load(requests)
             reply: object
             try:
-                slots = slots or Slots(pickle.loads(recipe), seeds)
-                slots.send(method, calls)
-                reply = slots.receive()
+                envs = envs or LocalEnvs(pickle.loads(recipe), seeds)
+                envs.send(method, calls)
+                reply = envs.receive()
             except Exception as error:
                 reply = error if isinstance(error, DqnflowError) else SimulatorError(f"A worker failed: {error!r}")
                 reply.add_note(traceback.format_exc())
             replies.write(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
             replies.flush()
-    if slots:
-        slots.close()
+    if envs:
+        envs.close()
 
 
 if __name__ == "__main__":

@@ -64,11 +64,11 @@ def catch_up(run: Run, mirror: Mirror, check: Callable[[], None]) -> None:
         finally:
             shutil.rmtree(draft.path, ignore_errors=True)
     if problem and not latest:
-        raise CorruptError(f"{problem} No checkpoint of '{run.name}' in the mirror is whole.")
+        raise CorruptError(f"{problem} No checkpoint of '{run.name}' in the mirror is intact.")
 
 
 def pull(workspace: Workspace, mirror: Mirror) -> Run:
-    """The mirror's run, in the workspace. A run that is new there appears whole or not at all."""
+    """The mirror's run, in the workspace. A run that is new there appears complete or not at all."""
     name = mirror.name
     try:
         mirror.require_answer()

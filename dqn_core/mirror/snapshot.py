@@ -21,7 +21,7 @@ _SETTLED_NS = 3 * 10**9  # FAT counts time in steps of 2 s, so a younger file ca
 
 
 class _Pin:
-    """A second name for a file's present content, which lasts for as long as a part refers to it."""
+    """A second name for a file's present content, which lasts for as long as a segment refers to it."""
 
     def __init__(self, source: Path, folder: Path) -> None:
         self.path = folder / uuid.uuid4().hex
@@ -38,7 +38,7 @@ def _discard(path: Path) -> None:
 
 
 @dataclass
-class Part:
+class Segment:
     """A stretch of a file: waiting in `source`, or uploaded as `piece`, or neither if the mirror has lost it."""
 
     source: _Pin | Path | None
@@ -57,30 +57,30 @@ class Part:
 class Snapshot:
     commit: Commit
     """Still without its files."""
-    files: dict[str, list[Part]]
+    files: dict[str, list[Segment]]
 
 
 class Snapshots:
-    """A file that has not changed since the last snapshot shares its parts with it, and is not read again."""
+    """A file that has not changed since the last snapshot shares its segments with it, and is not read again."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._folder = run.path / "mirror" / "pins"
-        self._earlier: dict[str, tuple[object, list[Part]]] = {}
-        self._journal: list[Part] = []
+        self._earlier: dict[str, tuple[object, list[Segment]]] = {}
+        self._journal: list[Segment] = []
         self.clear()
 
     def take(self, checkpoint: Checkpoint) -> Snapshot:
         """Call it between a checkpoint and the next step."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        found: dict[str, tuple[object, list[Part]]] = {}
+        found: dict[str, tuple[object, list[Segment]]] = {}
         for name, path in self._files(checkpoint):
             status = path.stat()
             stamp = (status.st_ino, status.st_size, status.st_mtime_ns)
-            earlier, parts = self._earlier.get(name, (None, []))
-            if earlier != stamp or not all(part.source or part.piece for part in parts):
-                parts = _cut(_Pin(path, self._folder), status.st_size, _PIECE_BYTES)
-            found[name] = (stamp if time.time_ns() - status.st_mtime_ns > _SETTLED_NS else None, parts)
+            earlier, segments = self._earlier.get(name, (None, []))
+            if earlier != stamp or not all(segment.source or segment.piece for segment in segments):
+                segments = _cut(_Pin(path, self._folder), status.st_size, _PIECE_BYTES)
+            found[name] = (stamp if time.time_ns() - status.st_mtime_ns > _SETTLED_NS else None, segments)
         self._earlier = found
         # The journal only grows, so it needs no pin.
         journal = _cut(self._run.journal_path, checkpoint.manifest["journal"]["bytes"], _JOURNAL_PIECE_BYTES)
@@ -91,7 +91,7 @@ class Snapshots:
         commit = Commit(
             run=self._run.record(), checkpoint=int(checkpoint.path.name), summary=checkpoint.manifest["summary"]
         )
-        return Snapshot(commit, {name: parts for name, (_, parts) in found.items()} | {JOURNAL: journal})
+        return Snapshot(commit, {name: segments for name, (_, segments) in found.items()} | {JOURNAL: journal})
 
     def clear(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -105,5 +105,5 @@ class Snapshots:
                     yield name, path
 
 
-def _cut(source: _Pin | Path, size: int, most: int) -> list[Part]:
-    return [Part(source, start, min(most, size - start)) for start in range(0, size, most)]
+def _cut(source: _Pin | Path, size: int, most: int) -> list[Segment]:
+    return [Segment(source, start, min(most, size - start)) for start in range(0, size, most)]

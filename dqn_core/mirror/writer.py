@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dqn_core.documents import seal
 from dqn_core.mirror.commits import Commit, Mirror, piece_digest
 from dqn_core.mirror.lease import Lease
-from dqn_core.mirror.snapshot import Part, Snapshot
+from dqn_core.mirror.snapshot import Segment, Snapshot
 from dqn_core.mirror.store import MirrorError
 
 
@@ -47,18 +47,18 @@ class Writer:
         prefix = f"{self.lease.epoch}-{self._serial:08d}"
         stored = set(store.names(f"{home}/data"))
         self._usable &= stored - self.mirror.damaged
-        parts = [part for file in snapshot.files.values() for part in file]
-        for part in parts:
-            if part.piece not in self._usable:
-                part.piece = None
-        if not all(part.piece or part.source for part in parts):
+        segments = [segment for file in snapshot.files.values() for segment in file]
+        for segment in segments:
+            if segment.piece not in self._usable:
+                segment.piece = None
+        if not all(segment.piece or segment.source for segment in segments):
             raise PiecesMissing(f"The mirror {store.url} has lost some of this run's files.")
         by_digest = {piece_digest(piece): piece for piece in self._usable}
-        for part in parts:
-            if not part.piece:
-                self._upload(part, prefix, by_digest)
+        for segment in segments:
+            if not segment.piece:
+                self._upload(segment, prefix, by_digest)
                 on_piece()
-        files = {name: [(part.piece, part.length) for part in file] for name, file in snapshot.files.items()}
+        files = {name: [(segment.piece, segment.length) for segment in file] for name, file in snapshot.files.items()}
         commit = snapshot.commit.model_copy(update={"files": files})
         self.lease.confirm()
         store.write(f"{home}/commits/{prefix}.json", seal(commit.model_dump()).encode())
@@ -67,15 +67,15 @@ class Writer:
         self._last, self._usable = (f"{prefix}.json", commit), commit.pieces
         self._prune(kept, stored, prefix)
 
-    def _upload(self, part: Part, prefix: str, by_digest: dict[str, str]) -> None:
-        data = part.read()
+    def _upload(self, segment: Segment, prefix: str, by_digest: dict[str, str]) -> None:
+        data = segment.read()
         digest = hashlib.sha256(data).hexdigest()
         if digest not in by_digest:
             self.mirror.store.write(f"{self.mirror.name}/data/{prefix}-{digest}", data)
             by_digest[digest] = f"{prefix}-{digest}"
             self._usable.add(by_digest[digest])
-        part.piece, part.length = by_digest[digest], len(data)
-        part.source = None
+        segment.piece, segment.length = by_digest[digest], len(data)
+        segment.source = None
 
     def _prune(self, kept: dict[str, Commit], stored: set[str], prefix: str) -> None:
         store, home = self.mirror.store, self.mirror.name

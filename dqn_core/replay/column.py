@@ -32,7 +32,7 @@ class Column:
     """A row is read from the cache of newest rows, from its stream's unfinished shard, or from disk.
 
     Only full shards are read from disk, and those never change. The unfinished one is written at each
-    `flush`, always as a longer version of the file that it replaces, so earlier checkpoints stay whole.
+    `flush`, always as a longer version of the file that it replaces, so earlier checkpoints stay intact.
     """
 
     def __init__(

@@ -1,1 +1,1 @@
-"""Runs on disk: their folders, checkpoints and stages, and the session that trains one."""
+"""A run on disk: its folder, checkpoints and metrics journal."""

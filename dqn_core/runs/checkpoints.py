@@ -72,7 +72,7 @@ class Checkpoints:
         return [folder for folder in self.folders() if (folder / MANIFEST).exists()]
 
     def readable(self) -> Iterator[Checkpoint]:
-        """Those whose manifest is whole, newest first."""
+        """Those whose manifest is intact, newest first."""
         for folder in self.committed():
             with suppress(CorruptError):
                 yield open_checkpoint(folder)

@@ -79,7 +79,7 @@ def read_journal(path: Path, end: int, start: int = 0) -> Iterator[Entry]:
             yield entry
 
 
-def journal_is_whole(path: Path, state: Json, since: Json | None = None) -> bool:
+def journal_is_intact(path: Path, state: Json, since: Json | None = None) -> bool:
     """With `since`, an earlier state: whether the journal has only grown from that one to `state`."""
     start, crc = (since["bytes"], since["crc32"]) if since else (0, 0)
     return bool(start <= state["bytes"] and _crc32(path, start, state["bytes"], crc) == state["crc32"])

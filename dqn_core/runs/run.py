@@ -64,7 +64,7 @@ class Run:
 
     def tracking(self) -> Json:
         """Ids and links in other systems, such as `mlflow_run_id`. They can be found again if lost."""
-        return _read_if_whole(self._tracking_path)
+        return _read_if_intact(self._tracking_path)
 
     def update_tracking(self, **links: str) -> None:
         with writing(self._tracking_path), self._tracking_lock():  # the tracker's process writes it too
@@ -98,7 +98,7 @@ class Run:
         try:
             held = self._lock().acquire(timeout=1)  # `status` takes it for a moment
         except Timeout:
-            holder = _read_if_whole(self._status_path)
+            holder = _read_if_intact(self._status_path)
             raise InputError(
                 f"Run '{self.name}' is already running, in process {holder.get('pid', '?')} on "
                 f"{holder.get('host', 'this machine')}. `dqnflow stop {self.name}` stops it."
@@ -129,12 +129,12 @@ class Run:
 
     def recorded_state(self) -> tuple[State, str | None]:
         """The state and reason that were last set, whoever holds the run now."""
-        stored = _read_if_whole(self._status_path)
+        stored = _read_if_intact(self._status_path)
         return stored.get("state", "running"), stored.get("reason")
 
     def recorded_pid(self) -> int | None:
         """The process that last set the state."""
-        return _read_if_whole(self._status_path).get("pid")
+        return _read_if_intact(self._status_path).get("pid")
 
     def status(self) -> Json:
         """What `dqnflow status --json` prints. Counts are those of the last checkpoint."""
@@ -187,7 +187,7 @@ class Run:
         return FileLock(self.path / "tracking.lock")
 
 
-def _read_if_whole(path: Path) -> Json:
+def _read_if_intact(path: Path) -> Json:
     try:
         return read_document(path)
     except (CorruptError, StorageError):

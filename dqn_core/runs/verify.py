@@ -9,12 +9,12 @@ from pathlib import Path
 
 from dqn_core.documents import Json, read_bytes, read_document, unseal
 from dqn_core.errors import CorruptError, DqnflowError
+from dqn_core.policy.file import read_policy_file
 from dqn_core.replay import ReplayLog
 from dqn_core.replay.layout import Layout
 from dqn_core.runs.checkpoints import MANIFEST, POLICY, Checkpoint, open_checkpoint
-from dqn_core.runs.journal import journal_is_whole
+from dqn_core.runs.journal import journal_is_intact
 from dqn_core.runs.run import Run
-from dqn_core.runs.weights import read_policy_file
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def _check_zarr_metadata(path: Path) -> None:
 
 
 def choose_checkpoint(run: Run) -> Checkpoint | None:
-    """The newest whole checkpoint, or None if the run never had one. It changes nothing on disk."""
+    """The newest intact checkpoint, or None if the run never had one. It changes nothing on disk."""
     with suppress(CorruptError):  # all that matters here is a newer format
         _check_zarr_metadata(run.replay_path)
     found: list[str] = []
@@ -75,14 +75,14 @@ def choose_checkpoint(run: Run) -> Checkpoint | None:
         weights = next(policies, None)
         way_out = f", or keep what was learned by starting a new run with `--set init.weights={weights}`"
         raise CorruptError(
-            f"{' '.join(list(dict.fromkeys(found))[:3])} No checkpoint of '{run.name}' is whole, so it was not "
+            f"{' '.join(list(dict.fromkeys(found))[:3])} No checkpoint of '{run.name}' is intact, so it was not "
             f"resumed, and nothing was changed. Restore the file from a copy{way_out if weights else ''}."
         )
     return None
 
 
 def verify(run: Run) -> Json:
-    """Check everything that has a checksum. `resumable_step` is None if no checkpoint is whole."""
+    """Check everything that has a checksum. `resumable_step` is None if no checkpoint is intact."""
     problems = list(_failure(read_document, run.record_path))
     resumable = None
     for folder in run.checkpoints.committed():
@@ -107,7 +107,7 @@ def verify(run: Run) -> Json:
 def _side_problems(run: Run, checkpoint: Checkpoint) -> Iterator[str]:
     """Damage that does not stop a resume."""
     manifest = checkpoint.manifest
-    if not journal_is_whole(run.journal_path, manifest["journal"]):
+    if not journal_is_intact(run.journal_path, manifest["journal"]):
         yield f"{run.journal_path} is damaged: its checksum does not match."
     if manifest["probe_sha256"] and not (
         run.probe_path.exists() and file_sha256(run.probe_path) == manifest["probe_sha256"]

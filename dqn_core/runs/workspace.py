@@ -78,7 +78,7 @@ class Workspace:
         return f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
 
     def create(self, name: str, spec: Json, spaces: Json) -> Run:
-        """A run appears whole or not at all, and of two processes that want one name, one gets it."""
+        """A run appears complete or not at all, and of two processes that want one name, one gets it."""
         self.require_free(name)
         record = new_record(spec, spaces)
         draft = Run(self.runs_path / f".{record['uid']}")

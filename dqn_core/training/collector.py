@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dqn_core.agents.agent import Agent
-from dqn_core.agents.exploration import Explorer
+from dqn_core.algorithms.agent import Agent
+from dqn_core.algorithms.exploration import Explorer
 from dqn_core.envs.pool import EnvPool
 from dqn_core.envs.spaces import Spaces
 from dqn_core.envs.stacks import Stacks

@@ -12,10 +12,10 @@ from importlib.metadata import version
 
 import torch
 
-from dqn_core.agents.networks import Network
 from dqn_core.config.spec import Spec
 from dqn_core.documents import Json
 from dqn_core.errors import InputError
+from dqn_core.networks.networks import Network
 
 logger = logging.getLogger(__name__)
 
@@ -87,8 +87,8 @@ def probe_machine(spec: Spec, network: Network, recorded: Json | None = None) ->
     machine = Machine(device, precision, cores, threads, hardware, _versions())
     if earlier and (changes := _changes(earlier, machine)):
         logger.warning(
-            "This is not the set-up that the run last had (%s). It resumes whole, but its bits may differ "
-            "from an unbroken run's.",
+            "This is not the set-up that the run last had (%s). Nothing is lost, but its results may not be "
+            "bit-identical to an unbroken run's.",
             "; ".join(changes),
         )
     return machine

@@ -5,9 +5,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from dqn_core.diagnostics.watches import MemoryWatch, Resident, ValueWatch, resident
 from dqn_core.training.collector import Record
 from dqn_core.training.trainer import Trainer
-from dqn_core.training.watch import MemoryWatch, Resident, ValueWatch, resident
 
 _MEMORY_SECONDS = 0.25  # listing child processes takes a millisecond or two
 
@@ -62,7 +62,7 @@ class Monitor:
         self._logged = step // self._period
         if trainer.agent.updates:
             # Caches and priorities fill up to a known bound, which is no leak.
-            priorities = trainer.feeder.priorities
+            priorities = trainer.prefetcher.priorities
             bounded = trainer.log.cached_bytes + (priorities.BYTES_PER_STEP * len(trainer.log) if priorities else 0)
             self._memory.add(step, rss.training - bounded / 2**20)
             self._values.add(metrics["train/q_mean"], trainer.log.reward_range)

@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from dqn_core.agents.agent import Agent
-from dqn_core.agents.exploration import Explorer
-from dqn_core.agents.tensors import to_array
+from dqn_core.algorithms.agent import Agent
+from dqn_core.algorithms.exploration import Explorer
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.pool import EnvPool
 from dqn_core.envs.spaces import Spaces
+from dqn_core.networks.tensors import to_array
 from dqn_core.replay import ReplayLog
 from dqn_core.seeds import derive_seed
 from dqn_core.training.clock import Clock
 from dqn_core.training.collector import Collector, Record
-from dqn_core.training.feeder import Block, Feeder
-from dqn_core.training.lanes import Lanes
-from dqn_core.training.learning import Learner, require_finite
+from dqn_core.training.learner import Learner, require_finite
+from dqn_core.training.overlap import Overlap
+from dqn_core.training.prefetcher import Block, Prefetcher
 from dqn_core.training.scores import Scores
 
 Pause = Callable[[bool], bool]
@@ -44,10 +44,10 @@ class Trainer:
         self.step = 0
         self.clock = Clock()
         self.scores = Scores(spec.stop.window)
-        self.feeder = Feeder(spec, log, agent)
+        self.prefetcher = Prefetcher(spec, log, agent)
         self.learner = Learner(agent)
         self._round_steps = spec.round_steps
-        self._lanes = Lanes(agent.device, parallel=spec.train.overlap and cores > 1)
+        self._overlap = Overlap(agent.device, parallel=spec.train.overlap and cores > 1)
         self._errors: torch.Tensor | None = None
         self.collector: Collector | None = None
         if not spec.init.offline:
@@ -66,7 +66,7 @@ class Trainer:
         block = self._load()
         if self.spec.train.overlap:
             self._begin_round()
-            self._lanes.run(lambda: self._learn(block, start), lambda: self._collect(until, pause))
+            self._overlap.run(lambda: self._learn(block, start), lambda: self._collect(until, pause))
             self._reprioritize(block)
         else:
             self._learn(block, start)
@@ -81,7 +81,7 @@ class Trainer:
             if target.kind == "hard" and step % target.period < self._round_steps:
                 self.agent.copy_to_target()
         mark = self.clock.charge("update", mark)
-        self.feeder.draw(self._updates_due(step + self._round_steps) - self._updates_due(step), step)
+        self.prefetcher.draw(self._updates_due(step + self._round_steps) - self._updates_due(step), step)
         self.clock.charge("sampling", mark)
 
     def _updates_due(self, step: int) -> int:
@@ -93,16 +93,16 @@ class Trainer:
         self.clock.charge("update", mark)
 
     def _reprioritize(self, block: Block) -> None:
-        if self.feeder.priorities and self._errors is not None:
+        if self.prefetcher.priorities and self._errors is not None:
             errors = to_array(self._errors)
             require_finite(bool(np.isfinite(errors).all()))
-            self.feeder.priorities.update(block.steps.ravel(), errors)
+            self.prefetcher.priorities.update(block.steps.ravel(), errors)
 
     def _collect(self, until: int, pause: Pause) -> None:
         round_end = self.step - self.step % self._round_steps + self._round_steps
         if self.step % self._round_steps == 0:
             mark = time.perf_counter()
-            self.feeder.read_ahead()
+            self.prefetcher.read_ahead()
             self.clock.charge("sampling", mark)
         while True:
             ended = self.collector.step(self.step, self._load_while_waiting) if self.collector else False
@@ -120,7 +120,7 @@ class Trainer:
 
     def _load(self, share: float = 1.0) -> Block:
         mark = time.perf_counter()
-        block = self.feeder.load(share)
+        block = self.prefetcher.load(share)
         self.clock.charge("sampling", mark)
         return block
 
@@ -134,7 +134,7 @@ class Trainer:
             "scores": self.scores.state(),
             "agent": self.agent.state(with_actor=lagging),
             "learner": self.learner.state(),
-            "feeder": self.feeder.state(),
+            "feeder": self.prefetcher.state(),
             "collector": self.collector and self.collector.state(),
         }
 
@@ -148,13 +148,13 @@ class Trainer:
         self.scores.load_state(state["scores"])
         self.agent.load_state(state["agent"])
         self.learner.load_state(state["learner"])
-        self.feeder.load_state(state["feeder"])
+        self.prefetcher.load_state(state["feeder"])
         if self.collector:
             self.collector.load_state(state["collector"])
         self.clock.load_state(state["clock"])
 
     def close(self) -> None:
-        self._lanes.close()
+        self._overlap.close()
         if self.collector:
             self.collector.pool.close()
         self.log.close()

@@ -20,12 +20,12 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from dqn_core.agents.policy import Policy
-    from dqn_core.runs.context import StageContext
+    from dqn_core.pipeline.context import StageContext
+    from dqn_core.policy.policy import Policy
 else:
 
     def __getattr__(name: str) -> Any:
         """These two load torch, which the quick commands do without."""
-        if module := {"Policy": "dqn_core.agents.policy", "StageContext": "dqn_core.runs.context"}.get(name):
+        if module := {"Policy": "dqn_core.policy.policy", "StageContext": "dqn_core.pipeline.context"}.get(name):
             return getattr(importlib.import_module(module), name)
         raise AttributeError(f"module 'dqnflow' has no attribute '{name}'")

@@ -10,7 +10,7 @@ from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
 
 if TYPE_CHECKING:
-    from dqn_core.agents.policy import Policy
+    from dqn_core.policy.policy import Policy
 
 PathLike = str | os.PathLike[str]
 
@@ -55,12 +55,12 @@ def train(
     before anything is created, and a failed run raises `RunError`.
     """
     from dqnflow.display import showing_progress
-    from dqnflow.launch import Sitting, create_run
+    from dqnflow.launch import Launcher, create_run
 
     with showing_progress() as progress:
         workspace = Workspace(home)
-        sitting = Sitting(workspace, budget_seconds=budget_seconds, progress=progress)
-        return _result(sitting.carry_on(create_run(workspace, spec, name, overrides)))
+        launcher = Launcher(workspace, budget_seconds=budget_seconds, progress=progress)
+        return _result(launcher.run(create_run(workspace, spec, name, overrides)))
 
 
 def resume(
@@ -76,16 +76,16 @@ def resume(
     With `mirror`, the URL or folder that was the run's `storage.mirror`, the run is first pulled from there.
     """
     from dqnflow.display import showing_progress
-    from dqnflow.launch import Sitting
+    from dqnflow.launch import Launcher
 
     with showing_progress() as progress:
-        sitting = Sitting(Workspace(home), budget_seconds=budget_seconds, progress=progress)
-        return _result(sitting.resume(name, overrides, mirror=None if mirror is None else os.fspath(mirror)))
+        launcher = Launcher(Workspace(home), budget_seconds=budget_seconds, progress=progress)
+        return _result(launcher.resume(name, overrides, mirror=None if mirror is None else os.fspath(mirror)))
 
 
 def load_policy(name: PathLike, checkpoint: str | int = "best", *, home: PathLike | None = None) -> "Policy":
     """A run's `best` or `last` policy, or the one saved at a step. `name` may be a `.safetensors` file."""
-    from dqn_core.agents.policy import Policy
+    from dqn_core.policy.policy import Policy
 
     workspace = Workspace(home)
     if os.fspath(name).endswith(".safetensors"):

@@ -1,4 +1,4 @@
-"""Creating runs and carrying them on: what the CLI, the Python API and the deployments share."""
+"""Creating and launching runs: what the CLI, the Python API and the deployments share."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -16,15 +16,15 @@ from dqn_core.mirror.commits import Mirror
 from dqn_core.mirror.pull import pull
 from dqn_core.mirror.store import MirrorError, Store, locate
 from dqn_core.mirror.uploader import Uploader
-from dqn_core.runs.control import StopControl, check_budget
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
-from dqn_tasks.tracker import Tracker
+from dqn_core.training.stopping import StopControl, check_budget
+from dqn_tasks.tracking.tracker import Tracker
 from dqnflow.presets import PRESETS
 
 if TYPE_CHECKING:
-    from dqn_core.runs.plan import Plan
-    from dqn_core.runs.session import Session
+    from dqn_core.pipeline.plan import Plan
+    from dqn_core.pipeline.session import Session
     from dqn_core.training.monitor import Progress
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def plan_run(
 ) -> "Plan":
     """Relative paths start at `folder`, by default the current one."""
     spec = read_spec(source, overrides, folder)
-    from dqn_core.runs.plan import make_plan  # after the spec, so that a typo is told before torch loads
+    from dqn_core.pipeline.plan import make_plan  # after the spec, so that a typo is told before torch loads
 
     return make_plan(spec, workspace, folder)
 
@@ -84,15 +84,15 @@ def create_run(
 @contextmanager
 def own_flow(workspace: Workspace, control: StopControl) -> Iterator[Orchestrate]:
     """Run the pipeline as a flow run of its own. An embedded server starts up while the session opens."""
-    from dqnflow.prefect_link import PrefectLink
+    from dqnflow.orchestration.prefect_link import PrefectLink
 
     with PrefectLink(workspace, control) as link:
         yield link.run_pipeline
 
 
 @dataclass(frozen=True)
-class Sitting:
-    """One stretch of training in this process, from a checkpoint until the run finishes or is stopped."""
+class Launcher:
+    """Trains a run in this process, from its last checkpoint until it finishes or is stopped."""
 
     workspace: Workspace
     budget_seconds: float | None = None
@@ -101,7 +101,7 @@ class Sitting:
     """Whether a stop that hangs may end the whole process."""
     orchestrator: Callable[[Workspace, StopControl], AbstractContextManager[Orchestrate]] = own_flow
     on_start: Callable[[StopControl], None] | None = None
-    """Is handed the means to stop the sitting."""
+    """Is handed the means to stop the run."""
 
     def __post_init__(self) -> None:
         check_budget(self.budget_seconds)
@@ -124,18 +124,18 @@ class Sitting:
             overrides = {"storage.mirror": store.url, **(overrides or {})}
         if links:
             run.update_tracking(**links)
-        return self.carry_on(run, overrides or {})
+        return self.run(run, overrides or {})
 
-    def carry_on(self, run: Run, overrides: Mapping[str, Any] | None = None) -> Run:
+    def run(self, run: Run, overrides: Mapping[str, Any] | None = None) -> Run:
         """`overrides` is None for a run that was just created. A stop returns; a failure raises."""
         run.require_self_contained()
         control = StopControl(run, budget_seconds=self.budget_seconds, owns_process=self.owns_process)
         with run.hold(), control.listening(), ExitStack() as stack:
             if self.on_start:
                 self.on_start(control)
-            from dqn_core.runs.amend import amend
-            from dqn_core.runs.driver import recording_outcome
-            from dqn_core.runs.session import Session
+            from dqn_core.pipeline.amend import amend
+            from dqn_core.pipeline.driver import recording_outcome
+            from dqn_core.pipeline.session import Session
 
             storage, uploader = _storage(run, overrides or {}), None
             if storage.mirror:

@@ -1,4 +1,4 @@
-"""One Prefect task per stage, and the MLflow tracker."""
+"""The built-in tasks, one to a file, and tracking in MLflow."""
 
 import os
 

@@ -1,35 +1,31 @@
-"""Stages as Prefect tasks. The work itself is in `dqn_core.runs.stages`."""
+"""Running a stage. Each built-in task has a file of its own beside this one."""
 
-from typing import Any
+import time
 
-from prefect import Task
-from prefect.cache_policies import NO_CACHE
-from prefect.client.schemas.objects import State
-from prefect.states import Cancelled
+from dqn_core.errors import DqnflowError, RunError, Stopped
+from dqn_core.pipeline.session import Session
+from dqn_tasks.evaluate import evaluate
+from dqn_tasks.prefill import prefill
+from dqn_tasks.render_gif import render_gif
+from dqn_tasks.report import report
+from dqn_tasks.train_epoch import train_epoch
+from dqn_tasks.user_stage import user_stage
 
-from dqn_core.config.pipeline import Stage
-from dqn_core.errors import Stopped
-from dqn_core.runs.session import Session
-from dqn_core.runs.stages import run_stage
+_BUILT_IN = {task.__name__: task for task in (prefill, train_epoch, evaluate, render_gif, report)}
 
 
-def _run(session: Session, name: str) -> State[Any] | None:
+def run_stage(session: Session, name: str) -> None:
+    """One attempt at a stage."""
+    stage, clock = session.spec.pipeline[name], session.trainer.clock
+    mark = clock.charge("orchestration", session.handed_over_at)
+    session.control.check()
     try:
-        run_stage(session, name)
-    except Stopped as stop:
-        return Cancelled(message=f"Stopped at step {session.step:,}: {stop}.")
-    return None  # Prefect would take a value that two stages share, such as the step, for an edge
-
-
-def stage_task(name: str, stage: Stage, run_name: str) -> Task[[Session, str], Any]:
-    return Task(
-        _run,
-        name=name,
-        description=stage.task,
-        task_run_name=run_name,
-        retries=stage.retries,
-        retry_delay_seconds=stage.retry_seconds,
-        # The default policy would hash the whole session, and could skip a repeated epoch.
-        cache_policy=NO_CACHE,
-        persist_result=False,
-    )
+        _BUILT_IN.get(stage.task, user_stage)(session, stage)
+    except (DqnflowError, Stopped):
+        raise
+    except (Exception, SystemExit) as error:
+        if stage.trains:
+            raise
+        raise RunError(f"Stage '{name}' failed with {type(error).__name__}: {error}") from error
+    finally:
+        session.handed_over_at = time.perf_counter() if stage.trains else clock.charge("stages", mark)

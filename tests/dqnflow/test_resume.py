@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from benchmarks.fingerprint import fingerprint, local_fingerprint, mlflow_client, mlflow_history
+from dqn_core.policy.file import read_policy_file
 from dqn_core.runs.run import Run
-from dqn_core.runs.weights import read_policy_file
 from tests.support.children import KILLED, contents
 from tests.support.cli import ROOT, Cli, sets, wait_for
 from tests.support.faults import FAULTY, fault

@@ -2,9 +2,9 @@
 
 import pytest
 
-from dqn_core.agents.policy import Policy
 from dqn_core.config.spec import EvalSpec
-from dqn_core.reports.evaluation import evaluate
+from dqn_core.policy.evaluation import evaluate
+from dqn_core.policy.policy import Policy
 from dqn_core.seeds import fresh_seed
 from tests.support.runs import NO_REPORTS, train
 

@@ -11,19 +11,20 @@ from typing import NamedTuple
 
 from benchmarks.fingerprint import local_fingerprint
 from dqn_core.errors import DqnflowError, Stopped
-from dqn_core.runs.amend import amend
-from dqn_core.runs.control import StopControl
-from dqn_core.runs.driver import drive, recording_outcome
+from dqn_core.pipeline.amend import amend
+from dqn_core.pipeline.driver import drive, recording_outcome
+from dqn_core.pipeline.session import Session
 from dqn_core.runs.run import Run
-from dqn_core.runs.session import Session
 from dqn_core.runs.workspace import Workspace
+from dqn_core.training.stopping import StopControl
+from dqn_tasks.stages import run_stage
 from dqnflow.display import showing_notices
 from tests.support.runs import history
 
 KILLED = -getattr(signal, "SIGKILL", 9)
 
 _context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-_context.set_forkserver_preload([__name__, "dqn_core.runs.amend", "dqnflow.launch", "zarr"])
+_context.set_forkserver_preload([__name__, "dqn_core.pipeline.amend", "dqnflow.launch", "zarr"])
 
 
 class Outcome(NamedTuple):
@@ -55,7 +56,7 @@ def resume(path, overrides=None, largest_file=None):
     with run.hold(), control.listening():
         amend(run, overrides or {})
         with recording_outcome(run), Session(run, control) as session:
-            run.set_state("finished", drive(session))
+            run.set_state("finished", drive(session, run_stage))
 
 
 class Child:

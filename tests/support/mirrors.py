@@ -1,11 +1,12 @@
-"""Sittings with a real mirror, but with neither Prefect nor MLflow, which take seconds to start."""
+"""Launching runs with a real mirror, but with neither Prefect nor MLflow, which take seconds to start."""
 
 from contextlib import contextmanager
 from unittest import mock
 
 from dqn_core.mirror.commits import Mirror
 from dqn_core.mirror.store import Store
-from dqn_core.runs.driver import drive
+from dqn_core.pipeline.driver import drive
+from dqn_tasks.stages import run_stage
 from dqnflow import launch
 from tests.support.cli import wait_for
 
@@ -18,26 +19,26 @@ class Machine:
 
     def train(self, overrides, hook=None, name="run"):
         run = launch.create_run(self.workspace, "cartpole", name, overrides)
-        with self._sitting(hook) as sitting:
-            return sitting.carry_on(run)
+        with self._launcher(hook) as launcher:
+            return launcher.run(run)
 
     def resume(self, overrides=None, hook=None, name="run", mirror=None):
-        with self._sitting(hook) as sitting:
-            return sitting.resume(name, overrides, mirror=mirror and str(mirror))
+        with self._launcher(hook) as launcher:
+            return launcher.resume(name, overrides, mirror=mirror and str(mirror))
 
     @contextmanager
-    def _sitting(self, hook):
+    def _launcher(self, hook):
         def orchestrate(session):
             if hook:
                 session.on_checkpoint.append(lambda checkpoint: hook(session, checkpoint))
-            drive(session)
+            drive(session, run_stage)
 
         @contextmanager
         def orchestrator(*_):
             yield orchestrate
 
         with mock.patch.object(launch, "Tracker"):
-            yield launch.Sitting(self.workspace, orchestrator=orchestrator)
+            yield launch.Launcher(self.workspace, orchestrator=orchestrator)
 
 
 def stop_at(step):

@@ -2,11 +2,12 @@
 
 from contextlib import contextmanager
 
-from dqn_core.runs.amend import amend
-from dqn_core.runs.control import StopControl
-from dqn_core.runs.driver import drive, recording_outcome
+from dqn_core.pipeline.amend import amend
+from dqn_core.pipeline.driver import drive, recording_outcome
+from dqn_core.pipeline.session import Session
 from dqn_core.runs.journal import read_journal
-from dqn_core.runs.session import Session
+from dqn_core.training.stopping import StopControl
+from dqn_tasks.stages import run_stage
 from dqnflow.launch import create_run
 
 NO_REPORTS = {"pipeline.gif": None, "pipeline.report": None}
@@ -44,7 +45,7 @@ def finish(run, overrides=None):
     if overrides:
         amend(run, overrides)
     with recording_outcome(run), opened(run) as session:
-        run.set_state("finished", drive(session))
+        run.set_state("finished", drive(session, run_stage))
     return run
 
 

@@ -38,15 +38,16 @@ def evaluate(
     home: Home = None,
 ) -> None:
     """Score a run's policy on whole episodes."""
-    from dqn_core.runs.policies import open_policy
+    from dqn_core.policy.opening import open_policy
 
     if episodes is not None and steps is not None:
         raise InputError("Give --episodes or --steps, not both.")
     overrides = _overrides(assignments, {"eval.episodes": episodes, "eval.steps": steps, "eval.epsilon": epsilon})
     with reporting(as_json) as report:
-        policy, step = open_policy(Workspace(home).run(name), checkpoint, overrides)
-        from dqn_core.reports import evaluation
-        from dqn_core.reports.trajectories import evaluate_and_save
+        run = Workspace(home).run(name)
+        policy, step = open_policy(run.policy_path(checkpoint), run.record()["spec"], overrides)
+        from dqn_core.policy import evaluation
+        from dqn_core.policy.trajectories import evaluate_and_save
 
         arguments = (policy, policy.spec.eval, fresh_seed(seed))
         result = evaluate_and_save(*arguments, output) if output else evaluation.evaluate(*arguments)
@@ -72,14 +73,15 @@ def render(
     home: Home = None,
 ) -> None:
     """Record an episode as a GIF."""
-    from dqn_core.runs.policies import open_policy
+    from dqn_core.policy.opening import open_policy
 
     if output and output.suffix.lower() != ".gif":
         raise InputError(f"--output must name a .gif file, but is '{output}'.")
     with reporting(as_json) as report:
         run = Workspace(home).run(name)
-        policy, step = open_policy(run, checkpoint, _overrides(assignments, {"eval.epsilon": epsilon}))
-        from dqn_core.reports.gif import record_gif
+        overrides = _overrides(assignments, {"eval.epsilon": epsilon})
+        policy, step = open_policy(run.policy_path(checkpoint), run.record()["spec"], overrides)
+        from dqn_core.policy.gif import record_gif
 
         path = output or run.artifacts_path / "gifs" / f"render-{step:09d}.gif"
         gif = record_gif(policy, path, policy.spec.gif, policy.spec.eval, fresh_seed(seed))
@@ -95,14 +97,14 @@ def export(
     home: Home = None,
 ) -> None:
     """Write a policy, with its preprocessing, as one .pt2 file that runs with torch alone."""
-    from dqn_core.runs.weights import read_policy_file
+    from dqn_core.policy.file import read_policy_file
 
     run = Workspace(home).run(name)
     with reporting(as_json) as report:
         source = run.policy_path(checkpoint)
         step = read_policy_file(source).step
-        from dqn_core.agents.policy import Policy
-        from dqn_core.reports.export import export_policy
+        from dqn_core.policy.export import export_policy
+        from dqn_core.policy.policy import Policy
 
         path = output or run.artifacts_path / f"policy-{step:09d}.pt2"
         found = export_policy(Policy.load(source), path)

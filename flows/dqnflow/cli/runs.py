@@ -92,10 +92,10 @@ def verify(name: Name, as_json: AsJson = False, home: Home = None) -> None:
     from dqn_core.runs.verify import verify as verify_run
 
     found = verify_run(Workspace(home).run(name))
-    lines = list(found["problems"]) or [f"Run '{name}' is whole."]
+    lines = list(found["problems"]) or [f"Run '{name}' is intact."]
     if not found["ok"]:
         step = found["resumable_step"]
-        lines.append("No checkpoint is whole." if step is None else f"It can resume from step {step:,}.")
+        lines.append("No checkpoint is intact." if step is None else f"It can resume from step {step:,}.")
     with reporting(as_json) as report:
         report(found, "\n".join(lines))
     raise typer.Exit(0 if found["ok"] else 1)

@@ -36,8 +36,8 @@ def sweep(
     """Train a run for each combination of settings. Repeat the command to resume what is unfinished."""
     from dqn_core.config.load import parse_overrides
     from dqn_core.sweeps.grid import parse_grid, parse_variants
-    from dqnflow.sweeping.driver import run_sweep
-    from dqnflow.sweeping.members import Request
+    from dqnflow.sweeps.driver import run_sweep
+    from dqnflow.sweeps.members import Request
 
     request = Request(
         spec=spec,

@@ -37,7 +37,7 @@ def check_env(
     is_spec = env.lower() in PRESETS or env.lower().endswith((".yaml", ".yml")) or Path(env).is_file()
     spec = load_spec(env if is_spec else {"env": {"id": env}}, parse_overrides(assignments or []), presets=PRESETS)
     with reporting(as_json) as report:
-        from dqn_core.reports import env_check
+        from dqn_core.diagnostics import env_check
 
         found = env_check.check_env(spec.env, steps or _TRIAL_STEPS, math.inf if steps else _TRIAL_SECONDS)
         data = {"env": spec.env.name, **vars(found), "spaces": found.spaces.to_json(), "warnings": found.warnings}
@@ -69,9 +69,9 @@ def inspect(
     run = Workspace(home).run(name)
     path = output or run.artifacts_path / "inspect.png"
     if path.suffix.lower() != ".png":
-        raise InputError(f"The contact sheet is a PNG, so its name must end in .png, and '{path}' does not.")
+        raise InputError(f"The replay figure is a PNG, so its name must end in .png, and '{path}' does not.")
     with reporting(as_json) as report:
-        from dqn_core.reports.inspection import inspect_run
+        from dqn_core.diagnostics.inspection import inspect_run
 
         found = inspect_run(run, path, seed)
         rows = [
@@ -79,7 +79,7 @@ def inspect(
             *_labelled("rewards", _reward_lines(found["rewards"])),
             *_labelled("actions", _action_lines(found["actions"])),
             ("episode ends", ", ".join(f"{n:,} {end.replace('_', ' ')}" for end, n in found["episode_ends"].items())),
-            ("contact sheet", path),
+            ("figure", path),
         ]
         report(found, table(rows))
 

@@ -12,7 +12,7 @@ from dqnflow.cli.runs import describe_status
 from dqnflow.display import showing_progress
 
 if TYPE_CHECKING:
-    from dqnflow.launch import Sitting
+    from dqnflow.launch import Launcher
 
 app = typer.Typer()
 
@@ -35,7 +35,7 @@ def train(
     from dqnflow.launch import create_run
 
     overrides = parse_overrides(assignments or [])
-    _sit(Workspace(home), budget_seconds, as_json, lambda s: s.carry_on(create_run(s.workspace, spec, name, overrides)))
+    _launch(Workspace(home), budget_seconds, as_json, lambda s: s.run(create_run(s.workspace, spec, name, overrides)))
 
 
 @app.command()
@@ -53,12 +53,12 @@ def resume(
     from dqn_core.config.load import parse_overrides
 
     overrides = parse_overrides(assignments or [])
-    _sit(Workspace(home), budget_seconds, as_json, lambda sitting: sitting.resume(name, overrides, mirror=mirror))
+    _launch(Workspace(home), budget_seconds, as_json, lambda launcher: launcher.resume(name, overrides, mirror=mirror))
 
 
-def _sit(workspace: Workspace, budget: float | None, as_json: bool, work: Callable[["Sitting"], Run]) -> None:
-    from dqnflow.launch import Sitting
+def _launch(workspace: Workspace, budget: float | None, as_json: bool, work: Callable[["Launcher"], Run]) -> None:
+    from dqnflow.launch import Launcher
 
     with reporting(as_json) as report, showing_progress() as progress:
-        status = work(Sitting(workspace, budget_seconds=budget, progress=progress, owns_process=True)).status()
+        status = work(Launcher(workspace, budget_seconds=budget, progress=progress, owns_process=True)).status()
         report(status, describe_status(status))

@@ -14,7 +14,7 @@ _LAST_SECONDS = 12.0
 
 def _obey_parent() -> None:
     reason = os.read(0, 1024).decode().strip() or UP_STOPPED
-    controls = getattr(sys.modules.get("dqnflow.deployments"), "controls", None)
+    controls = getattr(sys.modules.get("dqnflow.orchestration.deployments"), "controls", None)
     for control in controls or ():
         control.request(reason)
     if not controls:
@@ -30,8 +30,8 @@ def main(deployment: str, flow_run_id: str) -> None:
     from prefect.exceptions import Abort, Pause
 
     from dqnflow.display import showing_notices
-    from dqnflow.outbox import Outbox
-    from dqnflow.prefect_link import run_as
+    from dqnflow.orchestration.outbox import Outbox
+    from dqnflow.orchestration.prefect_link import run_as
     from dqnflow.serving.registry import flows
 
     flow = flows()[deployment]

@@ -14,7 +14,7 @@ def main(home: str, host: str, port: str) -> None:
     os.environ["MLFLOW_ENABLE_AI_GATEWAY"] = "false"
     # It trusts every page on localhost, and no page on the server's own public address. `Guard` stands in.
     os.environ["MLFLOW_SERVER_DISABLE_SECURITY_MIDDLEWARE"] = "true"
-    from dqn_tasks.mlflow_store import MlflowStore
+    from dqn_tasks.tracking.mlflow_store import MlflowStore
     from dqnflow.serving.guard import Guard
 
     store = MlflowStore(Workspace(home))

@@ -15,8 +15,8 @@ from prefect.states import Cancelled, Crashed
 from dqn_core.errors import DqnflowError
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
-from dqn_tasks.tracker import Tracker
-from dqnflow.flow_page import CANCELLED, RUN_LABEL, WORKSPACE_LABEL, final_state, workspace_label
+from dqn_tasks.tracking.tracker import Tracker
+from dqnflow.orchestration.flow_page import CANCELLED, RUN_LABEL, WORKSPACE_LABEL, final_state, workspace_label
 
 _ACTIVE = [StateType.PENDING, StateType.RUNNING, StateType.CANCELLING]
 _IS_ACTIVE = {"state": {"type": {"any_": _ACTIVE}}}

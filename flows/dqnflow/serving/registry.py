@@ -8,9 +8,9 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.exceptions import ObjectNotFound
 
-from dqnflow import deployments
+from dqnflow.orchestration import deployments
 from dqnflow.presets import PRESETS
-from dqnflow.sweep import sweep_flow
+from dqnflow.sweeps.flows import sweep_flow
 
 _SPEC_CHOICES = [
     {"title": "Preset", "type": "string", "enum": list(PRESETS)},

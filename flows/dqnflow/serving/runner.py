@@ -25,7 +25,7 @@ from prefect.states import Cancelled, Pending
 from dqn_core.files import writing
 from dqn_core.runs.workspace import Workspace
 from dqn_tasks.sidecar import close_input, send_line, start_sidecar
-from dqnflow.flow_page import CANCELLED, WORKSPACE_LABEL, workspace_label
+from dqnflow.orchestration.flow_page import CANCELLED, WORKSPACE_LABEL, workspace_label
 from dqnflow.serving import orphans
 from dqnflow.serving.flow_process import UP_STOPPED
 

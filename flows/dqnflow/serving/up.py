@@ -13,9 +13,9 @@ from filelock import FileLock, Timeout
 
 from dqn_core.errors import InputError
 from dqn_core.files import writing
-from dqn_core.runs.control import handling_signals
 from dqn_core.runs.workspace import Workspace
-from dqnflow.prefect_link import PrefectServer, prepare_client
+from dqn_core.training.stopping import handling_signals
+from dqnflow.orchestration.prefect_link import PrefectServer, prepare_client
 from dqnflow.serving.addresses import LOOPBACK, PAGES, Addresses
 from dqnflow.serving.server import Server, http_url, listen
 

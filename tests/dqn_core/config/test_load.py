@@ -130,7 +130,9 @@ def test_overrides_are_yaml_and_win(load):
         load(CLEAN, "seed")
 
 
-@pytest.mark.parametrize(("assignment", "message"), [("extends=pong", "as the spec"), ("network.hidden.0=3", "whole")])
+@pytest.mark.parametrize(
+    ("assignment", "message"), [("extends=pong", "as the spec"), ("network.hidden.0=3", "entire list")]
+)
 def test_an_override_that_cannot_apply_says_what_would(load, assignment, message):
     with pytest.raises(InputError, match=message):
         load(CLEAN, assignment)

@@ -2,15 +2,15 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from dqn_core.agents.networks import build_network
-from dqn_core.agents.policy import Policy
-from dqn_core.agents.tensors import weights_of
 from dqn_core.config.env import EnvSpec, Pixels
 from dqn_core.config.load import load_spec
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.pixels import shrink
 from dqn_core.errors import InputError
-from dqn_core.reports.evaluation import evaluate
+from dqn_core.networks.networks import build_network
+from dqn_core.networks.tensors import weights_of
+from dqn_core.policy.evaluation import evaluate
+from dqn_core.policy.policy import Policy
 from dqnflow.presets import PRESETS
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dqn_core.agents.policy import Policy
 from dqn_core.errors import InputError, SimulatorError
+from dqn_core.policy.policy import Policy
 from tests.support.own_code import COUNTER, HERE, SHORT, noise_spec
 from tests.support.own_networks import NETWORKS, stored, untrained
 from tests.support.runs import finish, history, train

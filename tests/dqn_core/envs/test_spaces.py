@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
-from dqn_core.agents.policy import Policy
 from dqn_core.envs.spaces import Spaces, space_from_json
 from dqn_core.errors import InputError, SimulatorError
+from dqn_core.policy.policy import Policy
 from tests.support.own_code import ACTIONS, OBSERVATIONS, SHORT, Noise, batched, noise_spec
 from tests.support.own_networks import stored, untrained
 from tests.support.runs import train

@@ -350,7 +350,7 @@ def test_damage_in_the_mirror_falls_back_to_the_earlier_commit(a, b, spec, url, 
 def test_a_mirror_with_nothing_whole_creates_nothing(a, b, spec, url):
     a.train(spec, stop_at(200))
     shutil.rmtree(url / "run" / "data")
-    with pytest.raises(CorruptError, match="No checkpoint of 'run' in the mirror is whole"):
+    with pytest.raises(CorruptError, match="No checkpoint of 'run' in the mirror is intact"):
         b.resume(mirror=url)
     assert b.workspace.names() == []
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from dqn_core.agents.losses import td_target
+from dqn_core.algorithms.losses import td_target
 from dqn_core.errors import InputError
 from dqn_core.replay import Field, ReplayLog, Sampler
 

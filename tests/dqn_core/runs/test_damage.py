@@ -13,9 +13,9 @@ import pytest
 import dqnflow
 from dqn_core.documents import read_document, seal, write_document
 from dqn_core.errors import CorruptError, FormatError, InputError
-from dqn_core.runs.amend import amend
+from dqn_core.pipeline.amend import amend
+from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.runs.verify import verify
-from dqn_core.runs.weights import PolicyFile, read_policy_file
 from dqn_core.runs.workspace import Workspace
 from tests.support.children import Child, contents, copy_of, outcome_of
 from tests.support.runs import TINY, finish, history, opened, train
@@ -94,7 +94,7 @@ def test_damage_that_both_checkpoints_depend_on_is_never_trained_on(run, damage)
     before = contents(run.replay_path), contents(run.checkpoints.path), run.record()
     output = Child(run, MORE).wait(1).output
     assert str(path) in output
-    assert "No checkpoint of 'run' is whole" in output
+    assert "No checkpoint of 'run' is intact" in output
     assert verify(run)["resumable_step"] is None
     assert f"init.weights={run.policy_path('last')}" in output
     assert (contents(run.replay_path), contents(run.checkpoints.path), run.record()) == before
@@ -235,7 +235,7 @@ def test_a_pickle_among_the_probe_states_is_not_loaded(run, tmp_path):
 )
 def test_a_made_up_replay_description_is_refused(run, workspace, change):
     reseal(run, lambda manifest, _: change(manifest["replay"]["description"]["columns"]))
-    assert "No checkpoint of 'run' is whole" in Child(run).wait(1).output
+    assert "No checkpoint of 'run' is intact" in Child(run).wait(1).output
     assert [path.name for path in workspace.home.iterdir()] == ["runs"]
 
 

@@ -10,7 +10,7 @@ def everything_stored(workspace, overrides):
     with opened(run) as session:
         session.train_until(60)
         session.checkpoint()
-        sampler = session.trainer.feeder.sampler
+        sampler = session.trainer.prefetcher.sampler
         return run, sampler.load(np.array(sampler.ready))
 
 
@@ -38,7 +38,7 @@ def test_the_actor_sees_the_stacks_that_are_sampled_later(workspace):
         agent.act = lambda stacks, step: (seen.extend(stacks["observation"].copy()), act(stacks, step))[1]
         session.train_until(40)
         np.testing.assert_array_equal(
-            session.trainer.feeder.sampler.load(np.arange(38)).observation["observation"], seen[:38]
+            session.trainer.prefetcher.sampler.load(np.arange(38)).observation["observation"], seen[:38]
         )
 
 

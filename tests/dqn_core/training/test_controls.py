@@ -4,8 +4,8 @@ import pytest
 from PIL import Image
 
 from dqn_core.config.agent import AgentSpec
-from dqn_core.runs.weights import read_policy_file
-from dqn_core.training.watch import ValueWatch
+from dqn_core.diagnostics.watches import ValueWatch
+from dqn_core.policy.file import read_policy_file
 from tests.support.runs import TINY, finish, history, train
 from tests.support.toys import COUNTER
 

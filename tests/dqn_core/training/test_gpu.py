@@ -1,15 +1,16 @@
-"""These need a CUDA device, and of the project only dqn_core: `pytest --noconftest` runs them without Prefect."""
+"""These need a CUDA device, but neither Prefect nor MLflow: `pytest --noconftest` runs them without those."""
 
 import pytest
 import torch
 
 from dqn_core.config.load import load_spec
-from dqn_core.runs.amend import amend
-from dqn_core.runs.control import StopControl
-from dqn_core.runs.driver import drive
-from dqn_core.runs.plan import make_plan
-from dqn_core.runs.session import Session
+from dqn_core.pipeline.amend import amend
+from dqn_core.pipeline.driver import drive
+from dqn_core.pipeline.plan import make_plan
+from dqn_core.pipeline.session import Session
 from dqn_core.runs.workspace import Workspace
+from dqn_core.training.stopping import StopControl
+from dqn_tasks.stages import run_stage
 from tests.support.toys import AGENTS
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -35,7 +36,7 @@ def create(home, name, spec, overrides):
 def finish(run, overrides=None):
     amend(run, overrides or {})
     with Session(run, StopControl(run)) as session:
-        drive(session)
+        drive(session, run_stage)
     return run.status()
 
 

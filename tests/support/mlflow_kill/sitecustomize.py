@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-if "dqn_tasks.tracker_process" in sys.orig_argv:
+if "dqn_tasks.tracking.tracker_process" in sys.orig_argv:
     parent = os.getppid()
     from mlflow import MlflowClient
 

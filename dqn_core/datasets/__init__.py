@@ -1,0 +1,1 @@
+"""Reading recorded transitions into replay."""

@@ -1,0 +1,1 @@
+"""Looking inside a simulator, a network or a run. Collecting diagnostics does not change the weights."""

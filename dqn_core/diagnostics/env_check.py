@@ -1,0 +1,144 @@
+"""Trying a simulator with random actions, before a long run depends on it."""
+
+import time
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from dqn_core.config.env import EnvSpec
+from dqn_core.diagnostics.watches import resident
+from dqn_core.envs.actions import random_actions
+from dqn_core.envs.factory import EnvFactory
+from dqn_core.envs.resumable import ACTION_HISTORY_BYTES, ResumableEnv
+from dqn_core.envs.spaces import Observation, Spaces
+from dqn_core.replay import Outcome
+
+_MOST_TWIN_STEPS = 1000
+_MOST_MEMORY_SAMPLES = 200
+_LEAK_MB = 2.0
+
+
+@dataclass
+class EnvCheck:
+    spaces: Spaces
+    steps: int = 0
+    steps_per_s: float = 0.0
+    episodes: int = 0
+    terminated: int = 0
+    """How many of the episodes ended by themselves, not at a time limit."""
+    reward_range: tuple[float, float] = (np.inf, -np.inf)
+    out_of_bounds: list[str] = field(default_factory=list)
+    """The parts of the observation that left their Box."""
+    memory_growth_mb: float = 0.0
+    leaks: bool = False
+    deterministic: bool = True
+    render_problem: str | None = None
+
+    @property
+    def warnings(self) -> list[str]:
+        found = []
+        if not self.deterministic:
+            found.append(
+                "The simulator is not deterministic: two copies with the same seed and actions went different "
+                "ways. It can be trained on, but a resumed run will cut its episodes and differ from an unbroken "
+                "one. Draw random numbers from the generator that reset seeds, and share no state between copies."
+            )
+        if self.leaks:
+            found.append(
+                f"The simulator leaks memory: it grew steadily, by {self.memory_growth_mb:,.1f} MB in {self.steps:,} "
+                "steps. Look for a list, a log or a figure that grows at each step or reset."
+            )
+        if self.out_of_bounds:
+            found.append(
+                f"The values of {', '.join(self.out_of_bounds)} left the declared bounds. They are used as they "
+                "are, but network.normalize scales by those bounds."
+            )
+        if not self.episodes:
+            found.append(f"No episode ended in {self.steps:,} steps. If none ever does, set env.max_episode_steps.")
+        return found
+
+
+def check_env(spec: EnvSpec, steps: int, seconds: float = np.inf) -> EnvCheck:
+    """Play for `steps` steps, or fewer if `seconds` run out. A simulator that fails raises as in training."""
+    factory = EnvFactory(spec)
+    with closing(factory()) as env:
+        found = EnvCheck(Spaces(env.observation_space, env.action_space))
+        _play(ResumableEnv(env, 0), found, steps, seconds)
+        # A resume repeats in a new simulator what a used one did, so these two must agree.
+        with closing(factory()) as fresh:
+            twin_steps = min(max(found.steps // 4, 1), _MOST_TWIN_STEPS)
+            found.deterministic = _agree((ResumableEnv(env, 1), ResumableEnv(fresh, 1)), found.spaces, twin_steps)
+        can_render = "rgb_array" in env.metadata.get("render_modes", ())
+    found.render_problem = _render_problem(factory) if can_render else "'rgb_array' is not among its render modes"
+    return found
+
+
+def _play(env: ResumableEnv, found: EnvCheck, steps: int, seconds: float) -> None:
+    rng, spaces = np.random.default_rng(0), found.spaces
+    memory: list[float] = []
+    spacing, busy, deadline = 1, 0.0, time.monotonic() + seconds
+    _check_bounds(env.start(), found)
+    while found.steps < steps and (not found.steps or time.monotonic() < deadline):
+        action = random_actions(spaces.action, 1, rng)[0]
+        mark = time.perf_counter()
+        result = env.step(action)
+        busy += time.perf_counter() - mark
+        found.steps += 1
+        found.reward_range = (min(found.reward_range[0], result.reward), max(found.reward_range[1], result.reward))
+        _check_bounds(result.observation, found)
+        if result.last_observation is not None:
+            _check_bounds(result.last_observation, found)
+            found.episodes += 1
+            found.terminated += result.outcome == Outcome.TERMINATED
+        if found.steps % spacing == 0:
+            memory.append(resident().total)
+            if len(memory) == _MOST_MEMORY_SAMPLES:
+                memory, spacing = memory[1::2], spacing * 2
+    found.steps_per_s = found.steps / max(busy, 1e-9)
+    journal_mb = min(found.steps * spaces.action_field.nbytes, ACTION_HISTORY_BYTES) / 2**20
+    found.memory_growth_mb, steady = _growth(memory)
+    found.leaks = steady and found.memory_growth_mb > _LEAK_MB + journal_mb
+
+
+def _growth(memory: list[float]) -> tuple[float, bool]:
+    """How far memory rose after the first fifth, which is warm-up, and whether it rose all the way.
+
+    Each fifth counts by its lowest sample, so a passing peak, or a cache that fills once, is no leak.
+    """
+    if len(memory) < 5:
+        return 0.0, False
+    floors = [float(fifth.min()) for fifth in np.array_split(memory, 5)[1:]]
+    growth = floors[-1] - floors[0]
+    return max(growth, 0.0), all(after - before > growth / 8 for before, after in pairwise(floors))
+
+
+def _check_bounds(observation: Observation, found: EnvCheck) -> None:
+    for name, part in found.spaces.parts.items():
+        space, values = part.space, observation[name]
+        is_checked = isinstance(space, Box) and name not in found.out_of_bounds
+        if is_checked and not space.contains(values):
+            found.out_of_bounds.append(name)
+
+
+def _agree(twins: tuple[ResumableEnv, ResumableEnv], spaces: Spaces, steps: int) -> bool:
+    """The copies take turns, as in training, so state that they share shows too."""
+    rng = np.random.default_rng(1)
+    for env in twins:
+        env.start()
+    for action in random_actions(spaces.action, steps, rng):
+        for env in twins:
+            env.step(action)
+    return bool(twins[0].state()["digest"] == twins[1].state()["digest"])
+
+
+def _render_problem(factory: EnvFactory) -> str | None:
+    try:
+        with closing(factory(render=True)) as env:
+            env.reset(seed=0)
+            frame = np.asarray(env.render())
+    except Exception as error:
+        return f"its render failed with {type(error).__name__}: {error}"
+    return None if frame.ndim in (2, 3) else "its render method returns no image"

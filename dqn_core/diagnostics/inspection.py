@@ -1,0 +1,69 @@
+"""A look inside a run's replay: what is stored, and what the network makes of it."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dqn_core.config.spec import Spec
+from dqn_core.diagnostics.replay_figure import Sample, draw_replay_figure
+from dqn_core.diagnostics.replay_stats import replay_stats
+from dqn_core.documents import Json
+from dqn_core.envs.spaces import Spaces
+from dqn_core.errors import CorruptError, InputError
+from dqn_core.networks.preprocess import Preprocess
+from dqn_core.networks.tensors import observation_to_device, to_array
+from dqn_core.replay import Batch, ReplayLog, Sampler
+from dqn_core.runs.run import Run
+
+SAMPLES = 12
+
+
+def inspect_run(run: Run, path: Path, seed: int) -> Json:
+    """Draw the replay figure of the last checkpoint's replay, and return its counts. The run may be live."""
+    record = run.record()
+    spec, spaces = Spec.model_validate(record["spec"]), Spaces.from_json(record["spaces"])
+    step, stats, batch = _read(run, spec, spaces, seed)
+    captions = list(map(_caption, batch.action, batch.reward, batch.discount))
+    draw_replay_figure(path, f"{run.name} at step {step:,}", network_inputs(spec, spaces, batch), captions, stats)
+    return {"name": run.name, "step": step, **stats, "path": str(path)}
+
+
+def network_inputs(spec: Spec, spaces: Spaces, batch: Batch) -> dict[str, Sample]:
+    """Each part after the network's own preprocessing. Images and matrices keep their sides."""
+    preprocess, stack = Preprocess(spaces, spec.network, spec.env.stack), spec.env.stack
+    samples = {}
+    for name, tensor in preprocess(observation_to_device(batch.observation, torch.device("cpu"))).items():
+        values, part = to_array(tensor), spaces.parts[name]
+        if name in preprocess.images:
+            frames = values.reshape(len(values), -1, 3 if values.shape[1] == 3 * stack else 1, *values.shape[2:])
+            samples[name] = Sample("image", np.moveaxis(frames, 2, -1))
+        elif len(part.field.shape) > 1 and not part.categories:
+            samples[name] = Sample("matrix", values.reshape(len(values), stack, part.field.shape[0], -1, 1))
+        else:
+            samples[name] = Sample("vector", values.reshape(len(values), -1))
+    return samples
+
+
+def _caption(action: np.ndarray, reward: float, discount: float) -> str:
+    numbers = [f"{value:.3g}" if isinstance(value, float) else str(value) for value in np.ravel(action).tolist()]
+    shown = numbers[0] if len(numbers) == 1 else f"({', '.join(numbers[:2])}{', …' if numbers[2:] else ''})"
+    return f"action {shown}, reward {reward:.3g}{'' if discount else ', end'}"
+
+
+def _read(run: Run, spec: Spec, spaces: Spaces, seed: int) -> tuple[int, Json, Batch]:
+    while True:
+        checkpoint = run.checkpoints.latest()
+        if checkpoint is None:
+            raise InputError(f"Run '{run.name}' has no checkpoint yet.")
+        try:
+            with ReplayLog.open(run.replay_path, checkpoint.manifest["replay"], cache_bytes=0) as log:
+                sampler = Sampler(log, stack=spec.env.stack)
+                if not (ready := sampler.ready):
+                    raise InputError(f"Run '{run.name}' has stored no transitions yet.")
+                picks = np.random.default_rng(seed).choice(len(ready), min(SAMPLES, len(ready)), replace=False)
+                batch = sampler.load(ready.start + np.sort(picks))
+                return checkpoint.step, replay_stats(log, spaces.action), batch
+        except CorruptError:
+            if checkpoint.path.exists():  # otherwise a live run has moved on, and deleted what was being read
+                raise

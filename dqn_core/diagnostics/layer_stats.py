@@ -1,0 +1,86 @@
+"""A close look at one round of updates, layer by layer. Looking changes nothing."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dqn_core.algorithms.agent import Agent, Minibatch, Update
+from dqn_core.files import atomic_file
+from dqn_core.networks.tensors import to_array
+
+_ACTIVATIONS = (nn.ReLU, nn.LeakyReLU, nn.Tanh, nn.Sigmoid, nn.ELU, nn.SiLU, nn.GELU)
+_BINS = 40
+_PANELS_PER_ROW = 4
+
+
+class LayerStats:
+    def __init__(self, agent: Agent[Any]) -> None:
+        self._agent = agent
+        self._weights = {name: p for name, p in agent.online.named_parameters() if p.ndim > 1 and p.requires_grad}
+        self._samples: dict[str, list[float]] = defaultdict(list)
+        self._histograms: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+
+    def update(self, batch: Minibatch, step: int) -> Update:
+        """`Agent.update`, measuring each layer's gradient, after clipping, and how far its weights move."""
+        optimizers = self._agent.optimizers.values()
+        before = {name: weight.detach().clone() for name, weight in self._weights.items()}
+        for optimizer in optimizers:
+            optimizer.gradients = []
+        update = self._agent.update(batch, step)
+        # TD3's actor sits some updates out, and then has no gradients.
+        gradients = {id(p): g for o in optimizers for p, g in zip(o.parameters, o.gradients, strict=False)}
+        for name, weight in self._weights.items():
+            if id(weight) in gradients:
+                moved = (weight.detach() - before[name]).norm() / before[name].norm().clamp(min=1e-12)
+                self._samples[f"grad_norm/{name}"].append(float(gradients[id(weight)].norm()))
+                self._samples[f"update_ratio/{name}"].append(float(moved))
+        return update
+
+    def finish(self, batches: list[Minibatch], errors: Tensor) -> None:
+        """Look at the weights, and at the activations on the round's own observations."""
+        self._count("TD error", errors)
+        self._samples["td_error/mean"].append(float(errors.mean()))
+        self._samples["td_error/max"].append(float(errors.max()))
+        for name, weight in self._weights.items():
+            self._count(name, weight)
+        network = self._agent.online.frozen_copy(self._agent.dtype)
+        seen: dict[str, list[Tensor]] = defaultdict(list)
+        for name, layer in network.named_modules():
+            if isinstance(layer, _ACTIVATIONS):
+                layer.register_forward_hook(lambda _, __, output, name=name: seen[name].append(output.float()))
+        with torch.no_grad():
+            for batch in batches[:8]:
+                network.value(batch.inputs)
+        for name, outputs in seen.items():
+            self._count(f"{name} output", outputs[0])
+            # A unit is a channel or a dense output. It is dead if no observation moves it.
+            units = torch.cat([output.transpose(0, 1).flatten(1) for output in outputs], 1)
+            self._samples[f"dead_units/{name}"].append(float((units.amax(1) == units.amin(1)).float().mean()))
+
+    def metrics(self) -> dict[str, float]:
+        return {"diagnostics/" + re.sub(r"[^\w./]", "_", name): fmean(values) for name, values in self._samples.items()}
+
+    def draw(self, path: Path, step: int) -> None:
+        from matplotlib.figure import Figure
+
+        rows = -(-len(self._histograms) // _PANELS_PER_ROW)
+        figure = Figure(figsize=(12, 2.2 * rows + 0.4), layout="constrained")
+        figure.suptitle(f"Histograms at step {step:,}")
+        for number, (name, (counts, edges)) in enumerate(self._histograms.items(), 1):
+            axes = figure.add_subplot(rows, _PANELS_PER_ROW, number)
+            axes.stairs(counts, edges, fill=True, color="#d94801" if name.endswith("output") else "#08519c")
+            axes.set_title(name, fontsize=9)
+            axes.tick_params(labelsize=7)
+            axes.set_yticks([])
+        with atomic_file(path, durable=False) as file:
+            figure.savefig(file, format="png", dpi=80)
+
+    def _count(self, name: str, values: Tensor) -> None:
+        array = to_array(values).astype(np.float64)
+        self._histograms[name] = np.histogram(array[np.isfinite(array)], _BINS)

@@ -1,0 +1,1 @@
+"""Preprocessing, encoders, layers and heads: what the algorithms' networks are made of."""

@@ -1,0 +1,83 @@
+"""The first part of every network: from preprocessed observations to one row of features each."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from dqn_core.config.agent import NetworkSpec
+from dqn_core.errors import InputError
+from dqn_core.networks.layers import Conv
+from dqn_core.networks.preprocess import Preprocess, Tensors, conv_layers, conv_output_side
+from dqn_core.references import resolve
+
+
+def build_activation(spec: NetworkSpec) -> nn.Module:
+    if spec.activation == "relu":
+        return nn.ReLU(inplace=True)
+    return {"tanh": nn.Tanh(), "elu": nn.ELU(), "silu": nn.SiLU()}[spec.activation]
+
+
+class Encoder(nn.Module):
+    """Convolutions on each image, and every other part flattened beside them."""
+
+    def __init__(self, inputs: Preprocess, spec: NetworkSpec) -> None:
+        super().__init__()
+        self._images = inputs.images
+        self._others = [name for name in inputs.shapes if name not in inputs.images]
+        self.width = sum(math.prod(inputs.shapes[name]) for name in self._others)
+        self.convs = nn.ModuleList()
+        layers = conv_layers(spec)
+        for name in self._images:
+            channels, *sides = inputs.shapes[name]
+            stack = nn.Sequential()
+            for layer in layers:
+                stack.append(Conv(channels, layer.channels, layer.kernel, layer.stride, layer.padding))
+                stack.append(build_activation(spec))
+                channels = layer.channels
+            self.convs.append(stack.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+            self.width += channels * math.prod(conv_output_side(side, layers) for side in sides)
+
+    def forward(self, inputs: Tensors) -> Tensor:
+        # Flattening channels last is free, because that is how the activations lie in memory.
+        rows = [
+            convs(inputs[name]).permute(0, 2, 3, 1).flatten(1)
+            for name, convs in zip(self._images, self.convs, strict=True)
+        ]
+        rows += [inputs[name].flatten(1) for name in self._others]
+        return torch.cat(rows, 1) if len(rows) > 1 else rows[0]
+
+
+class UserEncoder(nn.Module):
+    """The user's own module. It gets one shape and tensor, or a dict of each if there are several parts."""
+
+    def __init__(self, inputs: Preprocess, reference: str, spec: NetworkSpec) -> None:
+        super().__init__()
+        build = resolve(reference, "network.module", nn.Module)
+        shapes = inputs.shapes
+        try:
+            self.module = build(next(iter(shapes.values())) if len(shapes) == 1 else dict(shapes), **spec.kwargs)
+            with torch.no_grad():
+                features = self.eval()({name: torch.zeros(2, *shape) for name, shape in shapes.items()})
+            self.train()
+        except Exception as error:
+            raise InputError(
+                f"network.module: '{reference}' failed on inputs shaped {shapes}: {type(error).__name__}: {error}"
+            ) from error
+        self.width = features.shape[1]
+
+    def forward(self, inputs: Tensors) -> Tensor:
+        # Users' code calls `view`, which channels-last tensors refuse.
+        plain = {name: values.contiguous() for name, values in inputs.items()}
+        first = next(iter(plain.values()))
+        argument = first if len(plain) == 1 else plain
+        if first.dtype == torch.float32:
+            features: Tensor = self.module(argument)
+        else:
+            with torch.autocast(first.device.type, first.dtype):
+                features = self.module(argument)
+        return features.reshape(first.shape[0], -1).to(first.dtype)
+
+
+def build_encoder(inputs: Preprocess, spec: NetworkSpec) -> Encoder | UserEncoder:
+    return UserEncoder(inputs, spec.module, spec) if spec.module else Encoder(inputs, spec)

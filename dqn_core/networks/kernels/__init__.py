@@ -1,0 +1,1 @@
+"""Speed from below the algorithms. Nothing here changes what is computed, beyond rounding."""

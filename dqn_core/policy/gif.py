@@ -1,0 +1,116 @@
+"""Recording an episode as a GIF, a frame at a time, so that its length costs no memory."""
+
+import logging
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import gymnasium as gym
+import numpy as np
+from PIL import GifImagePlugin, Image, ImageChops
+
+from dqn_core.config.spec import EvalSpec, GifSpec
+from dqn_core.envs.factory import Env, EnvFactory
+from dqn_core.errors import InputError
+from dqn_core.files import atomic_file
+from dqn_core.policy.evaluation import Transition, play
+from dqn_core.policy.policy import Policy
+
+logger = logging.getLogger(__name__)
+
+
+class CannotRender(InputError):
+    """The simulator draws no RGB frames."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    path: Path
+    frames: int
+    steps: int
+    score: float
+    cut: bool
+
+
+class GifWriter:
+    """Pillow's own `save_all` holds every frame until the end."""
+
+    def __init__(self, file: BinaryIO, options: GifSpec) -> None:
+        self.frames = 0
+        self._file = file
+        self._options = options
+        self._previous: Image.Image | None = None
+
+    def add(self, frame: np.ndarray) -> None:
+        frame = np.asarray(frame)
+        if frame.dtype.kind == "f" and frame.max() <= 1:
+            frame = frame * 255
+        image = Image.fromarray(frame.astype(np.uint8, copy=False)).convert("RGB")
+        image.thumbnail((self._options.max_side,) * 2, Image.Resampling.BOX)
+        box = (0, 0, *image.size)
+        if self._previous is not None:
+            box = ImageChops.difference(image, self._previous).getbbox() or (0, 0, 1, 1)
+        changed = image.crop(box).quantize()
+        if self._previous is None:
+            self._file.writelines(GifImagePlugin.getheader(changed.copy(), info={"loop": 0})[0])
+        duration = round(1000 / self._options.fps)
+        self._file.writelines(GifImagePlugin.getdata(changed, box[:2], duration=duration, include_color_table=True))
+        self._previous = image
+        self.frames += 1
+
+    def finish(self) -> None:
+        self._file.write(b";")
+
+
+class _KeepFrame(gym.Wrapper[Any, Any, Any, Any]):
+    """Draws after every `stride` steps and at an episode's end, before the automatic reset wipes the scene."""
+
+    def __init__(self, env: Env, stride: int) -> None:
+        super().__init__(env)
+        self.frame: Any = None
+        self._stride = stride
+        self._steps = 0
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        due = self._steps % self._stride == 0 or result[2] or result[3]
+        self.frame = self.env.render() if due else None
+        self._steps += 1
+        return result
+
+
+def _drawing_env(policy: Policy, options: EvalSpec) -> Env:
+    factory, name = EnvFactory(policy.spec.env), policy.spec.env.name
+    with factory() as plain:
+        if "rgb_array" not in plain.metadata.get("render_modes", ()):
+            raise CannotRender(f"'{name}' cannot render: 'rgb_array' is not among its render modes.")
+    return factory(render=True, max_episode_steps=options.max_episode_steps)
+
+
+def record_gif(
+    policy: Policy,
+    path: Path,
+    options: GifSpec,
+    playing: EvalSpec,
+    seed: int,
+    watch: Callable[[Transition], None] = lambda _: None,
+) -> Recording:
+    env = _KeepFrame(_drawing_env(policy, playing), options.stride)
+    one_episode = playing.model_copy(update={"episodes": 1, "steps": None})
+    score, steps, cut = 0.0, 0, False
+    with atomic_file(path) as file, closing(play(policy, lambda: env, one_episode, seed, count=1)) as episode:
+        writer = GifWriter(file, options)
+        for transition in episode:
+            watch(transition)
+            score, steps = score + transition.result.reward, steps + 1
+            if env.frame is not None:
+                writer.add(env.frame)
+            if not writer.frames:
+                raise CannotRender(f"'{policy.spec.env.name}' cannot render: its render method returns nothing.")
+            if cut := writer.frames >= options.max_frames and transition.result.last_observation is None:
+                logger.warning("The GIF is cut after %s frames, at gif.max_frames.", f"{writer.frames:,}")
+                break
+        writer.finish()
+    return Recording(path, writer.frames, steps, score, cut)

@@ -1,0 +1,24 @@
+"""A run's policy, ready to play. Bad input is refused before torch is imported, which takes seconds."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dqn_core.config.load import load_spec
+from dqn_core.documents import Json
+from dqn_core.policy.file import read_policy_file
+
+if TYPE_CHECKING:
+    from dqn_core.policy.policy import Policy
+
+
+def open_policy(path: Path, run_spec: Json, overrides: dict[str, Any]) -> tuple["Policy", int]:
+    """The policy and its step, with the run's present spec and `overrides` on top. It plays on one thread."""
+    file = read_policy_file(path)
+    spec = load_spec(run_spec, overrides)
+    import torch
+
+    from dqn_core.policy.policy import Policy
+
+    # The batches are tiny, and beside a training run, threads would spend their time waiting for each other.
+    torch.set_num_threads(1)
+    return Policy.with_spec(file, spec), file.step

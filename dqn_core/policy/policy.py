@@ -1,0 +1,138 @@
+"""A trained agent, with the preprocessing that it was trained with."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete
+
+from dqn_core.config.env import Pixels
+from dqn_core.config.spec import Spec
+from dqn_core.envs.actions import within_bounds
+from dqn_core.envs.factory import Env, EnvFactory
+from dqn_core.envs.pixels import is_channels_first, shrink
+from dqn_core.envs.spaces import Observation, Part, Spaces
+from dqn_core.envs.stacks import Stacks
+from dqn_core.errors import InputError
+from dqn_core.networks.networks import build_network
+from dqn_core.networks.preprocess import Tensors
+from dqn_core.networks.tensors import load_weights, observation_to_device, to_array
+from dqn_core.policy.file import PolicyFile, read_policy_file
+
+
+class Policy:
+    """Acts greedily, in fp32 and without noise, on observations as the simulator gives them."""
+
+    def __init__(self, spec: Spec, spaces: Spaces, weights: Mapping[str, np.ndarray], device: str = "cpu") -> None:
+        self.spec = spec
+        self.spaces = spaces
+        self._device = torch.device(device)
+        self.network = build_network(spec, spaces).requires_grad_(False).eval()
+        load_weights(self.network, weights)
+        self.network.to(self._device)
+        self._stacks = Stacks(spaces.fields, 1, spec.env.stack)
+        self._first = True
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], device: str = "cpu") -> Self:
+        """Load a policy's `.safetensors` file, from a run's folder or from MLflow."""
+        file = read_policy_file(Path(path))
+        return cls(Spec.model_validate(file.spec), Spaces.from_json(file.spaces), file.weights, device)
+
+    @classmethod
+    def with_spec(cls, file: PolicyFile, spec: Spec) -> Self:
+        """The file's weights under a changed spec, such as one with a variant of the simulator."""
+        spaces = Spaces.from_json(file.spaces)
+        if spec.env.name and (found := EnvFactory(spec.env).spaces()).to_json() != file.spaces:
+            raise InputError(
+                f"'{spec.env.name}' has the spaces {found.observation} and {found.action}, but the policy "
+                f"was trained on {spaces.observation} and {spaces.action}."
+            )
+        trained = Spec.model_validate(file.spec)
+        if (spec.network, spec.agent, spec.env.stack) != (trained.network, trained.agent, trained.env.stack):
+            raise InputError("The network, the agent and env.stack of a trained policy cannot be changed.")
+        return cls(spec, spaces, file.weights)
+
+    def make_env(self, *, render: bool = False) -> Env:
+        """A new simulator like the ones that it was trained on. For Atari, it skips frames as they did."""
+        return EnvFactory(self.spec.env)(render=render, raw=True)
+
+    def reset(self) -> None:
+        """Forget the earlier frames. Call it when an episode starts."""
+        self._first = True
+
+    def act(self, observation: Any) -> Any:
+        """The action for an episode's next observation. The policy keeps the frame stack itself."""
+        parts = {name: self._frames(name, part, observation, ()) for name, part in self.spaces.parts.items()}
+        self._stacks.push(0, parts, first=self._first)
+        self._first = False
+        action = self.greedy(self._stacks.batch())[0]
+        return int(action) if isinstance(self.spaces.action, Discrete) else action
+
+    def predict(self, observations: Any) -> np.ndarray:
+        """Actions for a batch, shaped (batch, ...), or (batch, stack, ...) if `env.stack` is above 1.
+
+        For Dict and Tuple spaces, pass a dict or tuple of such arrays.
+        """
+        stack = self.spec.env.stack
+        batch = {}
+        for name, part in self.spaces.parts.items():
+            values = self._frames(name, part, observations, ("batch", stack) if stack > 1 else ("batch",))
+            batch[name] = values.reshape(len(values), stack, *part.field.shape)
+        if len(sizes := {len(values) for values in batch.values()}) > 1:
+            raise InputError(f"The parts of the observations have different numbers of rows: {sorted(sizes)}.")
+        if sizes == {0}:
+            return np.zeros((0, *self.spaces.action_field.shape), self.spaces.action_field.dtype)
+        return self.greedy(batch)
+
+    def greedy(self, stacks: Observation) -> np.ndarray:
+        """Actions for stacks in the form that replay stores."""
+        return within_bounds(self.spaces.action, to_array(self.network.act(self._inputs(stacks))))
+
+    def values(self, stacks: Observation) -> np.ndarray:
+        """The expected returns of such stacks: their max Q."""
+        return to_array(self.network.value(self._inputs(stacks)))
+
+    def _inputs(self, stacks: Observation) -> Tensors:
+        inputs: Tensors = self.network.preprocess(observation_to_device(stacks, self._device))
+        return inputs
+
+    def _frames(self, name: str, part: Part, observation: Any, leading: tuple[int | str, ...]) -> np.ndarray:
+        """One part as replay would store it. Frames that are already shrunk pass through."""
+        try:
+            values = np.asarray(part.pick(observation))
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(f"The {name} does not fit {self.spaces.observation}: {error!r}.") from None
+        outer, frame = values.shape[: len(leading)], values.shape[len(leading) :]
+        pixels = self.spec.env.pixels
+        if pixels and frame != part.field.shape and _is_image(frame):
+            _check(name, part, values)
+            values = _shrink_all(values.astype(np.uint8, copy=False), frame, pixels)
+        if values.shape != (*outer[:1], *leading[1:], *part.field.shape) or len(outer) < len(leading):
+            expected = ", ".join(map(str, (*leading, *part.field.shape)))
+            raise InputError(f"The {name} has shape {(*outer, *frame)}, but the policy takes ({expected}).")
+        _check(name, part, values)
+        return values.astype(part.field.dtype, order="C")
+
+
+def _check(name: str, part: Part, values: np.ndarray) -> None:
+    if problem := part.problem(values):
+        raise InputError(f"The {name} {problem}.")
+
+
+def _is_image(shape: tuple[int, ...]) -> bool:
+    sides = shape[1:] + shape[:1] if is_channels_first(shape) else shape
+    return len(sides) > 1 and min(sides[:2]) > 3 and sides[2:] in ((), (1,), (3,))
+
+
+def _shrink_all(frames: np.ndarray, shape: tuple[int, ...], options: Pixels) -> np.ndarray:
+    """Shrink each frame of that shape, whatever axes come before it."""
+    sides = shape[1:] if is_channels_first(shape) else shape[:2]
+    if options.crop and (np.add(options.crop.offset, options.crop.size) > sides).any():
+        raise InputError(f"A frame of {sides[0]}×{sides[1]} is too small for env.pixels.crop.")
+    shrunk = [shrink(frame, options) for frame in frames.reshape(-1, *shape)]
+    size = (shrunk[0] if shrunk else shrink(np.zeros(shape, np.uint8), options)).shape
+    return np.array(shrunk, np.uint8).reshape(*frames.shape[: -len(shape)], *size)

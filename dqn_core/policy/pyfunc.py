@@ -1,0 +1,19 @@
+"""The entry point through which MLflow loads a logged policy. It does not import MLflow."""
+
+from typing import Any
+
+import numpy as np
+
+from dqn_core.policy.policy import Policy
+
+
+class _Model:
+    def __init__(self, path: str) -> None:
+        self.policy = Policy.load(path)
+
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> np.ndarray:
+        return self.policy.predict(model_input)
+
+
+def _load_pyfunc(path: str) -> _Model:
+    return _Model(path)

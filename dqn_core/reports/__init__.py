@@ -1,1 +1,0 @@
-"""What users get from a policy or a run: scores, GIFs and figures."""

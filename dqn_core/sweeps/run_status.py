@@ -1,0 +1,66 @@
+"""How a sweep's runs stand. One that trained on another machine is known from its mirror."""
+
+import logging
+import time
+from dataclasses import dataclass
+
+from dqn_core.documents import Json
+from dqn_core.mirror.commits import Commit, Mirror
+from dqn_core.mirror.lease import latest_term
+from dqn_core.mirror.store import MirrorError, Store
+from dqn_core.runs.run import CRASH_REASON
+from dqn_core.runs.workspace import Workspace
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    state: str
+    reason: str | None
+    record: Json
+    summary: Json
+    """That of its last checkpoint."""
+    remote: tuple[Mirror, Commit] | None = None
+    """Set if the mirror has come further than the workspace."""
+
+    @property
+    def step(self) -> int:
+        return int(self.summary.get("step", 0))
+
+
+class RunStatuses:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._stores: dict[str, Store | None] = {}
+
+    def of(self, name: str, url: str | None) -> RunStatus | None:
+        """None for a run that does not exist yet."""
+        here, there = self._here(name), self._there(name, url) if url else None
+        if here is None or there is None or here.record["uid"] != there.record["uid"]:
+            return here or there
+        return max(here, there, key=lambda status: (status.step, status.state == "finished"))
+
+    def _here(self, name: str) -> RunStatus | None:
+        if not self._workspace.has(name):
+            return None
+        run = self._workspace.run(name)
+        status = run.status()
+        return RunStatus(status["state"], status["reason"], run.record(), status)
+
+    def _there(self, name: str, url: str) -> RunStatus | None:
+        try:
+            if url not in self._stores:
+                self._stores[url] = opened = Store(url)
+                Mirror(opened, name).require_answer()
+            if (store := self._stores[url]) is None or (commit := (mirror := Mirror(store, name)).latest()) is None:
+                return None
+            state: str = commit.state
+            reason = commit.reason
+            if state == "running" and not ((term := latest_term(mirror)) and term.expires > time.time()):
+                state, reason = "crashed", CRASH_REASON
+            return RunStatus(state, reason, commit.run, commit.summary, (mirror, commit))
+        except MirrorError as error:
+            logger.warning("%s Only what is in the workspace counts.", error)
+            self._stores[url] = None
+            return None

@@ -1,0 +1,66 @@
+"""The policies that a run keeps beside its checkpoints: the best, and those that save rules ask for."""
+
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from dqn_core.config.spec import SaveRules
+from dqn_core.errors import CorruptError
+from dqn_core.files import sync_folder, write_atomic
+from dqn_core.policy.file import PolicyFile, read_policy_file
+from dqn_core.runs.checkpoints import Checkpoint
+from dqn_core.runs.run import Run
+from dqn_core.training.rules import Figures, should_save
+
+logger = logging.getLogger(__name__)
+
+
+class SavedPolicies:
+    """Files are named by step and never rewritten, so each checkpoint finds the ones that it lists."""
+
+    def __init__(self, run: Run, rules: SaveRules, snapshot: Callable[[], PolicyFile]) -> None:
+        self.best: dict[str, Any] | None = None
+        self.saved: list[int] = []
+        self._run = run
+        self._rules = rules
+        self._snapshot = snapshot
+        self._seen: Figures = dict.fromkeys(("steps", "episodes", "seconds", "evaluations"), 0)
+
+    def offer_best(self, score: float) -> None:
+        """Of equal scores the later wins, since it has trained longer."""
+        if self.best is None or score >= self.best["return_mean"]:
+            self.best = {"step": self._write(best=True), "return_mean": score}
+
+    def is_due(self, now: Figures) -> bool:
+        return should_save(self._rules, self._seen, now)
+
+    def save_if_due(self, now: Figures) -> None:
+        if self.is_due(now) and now["steps"] not in self.saved:
+            self.saved = [*self.saved, self._write(best=False)][-self._rules.keep :]
+        self._seen = {key: now[key] for key in self._seen}
+
+    def prune(self, kept: Iterable[Checkpoint]) -> None:
+        run = self._run
+        listed = {run.policy_path(which, c) for c in kept for which in ("best", *map(str, c.manifest["saved"]))}
+        for path in set(run.policies_path.glob("*.safetensors")) - listed:
+            with suppress(OSError):
+                path.unlink()
+
+    def state(self) -> dict[str, Any]:
+        return {"best": self.best, "saved": self.saved, "seen": self._seen}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.best, self.saved, self._seen = state["best"], state["saved"], state["seen"]
+        if self.best:
+            try:
+                read_policy_file(self._run.saved_policy_path(self.best["step"], best=True))
+            except CorruptError as error:
+                logger.warning("%s The best policy is chosen anew from here on.", error)
+                self.best = None
+
+    def _write(self, *, best: bool) -> int:
+        policy = self._snapshot()
+        write_atomic(self._run.saved_policy_path(policy.step, best=best), policy.to_bytes())
+        sync_folder(self._run.policies_path)
+        return policy.step

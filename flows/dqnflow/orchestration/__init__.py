@@ -1,0 +1,1 @@
+"""Running pipelines on Prefect: flows, task runs, and a run's page."""

@@ -1,0 +1,170 @@
+"""The flows behind the deployments. Their parameters are the run forms, and their docstrings the forms' text."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated, Any
+
+import httpx
+from prefect import flow, get_client, get_run_logger
+from prefect.artifacts import create_markdown_artifact
+from prefect.client.schemas.objects import State
+from prefect.runtime import flow_run
+from prefect.states import Completed, Failed
+from pydantic import Field
+
+from dqn_core.errors import DqnflowError, InputError
+from dqn_core.runs.run import Run
+from dqn_core.runs.workspace import Workspace
+from dqn_core.training.stopping import StopControl
+from dqnflow.launch import Launcher, create_run
+from dqnflow.orchestration.flow_page import RUN_LABEL, end_flow, label_flow_run
+from dqnflow.orchestration.pipeline import in_this_flow
+
+FLOW_NAME = "dqnflow"
+
+controls: list[StopControl] = []
+"""Those of the runs that train in this process, through which it can be asked to stop."""
+
+Steps = Annotated[int, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0)]
+
+
+@flow(name=FLOW_NAME, persist_result=False)
+def train(
+    spec: str = "cartpole",
+    name: str | None = None,
+    env_id: str | None = None,
+    steps: Steps | None = None,
+    seed: Annotated[int, Field(ge=0)] | None = None,
+    learning_rate: Positive | None = None,
+    budget_hours: Positive | None = None,
+    resume_if_exists: bool = False,
+    overrides: dict[str, Any] | None = None,
+) -> State[Any]:
+    """Train a new run from a preset or a YAML file. A field that is left empty keeps the spec's value.
+
+    Args:
+        spec: What to train: a built-in preset, or a YAML file in the workspace.
+        name: Names the run everywhere, in place of Run Name. Empty: the spec's name with the time.
+        env_id: Another Gymnasium simulator, such as ALE/Breakout-v5.
+        steps: How many steps to train for, in all.
+        seed: Another seed gives an independent run.
+        learning_rate: The optimiser's learning rate, such as 0.0003.
+        budget_hours: Stop at a checkpoint after this many hours, ready to go on.
+        resume_if_exists: If a run of this name exists, carry it on. With a budget, this makes a nightly schedule.
+        overrides: Any other keys of the spec, such as {"agent.gamma": 0.95}.
+    """
+
+    def work(launcher: Launcher) -> Run:
+        workspace, wanted = launcher.workspace, (name or "").strip() or None
+        fields = {"env.id": (env_id or "").strip() or None, "stop.steps": steps, "seed": seed}
+        changes = _combine(overrides, fields | {"optimizer.lr": learning_rate})
+        # What a run started from is settled, and is stored in another form than it was given in.
+        on_resume = {key: value for key, value in changes.items() if key.partition(".")[0] != "init"}
+        if retried := _earlier_run(workspace):
+            return launcher.resume(retried, on_resume)
+        if resume_if_exists and not wanted:
+            raise InputError("resume_if_exists needs the name of the run to carry on.")
+        if wanted and workspace.has(wanted):
+            if not resume_if_exists:
+                raise InputError(f"Run '{wanted}' already exists. Choose another name, or turn on resume_if_exists.")
+            return launcher.resume(_name_flow_run(workspace, wanted), on_resume)
+        run = create_run(workspace, spec.strip(), wanted, changes, workspace.home)
+        _name_flow_run(workspace, run.name)
+        return launcher.run(run)
+
+    return _launch(budget_hours, work)
+
+
+@flow(name=FLOW_NAME, persist_result=False)
+def resume(
+    name: str, steps: Steps | None = None, budget_hours: Positive | None = None, overrides: dict[str, Any] | None = None
+) -> State[Any]:
+    """Carry a run on from its last checkpoint. Runs that train in a terminal are listed here too.
+
+    Args:
+        name: The run's name, as `dqnflow ls` shows it.
+        steps: A new total number of steps. A higher one extends a finished run.
+        budget_hours: Stop at a checkpoint after this many hours, ready to go on.
+        overrides: Other keys that may change, such as {"eval.episodes": 30}.
+    """
+
+    def work(launcher: Launcher) -> Run:
+        changes = _combine(overrides, {"stop.steps": steps})
+        return launcher.resume(_name_flow_run(launcher.workspace, name.strip()), changes)
+
+    return _launch(budget_hours, work)
+
+
+@flow(name=FLOW_NAME, flow_run_name="evaluate {name}", persist_result=False)
+def evaluate(
+    name: str, episodes: Steps | None = None, checkpoint: str = "best", overrides: dict[str, Any] | None = None
+) -> State[Any]:
+    """Score a run's policy on fresh episodes. The run is not changed, and may be training.
+
+    Args:
+        name: The run's name, as `dqnflow ls` shows it.
+        episodes: How many episodes to play. Empty: as many as during training.
+        checkpoint: best, last, or the step of an agent that a save rule kept.
+        overrides: Other keys for this evaluation, such as {"eval.epsilon": 0.05}.
+    """
+    from dqn_core.policy.opening import open_policy
+
+    try:
+        changes = _combine(overrides, {"eval.episodes": episodes})
+        run = Workspace().run(name.strip())
+        policy, step = open_policy(run.policy_path(checkpoint.strip()), run.record()["spec"], changes)
+        from dqn_core.policy import evaluation
+        from dqn_core.seeds import fresh_seed
+
+        result = evaluation.evaluate(policy, policy.spec.eval, fresh_seed())
+    except DqnflowError as error:
+        return _failed(error)
+    message = f"The policy of step {step:,} scored {result.return_mean:,.2f} over {result.count}."
+    get_run_logger().info(message)
+    episodes_played = enumerate(zip(result.returns, result.lengths, strict=True), 1)
+    rows = "".join(f"| {number} | {score:,.6g} | {length:,} |\n" for number, (score, length) in episodes_played)
+    create_markdown_artifact(f"{message}\n\n| Episode | Return | Steps |\n|---|---|---|\n{rows}", key="evaluation")
+    return Completed(message=message)
+
+
+def _combine(overrides: dict[str, Any] | None, fields: dict[str, Any]) -> dict[str, Any]:
+    """Only a field that was filled in overrides anything."""
+    combined = dict(overrides or {})
+    for key, value in fields.items():
+        if value is not None and combined.setdefault(key, value) != value:
+            raise InputError(f"{key} is {value} in its own field, but {combined[key]} in overrides. Give it once.")
+    return combined
+
+
+def _earlier_run(workspace: Workspace) -> str | None:
+    """The run that an earlier attempt of this flow run created. Retry keeps the flow run and its labels."""
+    with get_client(sync_client=True) as client:
+        name = client.read_flow_run(flow_run.id).labels.get(RUN_LABEL)
+    return name if isinstance(name, str) and workspace.has(name) else None
+
+
+def _name_flow_run(workspace: Workspace, name: str) -> str:
+    workspace.has(name)  # which refuses a name that no run can have
+    # A busy server is no reason not to train, and the page sets the labels again.
+    with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+        label_flow_run(workspace, name)
+        client.set_flow_run_name(flow_run.id, name)
+    return name
+
+
+def _launch(budget_hours: float | None, work: Callable[[Launcher], Run]) -> State[Any]:
+    budget = None if budget_hours is None else budget_hours * 3600
+    try:
+        run = work(
+            Launcher(Workspace(), budget, owns_process=True, orchestrator=in_this_flow, on_start=controls.append)
+        )
+    except DqnflowError as error:
+        return _failed(error)
+    return end_flow(run, *run.recorded_state())
+
+
+def _failed(error: DqnflowError) -> State[Any]:
+    message = " ".join([str(error), *getattr(error, "__notes__", ())])
+    get_run_logger().error("%s", message)
+    return Failed(message=message)

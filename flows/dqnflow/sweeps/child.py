@@ -1,0 +1,75 @@
+"""The process that trains one run of a sweep. Its order is the first line of its input, and the end of its input
+stops it. What the user should see goes to its output, and everything to its error stream, which is the log."""
+
+import json
+import logging
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from dqn_core.errors import DqnflowError
+from dqn_core.runs.workspace import Workspace
+from dqn_core.training.stopping import StopControl
+from dqn_tasks.sidecar import ignore_signals
+from dqnflow.display import LOGGERS, describe, showing_notices
+from dqnflow.launch import Launcher
+
+if TYPE_CHECKING:
+    from dqn_core.training.monitor import Progress
+
+_PROGRESS_SECONDS = 30.0
+
+
+class _ToSweep(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._pipe = os.dup(1)
+        os.dup2(2, 1)  # whatever a simulator prints
+        self._due = time.monotonic() + _PROGRESS_SECONDS
+
+    def send(self, level: int, message: str) -> None:
+        with suppress(OSError):  # the sweep was killed
+            os.write(self._pipe, f"{json.dumps([level, message])}\n".encode())
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send(logging.WARNING, record.getMessage())
+
+    def progress(self, progress: "Progress") -> None:
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + _PROGRESS_SECONDS
+            self.send(logging.INFO, describe(progress))
+
+
+def _stop_with_sweep(control: StopControl) -> None:
+    def watch() -> None:
+        os.read(0, 1)  # not through `sys.stdin`, whose lock would be held at exit
+        control.request("its sweep was stopped")
+
+    threading.Thread(target=watch, name="dqnflow-sweep", daemon=True).start()
+
+
+def main() -> int:
+    ignore_signals()
+    sweep = _ToSweep()
+    order = json.loads(sys.stdin.readline())
+    with showing_notices():
+        for logger in LOGGERS:
+            logger.addHandler(sweep)
+        try:
+            workspace = Workspace(order["home"])
+            launcher = Launcher(workspace, progress=sweep.progress, owns_process=True, on_start=_stop_with_sweep)
+            run = launcher.resume(order["name"], order["overrides"], mirror=order["mirror"], links=order["links"])
+        except DqnflowError as error:
+            print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+            sweep.send(logging.ERROR, str(error))
+            return 1
+    status = run.status()
+    sweep.send(logging.INFO, f"{status['state']} at step {status['step']:,} ({status['reason']}).")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

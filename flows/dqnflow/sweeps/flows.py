@@ -1,0 +1,86 @@
+"""The flows of sweeps: the one behind the `sweep` deployment, and the one that a work pool runs."""
+
+from typing import Annotated, Any
+
+from prefect import flow
+from prefect.client.schemas.objects import State
+from prefect.runtime import flow_run
+from prefect.states import Cancelled, Completed, Failed
+from pydantic import Field
+
+from dqn_core.errors import DqnflowError
+from dqn_core.runs.workspace import Workspace
+from dqn_core.training.stopping import BUDGET_SPENT
+from dqnflow.display import showing_notices
+from dqnflow.launch import Launcher
+from dqnflow.orchestration.flow_page import final_state
+from dqnflow.orchestration.pipeline import in_this_flow, logs_in_prefect
+from dqnflow.sweeps.driver import run_sweep
+from dqnflow.sweeps.members import Request
+from dqnflow.sweeps.pool import FLOW_NAME, require_shared_mlflow
+
+
+def _title() -> str:
+    return f"sweep {flow_run.parameters.get('name') or flow_run.parameters['spec']}"
+
+
+@flow(name="dqnflow-sweep", flow_run_name=_title, persist_result=False)
+def sweep_flow(
+    spec: str,
+    grid: dict[str, list[Any]] | None = None,
+    variants: list[dict[str, Any]] | None = None,
+    name: str | None = None,
+    overrides: dict[str, Any] | None = None,
+    jobs: Annotated[int, Field(ge=1)] | None = None,
+    budget_hours: Annotated[float, Field(gt=0)] | None = None,
+    pool: str | None = None,
+) -> State[Any]:
+    """Train one run for each combination of settings. The same parameters again resume what is unfinished.
+
+    Args:
+        spec: What to train: a built-in preset, or the path of a YAML file.
+        grid: Dotted keys and their values, such as {"seed": [0, 1, 2]}. Every combination becomes a run.
+        variants: Settings that go together, such as [{"agent.double": true}, {"agent.n_step": 5}]. Each is run
+            with the whole grid.
+        name: The sweep's name, with which its runs' names start. Empty: it derives from the other settings.
+        overrides: Dotted keys for all runs, such as {"stop.steps": 20000}.
+        jobs: How many runs train at a time. Empty: one, or all of them on a work pool.
+        budget_hours: Stop at checkpoints after this many hours, ready to go on next time.
+        pool: Send the runs to this work pool. They need storage.mirror and a shared MLflow server.
+    """
+    try:
+        workspace = Workspace()
+        request = Request(
+            spec=spec.strip(),
+            grid=grid or {},
+            variants=variants or [],
+            overrides=overrides or {},
+            name=(name or "").strip() or None,
+            jobs=jobs,
+            pool=(pool or "").strip() or None,
+            budget_seconds=None if budget_hours is None else budget_hours * 3600,
+        )
+        with showing_notices(), logs_in_prefect():
+            result = run_sweep(workspace, request)
+    except DqnflowError as error:
+        return Failed(message=str(error))
+    finished = sum(run["state"] == "finished" for run in result["runs"])
+    message = f"Sweep '{result['name']}': {finished} of {len(result['runs'])} runs are finished."
+    if result["state"] == "failed":
+        failed = (run["name"] for run in result["runs"] if run["state"] in ("failed", "crashed"))
+        return Failed(message=f"{message} Failed: {', '.join(failed)}.")
+    as_planned = result["state"] == "finished" or result["reason"] == BUDGET_SPENT
+    return Completed(message=message) if as_planned else Cancelled(message=message)
+
+
+@flow(name=FLOW_NAME, persist_result=False)
+def pooled_run(name: str, mirror: str, overrides: dict[str, Any], links: dict[str, str]) -> State[Any]:
+    """Pull a run into the worker's own workspace, `DQNFLOW_HOME`, and go on with it."""
+    try:
+        require_shared_mlflow("in this worker's environment")
+        launcher = Launcher(Workspace(), owns_process=True, orchestrator=in_this_flow)
+        with showing_notices():
+            run = launcher.resume(name, overrides, mirror=mirror, links=links)
+    except DqnflowError as error:
+        return Failed(message=str(error))
+    return final_state(run, *run.recorded_state())

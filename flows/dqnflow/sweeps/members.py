@@ -1,0 +1,192 @@
+"""Working out a sweep's runs, and checking every one of them. It creates nothing."""
+
+import logging
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dqn_core.config.changes import change_spec
+from dqn_core.config.load import SpecSource
+from dqn_core.config.spec import Spec
+from dqn_core.documents import Json
+from dqn_core.errors import InputError
+from dqn_core.runs.workspace import Workspace
+from dqn_core.sweeps import grid as grids
+from dqn_core.sweeps.run_status import RunStatus, RunStatuses
+from dqn_core.sweeps.sweep import Sweep
+from dqn_core.training.stopping import check_budget
+from dqnflow.launch import open_store, read_spec
+
+if TYPE_CHECKING:
+    from dqn_core.pipeline.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+_MB = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    spec: SpecSource
+    grid: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    variants: Sequence[Mapping[str, Any]] = ()
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    name: str | None = None
+    jobs: int | None = None
+    pool: str | None = None
+    budget_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.jobs is not None and self.jobs < 1:
+            raise InputError(f"The number of jobs must be 1 or more, but is {self.jobs}.")
+        check_budget(self.budget_seconds)
+
+
+@dataclass(frozen=True)
+class Member:
+    """One run of a sweep."""
+
+    name: str
+    values: Json
+    """What sets it apart from the others."""
+    spec: Spec
+    plan: "Plan"
+    """Shared between the seeds of a configuration."""
+    first_spec: Json
+    """What the sweep asked for when the run was created."""
+    changes: Json
+    """The overrides that lead to `spec` from there, or from what an earlier call made of it."""
+    status: RunStatus | None
+
+    @property
+    def is_done(self) -> bool:
+        if self.status is None or self.status.state != "finished":
+            return False
+        return not change_spec(Spec.model_validate(self.status.record["spec"]), self.changes)[1]
+
+
+def prepare(workspace: Workspace, request: Request) -> tuple[Sweep, list[Member]]:
+    combinations = grids.combinations(request.grid, request.variants)
+    specs = _read_specs(workspace, request, combinations)
+    sweep = Sweep(workspace, _default_name(request, combinations) if request.name is None else request.name)
+    if workspace.has(sweep.name):
+        raise InputError(f"'{sweep.name}' is the name of a run. Give the sweep another.")
+    known = sweep.record()["runs"]
+    names = {grids.canonical(entry["values"]): name for name, entry in known.items()}
+    taken = {name.lower() for name in known}
+    plans: dict[str, Plan] = {}
+    statuses, members = RunStatuses(workspace), []
+    for values, asked in zip(combinations, specs, strict=True):
+        name = names.get(grids.canonical(values)) or grids.run_name(sweep.name, values, taken)
+        taken.add(name.lower())
+        with _about(values):
+            if (key := grids.canonical(asked.to_json() | {"seed": 0})) not in plans:
+                plans[key] = _plan(workspace, request, asked)
+            spec = plans[key].spec.model_copy(update={"seed": asked.seed, "device": asked.device})
+            if name not in known and (workspace.runs_path / name).exists():
+                raise InputError(
+                    f"'{name}' exists in {workspace.runs_path}, and is not of this sweep. Rename the sweep."
+                )
+            status = statuses.of(name, spec.storage.mirror)
+            # A run that is only in the mirror is taken up if it fits, as on a notebook's next machine.
+            first = (known.get(name) or status.record)["spec"] if status else spec.to_json()
+            changes = _changes(name, first, spec, known.get(name, {}).get("changed", []))
+            if status and status.state == "finished":
+                changes = _for_finished_run(name, changes, status)
+            members.append(Member(name, values, spec, plans[key], first, changes, status))
+    _warn_of_costs([member for member in members if not member.is_done], request)
+    return sweep, members
+
+
+@contextmanager
+def _about(values: Json) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"The run with {grids.describe(values) or 'no changes'}: {error}") from None
+
+
+def _read_specs(workspace: Workspace, request: Request, combinations: list[Json]) -> list[Spec]:
+    specs = []
+    seen: dict[str, str] = {}
+    for values in combinations:
+        grids.canonical(values)
+        with _about({key: "..." if str(key).startswith("storage") else value for key, value in values.items()}):
+            spec = read_spec(request.spec, {**request.overrides, **values})
+            if spec.storage.mirror:
+                open_store(workspace, spec.storage.mirror)
+            elif request.pool:
+                raise InputError("runs on a work pool need storage.mirror, a place that every worker can reach.")
+            if (key := grids.canonical(spec.to_json())) in seen:
+                raise InputError(f"it is the same as the one with {seen[key]}.")
+        seen[key] = grids.describe(values) or "no changes"
+        specs.append(spec)
+    return specs
+
+
+def _default_name(request: Request, combinations: list[Json]) -> str:
+    """The same command gives the same name, and so resumes."""
+    source = request.spec if isinstance(request.spec, Mapping) else Path(request.spec).stem.lower()
+    stem = re.sub(r"[^\w-]+", "-", source, flags=re.ASCII).strip("-")[:32] if isinstance(source, str) else ""
+    settings = sorted(map(grids.canonical, combinations))
+    return f"{stem or 'sweep'}-{grids.digest([source, settings, dict(request.overrides)])}"
+
+
+def _plan(workspace: Workspace, request: Request, spec: Spec) -> "Plan":
+    from dqn_core.pipeline.plan import make_plan
+
+    # The machine that sends a sweep to a pool need not have the workers' GPU.
+    return make_plan(spec.model_copy(update={"device": "cpu"}) if request.pool else spec, workspace)
+
+
+def _changes(name: str, first: Json, spec: Spec, earlier: list[str]) -> Json:
+    """`earlier` are the keys that the sweep has changed before. Those that the user changed by hand stay."""
+    stored = Spec.model_validate(first)
+    old = stored.to_json()
+    changes: Json = {}
+    for section, new in spec.to_json().items():
+        if section != "pipeline" and isinstance(new, dict) and old[section]:
+            for key, value in new.items():
+                if old[section][key] != value or f"{section}.{key}" in earlier:
+                    changes[f"{section}.{key}"] = value
+        elif old[section] != new or section in earlier:
+            changes[section] = new
+    if "eval.episodes" in changes and spec.eval.steps:  # or the new episodes would clear them
+        changes["eval.steps"] = spec.eval.steps
+    if spec.train.threads is None:  # then the sweep chose them, and other threads could round differently
+        changes.pop("train.threads", None)
+    try:
+        change_spec(stored, changes)
+    except InputError as error:
+        cause = str(error).partition(" cannot change")[0]
+        raise InputError(f"'{name}' exists with another {cause}, and is left as it is. Rename the sweep.") from None
+    return changes
+
+
+def _for_finished_run(name: str, changes: Json, status: RunStatus) -> Json:
+    """A run that trains no further must not be relabelled with settings that it never trained with."""
+    spec, changed = change_spec(Spec.model_validate(status.record["spec"]), changes)
+    if any(key.startswith("stop.") for key in changed) and (spec.stop.steps or math.inf) > status.step:
+        return changes
+    sections = ("stop", "optimizer", "actor_optimizer", "eval")
+    if unused := [key for key in changed if key.partition(".")[0] in sections]:
+        logger.warning(
+            "'%s' has finished, and keeps its %s. Raise stop.steps, or rename the sweep.", name, ", ".join(unused)
+        )
+    return {key: value for key, value in changes.items() if key.partition(".")[0] not in sections}
+
+
+def _warn_of_costs(members: list[Member], request: Request) -> None:
+    if request.pool or not members:
+        return
+    for warning in dict.fromkeys(warning for member in members for warning in member.plan.warnings):
+        logger.warning(warning)
+    disk = sum(member.plan.disk_bytes for member in members if member.status is None)
+    if disk > (free := members[0].plan.free_disk_bytes):
+        logger.warning(
+            "These runs will need about %s MB of disk, but only %s MB are free.", f"{disk // _MB:,}", f"{free // _MB:,}"
+        )

@@ -1,0 +1,1 @@
+"""Copying runs to MLflow, from a process of its own."""

@@ -1,0 +1,210 @@
+"""Bringing MLflow up to date with what a run has committed to disk.
+
+MLflow cannot delete a point, so nothing is sent before a checkpoint covers it. Every step here can be
+repeated, or cut short and taken up by another process, without doubling anything.
+"""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
+
+import mlflow
+from mlflow.entities import Metric, Param, RunTag, ViewType
+
+import dqn_core
+from dqn_core.config.load import dump_spec, flatten
+from dqn_core.config.spec import Spec
+from dqn_core.documents import Json
+from dqn_core.errors import DqnflowError
+from dqn_core.files import TEMPORARY_SUFFIX
+from dqn_core.runs.checkpoints import Checkpoint
+from dqn_core.runs.journal import journal_is_intact, read_journal
+from dqn_core.runs.run import Run, State
+from dqn_tasks.tracking.mlflow_store import MlflowStore
+
+_METRICS_PER_BATCH = 1000
+_PARAMS_PER_BATCH = 100
+_LONGEST_PARAM = 6000
+_STATUS = {"running": "RUNNING", "finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED", "crashed": "FAILED"}
+_LINK_TAGS = {
+    "mlflow_parent_run_id": "mlflow.parentRunId",
+    "prefect_flow_run_id": "prefect.flow_run_id",
+    "prefect_flow_run_url": "prefect.flow_run_url",
+}
+_MODEL_NEEDS = (
+    "torch",
+    "numpy",
+    "gymnasium",
+    "ale-py",
+    "opencv-python-headless",
+    "pydantic",
+    "safetensors",
+    "zstandard",
+    "google-crc32c",
+)
+
+
+class MlflowSync:
+    def __init__(self, store: MlflowStore, run: Run) -> None:
+        self._store = store
+        self._client = store.client
+        self._run = run
+        self._record = run.record()
+        self._id = self._find_or_create()
+        found = self._client.get_run(self._id)
+        if found.info.lifecycle_stage == "deleted":
+            self._client.restore_run(self._id)
+        self._status = found.info.status
+        self._tags: dict[str, str] = dict(found.data.tags)
+        self._params = set(found.data.params)
+        # MLflow's own newest step of each metric is the cursor. It stays right after a fall back to an
+        # earlier checkpoint, and on another machine.
+        self._sent = {metric.key: metric.step for metric in found.data.to_proto().metrics}
+        self._journal: Json | None = None
+        self._uploaded: dict[str, object] = {}
+        run.update_tracking(mlflow_run_id=self._id, mlflow_experiment_id=found.info.experiment_id)
+
+    def sync(self, state: State, reason: str | None) -> None:
+        checkpoint = self._run.checkpoints.latest()
+        self._send_tags({"dqnflow.state": state, "dqnflow.reason": reason or "", **self._descriptive_tags()})
+        if checkpoint:
+            self._send_params(checkpoint)
+            self._send_metrics(checkpoint)
+        if (status := _STATUS[state]) != self._status:
+            if state == "running":
+                self._client.update_run(self._id, status)
+            else:
+                self._client.set_terminated(self._id, status)
+            self._status = status
+        if checkpoint:
+            self._send_artifacts(checkpoint)
+            if state == "finished" and self._record["spec"]["tracking"]["log_model"]:
+                self._send_model(checkpoint)
+
+    def _find_or_create(self) -> str:
+        """By the run's uid, since a kill can come between creating the MLflow run and noting its id."""
+        experiment = self._store.experiment_id(self._record["spec"]["tracking"]["experiment"])
+        uid, name = _safe_key(self._record["uid"]), self._run.name
+        found = self._client.search_runs([experiment], f"tags.`dqnflow.uid` = '{uid}'", ViewType.ALL)
+        by_folder = {run.data.tags.get("dqnflow.name", name): run for run in found}
+        # A folder that was renamed keeps its curves. A copy beside its original gets curves of its own.
+        renamed = (run for folder, run in by_folder.items() if not self._has_twin(folder))
+        run = by_folder.get(name) or next(renamed, None)
+        run = run or self._client.create_run(experiment, None, {"dqnflow.uid": uid, "dqnflow.name": name}, name)
+        return str(run.info.run_id)
+
+    def _has_twin(self, name: str) -> bool:
+        with suppress(DqnflowError):
+            return bool(Run(self._run.path.parent / name).record()["uid"] == self._record["uid"])
+        return False
+
+    def _descriptive_tags(self) -> dict[str, str]:
+        # A param cannot be logged again with another value, so later changes are tags.
+        tags = {
+            f"dqnflow.changed.{_safe_key(key)}": f"{_text(new)} (from step {change['step']})"
+            for change in self._record["changes"]
+            for key, (_, new) in change["keys"].items()
+        }
+        tags["dqnflow.name"] = self._run.name
+        links = self._run.tracking()
+        tags |= {tag: links[key] for key, tag in _LINK_TAGS.items() if key in links}
+        if url := links.get("prefect_flow_run_url"):
+            tags["mlflow.note.content"] = f"[Open this run in Prefect]({url})"
+        return tags
+
+    def _send_tags(self, tags: dict[str, str]) -> None:
+        new = [RunTag(key, value[:5000]) for key, value in tags.items() if self._tags.get(key) != value]
+        for start in range(0, len(new), _PARAMS_PER_BATCH):
+            self._client.log_batch(self._id, tags=new[start : start + _PARAMS_PER_BATCH])
+        self._tags |= tags
+
+    def _send_params(self, checkpoint: Checkpoint) -> None:
+        values = flatten(self._record["spec"])
+        for change in reversed(self._record["changes"]):
+            values |= {key: old for key, (old, _) in change["keys"].items()}
+        machine = checkpoint.manifest["machine"]
+        values |= {f"machine.{key}": machine[key] for key in ("device", "precision", "torch_threads")}
+        params = {_safe_key(key): _text(value) for key, value in values.items() if value not in (None, {}, [], "")}
+        new = [Param(key, value) for key, value in params.items() if key not in self._params]
+        for start in range(0, len(new), _PARAMS_PER_BATCH):
+            self._client.log_batch(self._id, params=new[start : start + _PARAMS_PER_BATCH])
+        self._params |= params.keys()
+
+    def _send_metrics(self, checkpoint: Checkpoint) -> None:
+        path, journal = self._run.journal_path, checkpoint.manifest["journal"]
+        # After a fall back to an earlier checkpoint the lines are written anew, at other offsets.
+        start = self._journal["bytes"] if self._journal and journal_is_intact(path, journal, self._journal) else 0
+        points = (
+            Metric(key, value, entry.timestamp_ms, entry.step)
+            for entry in read_journal(path, journal["bytes"], start)
+            for key, value in entry.metrics.items()
+            if entry.step > self._sent.get(key, -1)
+        )
+        while batch := list(islice(points, _METRICS_PER_BATCH)):
+            self._client.log_batch(self._id, metrics=batch)
+            self._sent |= {metric.key: metric.step for metric in batch}
+        self._journal = journal
+
+    def _files(self, checkpoint: Checkpoint) -> Iterator[tuple[str, Path]]:
+        run = self._run
+        yield "checkpoints/last.safetensors", checkpoint.policy_path
+        yield "checkpoints/best.safetensors", run.policy_path("best", checkpoint)
+        for path in sorted(run.artifacts_path.rglob("*")):
+            if path.is_file() and path.suffix != TEMPORARY_SUFFIX:
+                yield path.relative_to(run.artifacts_path).as_posix(), path
+
+    def _send_artifacts(self, checkpoint: Checkpoint) -> None:
+        if not self._uploaded:
+            self._client.log_text(self._id, dump_spec(Spec.model_validate(self._record["spec"])), "spec.yaml")
+            self._client.log_dict(self._id, _versions(checkpoint), "versions.json")
+        for name, path in self._files(checkpoint):
+            with tempfile.TemporaryDirectory() as folder:
+                try:
+                    stamp = (path, path.stat().st_mtime_ns)
+                    if self._uploaded.get(name) == stamp:
+                        continue
+                    copy = shutil.copyfile(path, Path(folder, Path(name).name))
+                except FileNotFoundError:  # pruned meanwhile, so a newer checkpoint is on its way
+                    continue
+                self._client.log_artifact(self._id, str(copy), name.rpartition("/")[0] or None)
+                self._uploaded[name] = stamp
+
+    def _send_model(self, checkpoint: Checkpoint) -> None:
+        """The model carries `dqn_core` and a safetensors file: no pickle, and no need to install dqnflow."""
+        step = (checkpoint.manifest["summary"]["best"] or {"step": checkpoint.step})["step"]
+        if self._tags.get("dqnflow.model_step") == str(step):
+            return
+        mlflow.set_tracking_uri(self._store.uri)
+        mlflow.set_experiment(experiment_id=self._client.get_run(self._id).info.experiment_id)
+        with tempfile.TemporaryDirectory() as folder, mlflow.start_run(self._id):
+            model = mlflow.pyfunc.log_model(
+                name="policy",
+                step=step,
+                loader_module="dqn_core.policy.pyfunc",
+                data_path=shutil.copyfile(self._run.policy_path("best", checkpoint), f"{folder}/policy.safetensors"),
+                code_paths=[str(Path(dqn_core.__file__).parent)],
+                # Inferring these takes 7 s, and pins a `+cpu` torch that an index may not have.
+                pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in _MODEL_NEEDS],
+            )
+        self._run.update_tracking(mlflow_model_uri=model.model_uri)
+        self._send_tags({"dqnflow.model_step": str(step), "dqnflow.model_uri": model.model_uri})
+
+
+def _versions(checkpoint: Checkpoint) -> Json:
+    return {
+        **checkpoint.manifest["machine"]["versions"],
+        **{name: version(name) for name in ("prefect", "mlflow", "zarr")},
+    }
+
+
+def _safe_key(key: str) -> str:
+    return "".join(char if char.isalnum() or char in "_-." else "_" for char in key)[:200]
+
+
+def _text(value: object) -> str:
+    return (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_PARAM]

@@ -1,0 +1,105 @@
+"""The process behind `Tracker`. It reads the run's state from its input, and writes notices to its output."""
+
+import json
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+
+from dqn_core.runs.run import CRASH_REASON, Run, State
+from dqn_core.runs.workspace import Workspace
+from dqn_tasks.sidecar import ignore_signals, silence_libraries
+
+_REST_SECONDS = 5.0  # between syncs, so that a burst of checkpoints costs one upload
+_LAST_TRIES_SECONDS = 20.0
+_ORPHAN_SECONDS = 30.0
+_ORPHAN_EXTENSIONS = 5
+
+
+class _Inbox:
+    """The latest word from the training process."""
+
+    def __init__(self) -> None:
+        self.message: tuple[State, str | None] = ("running", None)
+        self.news = threading.Event()
+        self.closed = threading.Event()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def _read(self) -> None:
+        for line in sys.stdin:
+            with suppress(ValueError):  # a kill can cut the last line short
+                self.message = tuple(json.loads(line))
+            self.news.set()
+        self.closed.set()
+        self.news.set()
+        if self.message[0] == "running":  # nobody is left to end a call that hangs
+            for _ in range(_ORPHAN_EXTENSIONS):
+                used = time.process_time()
+                time.sleep(_ORPHAN_SECONDS)
+                if time.process_time() - used < 1:  # else it is only slow, as on a machine that ran out of memory
+                    break
+            os._exit(1)
+
+
+def _outcome_on_disk(run: Run, pid: int) -> tuple[State, str | None] | None:
+    """How the run stands now that process `pid` has gone without a word, or None if another trains it.
+
+    The run may have been resumed, and even finished, before this tracker got its turn.
+    """
+    state, reason = run.recorded_state()
+    if state != "running":
+        return state, reason
+    return None if run.recorded_pid() not in (pid, None) and run.is_held() else ("crashed", CRASH_REASON)
+
+
+def main(home: str, name: str, pid: str) -> int:
+    ignore_signals()
+    tell = silence_libraries()
+    inbox = _Inbox()
+    # Retries are made here, where they can be reported.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
+    for variable in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "MLFLOW_EXPERIMENT_NAME"):
+        os.environ.pop(variable, None)
+    workspace = Workspace(home)
+    if not workspace.has(name):  # killed and removed before this process was up
+        return 0
+    run = workspace.run(name)
+    syncer, failing, give_up_at = None, False, None
+    with run.tracker_lock():  # the tracker of a killed process may still be at work
+        from dqn_tasks.tracking.mlflow_store import MlflowStore
+        from dqn_tasks.tracking.mlflow_sync import MlflowSync
+
+        while True:
+            inbox.news.clear()
+            is_last = inbox.closed.is_set()
+            message = inbox.message
+            if is_last and message[0] == "running":
+                if (outcome := _outcome_on_disk(run, int(pid))) is None:
+                    return 0
+                message = outcome
+            try:
+                syncer = syncer or MlflowSync(MlflowStore(workspace), run)
+                syncer.sync(*message)
+            except Exception as error:
+                if not failing:
+                    cause = " ".join(str(error).split())[:200]
+                    tell(f"MLflow cannot be written ({cause}). Training goes on, and the points will follow.")
+                syncer, failing = None, True
+                if is_last and time.monotonic() > (give_up_at := give_up_at or time.monotonic() + _LAST_TRIES_SECONDS):
+                    return 1
+                time.sleep(2)
+                continue
+            if failing:
+                tell("MLflow can be written again, and has caught up.")
+            failing = False
+            if is_last:
+                return 0
+            inbox.closed.wait(_REST_SECONDS)
+            if not inbox.closed.is_set():
+                inbox.news.wait()
+
+
+if __name__ == "__main__":
+    os._exit(main(*sys.argv[1:]))  # a normal exit would spend half a second unloading MLflow

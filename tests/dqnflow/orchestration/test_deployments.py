@@ -1,0 +1,119 @@
+"""The deployments' forms and flows, and the care of their flow runs, on a real Prefect server."""
+
+import pytest
+from prefect import get_client, settings
+from prefect.client.schemas.actions import DeploymentUpdate
+
+from dqnflow.launch import create_run
+from dqnflow.orchestration import deployments
+from dqnflow.orchestration.flow_page import RUN_LABEL, WORKSPACE_LABEL, workspace_label
+from dqnflow.orchestration.outbox import Outbox
+from dqnflow.serving import registry
+from dqnflow.serving.runner import Runner
+from tests.support.runs import TINY, train
+from tests.support.serving import QUICK, Api
+
+
+@pytest.fixture
+def api(prefect_server):
+    return Api(prefect_server.url, prefect_server.auth)
+
+
+@pytest.fixture
+def client(prefect_server, workspace, monkeypatch):
+    monkeypatch.setenv("DQNFLOW_HOME", str(workspace.home))
+    monkeypatch.setattr(deployments, "controls", [])
+    server = {settings.PREFECT_API_URL: prefect_server.url, settings.PREFECT_API_AUTH_STRING: prefect_server.auth}
+    with settings.temporary_settings(server), get_client(sync_client=True) as client:
+        yield client
+
+
+def call(flow, **parameters):
+    with Outbox():
+        return flow(**parameters, return_state=True)
+
+
+def test_the_forms_have_the_promised_fields_each_with_a_description():
+    forms = {name: registry.form(flow)["properties"] for name, flow in registry.flows().items()}
+    assert {name: " ".join(forms[name]) for name in ("train", "resume", "evaluate")} == {
+        "train": "spec name env_id steps seed learning_rate budget_hours resume_if_exists overrides",
+        "resume": "name steps budget_hours overrides",
+        "evaluate": "name episodes checkpoint overrides",
+    }
+    assert all(field["description"] for form in forms.values() for field in form.values())
+    defaults = {name: field["default"] for name, field in forms["train"].items() if "default" in field}
+    assert defaults == {"spec": "cartpole", "resume_if_exists": False}
+
+
+def test_the_server_takes_empty_fields_and_refuses_impossible_ones(client, api):
+    registry.register(client)
+    api(f"/flow_runs/{api.start('train', spec='mine.yaml', name=None, steps=None)}", method="DELETE")
+    for bad in ({"steps": 0}, {"seed": "one"}, {"budget_hours": -1}):
+        with pytest.raises(AssertionError, match="Validation failed"):
+            api.start("train", **bad)
+
+
+def test_registering_again_keeps_what_the_user_has_set(client, api):
+    registry.register(client)
+    before = api.deployment("resume")
+    nightly = {"schedule": {"cron": "0 22 * * *"}, "parameters": {"name": "pong"}, "active": False}
+    (schedule,) = api(f"/deployments/{before['id']}/schedules", [nightly])
+    client.update_deployment(before["id"], DeploymentUpdate(description="older", parameters={"name": "mine"}))
+
+    assert "resume" in registry.register(client).values()
+    after = api.deployment("resume")
+    assert (after["schedules"], after["parameters"]) == ([schedule], {"name": "mine"})
+    assert after["description"] == before["description"]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"spec": "cartpol"}, "Did you mean 'cartpole'?"),
+        ({"name": "taken"}, "turn on resume_if_exists"),
+        ({"name": "../out"}, "cannot name a run"),
+        ({"resume_if_exists": True}, "needs the name"),
+        ({"seed": 1, "overrides": {"seed": 2}}, "seed is 1 in its own field, but 2 in overrides"),
+        ({"name": "taken", "resume_if_exists": True, "seed": 7}, "seed cannot change on resume"),
+    ],
+)
+def test_bad_input_fails_the_flow_run_with_its_cause(client, workspace, parameters, message):
+    record = create_run(workspace, "cartpole", "taken", TINY).record()
+    state = call(deployments.train, **parameters)
+    assert state.is_failed()
+    assert message in state.message
+    assert (workspace.names(), workspace.run("taken").record()) == (["taken"], record)
+
+
+def test_a_firing_carries_a_named_run_on(client, workspace):
+    overrides = {key: value for key, value in QUICK.items() if key != "stop.steps"}
+    run = train(workspace, "cartpole", overrides | {"stop.steps": 400}, "nightly")
+    state = call(deployments.train, name="nightly", resume_if_exists=True, steps=600, overrides=overrides)
+    assert (state.is_completed(), state.message) == (True, "Finished at step 600: reached stop.steps = 600.")
+    assert run.status()["weights_sha256"] == train(workspace, "cartpole", QUICK).status()["weights_sha256"]
+
+
+def test_only_flow_runs_of_this_workspace_without_a_process_are_settled(client, api, workspace):
+    flow_id = str(client.create_flow_from_name("settled"))
+
+    def running(name, label=None):
+        labels = {WORKSPACE_LABEL: label or workspace_label(workspace), RUN_LABEL: name}
+        flow_run_id = api("/flow_runs/", {"flow_id": flow_id, "labels": labels, "state": {"type": "RUNNING"}})["id"]
+        if workspace.has(name):
+            workspace.run(name).update_tracking(prefect_flow_run_id=flow_run_id)
+        return flow_run_id
+
+    live, killed = (create_run(workspace, "cartpole", name, TINY) for name in ("live", "killed"))
+    killed.set_state("running")
+    train(workspace, "cartpole", TINY, "done")
+    expected = [
+        (running("live"), "CRASHED"),  # killed, and since resumed
+        (running("live"), "RUNNING"),
+        (running("killed"), "CRASHED"),
+        (running("done"), "COMPLETED"),  # while the server was away
+        (running("removed"), "CRASHED"),
+        (running("killed", "another machine"), "RUNNING"),
+    ]
+    with live.hold():
+        Runner(workspace, client, registry.register(client), limit=1).poll()
+    assert [(flow_run_id, api.state(flow_run_id)["type"]) for flow_run_id, _ in expected] == expected

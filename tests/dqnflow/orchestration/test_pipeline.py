@@ -1,0 +1,297 @@
+"""Pipelines as a real Prefect server records them."""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+import socket
+import sqlite3
+import sys
+import threading
+import time
+from contextlib import closing, contextmanager
+
+import pytest
+
+from dqn_core.errors import InputError, RunError, Stopped
+from dqn_core.pipeline.driver import recording_outcome
+from dqn_core.pipeline.schedule import Schedule
+from dqn_core.pipeline.session import Session
+from dqn_core.training.stopping import StopControl
+from dqnflow import graph
+from dqnflow.launch import create_run, own_flow, read_spec
+from dqnflow.orchestration.prefect_link import EmbeddedServer
+from dqnflow.serving.addresses import Addresses, bypass_proxy_for_loopback
+from tests.support.cli import Cli, sets, wait_for
+from tests.support.runs import TINY, history, train
+from tests.support.serving import GATED, QUICK, Api, wait_at_gate
+
+HOOKS = "tests.support.hooks"
+
+
+@pytest.fixture
+def api(prefect_server, monkeypatch):
+    for key, value in prefect_server.env.items():
+        monkeypatch.setenv(key, value)
+    return Api(prefect_server.url, prefect_server.auth)
+
+
+def as_flow(workspace, run, before=lambda session: None):
+    """Train under Prefect, but without MLflow."""
+    control = StopControl(run)
+    with run.hold(), control.listening(), own_flow(workspace, control) as orchestrate, recording_outcome(run):
+        with Session(run, control) as session:
+            before(session)
+            orchestrate(session)
+        run.set_state("finished")
+    return flow_run_of(run)
+
+
+def flow_run_of(run):
+    return run.tracking()["prefect_flow_run_id"]
+
+
+def states(api, flow_run_id):
+    return {task_run["name"]: task_run["state_type"] for task_run in api.task_runs(flow_run_id)}
+
+
+@contextmanager
+def meanwhile(action):
+    thread = threading.Thread(target=action, daemon=True)
+    thread.start()
+    yield
+    thread.join()
+
+
+def test_each_stage_run_is_a_task_run_and_needs_are_edges(workspace, api):
+    note = {"task": f"{HOOKS}:note", "needs": ["evaluate"], "every": 400, "with": {"channel": "rl"}}
+    run = create_run(workspace, "cartpole", "graph", {**TINY, "pipeline.note": note})
+    flow_run_id = as_flow(workspace, run)
+
+    nodes = dict(api(f"/flow_runs/{flow_run_id}/graph-v2")["nodes"])
+    names = {task_run["id"]: task_run["name"] for task_run in api.task_runs(flow_run_id)}
+    parents = {names[key]: {names[parent["id"]] for parent in node["parents"]} for key, node in nodes.items()}
+    assert {name: sorted(found) for name, found in parents.items()} == {
+        "prefill from 0": [],
+        "train from 100": ["prefill from 0"],
+        "evaluate at 200": ["train from 100"],
+        "train from 200": ["train from 100"],
+        "evaluate at 400": ["train from 200"],
+        "note at 400": ["evaluate at 400"],
+        "train from 400": ["train from 200"],
+        "evaluate at 600": ["train from 400"],
+    }
+    assert set(states(api, flow_run_id).values()) == {api.state(flow_run_id)["type"]} == {"COMPLETED"}
+
+    (seen,) = map(json.loads, (run.artifacts_path / "notes.jsonl").read_text().splitlines())
+    score = dict(history(run, "eval/return_mean"))[400]
+    assert seen.pop("action") in (0, 1)
+    assert seen == {"stage": "note", "step": 400, "run": "graph", "arguments": {"channel": "rl"}, "score": score}
+    assert history(run, "mine/step") == [(400, 400)]
+    assert run.status()["weights_sha256"] == train(workspace, "cartpole", TINY).status()["weights_sha256"]
+
+    artifacts = {artifact["key"]: artifact for artifact in api.artifacts(flow_run_id)}
+    assert artifacts["progress"]["data"] == 100
+    assert f"| Last evaluation | {run.status()['eval_return']:.2f} |" in artifacts["scores"]["data"]
+
+
+def test_a_retried_stage_is_one_task_run_and_logs_once(workspace, api):
+    flaky = {"task": f"{HOOKS}:flaky", "at": "end", "retries": 2, "retry_seconds": 0, "with": {"failures": 2}}
+    run = create_run(workspace, "cartpole", "retried", {**TINY, "pipeline.post": flaky})
+    last = api.task_runs(as_flow(workspace, run))[-1]
+    assert (last["name"], last["state_type"], last["run_count"]) == ("post at 600", "COMPLETED", 3)
+    assert history(run, "mine/attempt") == [(600, 3)]
+
+
+def test_a_failed_stage_ends_the_run_and_a_resume_repeats_only_that_stage(workspace, api):
+    flaky = {"task": f"{HOOKS}:flaky", "needs": ["evaluate"], "every": 400, "retries": 1, "retry_seconds": 0}
+    run = create_run(workspace, "cartpole", "failed", {**TINY, "pipeline.post": flaky | {"with": {"failures": 2}}})
+    with pytest.raises(RunError, match="Stage 'post' failed with ConnectionError: attempt 2 went wrong"):
+        as_flow(workspace, run)
+    assert (run.status()["state"], run.status()["step"]) == ("failed", 400)
+    assert api.state(flow_run_of(run))["type"] == states(api, flow_run_of(run))["post at 400"] == "FAILED"
+
+    assert list(states(api, as_flow(workspace, run))) == ["post at 400", "train from 400", "evaluate at 600"]
+
+
+def test_the_run_goes_on_without_a_failed_gif_or_an_optional_stage(workspace, api):
+    pipeline = {
+        "pipeline.gif": {"task": "render_gif", "needs": ["train"], "every": 400},
+        "pipeline.post": {"task": f"{HOOKS}:flaky", "every": 400, "on_failure": "continue", "with": {"failures": 9}},
+        "pipeline.note": {"task": f"{HOOKS}:note", "needs": ["gif", "post"], "every": 400},
+    }
+    run = create_run(workspace, "cartpole", "optional", {**TINY, **pipeline})
+    run.artifacts_path.mkdir()
+    (run.artifacts_path / "gifs").write_text("a file, where the folder should be")
+    flow_run_id = as_flow(workspace, run)
+
+    found = states(api, flow_run_id)
+    assert [name for name, state in found.items() if state != "COMPLETED"] == ["gif at 400", "post at 400"]
+    assert {"note at 400", "evaluate at 600"} < found.keys()
+    assert (api.state(flow_run_id)["type"], run.status()["step"]) == ("COMPLETED", 600)
+    assert any("goes on without stage 'gif' at step 400" in line for line in api.logs(flow_run_id))
+
+
+@pytest.mark.parametrize(
+    ("stage", "message"),
+    [
+        ({"task": "no_such_module:post"}, "cannot import 'no_such_module'"),
+        ({"task": f"{HOOKS}:flakey"}, "Did you mean 'flaky'"),
+        ({"task": f"{HOOKS}:note", "needs": ["evaluat"]}, "Did you mean 'evaluate'"),
+        ({"task": f"{HOOKS}:note", "needs": ["post"]}, "cycle"),
+    ],
+)
+def test_a_bad_stage_is_refused_before_a_run_exists(workspace, stage, message):
+    with pytest.raises(InputError, match=message):
+        create_run(workspace, "cartpole", "bad", {**TINY, "pipeline.post": stage})
+    assert workspace.names() == []
+
+
+@pytest.mark.parametrize(("pressed", "left"), [("CANCELLING", "CANCELLED"), ("PAUSED", "PAUSED")])
+def test_cancel_and_pause_on_the_server_stop_at_a_checkpoint(workspace, api, pressed, left):
+    run = create_run(workspace, "cartpole", "pressed", GATED)
+
+    def press():
+        wait_at_gate(workspace, run.name)
+        api.set_state(flow_run_of(run), pressed)
+
+    with meanwhile(press), pytest.raises(Stopped, match="in Prefect"):
+        as_flow(workspace, run)
+    assert (run.status()["state"], run.status()["step"]) == ("stopped", 400)
+    assert api.state(flow_run_of(run))["type"] == left
+    assert states(api, flow_run_of(run))["gate at 400"] == "CANCELLED"
+
+
+def test_inside_an_event_loop_and_from_other_threads_every_record_arrives(workspace, api):
+    def log_from_a_thread(_):
+        with meanwhile(lambda: logging.getLogger("dqn_core").warning("from another thread")):
+            pass
+
+    async def notebook_cell():
+        run = create_run(workspace, "cartpole", "cell", TINY)
+        return as_flow(workspace, run, lambda session: session.on_checkpoint.append(log_from_a_thread))
+
+    flow_run_id = asyncio.run(notebook_cell())
+    assert list(states(api, flow_run_id).values()) == ["COMPLETED"] * 7
+    assert "from another thread" in api.logs(flow_run_id)
+
+
+def test_while_up_runs_a_flow_run_is_filed_under_the_resume_deployment(workspace, prefect_server):
+    api = Api(prefect_server.url, prefect_server.auth)
+    flow_id = api("/flows/", {"name": "dqnflow"})["id"]
+    if not api("/deployments/count", {"deployments": {"name": {"any_": ["resume"]}}}):
+        api("/deployments/", {"name": "resume", "flow_id": flow_id, "enforce_parameter_schema": False})
+    workspace.prefect_path.mkdir(parents=True)
+    with Addresses(api=prefect_server.url, auth=prefect_server.auth).published(workspace):
+        found = api(f"/flow_runs/{as_flow(workspace, create_run(workspace, 'cartpole', 'filed', TINY))}")
+    assert (found["state_type"], found["parameters"]) == ("COMPLETED", {"name": "filed"})
+    assert found["deployment_id"] == api.deployment("resume")["id"]
+
+
+def test_a_proxy_is_not_asked_for_loopback(workspace, api, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.setenv(name, "intranet.example")
+    with closing(socket.create_server(("127.0.0.1", 0))) as proxy:
+        proxy.setblocking(False)
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        bypass_proxy_for_loopback()
+        assert os.environ["no_proxy"] == "intranet.example,127.0.0.1,localhost,::1"
+        assert len(api.task_runs(as_flow(workspace, create_run(workspace, "cartpole", "direct", TINY)))) == 7
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
+
+
+def test_ten_million_steps_make_a_page_of_twenty_epochs():
+    spec = read_spec("atari", {"stop.steps": 10_000_000})
+    schedule, step, ran = Schedule(spec.pipeline, spec.epoch_steps), 0, []
+    while name := schedule.next(step, finished=step >= spec.stop.steps):
+        step = {"prefill": spec.replay.prefill, "train": schedule.epoch_end(spec.replay.prefill)}.get(name, step)
+        schedule.mark_done(name, step)
+        ran.append(name)
+    assert ran == ["prefill", *["train", "evaluate"] * 20, "gif", "report"]
+
+
+def test_the_graph_as_text_and_as_mermaid():
+    end = {"task": f"{HOOKS}:note", "needs": ["evaluate"], "every": 400}  # a keyword of Mermaid's
+    spec = read_spec("cartpole", {**TINY, "pipeline.end": end})
+    assert graph.as_mermaid(spec).splitlines() == [
+        "flowchart LR",
+        '  s0["prefill<br/>at the start"]',
+        '  s1["train<br/>every 200 steps"]',
+        '  s2["evaluate<br/>after each train"]',
+        '  s3["end<br/>every 400 steps"]',
+        "  s0 --> s1",
+        "  s1 --> s2",
+        "  s2 --> s3",
+    ]
+    assert graph.as_text(spec).splitlines()[-1].split() == f"evaluate -> end {HOOKS}:note every 400 steps".split()
+
+
+def stored(workspace):
+    query = "SELECT f.name, f.state_type, t.state_type FROM task_run t JOIN flow_run f ON t.flow_run_id = f.id"
+    with closing(sqlite3.connect(workspace.prefect_path / "prefect.db")) as database:
+        return database.execute(f"{query} ORDER BY t.expected_start_time").fetchall()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
+@pytest.mark.system
+def test_ctrl_c_with_the_embedded_server_is_clean_and_keeps_every_task_run(workspace):
+    cli = Cli(workspace.home)
+    process = cli.start("train", "cartpole", "--name", "cut", *sets(GATED))
+    try:
+        wait_at_gate(workspace, "cut")
+        # The deadline of a stop would cut these short on a busy machine.
+        wait_for(lambda: "mlflow_run_id" in workspace.run("cut").tracking() and len(stored(workspace)) == 6)
+        process.send_signal(signal.SIGINT)
+        stdout, stderr = process.communicate(timeout=120)
+    finally:
+        cli.kill_all()
+    assert process.returncode == 0
+    assert "stopped (Ctrl-C was pressed)" in stdout
+    assert not [word for word in ("error", "traceback", "prefect") if word in stderr.lower()], stderr
+    assert stored(workspace) == [("cut", "CANCELLED", state) for state in ["COMPLETED"] * 5 + ["CANCELLED"]]
+
+
+@pytest.mark.system
+def test_the_python_api_twice_in_one_process_with_embedded_servers(workspace):
+    import dqnflow
+
+    async def notebook_cell():
+        return dqnflow.train("cartpole", "second", QUICK, home=workspace.home)
+
+    assert dqnflow.train("cartpole", "first", QUICK, home=workspace.home).state == "finished"
+    assert asyncio.run(notebook_cell()).state == "finished"
+    assert stored(workspace) == [(name, "COMPLETED", "COMPLETED") for name in ("first", "second") for _ in range(7)]
+
+
+@pytest.mark.system
+def test_a_damaged_prefect_database_is_named_and_deleting_it_loses_no_run(workspace):
+    database = workspace.prefect_path / "prefect.db"
+    database.parent.mkdir(parents=True)
+    database.write_bytes(b"not SQLite" * 1000)
+    cli = Cli(workspace.home)
+    assert f"{database}, is damaged. Delete it" in cli("train", "cartpole", "--name=kept", *sets(QUICK), code=1).stderr
+    database.unlink()
+    assert "kept: finished" in cli("resume", "kept").stdout
+
+
+@pytest.mark.system
+def test_a_server_that_goes_away_neither_ends_nor_holds_up_a_run(workspace):
+    server = EmbeddedServer(workspace)
+    cli = Cli(workspace.home, {"PREFECT_API_URL": server.wait_for_url(), "PREFECT_API_AUTH_STRING": server.auth})
+    try:
+        process = cli.start("train", "cartpole", "--name", "alone", *sets({**GATED, "stop.steps": 6000}))
+        wait_at_gate(workspace, "alone")
+        server.close()
+        (workspace.run("alone").artifacts_path / "open").touch()
+        began = time.monotonic()
+        stdout, stderr = process.communicate(timeout=300)
+    finally:
+        server.close()
+        cli.kill_all()
+    # Prefect's own worker would spend seven seconds on each of 200 events.
+    assert time.monotonic() - began < 200
+    assert "alone: finished" in stdout
+    assert "Prefect could not record how this run ended" in stderr
+    assert "Traceback" not in stderr

@@ -1,0 +1,233 @@
+import json
+import os
+import signal
+import sys
+from unittest import mock
+
+import psutil
+import pytest
+
+from dqn_core.errors import InputError, RunError
+from dqn_core.runs.workspace import Workspace
+from dqn_core.sweeps.sweep import Sweep
+from dqnflow.sweeps import driver, local
+from dqnflow.sweeps.driver import run_sweep
+from dqnflow.sweeps.members import Request
+from tests.support.cli import Cli, sets, wait_for
+from tests.support.mirrors import Machine, stop_at
+from tests.support.runs import TINY, train
+from tests.support.serving import alive
+
+SPEC = TINY | {"tracking.log_model": False}
+
+
+class InProcess:
+    """Stands in for the child processes, so that what the sweep decides can be tested in milliseconds."""
+
+    def __init__(self):
+        self.started, self.live, self.most_threads, self.hooks = [], {}, 0, {}
+
+    def __call__(self, sweep, name, order, threads, env):
+        order, child = json.loads(order), mock.Mock(threads=threads)
+        self.started.append(name)
+        self.live[name] = threads
+        self.most_threads = max(self.most_threads, sum(self.live.values()))
+
+        def outcome():
+            del self.live[name]
+            try:
+                Machine(sweep.workspace).resume(order["overrides"], self.hooks.pop(name, None), name, order["mirror"])
+            except RunError as error:
+                return str(error)
+
+        child.outcome = outcome
+        return child
+
+
+@pytest.fixture
+def children(monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", "unused")
+    monkeypatch.setattr(local, "_Child", fake := InProcess())
+    monkeypatch.setattr(local, "available_cores", lambda: 4)
+    monkeypatch.setattr(local.LocalExecutor, "poll_seconds", 0)
+    monkeypatch.setattr(driver, "SweepTracker", mock.Mock(**{"return_value.wait_for_id.return_value": None}))
+    return fake
+
+
+def sweep(workspace, seeds=(0, 1), overrides=None, **options):
+    options = {"spec": "cartpole", "grid": {"seed": seeds}, "name": "s", **options}
+    return run_sweep(workspace, Request(overrides=SPEC | {"stop.steps": 200} | (overrides or {}), **options))
+
+
+def threads_of(workspace):
+    return [workspace.run(name).record()["spec"]["train"]["threads"] for name in workspace.names()]
+
+
+@pytest.mark.parametrize(
+    ("jobs", "own", "threads", "most"), [(None, None, None, 4), (2, None, 2, 4), (9, None, 1, 4), (4, 3, 3, 3)]
+)
+def test_runs_share_the_cores(workspace, children, jobs, own, threads, most):
+    result = sweep(workspace, range(5), {"train.threads": own, "stop.steps": 10}, jobs=jobs)
+    assert result["state"] == "finished"
+    assert threads_of(workspace) == [threads] * 5
+    assert children.most_threads == most
+
+
+def test_a_second_call_takes_up_only_what_is_unfinished_new_or_extended(workspace, children):
+    children.hooks["s-seed=1"] = stop_at(100)
+    assert [run["state"] for run in sweep(workspace, jobs=2)["runs"]] == ["finished", "stopped"]
+    children.started.clear()
+    assert sweep(workspace, (2, 1, 0))["state"] == "finished"
+    assert children.started == ["s-seed=2", "s-seed=1"]
+    assert threads_of(workspace) == [2, 2, None]
+    for expected in (["s-seed=0", "s-seed=1"], []):
+        children.started.clear()
+        assert [run["step"] for run in sweep(workspace, overrides={"stop.steps": 300})["runs"]] == [300, 300]
+        assert children.started == expected
+    with pytest.raises(InputError, match=r"'s-seed=0' exists with another agent\.gamma"):
+        sweep(workspace, overrides={"agent.gamma": 0.5})
+
+
+def test_a_third_call_undoes_what_the_second_changed(workspace, children):
+    for overrides, step in (({}, 100), ({"stop.steps": 900, "optimizer.lr": 0.5}, 150)):
+        children.hooks["s-seed=0"] = stop_at(step)
+        assert sweep(workspace, (0,), {"train.checkpoint_seconds": 1e-9, **overrides})["state"] == "stopped"
+    assert [run["step"] for run in sweep(workspace, (0,))["runs"]] == [200]
+    assert workspace.run("s-seed=0").record()["spec"]["optimizer"]["lr"] != 0.5
+
+
+def test_other_episodes_keep_an_evaluation_by_steps_that_is_still_asked_for(workspace, children):
+    for episodes, steps in ((2, 200), (3, 300)):
+        sweep(workspace, (0,), {"eval.episodes": episodes, "eval.steps": 50, "stop.steps": steps})
+    stored = workspace.run("s-seed=0").record()["spec"]["eval"]
+    assert (stored["episodes"], stored["steps"]) == (3, 50)
+
+
+@pytest.mark.parametrize("overrides", [{"optimizer.lr": 1e-4}, {"stop.steps": 100}])
+def test_a_finished_run_keeps_the_settings_that_it_trained_with(workspace, children, caplog, overrides):
+    sweep(workspace, (0,))
+    record = workspace.run("s-seed=0").record()
+    assert sweep(workspace, (0,), overrides)["state"] == "finished"
+    assert f"'s-seed=0' has finished, and keeps its {next(iter(overrides))}." in caplog.text
+    assert workspace.run("s-seed=0").record() == record
+
+
+def test_without_a_name_the_same_command_is_the_same_sweep(workspace, children):
+    names = [sweep(workspace, seeds, {"stop.steps": 10}, name=None)["name"] for seeds in ((0, 1), (1, 0), (2,))]
+    assert names[0] == names[1] != names[2]
+    assert len(children.started) == 3
+
+
+def test_a_mirrored_sweep_goes_on_in_an_empty_workspace(workspace, children, tmp_path):
+    mirrored = {"storage.mirror": str(tmp_path / "drive")}
+    children.hooks["s-seed=1"] = stop_at(100)
+    sweep(workspace, overrides=mirrored)
+    result = sweep(other := Workspace(tmp_path / "other"), overrides=mirrored)
+    assert result["state"] == "finished"
+    assert other.names() == ["s-seed=1"]
+    assert Sweep(other, "s").record()["uid"] == Sweep(workspace, "s").record()["uid"]
+    unbroken = train(workspace, "cartpole", SPEC | {"stop.steps": 200, "seed": 1})
+    assert result["runs"][1]["weights_sha256"] == unbroken.status()["weights_sha256"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"grid": {"agent.gamma": [0.9, 7]}}, r"The run with agent.gamma=7: .*must be less"),
+        ({"grid": {"env.id": ["CartPole-v1", "Nowhere-v0"]}}, "The run with env.id=Nowhere-v0"),
+        ({"grid": {"sead": [1]}}, "Did you mean 'seed'"),
+        ({"grid": {"optimizer.lr": [0.001, "1e-3"]}}, "the same as"),
+        ({"name": "../out"}, "cannot name"),
+        ({"name": "s" * 49}, "up to 48"),
+        ({"jobs": 0}, "1 or more"),
+        ({"pool": "gpus"}, "need storage.mirror"),
+    ],
+)
+def test_a_bad_sweep_creates_nothing(workspace, options, cause):
+    with pytest.raises(InputError, match=cause):
+        sweep(workspace, **options)
+    assert not workspace.home.exists()
+
+
+def test_a_sweep_takes_over_no_other_run_and_runs_once_at_a_time(workspace, children):
+    train(workspace, "cartpole", SPEC | {"stop.steps": 10}, "s-seed=1")
+    with pytest.raises(InputError, match="is not of this sweep"):
+        sweep(workspace)
+    with Sweep(workspace, "t").hold(), pytest.raises(InputError, match="already running"):
+        sweep(workspace, name="t")
+    assert children.started == []
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
+@pytest.mark.system
+def test_a_real_sweep_from_an_empty_workspace_through_ctrl_c_to_a_comparison(workspace, cli, tmp_path):
+    from mlflow import MlflowClient
+
+    spec = SPEC | {"pipeline.hold": {"task": "tests.support.cluster:hold", "needs": ["evaluate"]}}
+    command = ["sweep", "cartpole", "--grid", "seed=0,1", "-j", 2, "--name", "s", *sets(spec), "--json"]
+    alone = Cli(workspace.home, {"HOLD_FILE": str(tmp_path / "held")})  # with no server of the test's
+    try:
+        process = alone.start(*command)
+        wait_for(lambda: (tmp_path / "held").exists() or process.poll() is not None, 900)
+        family = psutil.Process(process.pid).children(recursive=True)
+        assert sum("dqnflow.orchestration.prefect_process" in member.cmdline() for member in family) == 1
+        process.send_signal(signal.SIGINT)
+        stdout, stderr = process.communicate(timeout=300)
+    finally:
+        alone.kill_all()
+    first = json.loads(stdout)
+    assert (process.returncode, first["state"], first["reason"]) == (0, "stopped", "Ctrl-C was pressed"), stderr
+    assert max(run["step"] for run in first["runs"]) == 400
+    wait_for(lambda: not alive(family))
+
+    result = json.loads(cli(*command, timeout=900).stdout)
+    assert (result["state"], result["mlflow_run_id"]) == ("finished", first["mlflow_run_id"])
+    mlflow = MlflowClient(f"sqlite:///{workspace.mlruns_path / 'mlflow.db'}")
+    runs = mlflow.search_runs([mlflow.get_experiment_by_name("dqnflow").experiment_id])
+    assert sorted((run.info.run_name, run.info.status, run.data.tags.get("mlflow.parentRunId")) for run in runs) == [
+        ("s", "FINISHED", None),
+        *((f"s-seed={seed}", "FINISHED", result["mlflow_run_id"]) for seed in (0, 1)),
+    ]
+    unbroken = [train(Workspace(tmp_path / "u"), "cartpole", spec | {"seed": seed}).status() for seed in (0, 1)]
+    assert [run["weights_sha256"] for run in result["runs"]] == [run["weights_sha256"] for run in unbroken]
+
+    (row,) = cli.json("compare", "s", "-o", "out/table.csv", "-o", "curves.png")["rows"]
+    assert row["score"]["mean"] == sum(run["eval_return"] for run in unbroken) / 2
+    assert "s-seed=0 s-seed=1" in (workspace.home / "out/table.csv").read_text()
+    assert (workspace.home / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert "ends in .csv" in cli("compare", "s", "-o", "table.xlsx", code=2).stderr
+
+
+def test_a_child_process_that_fails_says_why(workspace):
+    order = {"home": str(workspace.home), "name": "gone", "overrides": {}, "links": {}, "mirror": None}
+    with (folder := Sweep(workspace, "s")).hold():
+        child = local._Child(folder, "gone", json.dumps(order), 1, dict(os.environ))
+    assert child.process.wait(300) == 1
+    assert child.outcome().startswith("There is no run 'gone'")
+    assert "Traceback" not in (folder.logs_path / "gone.log").read_text()
+
+
+def test_the_flow_reports_a_failed_run_and_finishes_the_others(workspace, prefect_server, children, monkeypatch):
+    from prefect import settings
+
+    from dqnflow.orchestration.outbox import Outbox
+    from dqnflow.sweeps.flows import sweep_flow
+
+    server = {settings.PREFECT_API_URL: prefect_server.url, settings.PREFECT_API_AUTH_STRING: prefect_server.auth}
+    monkeypatch.setenv("DQNFLOW_HOME", str(workspace.home))
+    form = {"name": "f", "overrides": SPEC, "return_state": True}
+    with settings.temporary_settings(server), Outbox():
+        state = sweep_flow("cartpole", variants=[{"optimizer.lr": 1e30}, {}], **form)
+        refused = sweep_flow("cartpole", **form)
+    assert (state.name, state.message) == ("Failed", "Sweep 'f': 1 of 2 runs are finished. Failed: f-lr=1e+30.")
+    assert workspace.run("f-base").status()["state"] == "finished"
+    assert (refused.name, refused.message[:20]) == ("Failed", "A sweep needs a grid")
+
+
+def test_a_run_cannot_take_a_sweeps_name_nor_be_taken_for_it(workspace, children):
+    sweep(workspace, seeds=[0])
+    with pytest.raises(InputError, match="name of a sweep"):
+        train(workspace, "cartpole", SPEC, "s")
+    with pytest.raises(InputError, match="dqnflow compare s"):
+        workspace.run("s")
+    assert workspace.names() == ["s-seed=0"]
