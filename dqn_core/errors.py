@@ -40,6 +40,14 @@ class Stopped(Exception):
     """Unwinds the stage in progress when a stop was requested. The stage runs again on resume."""
 
 
+def require_finite(finite: bool) -> None:
+    if not finite:
+        raise DivergedError(
+            "Training diverged: the loss or the weights turned NaN or infinite. Resume with a lower "
+            "optimizer.lr, or start again with optimizer.max_grad_norm set, or with smaller rewards."
+        )
+
+
 def suggest(word: str, options: Iterable[str]) -> str:
     """A sentence to append to an "unknown name" message: the closest option, or a short list of all."""
     by_lower = {option.lower(): option for option in options}

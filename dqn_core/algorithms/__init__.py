@@ -1,1 +1,36 @@
-"""One file for each algorithm."""
+"""One file for each algorithm. `protocol.py` says what the training loop asks of them.
+
+The names here are public, for users' own algorithms: see docs/algorithms.md.
+"""
+
+from dqn_core.algorithms.base import BaseAlgorithm
+from dqn_core.algorithms.ddpg import DDPG
+from dqn_core.algorithms.dqn import DQN
+from dqn_core.algorithms.exploration import epsilon_greedy
+from dqn_core.algorithms.optimizer import Optimizer
+from dqn_core.algorithms.protocol import Algorithm, Options, Setup, Transitions, Update
+from dqn_core.algorithms.sac import SAC
+from dqn_core.algorithms.td3 import TD3
+from dqn_core.networks.actor_critic import ActorCritic
+from dqn_core.networks.base import PolicyNetwork
+from dqn_core.networks.q_network import QNetwork
+from dqn_core.networks.tower import Tower
+
+__all__ = [
+    "DDPG",
+    "DQN",
+    "SAC",
+    "TD3",
+    "ActorCritic",
+    "Algorithm",
+    "BaseAlgorithm",
+    "Optimizer",
+    "Options",
+    "PolicyNetwork",
+    "QNetwork",
+    "Setup",
+    "Tower",
+    "Transitions",
+    "Update",
+    "epsilon_greedy",
+]

@@ -1,18 +1,71 @@
-"""Choosing the agent that trains a network."""
-
-from typing import Any
+"""From a spec's `agent.kind` to its network and its algorithm."""
 
 import torch
+from gymnasium.spaces import Discrete
+from pydantic import BaseModel, ValidationError
+from torch import nn
 
-from dqn_core.algorithms.agent import Agent
-from dqn_core.algorithms.ddpg import DDPG
-from dqn_core.algorithms.dqn import DQN
+from dqn_core.algorithms.protocol import Algorithm, AlgorithmClass, Setup
+from dqn_core.algorithms.user import UserAlgorithm, blaming, require_methods
+from dqn_core.config.kinds import KINDS, built_in_kind, names_of
+from dqn_core.config.messages import explain_section
 from dqn_core.config.spec import Spec
-from dqn_core.networks.networks import ActorCritic, Network, QNetwork
+from dqn_core.envs.spaces import Spaces
+from dqn_core.errors import InputError
+from dqn_core.networks.base import PolicyNetwork
+from dqn_core.networks.layers import Conv, Dense
+from dqn_core.references import resolve
+from dqn_core.seeds import derive_seed
 
 
-def build_agent(spec: Spec, network: Network, device: torch.device, dtype: torch.dtype) -> Agent[Any]:
-    if isinstance(network, QNetwork):
-        return DQN(spec, network, device, dtype)
-    assert isinstance(network, ActorCritic)
-    return DDPG(spec, network, device, dtype)
+def algorithm_class(spec: Spec) -> AlgorithmClass:
+    name = spec.agent.kind
+    found: AlgorithmClass = resolve(KINDS[name].reference if name in KINDS else name, "agent.kind")
+    require_methods(found, name)
+    return found
+
+
+def make_setup(spec: Spec, spaces: Spaces) -> Setup:
+    """For the CPU, with `agent.options` checked."""
+    model = getattr(algorithm_class(spec), "Options", None)
+    if model is None:
+        return Setup(spec, spaces, spec.to_json()["agent"]["options"])
+    if not (isinstance(model, type) and issubclass(model, BaseModel)):
+        raise InputError(f"agent.kind: the Options of '{spec.agent.kind}' must subclass dqn_core.algorithms.Options.")
+    try:
+        return Setup(spec, spaces, model.model_validate(spec.agent.options))
+    except ValidationError as error:
+        raise InputError(explain_section(error, model, "agent.options")) from None
+
+
+def build_network(spec: Spec, spaces: Spaces) -> PolicyNetwork:
+    """A new network on the CPU. Its weights depend on `spec.seed` alone."""
+    name, setup = spec.agent.kind, make_setup(spec, spaces)
+    discrete = isinstance(spaces.action, Discrete)
+    if (kind := built_in_kind(name)) and kind.discrete != discrete:
+        fitting, preset = names_of(lambda kind: kind.discrete == discrete), "cartpole" if discrete else "pendulum-sac"
+        raise InputError(
+            f"agent.kind '{name}' cannot take the actions {spaces.action}. Use {fitting}, as in the preset {preset}."
+        )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(spec.seed, "weights"))
+        with blaming(name, "build_network", InputError):
+            network = algorithm_class(spec).build_network(setup)
+            if not isinstance(network, PolicyNetwork):
+                raise TypeError(f"it must return a PolicyNetwork, but returned a {type(network).__name__}")
+        if spec.network.init == "normal":
+            for layer in network.modules():
+                if isinstance(layer, Conv | Dense) and layer.bias is not None:
+                    nn.init.normal_(layer.weight, std=0.01)
+                    nn.init.constant_(layer.bias, 0.1)
+    return network
+
+
+def is_built_in(spec: Spec) -> bool:
+    return spec.agent.kind in KINDS
+
+
+def build_algorithm(network: PolicyNetwork, setup: Setup) -> Algorithm:
+    """`network` moves to the device."""
+    found, network = algorithm_class(setup.spec), network.to(setup.device)
+    return found(network, setup) if is_built_in(setup.spec) else UserAlgorithm(found, network, setup)

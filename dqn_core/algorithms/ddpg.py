@@ -1,49 +1,66 @@
-"""DDPG (Lillicrap et al. 2016), and TD3 (Fujimoto et al. 2018), which adds a second critic, noise on the
-target's actions, and a slower actor."""
+"""DDPG (Lillicrap et al. 2016): a deterministic actor that climbs one critic, and explores with added noise."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor
 
-from dqn_core.algorithms.agent import Agent, Minibatch, Update
-from dqn_core.algorithms.optimizer import Optimizer
-from dqn_core.config.spec import Spec
-from dqn_core.networks.networks import ActorCritic
-from dqn_core.seeds import derive_seed
+from dqn_core.algorithms import losses
+from dqn_core.algorithms.actor_critic import ActorCriticAlgorithm
+from dqn_core.algorithms.exploration import ActionNoise
+from dqn_core.algorithms.protocol import Setup, Transitions, Update
+from dqn_core.networks.actor_critic import ActorCritic
+from dqn_core.networks.preprocess import Tensors
+from dqn_core.networks.tensors import to_array
 
 
-class DDPG(Agent[ActorCritic]):
-    def __init__(self, spec: Spec, network: ActorCritic, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(spec, network, device, dtype)
-        self.optimizers = {
-            "critics": Optimizer(self.online.critics.parameters(), spec.optimizer),
-            "actor": Optimizer(self.online.actor.parameters(), spec.actor_optimizer or spec.optimizer),
-        }
-        self._td3 = spec.agent.td3 if spec.agent.kind == "td3" else None
-        self._loss = self._compiled(self._critic_loss)
+class DDPG(ActorCriticAlgorithm[ActorCritic]):
+    @classmethod
+    def build_network(cls, setup: Setup) -> ActorCritic:
+        return ActorCritic(setup.spec, setup.spaces)
 
-    def _look_ahead(self, batch: Minibatch) -> None:
-        batch.action = self.actor.to_unit(batch.action.float())
+    def __init__(self, network: ActorCritic, setup: Setup) -> None:
+        super().__init__(network, setup)
+        assert isinstance(self.spaces.action, Box)
+        self._noise = ActionNoise(self.spec.agent.noise, self.spaces.action, self.spec.env.count)
+        self._greedy = self._captured(self.acting_network.act)
 
-    def _update(self, batch: Minibatch, step: int) -> Update:
-        update: Update = self._loss(batch, self._td_target(batch))
-        self.optimizers["critics"].minimize(update.loss, step)
-        if self._td3 is None or self.updates % self._td3.policy_delay == 0:
-            self.optimizers["actor"].minimize(-self.online.value(batch.inputs).mean(), step)
-            self._move_soft_target()
+    # Learning
+
+    def td_target(self, batch: Transitions) -> Tensor:
+        """r + γⁿ Q_target(s′, μ_target(s′))"""
+        return losses.td_target(batch.reward, batch.discount, self.target.value(batch.next_inputs))
+
+    def actor_loss(self, batch: Transitions) -> Tensor:
+        """−Q(s, μ(s))"""
+        return -self.online.value(batch.inputs).mean()
+
+    def update(self, batch: Transitions, step: int) -> Update:
+        self.updates += 1
+        update = self._update_critics(batch, step)
+        update = update.adding(self._update_actor(batch, step).metrics)
+        self.move_soft_target()
         return update
 
-    @torch.no_grad()
-    def _td_target(self, batch: Minibatch) -> Tensor:
-        actions = self.target.unit_actions(batch.next_inputs)
-        if td3 := self._td3:
-            generator = torch.Generator().manual_seed(derive_seed(self.spec.seed, "target noise", self.updates))
-            noise = torch.randn(actions.shape, generator=generator) * td3.target_noise
-            noise = noise.clamp(-td3.target_noise_clip, td3.target_noise_clip)
-            actions = (actions + noise.to(self.device, non_blocking=True)).clamp(-1, 1)
-        values = torch.stack([critic(batch.next_inputs, actions) for critic in self.target.critics]).amin(0)
-        return self.target.objective.target(batch.reward, batch.discount, values)
+    # Acting
 
-    def _critic_loss(self, batch: Minibatch, target: Tensor) -> Update:
-        outputs = [critic(batch.inputs, batch.action) for critic in self.online.critics]
-        losses = torch.stack([self.online.objective.loss(output, target) for output in outputs]).sum(0)
-        return Update(batch.mean(losses), outputs[0], target)
+    def act(self, inputs: Tensors, step: int, rng: np.random.Generator) -> np.ndarray:
+        with torch.inference_mode():
+            return self._noise.add_to(to_array(self._greedy(inputs)), step, rng)
+
+    def end_episode(self, index: int) -> None:
+        self._noise.latest[index] = 0
+
+    def metrics(self, step: int) -> Mapping[str, float]:
+        return {"noise_sigma": self.spec.agent.noise.sigma.at(step)}
+
+    def state(self) -> dict[str, Any]:
+        return {**super().state(), "noise": self._noise.latest}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        super().load_state(state)
+        if "noise" in state:  # an offline run of format 1 has none
+            self._noise.latest = state["noise"].copy()

@@ -1,69 +1,121 @@
-"""DQN (Mnih et al. 2013, 2015). Double, dueling, noisy and distributional variants are its options."""
+"""DQN (Mnih et al. 2013, 2015). Double, dueling, noisy, distributional and Munchausen variants are its options."""
 
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dqn_core.algorithms.agent import Agent, Minibatch, Update
+from dqn_core.algorithms import losses
+from dqn_core.algorithms.base import BaseAlgorithm
+from dqn_core.algorithms.exploration import epsilon_greedy
+from dqn_core.algorithms.objectives import build_objective
 from dqn_core.algorithms.optimizer import Optimizer
-from dqn_core.config.spec import Spec
-from dqn_core.networks.kernels.capture import Captured
+from dqn_core.algorithms.protocol import Setup, Transitions, Update, of_actions
+from dqn_core.config.agent import Munchausen
 from dqn_core.networks.layers import draw_noise
-from dqn_core.networks.networks import QNetwork
 from dqn_core.networks.preprocess import Tensors
+from dqn_core.networks.q_network import QNetwork
+from dqn_core.networks.tensors import to_array
 from dqn_core.seeds import derive_seed
 
 
-class DQN(Agent[QNetwork]):
-    def __init__(self, spec: Spec, network: QNetwork, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(spec, network, device, dtype)
-        self.optimizers = {"q": Optimizer(self.online.parameters(), spec.optimizer)}
-        self._loss = self._compiled(self._td_loss)
-        capture: Any = (lambda function: function) if spec.train.compile or spec.network.module else Captured
-        self._act: Callable[[Tensors], Tensor] = capture(self.actor.act)
-        self._target_q = capture(self.target)
-        self._step: Callable[[Minibatch], tuple[Update, tuple[Tensor, ...]]] = capture(self._gradients)
+class DQN(BaseAlgorithm[QNetwork]):
+    """Below, `q` is shaped (batch, actions), with a further axis of atoms if the loss is distributional."""
 
-    def _greedy(self, inputs: Tensors) -> Tensor:
-        return self._act(inputs)
+    @classmethod
+    def build_network(cls, setup: Setup) -> QNetwork:
+        return QNetwork(setup.spec, setup.spaces)
 
-    def _look_ahead(self, batch: Minibatch) -> None:
-        batch.action = batch.action.long() - self.online.first_action
-        # Between hard copies the target network stands still, so one forward pass serves many updates.
-        if self.spec.agent.target.kind == "hard" and not self.spec.network.noisy:
-            batch.next_outputs = self._target_q(batch.next_inputs)
-            if not self.spec.agent.double:
-                batch.target = self._td_target(batch)
-                batch.next_inputs, batch.next_outputs = {}, None
+    def __init__(self, network: QNetwork, setup: Setup) -> None:
+        super().__init__(network, setup)
+        self.optimizers["q"] = Optimizer(network.parameters(), self.spec.optimizer)
+        self._objective = build_objective(self.spec.agent.loss, network.atoms)
+        self._greedy = self._captured(self.acting_network.act)
+        self._target_q = self._captured(self.target)
+        if munchausen := self.spec.agent.munchausen:
+            self.reward_bonus = (-munchausen.alpha, munchausen.tau * math.log(network.actions))
 
-    def _update(self, batch: Minibatch, step: int) -> Update:
+    # Learning
+
+    def td_target(self, batch: Transitions) -> Tensor:
+        """r + γⁿ Q_target(s′, a′), where a′ is the best action by the target network, or with `double` the online."""
+        next_q = self.next_q(batch)
+        if self.spec.agent.munchausen:
+            return self._munchausen_target(batch, next_q, self.spec.agent.munchausen)
+        chooser = self.online(batch.next_inputs) if self.spec.agent.double else next_q
+        best = self.online.q_values(chooser).argmax(1)
+        return self._objective.target(batch.reward, batch.discount, of_actions(next_q, best))
+
+    def _munchausen_target(self, batch: Transitions, next_q: Tensor, options: Munchausen) -> Tensor:
+        """r + α clip(τ ln π(a|s)) + γⁿ Σ π(a′|s′) (Q_target(s′, a′) − τ ln π(a′|s′)) (Vieillard et al. 2020)."""
+        log_policy = (self.target.q_values(self.target(batch.inputs)) / options.tau).log_softmax(1)
+        next_log_policy = (self.target.q_values(next_q) / options.tau).log_softmax(1)
+        reward = losses.munchausen_reward(
+            batch.reward, batch.discount, batch.taken(log_policy), next_log_policy, options.alpha, options.tau
+        )
+        return self._objective.target(reward, batch.discount, self._objective.expectation(next_q, next_log_policy))
+
+    def loss(self, batch: Transitions, q: Tensor, target: Tensor) -> Tensor:
+        return batch.mean(self._objective.loss(batch.taken(q), target, batch.extra.get("levels")))
+
+    def update(self, batch: Transitions, step: int) -> Update:
+        self.updates += 1
         if self.spec.network.noisy:
             draw_noise(self.target, derive_seed(self.spec.seed, "target noise", self.updates))
             draw_noise(self.online, derive_seed(self.spec.seed, "online noise", self.updates))
-        update, gradients = self._step(batch)
-        self.optimizers["q"].descend(gradients, step)
-        self._move_soft_target()
+        if self.spec.agent.loss == "iqn":
+            shape = (len(batch.reward), self.spec.agent.iqn.samples)
+            batch.extra |= {name: self._random(torch.rand, shape, name) for name in ("levels", "next_levels")}
+        update = self._minimize("q", self._td_loss, batch, step)
+        self.move_soft_target()
         return update
 
+    def _td_loss(self, batch: Transitions) -> tuple[Tensor, Update]:
+        with torch.no_grad():
+            target = batch.extra["target"] if "target" in batch.extra else self.td_target(batch)
+        q = self.online(batch.inputs, batch.extra.get("levels"))
+        taken = batch.taken(q.detach())
+        losses.require_same_shape(taken, target)
+        loss, errors = self.loss(batch, q, target), self._objective.errors(taken, target)
+        return loss, Update(errors, {"loss": loss, "q_mean": self.online.q_values(taken), "td_error": errors})
+
+    def next_q(self, batch: Transitions) -> Tensor:
+        """The target network's outputs for the next observations."""
+        if "next_q" in batch.extra:
+            return batch.extra["next_q"]
+        next_q: Tensor = self.target(batch.next_inputs, batch.extra.get("next_levels"))
+        return next_q
+
     @torch.no_grad()
-    def _td_target(self, batch: Minibatch) -> Tensor:
-        objective = self.target.objective
-        next_outputs = self.target(batch.next_inputs) if batch.next_outputs is None else batch.next_outputs
-        chooser = self.online(batch.next_inputs) if self.spec.agent.double else next_outputs
-        best = objective.values(chooser).argmax(1)
-        return objective.target(batch.reward, batch.discount, _of_actions(next_outputs, best))
+    def prepare(self, batch: Transitions) -> Transitions:
+        agent = self.spec.agent
+        batch.action = batch.action.long() - self.online.first_action
+        # Between hard copies the target network stands still, so one forward pass serves many updates.
+        if agent.target.kind == "hard" and not self.spec.network.noisy and agent.loss != "iqn":
+            batch.extra["next_q"] = self._target_q(batch.next_inputs)
+            if self._is_built_in and not agent.double:  # a subclass's target may read the online network
+                batch.extra, batch.next_inputs = {"target": self.td_target(batch)}, {}
+        return batch
 
-    def _td_loss(self, batch: Minibatch, target: Tensor) -> Update:
-        outputs = _of_actions(self.online(batch.inputs), batch.action)
-        return Update(batch.mean(self.online.objective.loss(outputs, target)), outputs, target)
+    # Acting
 
-    def _gradients(self, batch: Minibatch) -> tuple[Update, tuple[Tensor, ...]]:
-        update = self._loss(batch, self._td_target(batch) if batch.target is None else batch.target)
-        parameters = self.optimizers["q"].parameters
-        return update, torch.autograd.grad(update.loss, parameters, allow_unused=True, materialize_grads=True)
+    def act(self, inputs: Tensors, step: int, rng: np.random.Generator) -> np.ndarray:
+        def greedy() -> np.ndarray:
+            self._draw_acting_noise(step)
+            with torch.inference_mode():
+                return to_array(self._greedy(inputs))
 
+        return epsilon_greedy(greedy, self.spaces.action, self.spec.env.count, self.spec.agent.epsilon.at(step), rng)
 
-def _of_actions(outputs: Tensor, actions: Tensor) -> Tensor:
-    return outputs.gather(1, actions.view(-1, 1, 1).expand(-1, 1, outputs.shape[2])).squeeze(1)
+    def value(self, inputs: Tensors, step: int) -> np.ndarray:
+        self._draw_acting_noise(step)
+        return super().value(inputs, step)
+
+    def metrics(self, step: int) -> Mapping[str, float]:
+        return {"epsilon": 1.0 if step < self._prefill else self.spec.agent.epsilon.at(step)}
+
+    def _draw_acting_noise(self, step: int) -> None:
+        if self.spec.network.noisy:
+            draw_noise(self.acting_network, derive_seed(self.spec.seed, "actor noise", step))

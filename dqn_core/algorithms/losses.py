@@ -26,6 +26,10 @@ def half_squared(prediction: Tensor, target: Tensor) -> Tensor:
     return 0.5 * F.mse_loss(prediction, target, reduction="none")
 
 
+SCALAR_LOSSES: dict[str, Loss] = {"huber": huber, "squared": half_squared}
+"""By their names in `agent.loss`."""
+
+
 def categorical_target(reward: Tensor, discount: Tensor, next_probabilities: Tensor, atoms: Tensor) -> Tensor:
     """Move each atom by the Bellman update, and share its mass between the two atoms on either side
     (C51; Bellemare et al. 2017)."""
@@ -38,10 +42,28 @@ def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     return -(target * logits.log_softmax(-1)).sum(-1)
 
 
-def quantile_huber(quantiles: Tensor, target: Tensor) -> Tensor:
-    """Summed over the predicted quantiles and averaged over the target's (QR-DQN; Dabney et al. 2018)."""
-    count = quantiles.shape[-1]
-    levels = (torch.arange(count, device=quantiles.device)[:, None] + 0.5) / count
+def quantile_huber(quantiles: Tensor, target: Tensor, levels: Tensor | None = None) -> Tensor:
+    """Summed over the predicted quantiles and averaged over the target's (QR-DQN and IQN; Dabney et al. 2018).
+
+    All three are shaped (batch, quantiles). Without `levels`, the quantiles are evenly spaced.
+    """
+    if levels is None:
+        levels = (torch.arange(quantiles.shape[-1], device=quantiles.device) + 0.5) / quantiles.shape[-1]
     predicted, sampled = torch.broadcast_tensors(quantiles[:, :, None], target[:, None, :])
-    weights = torch.where(sampled < predicted, 1 - levels, levels)
+    weights = torch.where(sampled < predicted, 1 - levels[..., None], levels[..., None])
     return (weights * huber(predicted, sampled)).mean(2).sum(1)
+
+
+def munchausen_reward(
+    reward: Tensor, discount: Tensor, log_probability: Tensor, next_log_policy: Tensor, alpha: float, tau: float
+) -> Tensor:
+    """The reward, the scaled log-probability of the action taken, and the next policy's discounted entropy
+    (Vieillard et al. 2020). `next_log_policy` is shaped (batch, actions)."""
+    next_entropy = -(next_log_policy.exp() * next_log_policy).sum(1)
+    return reward + alpha * (tau * log_probability).clamp(-1, 0) + discount * tau * next_entropy
+
+
+def require_same_shape(prediction: Tensor, target: Tensor) -> None:
+    """Otherwise a loss would broadcast the two, and silently learn nonsense."""
+    if prediction.shape != target.shape:
+        raise ValueError(f"the TD target has the shape {tuple(target.shape)}, but must have {tuple(prediction.shape)}")

@@ -1,55 +1,91 @@
-"""What a network's outputs mean, and which target and loss go with them."""
+"""For each `agent.loss` of DQN: how the Bellman update applies to a network's outputs, and how they are scored.
+
+Here `outputs` are those of one action for each transition, and `q` those of all actions.
+"""
+
+from abc import ABC, abstractmethod
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dqn_core.algorithms import losses
-from dqn_core.config.agent import AgentSpec
 
 
-class Objective(nn.Module):
-    """`size` outputs per action whose mean is its value: one Q value, or the return's quantiles."""
+class Objective(ABC):
+    @abstractmethod
+    def target(self, reward: Tensor, discount: Tensor, next_outputs: Tensor) -> Tensor: ...
 
-    def __init__(self, size: int, loss: losses.Loss) -> None:
-        super().__init__()
-        self.size = size
-        self.loss = loss
+    @abstractmethod
+    def expectation(self, q: Tensor, log_policy: Tensor) -> Tensor:
+        """The outputs to expect of an action that is drawn from a policy."""
 
-    def values(self, outputs: Tensor) -> Tensor:
-        """The expected return, without the last axis of `outputs`."""
-        return outputs.squeeze(-1) if self.size == 1 else outputs.mean(-1)
+    @abstractmethod
+    def loss(self, outputs: Tensor, target: Tensor, levels: Tensor | None) -> Tensor:
+        """One for each transition. `levels` are those that IQN drew."""
+
+    @abstractmethod
+    def errors(self, outputs: Tensor, target: Tensor) -> Tensor:
+        """What prioritised replay ranks transitions by."""
+
+
+class Scalar(Objective):
+    """One Q value."""
+
+    def __init__(self, loss: losses.Loss) -> None:
+        self._loss = loss
+
+    def target(self, reward: Tensor, discount: Tensor, next_outputs: Tensor) -> Tensor:
+        return losses.td_target(reward, discount, next_outputs)
+
+    def expectation(self, q: Tensor, log_policy: Tensor) -> Tensor:
+        return (log_policy.exp() * q).sum(1)
+
+    def loss(self, outputs: Tensor, target: Tensor, levels: Tensor | None) -> Tensor:
+        return self._loss(outputs, target)
+
+    def errors(self, outputs: Tensor, target: Tensor) -> Tensor:
+        return (target - outputs).abs()
+
+
+class Quantiles(Objective):
+    """Quantiles of the return, at fixed levels (QR-DQN) or at drawn ones (IQN)."""
 
     def target(self, reward: Tensor, discount: Tensor, next_outputs: Tensor) -> Tensor:
         return losses.td_target(reward[:, None], discount[:, None], next_outputs)
 
+    def expectation(self, q: Tensor, log_policy: Tensor) -> Tensor:
+        """Quantile by quantile, as in Munchausen IQN."""
+        return (log_policy.exp()[:, :, None] * q).sum(1)
+
+    def loss(self, outputs: Tensor, target: Tensor, levels: Tensor | None) -> Tensor:
+        return losses.quantile_huber(outputs, target, levels)
+
     def errors(self, outputs: Tensor, target: Tensor) -> Tensor:
-        """What prioritised replay ranks transitions by."""
-        return (self.values(target) - self.values(outputs)).abs()
+        return (target.mean(-1) - outputs.mean(-1)).abs()
 
 
 class Categorical(Objective):
-    """Logits over a fixed row of returns."""
+    """Logits over a fixed row of returns (C51). Its targets are probabilities."""
 
-    atoms: Tensor
-
-    def __init__(self, size: int, v_min: float, v_max: float) -> None:
-        super().__init__(size, losses.cross_entropy)
-        self.register_buffer("atoms", torch.linspace(v_min, v_max, size), persistent=False)
-
-    def values(self, outputs: Tensor) -> Tensor:
-        return (outputs.softmax(-1) * self.atoms).sum(-1)
+    def __init__(self, atoms: Tensor) -> None:
+        self._atoms = atoms
 
     def target(self, reward: Tensor, discount: Tensor, next_outputs: Tensor) -> Tensor:
-        return losses.categorical_target(reward, discount, next_outputs.softmax(-1), self.atoms)
+        return losses.categorical_target(reward, discount, next_outputs.softmax(-1), self._atoms)
+
+    def expectation(self, q: Tensor, log_policy: Tensor) -> Tensor:
+        """The logits of the mixture."""
+        return (log_policy[:, :, None] + q.log_softmax(-1)).logsumexp(1)
+
+    def loss(self, outputs: Tensor, target: Tensor, levels: Tensor | None) -> Tensor:
+        return losses.cross_entropy(outputs, target)
 
     def errors(self, outputs: Tensor, target: Tensor) -> Tensor:
         """The KL divergence, as in Rainbow (Hessel et al. 2018)."""
-        return (self.loss(outputs, target) + torch.xlogy(target, target).sum(-1)).clamp(min=0)
+        return (losses.cross_entropy(outputs, target) + torch.xlogy(target, target).sum(-1)).clamp(min=0)
 
 
-def build_objective(spec: AgentSpec) -> Objective:
-    if spec.loss == "c51":
-        return Categorical(spec.atoms, spec.v_min, spec.v_max)
-    if spec.loss == "quantile":
-        return Objective(spec.atoms, losses.quantile_huber)
-    return Objective(1, losses.huber if spec.loss == "huber" else losses.half_squared)
+def build_objective(loss: str, atoms: Tensor | None) -> Objective:
+    if atoms is not None:
+        return Categorical(atoms)
+    return Scalar(losses.SCALAR_LOSSES[loss]) if loss in losses.SCALAR_LOSSES else Quantiles()

@@ -7,11 +7,13 @@ bookkeeping is a large part of a small network's update. Adam's kernel is still 
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
 from dqn_core.config.agent import OptimizerSpec
+from dqn_core.networks.tensors import copy_tensors, to_array
 
 
 class Optimizer:
@@ -52,7 +54,14 @@ class Optimizer:
         else:
             self._rmsprop(rate)
 
-    def state(self) -> dict[str, list[Tensor]]:
+    def state_dict(self) -> dict[str, list[np.ndarray]]:
+        return {key: list(map(to_array, tensors)) for key, tensors in self._state().items()}
+
+    def load_state_dict(self, state: dict[str, list[np.ndarray]]) -> None:
+        for key, tensors in self._state().items():
+            copy_tensors(tensors, list(map(torch.tensor, state[key])))
+
+    def _state(self) -> dict[str, list[Tensor]]:
         return {"means": self._means, "squares": self._squares, "counts": self._counts}
 
     def _adam(self, rate: float, divisor: Tensor | None) -> None:

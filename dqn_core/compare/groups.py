@@ -8,6 +8,8 @@ from typing import TypeVar
 
 from dqn_core.compare.series import Series
 from dqn_core.config.load import flatten
+from dqn_core.config.spec import Spec
+from dqn_core.config.traits import INCIDENTAL, has_trait
 from dqn_core.documents import Json
 from dqn_core.sweeps.grid import canonical, describe
 
@@ -15,12 +17,6 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_INCIDENTAL = (
-    *("description", "device", "storage", "tracking", "gif", "save", "diagnostics", "pipeline"),
-    *("env.workers", "replay.cache_mb", "train.threads", "train.compile"),
-    *("train.epoch_steps", "train.log_every", "train.checkpoint_seconds"),
-)
-"""Keys that say where and how a run is kept and watched, and not what it learns."""
 _LONGEST_LABEL = 80
 
 
@@ -78,7 +74,7 @@ def _env(run: Series) -> str:
 
 
 def _settings(run: Series) -> Json:
-    settings = flatten(run.record["spec"])
+    settings = flatten(Spec.model_validate(run.record["spec"]).to_json())  # with the keys that later releases added
     for change in run.record["changes"]:
         for key, (old, _) in change["keys"].items():
             if "optimizer." in key:  # the spec only has the latest value
@@ -88,4 +84,4 @@ def _settings(run: Series) -> Json:
 
 def _is_incidental(key: str) -> bool:
     is_argument = key.startswith("pipeline.") and ".with." in key  # such as an evaluation's epsilon
-    return not is_argument and any(f"{key}.".startswith(f"{prefix}.") for prefix in _INCIDENTAL)
+    return not is_argument and has_trait(key, INCIDENTAL, Spec)

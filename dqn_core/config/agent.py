@@ -1,10 +1,22 @@
 """The `network`, `agent` and `optimizer` sections of a spec."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
+from dqn_core.config.kinds import KINDS, built_in_kind
 from dqn_core.config.section import Section
+from dqn_core.config.traits import CHANGEABLE
+from dqn_core.errors import suggest
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 
@@ -68,9 +80,18 @@ class ConvLayer(Section):
     """Zeros added on every side."""
 
 
+class Impala(Section):
+    channels: list[PositiveInt] = Field(default_factory=lambda: [16, 32, 32], min_length=1)
+    """Those of each stage. A stage is a convolution, a max-pool that halves the image, and two residual blocks."""
+    pool: PositiveInt | None = None
+    """Max-pool the last stage's output to this many cells a side."""
+
+
 class NetworkSpec(Section):
-    conv: Literal["auto", "none", "mnih2013", "nature"] | list[ConvLayer] = "auto"
+    conv: Literal["auto", "none", "mnih2013", "nature", "impala"] | list[ConvLayer] = "auto"
     """Convolutions for images. `auto` is `nature` for images of 36×36 or more, and flattens all else."""
+    impala: Impala = Impala()
+    """The sizes of `conv: impala`, the residual encoder of Espeholt et al. 2018."""
     channels: Literal["auto", "first", "last"] = "auto"
     """Which axis of a three-axis image holds the channels."""
     module: str | None = None
@@ -129,43 +150,85 @@ class Td3(Section):
     """The bound on that noise."""
 
 
+class Sac(Section):
+    initial_temperature: PositiveFloat = 1.0
+    """The weight of the policy's entropy beside the rewards."""
+    learn_temperature: bool = True
+    """Adjust the temperature, at the actor's learning rate, so that the entropy approaches its target."""
+    target_entropy: float | None = None
+    """In nats, for actions scaled to −1..1. Unset, minus the number of an action's elements."""
+
+
+class Munchausen(Section):
+    alpha: Probability = 0.9
+    """The weight of the taken action's log-probability, which is added to the reward."""
+    tau: PositiveFloat = 0.03
+    """The temperature of the softmax policy, in units of reward."""
+
+
+class Iqn(Section):
+    samples: Annotated[int, Field(ge=1, le=1024)] = 8
+    """Quantile levels drawn for each prediction and each target. Acting averages as many evenly spaced ones."""
+    cosines: PositiveInt = 64
+    """The size of a level's embedding."""
+
+
 class AgentSpec(Section):
-    kind: Literal["dqn", "ddpg", "td3"] = "dqn"
-    """`dqn` for Discrete actions; `ddpg` or `td3` for Box actions."""
+    kind: Literal["dqn", "ddpg", "td3", "sac"] | Annotated[str, Field(pattern=":")] = "dqn"
+    """`dqn` for Discrete actions, `ddpg`, `td3` or `sac` for Box actions, or your own class as `module:Class`."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """The settings of your own class."""
     gamma: Probability = 0.99
     """Discount per step."""
     n_step: Annotated[int, Field(ge=1, le=1000)] = 1
     """Rewards summed before bootstrapping."""
     double: bool = False
     """The online network picks the next action and the target network values it (van Hasselt et al. 2016)."""
-    loss: Literal["huber", "squared", "c51", "quantile"] = "huber"
-    """`squared` is half the squared error. `c51` and `quantile` (QR-DQN) learn the return's distribution."""
+    loss: Literal["huber", "squared", "c51", "quantile", "iqn"] = "huber"
+    """`squared` is half the squared error. `c51`, `quantile` (QR-DQN) and `iqn` learn the return's distribution."""
     atoms: Annotated[int, Field(ge=2)] = 51
     """Atoms of `c51`, or quantiles of `quantile`."""
     v_min: float = -10.0
     """The lowest atom of `c51`."""
     v_max: float = 10.0
     """The highest atom of `c51`."""
+    iqn: Iqn = Iqn()
+    """The settings of the loss `iqn`: implicit quantile networks (Dabney et al. 2018)."""
+    munchausen: Munchausen | None = None
+    """Munchausen targets (Vieillard et al. 2020), for `dqn`. `{}` takes the defaults."""
     clip_rewards: bool = False
     """The learner sees rewards clipped to −1..1. Scores and stored rewards are never clipped."""
     life_loss: bool = False
     """The learner takes a lost Atari life as terminal. The game goes on, and is scored to its end."""
     target: Target = Target()
-    """The network that targets bootstrap from. `ddpg` and `td3` default to `soft`."""
+    """The network that targets bootstrap from. `ddpg`, `td3` and `sac` default to `soft`."""
     epsilon: Epsilon = Epsilon()
     """The chance of a random action, for `dqn`."""
     noise: Noise = Noise()
     """Exploration noise, for `ddpg` and `td3`."""
     td3: Td3 = Td3()
     """What `td3` adds to `ddpg`, beside a second critic."""
+    sac: Sac = Sac()
+    """The temperature of `sac`."""
+
+    @field_validator("kind", mode="before")
+    @classmethod
+    def _known_kind(cls, value: Any) -> str:
+        name = str(value).strip()
+        if isinstance(value, str) and ":" in name:
+            return name
+        if name.lower() not in KINDS:
+            raise ValueError(f"{value!r:.60} is not an option.{suggest(name, KINDS)} Name your own as 'module:Class'")
+        return name.lower()
 
     @model_validator(mode="before")
     @classmethod
-    def _soft_by_default(cls, data: Any) -> Any:
-        if isinstance(data, dict) and str(data.get("kind")).strip().lower() in ("ddpg", "td3"):
-            target = data.get("target", {})
-            if isinstance(target, dict):
-                return {**data, "target": {"kind": "soft", **target}}
+    def _default_target(cls, data: Any) -> Any:
+        """A stored spec states its target, so reading one imports no user's module."""
+        if isinstance(data, dict) and isinstance(target := data.get("target", {}), dict) and "kind" not in target:
+            with suppress(ValueError):  # a bad name is reported by its own check
+                if kind := built_in_kind(cls._known_kind(data.get("kind", "dqn"))):
+                    return {**data, "target": {"kind": kind.target, **target}}
         return data
 
     @model_validator(mode="after")
@@ -174,19 +237,19 @@ class AgentSpec(Section):
             raise ValueError("v_min must be below v_max")
         if self.double and self.target.kind == "none":
             raise ValueError("double needs a target network, but target.kind is 'none'")
-        if self.kind != "dqn" and self.double:
-            raise ValueError(f"double is for dqn, not {self.kind}; td3 is the continuous counterpart")
-        if self.kind != "dqn" and self.loss in ("c51", "quantile"):
-            raise ValueError(f"loss '{self.loss}' is for dqn, not {self.kind}")
+        if self.double and self.munchausen:
+            raise ValueError(
+                "double picks one next action, but munchausen averages over all of them. Set double to false"
+            )
         return self
 
 
 class OptimizerSpec(Section):
     kind: Literal["adam", "rmsprop"] = "adam"
     """`rmsprop` adds `eps` inside the square root, as the 2013 and 2015 results did, and torch's does not."""
-    lr: PositiveFloat = 1e-3
+    lr: Annotated[PositiveFloat, CHANGEABLE] = 1e-3
     """Learning rate."""
-    lr_scale: Ramp = Ramp()
+    lr_scale: Annotated[Ramp, CHANGEABLE] = Ramp()
     """A factor on the learning rate."""
     eps: PositiveFloat = 1e-8
     """Keeps the step finite where gradients are tiny."""

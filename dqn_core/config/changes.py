@@ -6,39 +6,14 @@ from typing import Any
 
 from dqn_core.config.load import flatten, load_spec
 from dqn_core.config.spec import Spec
+from dqn_core.config.traits import CHANGEABLE, FIXED, has_trait, keys_with
 from dqn_core.errors import InputError
-
-CHANGEABLE = (
-    "stop",
-    "save",
-    "eval",
-    "gif",
-    "pipeline",
-    "diagnostics",
-    "storage",
-    "description",
-    "device",
-    "optimizer.lr",
-    "optimizer.lr_scale",
-    "actor_optimizer.lr",
-    "actor_optimizer.lr_scale",
-    "env.workers",
-    "replay.cache_mb",
-    "tracking.log_model",
-    "train.epoch_steps",
-    "train.log_every",
-    "train.checkpoint_seconds",
-    "train.threads",
-    "train.precision",
-    "train.compile",
-)
-_DRAWN_ONCE = ("eval.q_states",)
 
 
 def change_spec(spec: Spec, overrides: Mapping[str, Any]) -> tuple[Spec, dict[str, list[Any]]]:
     """The spec with `overrides`, and the old and new value of each key that they change."""
     before = spec.to_json()
-    if spec.agent.kind != "dqn" and any(str(key).startswith("actor_optimizer") for key in overrides):
+    if any(str(key).startswith("actor_optimizer.") for key in overrides) or overrides.get("actor_optimizer"):
         before["actor_optimizer"] = before["actor_optimizer"] or before["optimizer"]
     absent = absent_stages(spec, overrides)
     changed = load_spec(before, {key: value for key, value in overrides.items() if key not in absent})
@@ -47,7 +22,7 @@ def change_spec(spec: Spec, overrides: Mapping[str, Any]) -> tuple[Spec, dict[st
     if refused := [key for key in differences if not _changeable(key)]:
         raise InputError(
             f"{', '.join(refused)} cannot change on resume. Start a new run, with init.weights to keep what "
-            f"this one has learned. These can change: {', '.join(CHANGEABLE)}."
+            f"this one has learned. These can change: {', '.join(keys_with(CHANGEABLE, Spec))}."
         )
     return changed, differences
 
@@ -62,4 +37,4 @@ def absent_stages(spec: Spec, overrides: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _changeable(key: str) -> bool:
-    return key not in _DRAWN_ONCE and any(f"{key}.".startswith(f"{allowed}.") for allowed in CHANGEABLE)
+    return has_trait(key, CHANGEABLE, Spec) and not has_trait(key, FIXED, Spec)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from dqn_core.config.section import Section
+from dqn_core.config.traits import CHANGEABLE, INCIDENTAL
 
 
 class Crop(Section):
@@ -67,7 +68,7 @@ class EnvSpec(Section):
     """Passed to the simulator."""
     count: Annotated[int, Field(ge=1, le=1024)] = 1
     """Environments acted on in one batch."""
-    workers: NonNegativeInt = 0
+    workers: Annotated[NonNegativeInt, CHANGEABLE, INCIDENTAL] = 0
     """Processes that step the environments; 0 steps them in the training process. No effect on results."""
     max_episode_steps: PositiveInt | None = None
     """Truncate episodes after this many steps, in place of the id's own limit."""

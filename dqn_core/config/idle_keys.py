@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
+from dqn_core.config.kinds import built_in_kind, readers_of
 from dqn_core.config.spec import Spec
 
 
@@ -17,12 +18,14 @@ def idle_keys(spec: Spec) -> Iterator[str]:
         "agent.atoms": (agent.loss in ("c51", "quantile"), "agent.loss is c51 or quantile"),
         "agent.v_min": (agent.loss == "c51", "agent.loss is c51"),
         "agent.v_max": (agent.loss == "c51", "agent.loss is c51"),
-        "agent.epsilon": (agent.kind == "dqn", "agent.kind is dqn"),
-        "agent.noise": (agent.kind != "dqn", "agent.kind is ddpg or td3"),
-        "agent.td3": (agent.kind == "td3", "agent.kind is td3"),
+        "agent.iqn": (agent.loss == "iqn", "agent.loss is iqn"),
+        "network.impala": (spec.network.conv == "impala", "network.conv is impala"),
         "optimizer.centered": (spec.optimizer.kind == "rmsprop", "optimizer.kind is rmsprop"),
         "optimizer.decay": (spec.optimizer.kind == "rmsprop", "optimizer.kind is rmsprop"),
     }
+    if kind := built_in_kind(agent.kind):
+        for key in ("agent.epsilon", "agent.noise", "agent.td3", "agent.sac"):
+            needs[key] = (key in kind.keys, f"agent.kind is {readers_of(key)}")
     for key, (applies, condition) in needs.items():
         *path, name = key.split(".")
         section: Any = reduce(getattr, path, spec)

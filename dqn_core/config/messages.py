@@ -35,6 +35,16 @@ def explain(error: ValidationError, places: Mapping[KeyPath, str], source: str) 
     return "\n".join(line if line[-1] in ".?" else f"{line}." for line in lines[:_MOST_PROBLEMS])
 
 
+def explain_section(error: ValidationError, model: type[BaseModel], key: str) -> str:
+    """For a mapping under `key` that a model other than the spec's has refused."""
+    problem = error.errors()[0]
+    if problem["type"] == "extra_forbidden":
+        cause = f"unknown key.{suggest(str(problem['loc'][-1]), model.model_fields)}"
+    else:
+        cause = "is missing." if problem["type"] == "missing" else f"{reworded(problem['msg'])}."
+    return f"{'.'.join(map(str, (key, *problem['loc'])))}: {cause}"
+
+
 def explain_key(path: KeyPath, cause: str, places: Mapping[KeyPath, str], source: str) -> str:
     """For a problem that is found before the model sees the spec."""
     return f"{_place(path, places, source)}: {'.'.join(map(str, path))}: {cause}"

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -17,9 +18,11 @@ from pydantic import (
 
 from dqn_core.config.agent import AgentSpec, Beta, NetworkSpec, OptimizerSpec, Probability
 from dqn_core.config.env import EnvSpec
+from dqn_core.config.kinds import KINDS, Kind, readers_of
 from dqn_core.config.merging import merge
 from dqn_core.config.pipeline import DEFAULT_PIPELINE, Stage, check_graph
 from dqn_core.config.section import BACKSLASH_CAUSE, Section, reworded
+from dqn_core.config.traits import CHANGEABLE, FIXED, INCIDENTAL
 from dqn_core.errors import suggest
 
 _AUTOMATIC_EPOCHS = 20
@@ -44,7 +47,7 @@ class ReplaySpec(Section):
     """The newest steps that are sampled, over all environments."""
     prefill: NonNegativeInt = 1000
     """Random steps before learning starts."""
-    cache_mb: NonNegativeInt = 64
+    cache_mb: Annotated[NonNegativeInt, CHANGEABLE, INCIDENTAL] = 64
     """RAM for the newest rows. Older rows are read from disk. No effect on results."""
     prioritized: Prioritized | None = None
     """Sample in proportion to error (Schaul et al. 2016). `{}` takes the defaults."""
@@ -59,17 +62,17 @@ class TrainSpec(Section):
     """Steps between the actor's refreshes, rounded up to a multiple of `env.count`."""
     overlap: bool = False
     """Collect and sample beside the updates, on a second core. The actor then lags by one round."""
-    epoch_steps: PositiveInt | None = None
+    epoch_steps: Annotated[PositiveInt | None, CHANGEABLE, INCIDENTAL] = None
     """Steps per `train_epoch` stage. Unset, a twentieth of `stop.steps`. No effect on the weights."""
-    log_every: PositiveInt | None = None
+    log_every: Annotated[PositiveInt | None, CHANGEABLE, INCIDENTAL] = None
     """Steps between `train/`, `perf/` and `system/` points. Unset, 1,000, or an epoch if that is shorter."""
-    checkpoint_seconds: PositiveFloat = 60.0
+    checkpoint_seconds: Annotated[PositiveFloat, CHANGEABLE, INCIDENTAL] = 60.0
     """The longest time between checkpoints. Every finished stage takes one too."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Annotated[Literal["auto", "fp32", "bf16"], CHANGEABLE] = "auto"
     """`auto` is `bf16` for convolutions on hardware that has it. Weights and outputs are always fp32."""
-    threads: PositiveInt | None = None
+    threads: Annotated[PositiveInt | None, CHANGEABLE, INCIDENTAL] = None
     """Cores to use. Unset, all that are available."""
-    compile: bool = False
+    compile: Annotated[bool, CHANGEABLE, INCIDENTAL] = False
     """Compile the loss with `torch.compile`, with CUDA graphs on a GPU."""
 
 
@@ -82,7 +85,7 @@ class EvalSpec(Section):
     """The chance of a random action."""
     max_episode_steps: PositiveInt = 100_000
     """Truncate an episode here, so that evaluation always ends."""
-    q_states: NonNegativeInt = 256
+    q_states: Annotated[NonNegativeInt, FIXED] = 256
     """States drawn once, after prefill, for `eval/avg_max_q`."""
 
 
@@ -149,7 +152,7 @@ class DiagnosticsSpec(Section):
 class TrackingSpec(Section):
     experiment: Annotated[str, Field(min_length=1)] = "dqnflow"
     """The MLflow experiment."""
-    log_model: bool = True
+    log_model: Annotated[bool, CHANGEABLE] = True
     """When the run finishes, log the best policy as an MLflow model."""
 
 
@@ -182,11 +185,11 @@ class StorageSpec(Section):
 
 
 class Spec(Section):
-    description: str = ""
+    description: Annotated[str, CHANGEABLE, INCIDENTAL] = ""
     """A line about this spec. It is not inherited through `extends`."""
     seed: NonNegativeInt = 0
     """Every random stream derives from it."""
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"), CHANGEABLE, INCIDENTAL] = "auto"
     """`auto`, `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes CUDA, then MPS, then the CPU."""
     env: EnvSpec = EnvSpec()
     """The simulator."""
@@ -197,28 +200,28 @@ class Spec(Section):
     optimizer: OptimizerSpec = OptimizerSpec()
     """For the Q-network or the critics."""
     actor_optimizer: OptimizerSpec | None = None
-    """For the actor of `ddpg` and `td3`. Keys that it leaves out are those of `optimizer`."""
+    """For the actor of `ddpg`, `td3` and `sac`. Keys that it leaves out are those of `optimizer`."""
     replay: ReplaySpec = ReplaySpec()
     """The store on disk."""
     train: TrainSpec = TrainSpec()
     """The loop."""
-    eval: EvalSpec = EvalSpec()
+    eval: Annotated[EvalSpec, CHANGEABLE] = EvalSpec()
     """Evaluation, which has its own environments and random streams."""
-    gif: GifSpec = GifSpec()
+    gif: Annotated[GifSpec, CHANGEABLE, INCIDENTAL] = GifSpec()
     """Rendering."""
-    stop: StopRules = StopRules()
+    stop: Annotated[StopRules, CHANGEABLE] = StopRules()
     """When training ends."""
-    save: SaveRules = SaveRules()
+    save: Annotated[SaveRules, CHANGEABLE, INCIDENTAL] = SaveRules()
     """When to keep a copy of the agent, beside the best and the last."""
     init: InitSpec = InitSpec()
     """What a new run starts from. The source is copied and left untouched."""
-    diagnostics: DiagnosticsSpec = DiagnosticsSpec()
+    diagnostics: Annotated[DiagnosticsSpec, CHANGEABLE, INCIDENTAL] = DiagnosticsSpec()
     """A closer look at the network while it learns."""
-    tracking: TrackingSpec = TrackingSpec()
+    tracking: Annotated[TrackingSpec, INCIDENTAL] = TrackingSpec()
     """MLflow."""
-    storage: StorageSpec = StorageSpec()
+    storage: Annotated[StorageSpec, CHANGEABLE, INCIDENTAL] = StorageSpec()
     """Copies of the run."""
-    pipeline: dict[Annotated[str, Field(pattern=r"^\w[\w-]*$")], Stage] = Field(
+    pipeline: Annotated[dict[Annotated[str, Field(pattern=r"^\w[\w-]*$")], Stage], CHANGEABLE, INCIDENTAL] = Field(
         default_factory=lambda: {name: Stage.model_validate(s) for name, s in DEFAULT_PIPELINE.items()}
     )
     """The stages, by name."""
@@ -258,12 +261,22 @@ class Spec(Section):
             raise ValueError(f"replay.capacity must be at least {least}, for this env.count and agent.n_step")
 
     def _check_agent(self) -> None:
-        if self.agent.kind == "dqn" and self.actor_optimizer:
-            raise ValueError("actor_optimizer is for ddpg and td3; dqn has no actor")
-        for option in ("dueling", "noisy"):
-            if self.agent.kind != "dqn" and getattr(self.network, option):
-                raise ValueError(f"network.{option} is for dqn, not {self.agent.kind}")
-        if self.agent.kind != "dqn" and self.network.module and not self.network.hidden:
+        if kind := KINDS.get(self.agent.kind):
+            if self.agent.options:
+                raise ValueError(f"agent.options is for your own class, not {self.agent.kind}")
+            self.check_keys_for(kind)
+        if self.network.conv == "impala" and self.network.module:
+            raise ValueError("network.module takes the place of the convolutions, so network.conv cannot be impala")
+
+    def check_keys_for(self, kind: Kind) -> None:
+        """Raise ValueError for a key that this built-in algorithm, or a subclass of it, cannot honour."""
+        name = self.agent.kind
+        for key in ("actor_optimizer", "agent.double", "agent.munchausen", "network.dueling", "network.noisy"):
+            if attrgetter(key)(self) and key not in kind.keys:
+                raise ValueError(f"{key} is for {readers_of(key)}, not {name}")
+        if not kind.discrete and self.agent.loss not in ("huber", "squared"):
+            raise ValueError(f"agent.loss '{self.agent.loss}' is for dqn, not {name}")
+        if not kind.discrete and self.network.module and not self.network.hidden:
             raise ValueError("network.hidden cannot be empty here: a critic must mix features and actions")
 
     def _check_rules(self) -> None:

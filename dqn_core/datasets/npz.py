@@ -65,8 +65,13 @@ class NpzFile:
                     f"{self._headers['reward'][0]}. Every array needs one row per transition."
                 )
 
-    def infer_spaces(self, *, discrete: bool, action: Space | None = None) -> Spaces:
-        """The spaces that the data itself implies, for when there is no simulator to declare them."""
+    def infer_spaces(self, *, discrete: bool | None, action: Space | None = None) -> Spaces:
+        """The spaces that the data itself implies, for when there is no simulator to declare them.
+
+        If `discrete` is None, actions that are stored as integers are Discrete.
+        """
+        if discrete is None:
+            discrete = self._headers["action"][2].kind != "f"
         boxes: dict[str, Box] = {}
         for name, (shape, _, dtype) in sorted(self._headers.items()):
             if name.startswith(OBSERVATION):

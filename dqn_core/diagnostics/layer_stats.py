@@ -1,17 +1,18 @@
-"""A close look at one round of updates, layer by layer. Looking changes nothing."""
+"""A close look at one round of updates, layer by layer. Collecting it does not change the weights."""
 
 import re
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dqn_core.algorithms.agent import Agent, Minibatch, Update
+from dqn_core.algorithms.optimizer import Optimizer
+from dqn_core.algorithms.protocol import Algorithm, Transitions, Update
 from dqn_core.files import atomic_file
+from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.tensors import to_array
 
 _ACTIVATIONS = (nn.ReLU, nn.LeakyReLU, nn.Tanh, nn.Sigmoid, nn.ELU, nn.SiLU, nn.GELU)
@@ -20,21 +21,25 @@ _PANELS_PER_ROW = 4
 
 
 class LayerStats:
-    def __init__(self, agent: Agent[Any]) -> None:
-        self._agent = agent
-        self._weights = {name: p for name, p in agent.online.named_parameters() if p.ndim > 1 and p.requires_grad}
+    def __init__(self, algorithm: Algorithm, network: PolicyNetwork) -> None:
+        self._algorithm, self._network = algorithm, network
+        self._weights = {name: p for name, p in network.named_parameters() if p.ndim > 1 and p.requires_grad}
+        attributes = getattr(getattr(algorithm, "wrapped", algorithm), "__dict__", {})
+        candidates = [x for value in attributes.values() for x in (value.values() if type(value) is dict else [value])]
+        self._optimizers = [found for found in candidates if isinstance(found, Optimizer)]
         self._samples: dict[str, list[float]] = defaultdict(list)
         self._histograms: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
-    def update(self, batch: Minibatch, step: int) -> Update:
-        """`Agent.update`, measuring each layer's gradient, after clipping, and how far its weights move."""
-        optimizers = self._agent.optimizers.values()
+    def update(self, batch: Transitions, step: int) -> Update:
+        """`Algorithm.update`, measuring each layer's gradient, after clipping, and how far its weights move."""
+        optimizers = self._optimizers
         before = {name: weight.detach().clone() for name, weight in self._weights.items()}
         for optimizer in optimizers:
             optimizer.gradients = []
-        update = self._agent.update(batch, step)
+        update = self._algorithm.update(batch, step)
         # TD3's actor sits some updates out, and then has no gradients.
         gradients = {id(p): g for o in optimizers for p, g in zip(o.parameters, o.gradients, strict=False)}
+        gradients |= {id(p): p.grad for p in self._weights.values() if p.grad is not None}  # a user's torch.optim
         for name, weight in self._weights.items():
             if id(weight) in gradients:
                 moved = (weight.detach() - before[name]).norm() / before[name].norm().clamp(min=1e-12)
@@ -42,14 +47,15 @@ class LayerStats:
                 self._samples[f"update_ratio/{name}"].append(float(moved))
         return update
 
-    def finish(self, batches: list[Minibatch], errors: Tensor) -> None:
+    def finish(self, batches: list[Transitions], errors: Tensor | None, dtype: torch.dtype) -> None:
         """Look at the weights, and at the activations on the round's own observations."""
-        self._count("TD error", errors)
-        self._samples["td_error/mean"].append(float(errors.mean()))
-        self._samples["td_error/max"].append(float(errors.max()))
+        if errors is not None:
+            self._count("TD error", errors)
+            self._samples["td_error/mean"].append(float(errors.mean()))
+            self._samples["td_error/max"].append(float(errors.max()))
         for name, weight in self._weights.items():
             self._count(name, weight)
-        network = self._agent.online.frozen_copy(self._agent.dtype)
+        network = self._network.frozen_copy(dtype)
         seen: dict[str, list[Tensor]] = defaultdict(list)
         for name, layer in network.named_modules():
             if isinstance(layer, _ACTIVATIONS):

@@ -95,8 +95,10 @@ class MemoryWatch:
 class ValueWatch:
     """Warns once when the mean Q value passes what any sequence of the rewards seen so far could earn."""
 
-    def __init__(self, spec: AgentSpec) -> None:
+    def __init__(self, spec: AgentSpec, bonus: tuple[float, float] | None) -> None:
+        """`bonus` bounds what the algorithm adds to each reward. Without known bounds, no value is too large."""
         self._spec = spec
+        self._bonus = bonus
         self._warned = False
 
     def add(self, q_mean: float, reward_range: tuple[float, float]) -> None:
@@ -110,11 +112,11 @@ class ValueWatch:
                     "Set agent.v_min and agent.v_max to cover the discounted returns.",
                     q_mean,
                 )
-        if self._warned or spec.gamma == 1:
+        if self._warned or spec.gamma == 1 or self._bonus is None:
             return
         if spec.clip_rewards:
             reward_range = (max(reward_range[0], -1), min(reward_range[1], 1))
-        low, high = (reward / (1 - spec.gamma) for reward in reward_range)
+        low, high = (sum(pair) / (1 - spec.gamma) for pair in zip(reward_range, self._bonus, strict=True))
         margin = 1 + 0.05 * (high - low)  # a new network's outputs are not quite zero
         if not low - margin <= q_mean <= high + margin:
             self._warned = True

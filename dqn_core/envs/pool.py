@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import cloudpickle
 
@@ -16,6 +16,25 @@ from dqn_core.errors import InputError, SimulatorError
 
 Calls = Mapping[int, tuple[Any, ...]]
 """The arguments of one method call, for each environment that is to get it."""
+
+
+class Environments(Protocol):
+    """What the training loop asks of its simulators. Each resets itself when an episode ends."""
+
+    count: int
+
+    def start(self) -> list[Observation]:
+        """Begin the first episodes."""
+
+    def begin_step(self, actions: Mapping[int, Any]) -> Callable[[], dict[int, Step]]:
+        """Set the environments of these numbers going. The function that it returns waits for their results."""
+
+    def state(self) -> list[dict[str, Any]]: ...
+
+    def restore(self, states: Sequence[dict[str, Any]]) -> list[Observation | None]:
+        """For each: None if it is back where it was, or else the first observation of a new episode."""
+
+    def close(self) -> None: ...
 
 
 class LocalEnvs:
@@ -102,7 +121,6 @@ class EnvPool:
         return self.begin_step(actions)()
 
     def begin_step(self, actions: Mapping[int, Any]) -> Callable[[], dict[int, Step]]:
-        """Set the workers going. The function that it returns waits for their results."""
         return self._begin("step", {index: (action,) for index, action in actions.items()})
 
     def state(self) -> list[dict[str, Any]]:

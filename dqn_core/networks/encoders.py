@@ -7,15 +7,19 @@ from torch import Tensor, nn
 
 from dqn_core.config.agent import NetworkSpec
 from dqn_core.errors import InputError
-from dqn_core.networks.layers import Conv
+from dqn_core.networks.impala import build_impala
+from dqn_core.networks.layers import Conv, build_activation
 from dqn_core.networks.preprocess import Preprocess, Tensors, conv_layers, conv_output_side
 from dqn_core.references import resolve
 
 
-def build_activation(spec: NetworkSpec) -> nn.Module:
-    if spec.activation == "relu":
-        return nn.ReLU(inplace=True)
-    return {"tanh": nn.Tanh(), "elu": nn.ELU(), "silu": nn.SiLU()}[spec.activation]
+def _build_convs(channels: int, spec: NetworkSpec) -> nn.Sequential:
+    stack = nn.Sequential()
+    for layer in conv_layers(spec):
+        stack.append(Conv(channels, layer.channels, layer.kernel, layer.stride, layer.padding))
+        stack.append(build_activation(spec))
+        channels = layer.channels
+    return stack
 
 
 class Encoder(nn.Module):
@@ -30,13 +34,10 @@ class Encoder(nn.Module):
         layers = conv_layers(spec)
         for name in self._images:
             channels, *sides = inputs.shapes[name]
-            stack = nn.Sequential()
-            for layer in layers:
-                stack.append(Conv(channels, layer.channels, layer.kernel, layer.stride, layer.padding))
-                stack.append(build_activation(spec))
-                channels = layer.channels
+            stack = build_impala(channels, spec) if spec.conv == "impala" else _build_convs(channels, spec)
             self.convs.append(stack.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
-            self.width += channels * math.prod(conv_output_side(side, layers) for side in sides)
+            pool = spec.impala.pool if spec.conv == "impala" else None
+            self.width += layers[-1].channels * math.prod(pool or conv_output_side(side, layers) for side in sides)
 
     def forward(self, inputs: Tensors) -> Tensor:
         # Flattening channels last is free, because that is how the activations lie in memory.

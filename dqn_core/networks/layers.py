@@ -6,7 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dqn_core.config.agent import NetworkSpec
 from dqn_core.networks.kernels.linear import linear
+
+
+def build_activation(spec: NetworkSpec, *, in_place: bool = True) -> nn.Module:
+    if spec.activation == "relu":
+        return nn.ReLU(inplace=in_place)
+    return {"tanh": nn.Tanh(), "elu": nn.ELU(), "silu": nn.SiLU()}[spec.activation]
 
 
 class Conv(nn.Conv2d):

@@ -21,6 +21,8 @@ _UNBOUNDED = 1e30  # simulators write the largest float32 for "no bound"
 def conv_layers(spec: NetworkSpec) -> list[ConvLayer]:
     if isinstance(spec.conv, list):
         return spec.conv
+    if spec.conv == "impala":  # each stage shrinks an image as this layer would
+        return [ConvLayer(channels=channels, kernel=3, stride=2, padding=1) for channels in spec.impala.channels]
     layers = _NAMED_STACKS["nature" if spec.conv == "auto" else spec.conv]
     return [ConvLayer(channels=channels, kernel=kernel, stride=stride) for channels, kernel, stride in layers]
 

@@ -1,6 +1,6 @@
 """Moving arrays between NumPy, where replay and checkpoints keep them, and a device."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import cv2
 import numpy as np
@@ -46,3 +46,9 @@ def weights_of(network: nn.Module) -> dict[str, np.ndarray]:
 
 def load_weights(network: nn.Module, weights: Mapping[str, np.ndarray]) -> None:
     network.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+
+
+def copy_tensors(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    # Before torch 2.13, `_foreach_copy_` between mixed dtypes is faulty on CUDA.
+    for destination, source in zip(destinations, sources, strict=True):
+        destination.copy_(source)

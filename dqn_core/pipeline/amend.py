@@ -11,7 +11,7 @@ from dqn_core.documents import read_document, write_document
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import CorruptError, InputError, suggest
-from dqn_core.pipeline.plan import check_stages
+from dqn_core.pipeline.plan import check_algorithm, check_stages
 from dqn_core.runs.checkpoints import Checkpoint
 from dqn_core.runs.run import Run, now
 from dqn_core.runs.verify import choose_checkpoint
@@ -38,6 +38,7 @@ def amend(run: Run, overrides: Mapping[str, Any]) -> Checkpoint | None:
     spec, changed = change_spec(spec, overrides)
     pick_device(spec.device)
     check_stages(spec)
+    check_algorithm(spec)
     if spec.env.name:
         found, stored = EnvFactory(spec.env).spaces(), Spaces.from_json(record["spaces"])
         if found.to_json() != stored.to_json():

@@ -1,15 +1,12 @@
 """What a user's own stage is given."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dqn_core.config.spec import Spec
-from dqn_core.errors import InputError
+from dqn_core.metric_names import check_metric_name
 from dqn_core.policy.policy import Policy
-
-_METRIC_NAME = re.compile(r"\w[\w -]*([./]\w[\w -]*)*")
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,4 @@ class StageContext:
 
     def log_metric(self, name: str, value: float) -> None:
         """Log a point at this step."""
-        # MLflow refuses a whole batch for one bad name, which would hold up every other point.
-        if not _METRIC_NAME.fullmatch(name) or len(name) > 250:
-            raise InputError(f"'{name}' cannot name a metric. Use letters, digits, spaces and _ - . /")
-        self.logged[name] = float(value)
+        self.logged[check_metric_name(name)] = float(value)

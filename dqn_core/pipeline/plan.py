@@ -10,7 +10,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from dqn_core.algorithms.build import algorithm_class, build_network, is_built_in
+from dqn_core.algorithms.trial import try_algorithm
 from dqn_core.config.idle_keys import idle_keys
+from dqn_core.config.kinds import built_in_kind
 from dqn_core.config.spec import Spec
 from dqn_core.datasets.npz import NpzFile
 from dqn_core.datasets.sources import is_file_reference, open_source
@@ -19,7 +22,6 @@ from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.pool import EnvPool
 from dqn_core.envs.spaces import Observation, Spaces, space_from_json
 from dqn_core.errors import InputError, SimulatorError
-from dqn_core.networks.networks import build_network
 from dqn_core.pipeline.warm_start import initial_weights
 from dqn_core.references import resolve
 from dqn_core.replay import Field, Priorities
@@ -74,9 +76,20 @@ def check_stages(spec: Spec) -> None:
                 ) from None
 
 
+def check_algorithm(spec: Spec) -> None:
+    """What the spec's own checks leave out, since it needs a user's class to be imported."""
+    algorithm_class(spec)
+    if kind := built_in_kind(spec.agent.kind):
+        try:
+            spec.check_keys_for(kind)
+        except ValueError as error:
+            raise InputError(f"{error}.") from None
+
+
 def make_plan(spec: Spec, workspace: Workspace, folder: Path | None = None) -> Plan:
     """Relative paths in `init` start at `folder`, by default the current one."""
     check_stages(spec)
+    check_algorithm(spec)
     paths = {
         key: str(((folder or Path()) / Path(reference).expanduser()).resolve())
         for key in ("weights", "replay")
@@ -88,6 +101,8 @@ def make_plan(spec: Spec, workspace: Workspace, folder: Path | None = None) -> P
         capacity = max(spec.replay.capacity, imported)
         spec = spec.model_copy(update={"replay": spec.replay.model_copy(update={"capacity": capacity})})
     network = build_network(spec, spaces)
+    if not is_built_in(spec):
+        try_algorithm(spec, spaces)
     if spec.init.weights:
         initial_weights(spec.init.weights, workspace.runs_path, network, spec)
     machine = probe_machine(spec, network)
@@ -115,7 +130,8 @@ def _spaces_and_rows(spec: Spec, workspace: Workspace) -> tuple[Spaces, int]:
     spaces = EnvFactory(spec.env).spaces() if spec.env.name else None
     if isinstance(source, NpzFile):
         declared = spec.init.action_space and space_from_json(spec.init.action_space, "init.action_space")
-        spaces = spaces or source.infer_spaces(discrete=spec.agent.kind == "dqn", action=declared or None)
+        kind = built_in_kind(spec.agent.kind)
+        spaces = spaces or source.infer_spaces(discrete=kind.discrete if kind else None, action=declared or None)
         for _ in source.blocks(spaces):
             pass
     else:

@@ -1,23 +1,27 @@
 """A run that is open in this process: its trainer, and the checkpoints that make it safe to kill."""
 
+import logging
 import shutil
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from dqn_core.algorithms.build import build_agent
+from dqn_core.algorithms.build import build_algorithm, build_network, make_setup
 from dqn_core.config.spec import Spec
 from dqn_core.datasets.sources import import_replay, open_source
 from dqn_core.diagnostics.curve import Curve
 from dqn_core.diagnostics.probe import write_probe
 from dqn_core.diagnostics.watches import release_freed_memory
+from dqn_core.envs.factory import EnvFactory
+from dqn_core.envs.pool import EnvPool
 from dqn_core.envs.spaces import Spaces
-from dqn_core.errors import StorageError
-from dqn_core.networks.networks import build_network
+from dqn_core.errors import StorageError, require_finite
+from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.tensors import load_weights, weights_of
 from dqn_core.pipeline.schedule import Schedule
 from dqn_core.pipeline.warm_start import initial_weights
@@ -30,12 +34,14 @@ from dqn_core.runs.run import Run
 from dqn_core.runs.verify import choose_checkpoint, file_sha256
 from dqn_core.seeds import derive_seed
 from dqn_core.training import rules
-from dqn_core.training.learner import require_finite
 from dqn_core.training.machine import probe_machine
 from dqn_core.training.monitor import Monitor, Progress
 from dqn_core.training.saved_policies import SavedPolicies
+from dqn_core.training.scores import Scores
 from dqn_core.training.stopping import StopControl
-from dqn_core.training.trainer import Trainer
+from dqn_core.training.trainer import Event, Trainer
+
+logger = logging.getLogger(__name__)
 
 CURVE = "curve.png"
 _CURVE_SECONDS = 60.0
@@ -59,6 +65,7 @@ class Session:
         self.spaces = Spaces.from_json(self._record["spaces"])
         self.schedule = Schedule(self.spec.pipeline, self.spec.epoch_steps)
         self.saved_policies = SavedPolicies(run, self.spec.save, self.policy_file)
+        self.scores = Scores(self.spec.stop.window)
         self.curve = Curve(f"{run.name}: {self.spec.env.name or 'offline'}")
         self.probe_sha256: str | None = None
         self._kept: list[Checkpoint] = []
@@ -87,20 +94,36 @@ class Session:
         log = cleanup.enter_context(self._open_replay(manifest.get("replay")))
         state = checkpoint.state() if checkpoint else {}
         prefill = state["trainer"]["prefill"] if state else 0 if spec.init.offline else spec.replay.prefill - len(log)
-        agent = build_agent(spec, network, torch.device(machine.device), machine.dtype)
-        self.trainer = Trainer(agent, self.spaces, log, self.record, prefill=max(0, prefill), cores=machine.cores)
-        cleanup.callback(self.trainer.close)
+        self.trainer = self._build_trainer(network, log, max(0, prefill), cleanup)
         with self.control.interruptible():
             self.trainer.start(state.get("trainer"))
-        self.monitor = Monitor(self.trainer, self.record, run.artifacts_path)
+        self.monitor = Monitor(self.trainer, self.scores, self.record, run.artifacts_path)
         if checkpoint:
             self.schedule.load_state(state["schedule"])
-            self.saved_policies.load_state(state["keeper"])
+            self.saved_policies.load_state(state["saved_policies"])
+            self.scores.load_state(state["scores"])
             self.probe_sha256 = manifest["probe_sha256"]
             for entry in read_journal(run.journal_path, manifest["journal"]["bytes"]):
                 self._note(entry.step, entry.metrics)
         else:
             self.checkpoint()
+
+    def _build_trainer(self, network: PolicyNetwork, log: ReplayLog, prefill: int, cleanup: ExitStack) -> Trainer:
+        spec, machine = self.spec, self.machine
+        device = torch.device(machine.device)
+        setup = replace(make_setup(spec, self.spaces), device=device, dtype=machine.dtype, prefill=prefill)
+        algorithm, environments = build_algorithm(network, setup), None
+        if not spec.init.offline:
+            seeds = [derive_seed(spec.seed, "env", index) for index in range(spec.env.count)]
+            environments = cleanup.enter_context(EnvPool(EnvFactory(spec.env), seeds, spec.env.workers))
+        # torch keeps its CUDA graphs by thread. A GPU works beside the CPU without a second thread, too.
+        parallel = spec.train.overlap and machine.cores > 1 and not (spec.train.compile and device.type == "cuda")
+        if parallel and not getattr(algorithm, "can_overlap", True):
+            logger.info("'%s' acts or updates with code of its own, so the two take turns.", spec.agent.kind)
+            parallel = False
+        trainer = Trainer(algorithm, network, setup, environments, log, parallel=parallel)
+        cleanup.callback(trainer.close)
+        return trainer
 
     def _open_replay(self, state: dict[str, Any] | None) -> ReplayLog:
         spec, path = self.spec, self.run.replay_path
@@ -134,7 +157,7 @@ class Session:
         return self._kept[0]
 
     def figures(self) -> rules.Figures:
-        return rules.figures(self.step, self.trainer.scores, self.trainer.clock.seconds)
+        return rules.figures(self.step, self.scores, self.trainer.clock.seconds)
 
     def stop_reason(self) -> str | None:
         """The stop rule that is met, if any."""
@@ -148,7 +171,8 @@ class Session:
         self.latest_metrics.update(metrics)
 
     def policy_file(self) -> PolicyFile:
-        weights = weights_of(self.trainer.agent.online)
+        self.trainer.finish_updates()
+        weights = weights_of(self.trainer.network)
         require_finite(all(np.isfinite(array).all() for array in weights.values()))
         return PolicyFile(self._record["spec"], self._record["spaces"], self.step, weights)
 
@@ -158,23 +182,39 @@ class Session:
 
     def train_until(self, until: int) -> None:
         """Train to step `until` or to a stop rule. Raise `Stopped`, after a checkpoint, if asked to stop."""
-        trainer, save_steps = self.trainer, self.spec.save.steps
         until = min(until, self.spec.stop.steps or until)
-        while self.step < until and not self.stop_reason():
-            if self.control.reason or self._checkpoint_is_due():
-                self.checkpoint()
-                self.control.check()
-            cuts = [until]
-            if save_steps:
-                cuts.append(self.step - self.step % save_steps + save_steps)
-            if self.step < trainer.prefill:
-                cuts.append(trainer.prefill)
-            elif self.probe_sha256 is None and self.step % self.spec.round_steps == 0:
-                self._draw_probe()
-            trainer.advance(min(cuts), self._should_pause)
-            self.monitor.log_if_due()
-            self.saved_policies.save_if_due(self.figures())
-            self.report_progress()
+        if not self._goes_on(until):
+            return
+        for event in self.trainer.run(until):
+            if event.episodes:
+                self.monitor.log_episodes(event.episodes)
+            if event.ends_round or event.step >= until or self._cannot_wait(event):
+                self.trainer.finish_updates()
+                self.monitor.log_if_due()
+                self.saved_policies.save_if_due(self.figures())
+                self.report_progress()
+                if not self._goes_on(until):
+                    return
+
+    def _goes_on(self, until: int) -> bool:
+        """Whether to take another step. If so, do first what is due before it."""
+        if self.step >= until or self.stop_reason():
+            return False
+        if self.control.reason or self._checkpoint_is_due():
+            self.checkpoint()
+            self.control.check()
+        if self.probe_sha256 is None and self.step >= self.trainer.prefill and self.step % self.spec.round_steps == 0:
+            self._draw_probe()
+        return True
+
+    def _cannot_wait(self, event: Event) -> bool:
+        """Whether something is due before the round ends."""
+        save_steps = self.spec.save.steps
+        if self.control.reason or self._checkpoint_is_due():
+            return True
+        if save_steps and event.step % save_steps < self.spec.env.count:
+            return True
+        return bool(event.episodes and (self.stop_reason() or self.saved_policies.is_due(self.figures())))
 
     def keep_responsive(self) -> None:
         """For long stages to call now and then: it obeys a request to stop, and updates the progress bar."""
@@ -191,17 +231,22 @@ class Session:
         """Data first, then the manifest; only then is anything deleted."""
         trainer, mark = self.trainer, time.perf_counter()
         policy = self.policy_file()
-        state = {"trainer": trainer.state(), "schedule": self.schedule.state(), "keeper": self.saved_policies.state()}
+        state = {
+            "trainer": trainer.state(),
+            "scores": self.scores.state(),
+            "schedule": self.schedule.state(),
+            "saved_policies": self.saved_policies.state(),
+        }
         replay = trainer.log.commit()
         manifest = {
             "summary": {
                 "step": self.step,
-                "updates": trainer.agent.updates,
-                "episodes": trainer.scores.episodes,
+                "updates": trainer.learner.updates,
+                "episodes": self.scores.episodes,
                 "seconds": round(trainer.clock.seconds, 1),
                 "weights_sha256": policy.sha256,
-                "average_return": trainer.scores.average_return,
-                "eval_return": trainer.scores.eval_return,
+                "average_return": self.scores.average_return,
+                "eval_return": self.scores.eval_return,
                 "best": self.saved_policies.best,
                 "replay": {"size": len(trainer.log), "bytes": trainer.log.disk_bytes},
             },
@@ -242,11 +287,6 @@ class Session:
 
     def _checkpoint_is_due(self) -> bool:
         return time.monotonic() - self._checkpointed_at >= self.spec.train.checkpoint_seconds
-
-    def _should_pause(self, episode_ended: bool) -> bool:
-        if self.control.reason or self._checkpoint_is_due():
-            return True
-        return episode_ended and bool(self.stop_reason() or self.saved_policies.is_due(self.figures()))
 
     def _draw_probe(self) -> None:
         sampler, count = self.trainer.prefetcher.sampler, self.spec.eval.q_states

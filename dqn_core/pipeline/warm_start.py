@@ -9,13 +9,15 @@ from dqn_core.config.load import flatten
 from dqn_core.config.spec import Spec
 from dqn_core.datasets.sources import is_file_reference, source_run
 from dqn_core.errors import CorruptError, InputError
-from dqn_core.networks.networks import Network
+from dqn_core.networks.base import PolicyNetwork
 from dqn_core.policy.file import read_policy_file
 
 logger = logging.getLogger(__name__)
 
 
-def initial_weights(reference: str, runs: Path, network: Network, spec: Spec | None = None) -> dict[str, np.ndarray]:
+def initial_weights(
+    reference: str, runs: Path, network: PolicyNetwork, spec: Spec | None = None
+) -> dict[str, np.ndarray]:
     """The weights that `init.weights` names, checked to fit `network`. With `spec`, warn where they were
     trained on other inputs or activations, which their shapes do not show."""
     name, _, which = reference.partition(":")
@@ -35,7 +37,7 @@ def initial_weights(reference: str, runs: Path, network: Network, spec: Spec | N
                 f"and this spec's is {ours.get(key, 'absent')}."
             )
     if spec:
-        then, now = flatten(file.spec), flatten(spec.to_json())
+        then, now = flatten(Spec.model_validate(file.spec).to_json()), flatten(spec.to_json())
         meaning = ("network.", "env.pixels", "agent.v_")
         if changed := [key for key in now if key.startswith(meaning) and then.get(key) != now[key]]:
             logger.warning("init.weights: '%s' was trained with other values of %s.", reference, ", ".join(changed))

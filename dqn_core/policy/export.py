@@ -13,6 +13,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Tuple
 from torch import Tensor, nn
 
+from dqn_core.algorithms.build import is_built_in
 from dqn_core.config.env import Pixels
 from dqn_core.documents import Json
 from dqn_core.envs.pixels import is_channels_first
@@ -125,10 +126,12 @@ def export_policy(policy: Policy, path: Path) -> Json:
             _Program(policy, seen), (example,), dynamic_shapes=(_nest(seen, lambda _: {0: batch}),)
         )
     except Exception as error:
-        if not (module := policy.spec.network.module):
+        spec = policy.spec
+        if is_built_in(spec) and not spec.network.module:
             raise
+        key, name = ("network.module", spec.network.module) if spec.network.module else ("agent.kind", spec.agent.kind)
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        raise InputError(f"network.module: torch.export cannot trace '{module}' for any batch size. {cause}") from error
+        raise InputError(f"{key}: torch.export cannot trace '{name}' for any batch size. {cause}") from error
     description = {
         "input": _nest(seen, lambda f: f"{f.dtype}[{', '.join(map(str, ('batch', *stacks, *f.shape)))}]"),
         "stack": stack,

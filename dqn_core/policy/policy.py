@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Discrete
 
+from dqn_core.algorithms.build import build_network
 from dqn_core.config.env import Pixels
 from dqn_core.config.spec import Spec
 from dqn_core.envs.actions import within_bounds
@@ -17,7 +18,6 @@ from dqn_core.envs.pixels import is_channels_first, shrink
 from dqn_core.envs.spaces import Observation, Part, Spaces
 from dqn_core.envs.stacks import Stacks
 from dqn_core.errors import InputError
-from dqn_core.networks.networks import build_network
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import load_weights, observation_to_device, to_array
 from dqn_core.policy.file import PolicyFile, read_policy_file

@@ -14,6 +14,7 @@ import safetensors.numpy
 from dqn_core.documents import Json, read_bytes, read_document, write_document
 from dqn_core.errors import CorruptError
 from dqn_core.files import sync_folder, write_atomic
+from dqn_core.runs.migrations import migrate_state
 
 MANIFEST = "manifest.json"
 POLICY = "policy.safetensors"
@@ -45,12 +46,12 @@ class Checkpoint:
                 yield str(error)
 
     def state(self) -> dict[str, Any]:
-        """The tree that was saved, with its arrays back in place."""
+        """The tree that was saved, with its arrays back in place, in the present format."""
         try:
             state: dict[str, Any] = _join(self.manifest["state"], safetensors.numpy.load(self._read(ARRAYS)))
         except (safetensors.SafetensorError, KeyError):
             raise CorruptError(f"{self.path / ARRAYS} is damaged, or was not written by dqnflow.") from None
-        return state
+        return migrate_state(state)
 
     def _read(self, name: str) -> bytes:
         data = read_bytes(self.path / name)

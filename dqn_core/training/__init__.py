@@ -1,1 +1,1 @@
-"""The training loop and its parts. Start reading at `Trainer.advance`."""
+"""The training loop and its parts. Start reading at `Trainer.run`."""

@@ -1,80 +1,93 @@
 """Running a round's updates, and keeping the averages that the `train/` metrics report."""
 
 import math
-from typing import Any
+import time
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from dqn_core.algorithms.agent import Agent, Update
+from dqn_core.algorithms.build import is_built_in
+from dqn_core.algorithms.protocol import Algorithm, Setup, Update
 from dqn_core.diagnostics.layer_stats import LayerStats
-from dqn_core.errors import DivergedError
+from dqn_core.errors import require_finite
+from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.tensors import to_array
 from dqn_core.seeds import derive_seed
-from dqn_core.training.prefetcher import Block
+from dqn_core.training.clock import Clock
+from dqn_core.training.prefetcher import Batches
 
-_AVERAGES = ("train/loss", "train/q_mean", "train/td_error")
+_MUST_BE_FINITE = ("loss", "q_mean", "td_error")
+
+
+class Learned(NamedTuple):
+    steps: np.ndarray
+    """The step numbers of a round's transitions."""
+    priorities: Tensor | None
 
 
 class Learner:
     """Sums stay on the device until a metric is due, so a GPU is not waited for between updates."""
 
-    def __init__(self, agent: Agent[Any]) -> None:
-        self._agent = agent
-        self._sums = torch.zeros(len(_AVERAGES), device=agent.device)
-        self._count = 0
-        self._averages: dict[str, float] = {}
-        self.diagnosis: tuple[int, LayerStats] | None = None
+    def __init__(self, algorithm: Algorithm, network: PolicyNetwork, setup: Setup, clock: Clock) -> None:
+        self.updates = 0
+        self.layer_stats: tuple[int, LayerStats] | None = None
         """The step and result of diagnostics that have not been reported yet."""
+        self._algorithm, self._network, self._setup, self._clock = algorithm, network, setup, clock
+        self._sums: dict[str, Tensor] = {}
+        self._counts: dict[str, int] = {}
+        self._averages: dict[str, float] = {}
 
-    def learn(self, block: Block, step: int) -> torch.Tensor:
-        """Update on every batch, and return each transition's error."""
-        agent = self._agent
-        if agent.spec.network.module:  # it may have dropout, which draws from torch's global stream
-            torch.manual_seed(derive_seed(agent.spec.seed, "module", step))
-        every = agent.spec.diagnostics.every
-        diagnosis = LayerStats(agent) if every and step % every < agent.spec.round_steps else None
+    def learn(self, batches: Batches, step: int) -> Learned:
+        if not batches.transitions:
+            return Learned(batches.steps, None)
+        spec, mark = self._setup.spec, time.perf_counter()
+        if spec.network.module or not is_built_in(spec):  # a user's code may draw from torch's global generator
+            torch.manual_seed(derive_seed(spec.seed, "module", step))
+        every = spec.diagnostics.every
+        stats = LayerStats(self._algorithm, self._network) if every and step % every < spec.round_steps else None
         # Averages of dead units' gradients decay into denormals, which slow many CPUs more and more.
         torch.set_flush_denormal(True)
         try:
-            updates = [(diagnosis or agent).update(batch, step) for batch in block.batches]
+            updates = [(stats or self._algorithm).update(batch, step) for batch in batches.transitions]
         finally:
             torch.set_flush_denormal(False)
-        errors = self._tally(updates)
-        if every and diagnosis:
-            diagnosis.finish(block.batches, errors)
-            self.diagnosis = (step - step % every, diagnosis)
-        return errors
+        self._tally(updates)
+        errors = [update.priorities for update in updates if update.priorities is not None]
+        priorities = torch.cat(errors) if errors else None
+        if every and stats:
+            stats.finish(batches.transitions, priorities, self._setup.dtype)
+            self.layer_stats = (step - step % every, stats)
+        self._clock.charge("update", mark)
+        return Learned(batches.steps, priorities)
 
-    def _tally(self, updates: list[Update]) -> torch.Tensor:
-        objective = self._agent.online.objective
-        losses, outputs, targets = (torch.stack(tensors) for tensors in zip(*updates, strict=True))
-        errors: torch.Tensor = objective.errors(outputs, targets)
-        self._sums += torch.stack([losses.mean(), objective.values(outputs).mean(), errors.mean()]) * len(updates)
-        self._count += len(updates)
-        return errors.flatten()
+    def _tally(self, updates: list[Update]) -> None:
+        self.updates += len(updates)
+        by_name = defaultdict(list)
+        for update in updates:
+            for name, values in update.metrics.items():
+                by_name[name].append(values)
+        for name, seen in by_name.items():
+            self._sums[name] = self._sums.get(name, 0) + torch.stack(seen).mean() * len(seen)
+            self._counts[name] = self._counts.get(name, 0) + len(seen)
 
     def take_averages(self) -> dict[str, float]:
         """The averages since the last call; the same ones again if there has been no update since."""
-        if self._count:
-            self._averages = dict(zip(_AVERAGES, (self._sums / self._count).tolist(), strict=True))
-            self._sums, self._count = torch.zeros_like(self._sums), 0
-            require_finite(all(map(math.isfinite, self._averages.values())))
+        if self._counts:
+            self._averages = {name: float(total / self._counts[name]) for name, total in self._sums.items()}
+            self._sums, self._counts = {}, {}
+            require_finite(all(math.isfinite(self._averages.get(name, 0)) for name in _MUST_BE_FINITE))
         return self._averages
 
     def state(self) -> dict[str, Any]:
-        sums = to_array(self._sums)
-        require_finite(bool(np.isfinite(sums).all()))
-        return {"sums": sums, "count": self._count, "averages": self._averages}
+        sums = to_array(torch.stack(list(self._sums.values()))) if self._sums else np.zeros(0, np.float32)
+        require_finite(
+            all(np.isfinite(x) or name not in _MUST_BE_FINITE for name, x in zip(self._sums, sums, strict=True))
+        )
+        return {"updates": self.updates, "sums": sums, "counts": dict(self._counts), "averages": self._averages}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self._sums.copy_(torch.tensor(state["sums"]))
-        self._count, self._averages = state["count"], state["averages"]
-
-
-def require_finite(finite: bool) -> None:
-    if not finite:
-        raise DivergedError(
-            "Training diverged: the loss or the weights turned NaN or infinite. Resume with a lower "
-            "optimizer.lr, or start again with optimizer.max_grad_norm set, or with smaller rewards."
-        )
+        self.updates, self._counts, self._averages = state["updates"], dict(state["counts"]), state["averages"]
+        self._sums = dict(zip(self._counts, torch.tensor(state["sums"], device=self._setup.device), strict=True))

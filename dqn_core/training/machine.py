@@ -15,7 +15,7 @@ import torch
 from dqn_core.config.spec import Spec
 from dqn_core.documents import Json
 from dqn_core.errors import InputError
-from dqn_core.networks.networks import Network
+from dqn_core.networks.base import PolicyNetwork
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def pick_device(wanted: str) -> str:
     return found[0] if wanted == "auto" else wanted
 
 
-def probe_machine(spec: Spec, network: Network, recorded: Json | None = None) -> Machine:
+def probe_machine(spec: Spec, network: PolicyNetwork, recorded: Json | None = None) -> Machine:
     """Choose the device, precision and threads. On the same hardware, the `recorded` choices stand."""
     device = pick_device(spec.device)
     hardware = _hardware(device)
@@ -75,7 +75,8 @@ def probe_machine(spec: Spec, network: Network, recorded: Json | None = None) ->
     if precision == "auto":
         # bf16 holds a pixel exactly, but would round a vector beside the image to under three digits.
         only_images = len(network.preprocess.images) == len(network.preprocess.shapes)
-        faster = only_images and not spec.network.module and has_bf16(device)
+        is_ours = not spec.network.module and type(network).__module__.startswith("dqn_core.")
+        faster = only_images and is_ours and has_bf16(device)
         precision = same.precision if same else "bf16" if faster else "fp32"
     cores = spec.train.threads or available_cores()
     if same and not spec.train.threads:

@@ -1,13 +1,18 @@
-"""The metrics that are logged by the clock of steps, not by episodes or stages."""
+"""Turning what the training loop does into metrics and warnings."""
 
 import math
 import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from dqn_core.diagnostics.watches import MemoryWatch, Resident, ValueWatch, resident
-from dqn_core.training.collector import Record
+from dqn_core.training.collector import Episode
+from dqn_core.training.scores import Scores
 from dqn_core.training.trainer import Trainer
+
+Record = Callable[[int, Mapping[str, float]], None]
+"""Takes a step and the metrics that belong to it."""
 
 _MEMORY_SECONDS = 0.25  # listing child processes takes a millisecond or two
 
@@ -25,47 +30,61 @@ class Progress:
 
 
 class Monitor:
-    def __init__(self, trainer: Trainer, record: Record, artifacts: Path) -> None:
+    def __init__(self, trainer: Trainer, scores: Scores, record: Record, artifacts: Path) -> None:
         self._trainer = trainer
+        self._scores = scores
         self._record = record
         self._artifacts = artifacts
         self._memory = MemoryWatch()
-        self._values = ValueWatch(trainer.spec.agent)
+        self._values = ValueWatch(trainer.spec.agent, getattr(trainer.algorithm, "reward_bonus", None))
         self._period = trainer.spec.log_every
         self._logged = trainer.step // self._period
         self._timed_from = (trainer.step, self._training_seconds())
         self._speed: float | None = None
         self._rss = (-math.inf, Resident(0, 0))
 
+    def log_episodes(self, episodes: Sequence[Episode]) -> None:
+        """Those that one step ended."""
+        for number, episode in enumerate(episodes):
+            self._scores.add_episode(episode.total_reward, episode.length, with_previous=number > 0)
+            metrics = {
+                "episode/return": episode.total_reward,
+                "episode/length": episode.length,
+                "episode/return_avg": self._scores.average_return or 0.0,
+                "episode/q0": episode.first_value,
+            }
+            self._record(episode.step, metrics)
+
     def log_if_due(self) -> None:
         """Points are labelled with multiples of `train.log_every`, wherever the round was paused."""
         trainer = self._trainer
-        if trainer.learner.diagnosis:
-            (at, diagnosis), trainer.learner.diagnosis = trainer.learner.diagnosis, None
-            self._record(at, diagnosis.metrics())
-            diagnosis.draw(self._artifacts / "diagnostics" / f"histograms-{at:09d}.png", at)
+        if trainer.learner.layer_stats:
+            (at, stats), trainer.learner.layer_stats = trainer.learner.layer_stats, None
+            self._record(at, stats.metrics())
+            stats.draw(self._artifacts / "diagnostics" / f"histograms-{at:09d}.png", at)
         if trainer.step // self._period == self._logged:
             return
         step, seconds = trainer.step, self._training_seconds()
         self._speed = (step - self._timed_from[0]) / max(seconds - self._timed_from[1], 1e-9)
         self._timed_from = (step, seconds)
-        rss = self._resident()
+        rss, averages = self._resident(), trainer.learner.take_averages()
         metrics = {
-            **trainer.learner.take_averages(),
             "perf/steps_per_s": self._speed,
             "system/rss_mb": rss.total,
             "replay/bytes": trainer.log.disk_bytes,
         }
         for number in range(self._logged + 1, step // self._period + 1):
             at = number * self._period
-            self._record(at, metrics | (trainer.collector.explorer.metrics(at) if trainer.collector else {}))
+            training = {**averages, **(trainer.algorithm.metrics(at) if trainer.collector else {})}
+            self._record(at, {f"train/{name}": value for name, value in training.items()} | metrics)
         self._logged = step // self._period
-        if trainer.agent.updates:
+        if trainer.learner.updates:
             # Caches and priorities fill up to a known bound, which is no leak.
             priorities = trainer.prefetcher.priorities
             bounded = trainer.log.cached_bytes + (priorities.BYTES_PER_STEP * len(trainer.log) if priorities else 0)
             self._memory.add(step, rss.training - bounded / 2**20)
-            self._values.add(metrics["train/q_mean"], trainer.log.reward_range)
+        if "q_mean" in averages:
+            self._values.add(averages["q_mean"], trainer.log.reward_range)
 
     def log_time_split(self) -> None:
         clock = self._trainer.clock
@@ -74,7 +93,7 @@ class Monitor:
 
     def progress(self, stage: str) -> Progress:
         trainer = self._trainer
-        total, average = trainer.spec.stop.steps, trainer.scores.average_return
+        total, average = trainer.spec.stop.steps, self._scores.average_return
         return Progress(stage, trainer.step, total, self._speed, average, self._resident().total)
 
     def _training_seconds(self) -> float:

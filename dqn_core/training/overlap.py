@@ -1,41 +1,50 @@
-"""Running two jobs side by side, with the same result as one after the other."""
+"""Running a job beside the caller, with the same result as running it first."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generic, TypeVar
 
 import torch
 
+Result = TypeVar("Result")
 
-class Overlap:
-    """The side job gets a thread and, on CUDA, a stream. The jobs must not touch each other's data."""
+
+class Overlap(Generic[Result]):
+    """If `parallel`, the job gets a thread and, on CUDA, a stream. It must not touch the caller's data."""
 
     def __init__(self, device: torch.device, *, parallel: bool) -> None:
-        self._executor = ThreadPoolExecutor(1, "dqnflow-lane") if parallel else None
+        self._executor = ThreadPoolExecutor(1, "dqnflow-learner") if parallel else None
         self._device = device
         self._stream = torch.cuda.Stream(device) if parallel and device.type == "cuda" else None
+        self._job: Future[Result] | None = None
+        self._inputs: object = None
 
-    def run(self, main: Callable[[], None], side: Callable[[], None]) -> None:
+    def start(self, job: Callable[[], Result]) -> None:
         if self._executor is None:
-            main()
-            side()
+            result, self._job = job(), Future()
+            self._job.set_result(result)
             return
         # Each stream waits for the other at both ends, so memory that one frees is safe for it to reuse.
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        job = self._executor.submit(self._on_stream, side)
-        try:
-            main()
-        finally:
-            wait([job])
-        job.result()
+        # `job` holds its inputs, which are kept until `result` has ordered the streams.
+        self._job, self._inputs = self._executor.submit(self._on_stream, job), job
+
+    def result(self) -> Result | None:
+        """Wait for the job. None if there has been none since the last call."""
+        if self._job is None:
+            return None
+        result = self._job.result()
         if self._stream:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        self._job = self._inputs = None
+        return result
 
     def close(self) -> None:
         if self._executor:
             self._executor.shutdown()
 
-    def _on_stream(self, job: Callable[[], None]) -> None:
+    def _on_stream(self, job: Callable[[], Result]) -> Result:
         if self._stream is None:
             return job()
         with torch.cuda.stream(self._stream):

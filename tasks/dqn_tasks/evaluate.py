@@ -35,6 +35,6 @@ def evaluate(session: Session, stage: Stage) -> None:
         logger.info("Step %s: %s scored %.2f over %s.", f"{step:,}", name, result.return_mean, result.count)
         if is_main:
             session.saved_policies.offer_best(result.return_mean)
-            session.trainer.scores.add_evaluation(result.return_mean)
+            session.scores.add_evaluation(result.return_mean)
             session.saved_policies.save_if_due(session.figures())
     session.record(step, {f"{'eval' if is_main else name}/{key}": value for key, value in metrics.items()})

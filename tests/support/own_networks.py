@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from dqn_core.algorithms.build import build_network
 from dqn_core.config.load import load_spec
 from dqn_core.envs.factory import EnvFactory
-from dqn_core.networks.networks import build_network
 from dqn_core.networks.tensors import weights_of
 from dqn_core.policy.policy import Policy
 from dqn_core.replay import ReplayLog, Sampler

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from dqn_core.networks.networks import build_network
 from gymnasium.spaces import Box, Discrete
 
 from dqn_core.agents import dqn, kernels
 from dqn_core.algorithms.build import build_agent
 from dqn_core.config.load import load_spec
 from dqn_core.envs.spaces import Spaces
-from dqn_core.networks.networks import build_network
 from dqn_core.replay import Batch
 
 VECTOR, FRAME = Box(-1, 1, (5,)), Box(0, 255, (44, 36), np.uint8)

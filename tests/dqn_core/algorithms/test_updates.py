@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from dqn_core.networks.networks import build_network
 from gymnasium.spaces import Box, Discrete
 
 from dqn_core.algorithms.build import build_agent
@@ -13,7 +14,6 @@ from dqn_core.config.load import load_spec
 from dqn_core.envs.spaces import Spaces
 from dqn_core.networks.kernels import linear as kernels
 from dqn_core.networks.layers import NoisyDense, draw_noise
-from dqn_core.networks.networks import build_network
 from dqn_core.networks.tensors import observation_to_device
 from dqn_core.replay import Batch
 

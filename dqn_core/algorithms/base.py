@@ -1,0 +1,148 @@
+"""What the built-in algorithms share: copies of the network that act and bootstrap, optimisers, and their state."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dqn_core.algorithms.protocol import Setup, Transitions, Update
+from dqn_core.networks.base import PolicyNetwork
+from dqn_core.networks.kernels.capture import Captured
+from dqn_core.networks.preprocess import Tensors
+from dqn_core.networks.tensors import copy_tensors, load_weights, to_array, weights_of
+from dqn_core.seeds import derive_seed
+
+Network = TypeVar("Network", bound=PolicyNetwork)
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
+
+LossFunction = Callable[[Transitions], tuple[Tensor, Update]]
+"""From a batch to the loss, and to what the update reports."""
+
+
+class BaseAlgorithm(ABC, Generic[Network]):
+    """An `Algorithm` that lacks only `build_network`, `act` and `update`."""
+
+    reward_bonus: tuple[float, float] | None = (0.0, 0.0)
+    """The least and the most that the target adds to a reward, for the warning about runaway Q values."""
+
+    def __init__(self, network: Network, setup: Setup) -> None:
+        self.spec, self.spaces, self.options, self.device = setup.spec, setup.spaces, setup.options, setup.device
+        self.online = network
+        self.acting_network = network.frozen_copy(setup.dtype)
+        """It stands still during a round, so acting can run beside the updates."""
+        kind = self.spec.agent.target.kind
+        # Small steps of a moving average would be rounded away in bf16.
+        target_dtype = setup.dtype if kind == "hard" else torch.float32
+        self.target = network if kind == "none" else network.frozen_copy(target_dtype)
+        self.optimizers: dict[str, Any] = {}
+        """Whatever is put here is saved, by its `state_dict`."""
+        self.updates = 0
+        self._prefill = setup.prefill
+        self._is_built_in = type(self).__module__.startswith(f"{__package__}.")
+        self._online_tensors, self._acting_tensors, self._target_tensors = (
+            list(copy.state_dict().values()) for copy in (self.online, self.acting_network, self.target)
+        )
+        self._gradient_functions: dict[str, Callable[[Transitions], tuple[tuple[Tensor, ...], Update]]] = {}
+        self._logged: dict[str, Tensor] = {}
+
+    @classmethod
+    @abstractmethod
+    def build_network(cls, setup: Setup) -> Network: ...
+
+    @abstractmethod
+    def act(self, inputs: Tensors, step: int, rng: np.random.Generator) -> np.ndarray: ...
+
+    @abstractmethod
+    def update(self, batch: Transitions, step: int) -> Update: ...
+
+    @torch.no_grad()
+    def value(self, inputs: Tensors, step: int) -> np.ndarray:
+        return to_array(self.acting_network.value(inputs))
+
+    def end_episode(self, index: int) -> None:
+        pass
+
+    def begin_round(self, step: int) -> None:
+        copy_tensors(self._acting_tensors, self._online_tensors)
+        target = self.spec.agent.target
+        if target.kind == "hard" and step % target.period < self.spec.round_steps:
+            copy_tensors(self._target_tensors, self._online_tensors)
+
+    def prepare(self, batch: Transitions) -> Transitions:
+        return batch
+
+    def metrics(self, step: int) -> Mapping[str, float]:
+        return {}
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "updates": self.updates,
+            "target": None if self.target is self.online else weights_of(self.target),
+            # Without overlap, it is a copy of the online network whenever a checkpoint is taken.
+            "acting_network": weights_of(self.acting_network) if self.spec.train.overlap else None,
+            "optimizers": {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()},
+        }
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.updates = state["updates"]
+        for network, weights in ((self.target, state["target"]), (self.acting_network, state["acting_network"])):
+            if weights is not None:
+                load_weights(network, weights)
+        for name, optimizer in self.optimizers.items():
+            optimizer.load_state_dict(state["optimizers"][name])
+
+    def move_soft_target(self) -> None:
+        """If `agent.target.kind` is `soft`, move the target network towards the online one by `tau`."""
+        if self.spec.agent.target.kind == "soft":
+            for target, online in zip(self._target_tensors, self._online_tensors, strict=True):
+                if target.is_floating_point():
+                    target.lerp_(online, self.spec.agent.target.tau)
+                else:
+                    target.copy_(online)
+
+    def log_metric(self, name: str, values: Tensor) -> None:
+        """From within a target or a loss: log the mean of `values` as `train/NAME`."""
+        self._logged[name] = values
+
+    def _minimize(self, optimizer: str, loss: LossFunction, batch: Transitions, step: int) -> Update:
+        """Take one step of the optimiser of that name. It must be given the same `loss` each time."""
+        if optimizer not in self._gradient_functions:
+            self._gradient_functions[optimizer] = self._differentiated(loss, self.optimizers[optimizer].parameters)
+        gradients, update = self._gradient_functions[optimizer](batch)
+        self.optimizers[optimizer].descend(gradients, step)
+        return update
+
+    def _differentiated(
+        self, loss: LossFunction, parameters: list[Tensor]
+    ) -> Callable[[Transitions], tuple[tuple[Tensor, ...], Update]]:
+        compiles = self.spec.train.compile
+        if compiles:
+            loss = torch.compile(loss, mode="reduce-overhead" if self.device.type == "cuda" else None)
+
+        def keep(tensor: Tensor) -> Tensor:
+            return tensor.detach().clone() if compiles else tensor.detach()  # a CUDA graph writes over its results
+
+        def gradients(batch: Transitions) -> tuple[tuple[Tensor, ...], Update]:
+            if compiles:
+                torch.compiler.cudagraph_mark_step_begin()
+            value, (priorities, metrics) = loss(batch)
+            found = torch.autograd.grad(value, parameters, allow_unused=True, materialize_grads=True)
+            metrics = {name: keep(torch.as_tensor(values)) for name, values in {**metrics, **self._logged}.items()}
+            self._logged.clear()
+            return found, Update(None if priorities is None else keep(priorities), metrics)
+
+        return self._captured(gradients)
+
+    def _captured(self, function: Callable[[Argument], Result]) -> Callable[[Argument], Result]:
+        """Capture freezes Python values, which a user's code may change, so only our own code is captured."""
+        is_ours = self._is_built_in and not self.spec.network.module
+        return Captured(function) if is_ours and not self.spec.train.compile else function
+
+    def _random(self, draw: Callable[..., Tensor], shape: tuple[int, ...], purpose: str) -> Tensor:
+        """Random numbers for the present update. They are drawn on the CPU, so they are the same on every device."""
+        generator = torch.Generator().manual_seed(derive_seed(self.spec.seed, purpose, self.updates))
+        return draw(shape, generator=generator).to(self.device, non_blocking=True)

@@ -1,0 +1,105 @@
+"""Soft Actor-Critic with a learned temperature (Haarnoja et al. 2018, "Algorithms and Applications")."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dqn_core.algorithms import losses
+from dqn_core.algorithms.actor_critic import ActorCriticAlgorithm
+from dqn_core.algorithms.optimizer import Optimizer
+from dqn_core.algorithms.protocol import Setup, Transitions, Update
+from dqn_core.config.spec import Spec
+from dqn_core.envs.actions import within_bounds
+from dqn_core.envs.spaces import Spaces
+from dqn_core.networks.actor_critic import ActorCritic
+from dqn_core.networks.preprocess import Tensors
+from dqn_core.networks.tensors import to_array, to_device
+
+_LOG_STD_BOUNDS = (-20, 2)
+
+
+class GaussianActorCritic(ActorCritic):
+    """The actor gives the mean and spread of a Gaussian, which tanh squashes. Its greedy action is the mean's."""
+
+    def __init__(self, spec: Spec, spaces: Spaces) -> None:
+        super().__init__(spec, spaces, critics=2, outputs_per_action=2)
+        self.log_temperature = nn.Parameter(torch.tensor([math.log(spec.agent.sac.initial_temperature)]))
+
+    def unit_actions(self, inputs: Tensors) -> Tensor:
+        mean, _ = self.actor(inputs).chunk(2, 1)
+        return torch.tanh(mean)
+
+    def sample(self, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The unit actions that standard normal `noise` stands for, and their log-densities."""
+        mean, log_std = self.actor(inputs).chunk(2, 1)
+        log_std = log_std.clamp(*_LOG_STD_BOUNDS)
+        unsquashed = mean + log_std.exp() * noise
+        log_gaussian = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std
+        # ln(1 − tanh² x), in a form that stays finite where tanh rounds to 1
+        log_slope = 2 * (math.log(2) - unsquashed - F.softplus(-2 * unsquashed))
+        return torch.tanh(unsquashed), (log_gaussian - log_slope).sum(1)
+
+
+class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
+    reward_bonus = None  # entropy has no lower bound
+
+    @classmethod
+    def build_network(cls, setup: Setup) -> GaussianActorCritic:
+        return GaussianActorCritic(setup.spec, setup.spaces)
+
+    def __init__(self, network: GaussianActorCritic, setup: Setup) -> None:
+        super().__init__(network, setup)
+        spec, self._size = self.spec, network.centre.numel()
+        self._target_entropy = -self._size if spec.agent.sac.target_entropy is None else spec.agent.sac.target_entropy
+        undecayed = (spec.actor_optimizer or spec.optimizer).model_copy(update={"weight_decay": 0.0})
+        self.optimizers["temperature"] = Optimizer([network.log_temperature], undecayed)
+        self._sample_actions = self._captured(self._sample_from_acting_network)
+
+    @property
+    def temperature(self) -> Tensor:
+        return self.online.log_temperature.detach().exp()
+
+    # Learning
+
+    def td_target(self, batch: Transitions) -> Tensor:
+        """r + γⁿ (min Q_target(s′, a′) − α ln π(a′|s′)), with a′ drawn from the present policy"""
+        actions, log_density = self.online.sample(batch.next_inputs, batch.extra["next_noise"])
+        soft_value = self.target.q_values(batch.next_inputs, actions).amin(0) - self.temperature * log_density
+        return losses.td_target(batch.reward, batch.discount, soft_value)
+
+    def actor_loss(self, batch: Transitions) -> Tensor:
+        """α ln π(a|s) − min Q(s, a), with a drawn from the present policy"""
+        actions, log_density = self.online.sample(batch.inputs, batch.extra["noise"])
+        self.log_metric("entropy", -log_density)
+        return (self.temperature * log_density - self.online.q_values(batch.inputs, actions).amin(0)).mean()
+
+    def _temperature_loss(self, batch: Transitions) -> tuple[Tensor, Update]:
+        """ln α (entropy − target): the temperature falls while the policy is more random than its target."""
+        return (self.online.log_temperature * (batch.extra["entropy"].mean() - self._target_entropy)).sum(), Update()
+
+    def update(self, batch: Transitions, step: int) -> Update:
+        self.updates += 1
+        batch.extra |= {name: self._random(torch.randn, batch.action.shape, name) for name in ("noise", "next_noise")}
+        update = self._update_critics(batch, step)
+        update = update.adding({**self._update_actor(batch, step).metrics, "temperature": self.temperature})
+        if self.spec.agent.sac.learn_temperature:
+            if "entropy" in update.metrics:
+                batch.extra["entropy"] = update.metrics["entropy"]
+            else:  # a subclass has an actor loss of its own
+                batch.extra["entropy"] = -self.online.sample(batch.inputs, batch.extra["noise"])[1].detach()
+            self._minimize("temperature", self._temperature_loss, batch, step)
+        self.move_soft_target()
+        return update
+
+    # Acting
+
+    def act(self, inputs: Tensors, step: int, rng: np.random.Generator) -> np.ndarray:
+        noise = to_device(rng.standard_normal((self.spec.env.count, self._size), np.float32), self.device)
+        with torch.inference_mode():
+            return within_bounds(self.spaces.action, to_array(self._sample_actions((inputs, noise))))
+
+    def _sample_from_acting_network(self, inputs_and_noise: tuple[Tensors, Tensor]) -> Tensor:
+        return self.acting_network.from_unit(self.acting_network.sample(*inputs_and_noise)[0])

@@ -1,0 +1,31 @@
+"""TD3 (Fujimoto et al. 2018): DDPG with a second critic, noise on the target's actions, and a slower actor."""
+
+import torch
+from torch import Tensor
+
+from dqn_core.algorithms import losses
+from dqn_core.algorithms.ddpg import DDPG
+from dqn_core.algorithms.protocol import Setup, Transitions, Update
+from dqn_core.networks.actor_critic import ActorCritic
+
+
+class TD3(DDPG):
+    @classmethod
+    def build_network(cls, setup: Setup) -> ActorCritic:
+        return ActorCritic(setup.spec, setup.spaces, critics=2)
+
+    def td_target(self, batch: Transitions) -> Tensor:
+        """r + γⁿ min Q_target(s′, μ_target(s′) + clipped noise)"""
+        td3 = self.spec.agent.td3
+        noise = (batch.extra["noise"] * td3.target_noise).clamp(-td3.target_noise_clip, td3.target_noise_clip)
+        actions = (self.target.unit_actions(batch.next_inputs) + noise).clamp(-1, 1)
+        return losses.td_target(batch.reward, batch.discount, self.target.q_values(batch.next_inputs, actions).amin(0))
+
+    def update(self, batch: Transitions, step: int) -> Update:
+        self.updates += 1
+        batch.extra["noise"] = self._random(torch.randn, batch.action.shape, "target noise")
+        update = self._update_critics(batch, step)
+        if self.updates % self.spec.agent.td3.policy_delay == 0:
+            update = update.adding(self._update_actor(batch, step).metrics)
+            self.move_soft_target()
+        return update

@@ -1,0 +1,201 @@
+"""Trying a user's algorithm on made-up transitions, so that its faults show before a run exists.
+
+Three instances get the same rounds. Two show what is reproducible. The third is saved and loaded after each round,
+and must not differ from them.
+"""
+
+import copy
+import logging
+import random
+from collections import deque
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dqn_core.algorithms.build import algorithm_class, build_network, make_setup
+from dqn_core.algorithms.protocol import Setup, Transitions
+from dqn_core.algorithms.user import UserAlgorithm, blaming, checked_actions, checked_values
+from dqn_core.config.spec import Spec
+from dqn_core.envs.actions import random_actions
+from dqn_core.envs.spaces import Observation, Spaces
+from dqn_core.errors import InputError, RunError
+from dqn_core.networks.base import PolicyNetwork
+from dqn_core.networks.tensors import load_weights, to_array, weights_of
+from dqn_core.replay import Batch
+
+logger = logging.getLogger(__name__)
+
+_ROUNDS = 4
+_UPDATES_PER_ROUND = 2
+_LARGEST_BATCH = 32
+_DEEPEST_ATTRIBUTE = 12
+
+Snapshot = dict[str, Any]
+"""Comparable values, by the Python expression that leads to each."""
+
+
+def try_algorithm(spec: Spec, spaces: Spaces) -> None:
+    """Raise `InputError` if it fails, is not reproducible, or would not resume exactly."""
+    train = spec.train.model_copy(update={"batch_size": min(spec.train.batch_size, _LARGEST_BATCH), "compile": False})
+    setup, name = make_setup(spec.model_copy(update={"train": train}), spaces), spec.agent.kind
+    try:
+        with torch.random.fork_rng(devices=[]):
+            first, second, resumed = (_play(setup, resuming=resuming) for resuming in (False, False, True))
+    except RunError as error:
+        raise InputError(f"{error} This happened in a trial on random transitions.") from error
+    unsteady = _differences(first, second)
+    if results := [key for key in unsteady if not key.startswith("self.")]:
+        raise InputError(
+            f"agent.kind: '{name}' is not reproducible: with the same seed and data, {results[0]} differed. Draw "
+            "random numbers from torch, from the rng that act is given, or from a generator seeded with spec.seed."
+        )
+    if lost := [key for key in _differences(first, resumed) if key not in unsteady]:
+        # What was not restored differs right after the load. Its consequences differ only later.
+        causes = [key for key in lost if key in resumed["unrestored"]] or lost
+        attributes = dict.fromkeys(".".join(key.partition("[")[0].split(".")[:2]) for key in causes)
+        raise InputError(
+            f"agent.kind: the state of '{name}' does not survive a save and a load: "
+            f"{', '.join(list(attributes)[:4])} then differed. Return all that changes during training from state(), "
+            "and restore it in load_state()."
+        )
+    if not first["learned"]:
+        logger.warning("In a trial, the updates of '%s' changed no weight of the network that it was given.", name)
+
+
+def _differences(first: Snapshot, second: Snapshot) -> list[str]:
+    return [key for key in first | second if key != "unrestored" and first.get(key) != second.get(key)]
+
+
+def _play(setup: Setup, *, resuming: bool) -> Snapshot:
+    """The results of a few rounds, in the training loop's order, and the algorithm's attributes after them."""
+    spec, rng = setup.spec, np.random.default_rng(0)
+    network, algorithm = _build(setup)
+    initial = dict(_snapshot(weights_of(network), ""))
+    seen: Snapshot = {"unrestored": set()}
+    for number in range(1, _ROUNDS + 1):
+        step = number * spec.round_steps
+        batches = _prepare(algorithm, _transitions(setup, network, rng), setup)
+        if spec.train.overlap:
+            algorithm.begin_round(step)
+        torch.manual_seed(step)
+        priorities = [algorithm.update(batch, step).priorities for batch in batches]
+        if not spec.train.overlap:
+            algorithm.begin_round(step)
+        inputs = setup.inputs(network.preprocess, _observations(setup, spec.env.count, rng))
+        results = {"value": algorithm.value(inputs, step), "act": algorithm.act(inputs, step, rng)}
+        algorithm.end_episode(0)
+        algorithm.metrics(step)
+        for method, result in {**results, "update": priorities}.items():
+            seen[f"the result of {method} in round {number}"] = list(_snapshot(result, ""))
+        if resuming and number < _ROUNDS:
+            before, state = _attributes(algorithm), algorithm.state()
+            network, algorithm = _build(setup, weights_of(network))
+            algorithm.load_state(state)
+            seen["unrestored"] |= set(_differences(before, _attributes(algorithm)))
+    _check_policy(network, setup, rng)
+    weights = dict(_snapshot(weights_of(network), ""))
+    return seen | {"the weights": weights, "learned": weights != initial} | _attributes(algorithm)
+
+
+def _build(setup: Setup, weights: dict[str, np.ndarray] | None = None) -> tuple[PolicyNetwork, UserAlgorithm]:
+    network = build_network(setup.spec, setup.spaces)
+    if weights:
+        load_weights(network, weights)
+    return network, UserAlgorithm(algorithm_class(setup.spec), network, setup)
+
+
+def _prepare(algorithm: UserAlgorithm, batch: Transitions, setup: Setup) -> list[Transitions]:
+    before = dict(_snapshot(algorithm.state(), ""))
+    batches = algorithm.prepare(batch).split(setup.spec.train.batch_size)
+    if dict(_snapshot(algorithm.state(), "")) != before:
+        raise InputError(
+            f"agent.kind: prepare of '{setup.spec.agent.kind}' changes its state. A resume repeats prepare, so make "
+            "such changes in update."
+        )
+    return batches
+
+
+def _check_policy(network: PolicyNetwork, setup: Setup, rng: np.random.Generator) -> None:
+    """Evaluation and export use the network alone."""
+    name, count = setup.spec.agent.kind, 3
+    inputs = setup.inputs(network.preprocess, _observations(setup, count, rng))
+    with blaming(name, "copying the network"):
+        policy = network.frozen_copy()
+    with blaming(name, "the network's act"):
+        checked_actions(policy.act(inputs), setup, count)
+    with blaming(name, "the network's value"):
+        checked_values(policy.value(inputs), count)
+
+
+def _observations(setup: Setup, count: int, rng: np.random.Generator) -> Observation:
+    stack, stacks = setup.spec.env.stack, {}
+    for name, part in setup.spaces.parts.items():
+        space = copy.deepcopy(part.space)
+        space.seed(int(rng.integers(2**31)))
+        frames = np.array([space.sample() for _ in range(count * stack)], part.field.dtype)
+        if frames.dtype.kind == "f":  # simulators write the largest float for "no bound", and never come near it
+            frames = np.where(np.abs(frames) < 1e6, frames, rng.standard_normal(frames.shape)).astype(frames.dtype)
+        stacks[name] = frames.reshape(count, stack, *part.field.shape)
+    return stacks
+
+
+def _transitions(setup: Setup, network: PolicyNetwork, rng: np.random.Generator) -> Transitions:
+    spec, count = setup.spec, _UPDATES_PER_ROUND * setup.spec.train.batch_size
+    batch = Batch(
+        _observations(setup, count, rng),
+        random_actions(setup.spaces.action, count, rng),
+        rng.standard_normal(count, np.float32),
+        np.float32(spec.agent.gamma) * (rng.random(count) > 0.1).astype(np.float32),
+        _observations(setup, count, rng),
+    )
+    weights = rng.random(count, np.float32) if spec.replay.prioritized else None
+    return Transitions.of(batch, rng.integers(spec.replay.capacity, size=count), weights, network.preprocess, setup)
+
+
+def _attributes(algorithm: UserAlgorithm) -> Snapshot:
+    return dict(_snapshot(getattr(algorithm.wrapped, "__dict__", {}), "self", attributes=True))
+
+
+def _snapshot(value: Any, path: str, depth: int = 0, *, attributes: bool = False) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        array = to_array(value) if isinstance(value, Tensor) else np.asarray(value)
+        yield path, (array.shape, hash(array.tobytes()))
+    elif isinstance(value, bool | int | float | str | bytes | None):
+        yield path, repr(value)
+    elif isinstance(value, set | frozenset):
+        yield path, sorted(map(repr, value))
+    elif depth > _DEEPEST_ATTRIBUTE or isinstance(value, Spec | Spaces | Setup | ModuleType):
+        return
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _snapshot(item, f"{path}.{key}" if attributes else f"{path}[{key!r}]", depth + 1)
+    elif isinstance(value, list | tuple | deque):
+        for index, item in enumerate(value):
+            yield from _snapshot(item, f"{path}[{index}]", depth + 1)
+    elif (state := _state_of(value)) is not None:
+        yield from _snapshot(state, path, depth + 1, attributes=True)
+
+
+def _state_of(value: Any) -> Any:
+    """What an object remembers, or None for a function."""
+    if isinstance(value, np.random.Generator):
+        return value.bit_generator.state
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return value.get_state()
+    if isinstance(value, random.Random):
+        return value.getstate()
+    if isinstance(value, nn.Module):  # with its plain attributes, which its state_dict leaves out
+        numbers = {
+            f"{prefix}.{name}".lstrip("."): item
+            for prefix, module in value.named_modules()
+            for name, item in vars(module).items()
+            if isinstance(item, int | float | Tensor | np.ndarray) and name != "training"
+        }
+        return {**numbers, **value.state_dict()}
+    if hasattr(value, "state_dict") and not isinstance(value, type):
+        return value.state_dict()
+    return None if callable(value) and hasattr(value, "__name__") else getattr(value, "__dict__", None)

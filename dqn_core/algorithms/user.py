@@ -1,0 +1,181 @@
+"""Standing between a user's class and the training loop: optional methods, seeds, checks, and errors by name."""
+
+import traceback
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete
+from torch import Tensor
+
+from dqn_core.algorithms.protocol import AlgorithmClass, Setup, Transitions, Update
+from dqn_core.algorithms.user_state import decode_state, encode_state
+from dqn_core.envs.actions import within_bounds
+from dqn_core.errors import DqnflowError, InputError, RunError, Stopped
+from dqn_core.metric_names import check_metric_name
+from dqn_core.networks.base import PolicyNetwork
+from dqn_core.networks.preprocess import Tensors
+from dqn_core.networks.tensors import to_array
+from dqn_core.seeds import derive_seed
+
+_REQUIRED = ("build_network", "act", "update", "state", "load_state")
+_RUN_SIDE_BY_SIDE = ("act", "value", "end_episode", "prepare", "update")
+
+
+def require_methods(found: Any, name: str) -> None:
+    if not isinstance(found, type):
+        raise InputError(f"agent.kind: '{name}' must be a class, but is a {type(found).__name__}.")
+    abstract = getattr(found, "__abstractmethods__", ())
+    missing = [method for method in _REQUIRED if not callable(getattr(found, method, None))] + sorted(abstract)
+    if missing:
+        raise InputError(
+            f"agent.kind: '{name}' lacks the method{'s' * (len(missing) > 1)} {', '.join(missing)}. "
+            f"An algorithm needs {', '.join(_REQUIRED)}; a subclass of dqn_core.algorithms.DQN inherits them."
+        )
+
+
+@contextmanager
+def blaming(name: str, method: str, kind: type[DqnflowError] = RunError) -> Iterator[None]:
+    """Turn any error into one that names the class, the method, and the last line of the user's that ran."""
+    try:
+        yield
+    except (DqnflowError, Stopped):
+        raise
+    except Exception as error:
+        package = name.partition(":")[0].partition(".")[0]
+        places = [
+            f" (line {line} of {frame.f_code.co_filename}, in {frame.f_code.co_name})"
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if frame.f_globals.get("__name__", "").partition(".")[0] == package
+        ]
+        cause = f"{type(error).__name__}: {str(error).rstrip('.')}{''.join(places[-1:])}"
+        raise kind(f"agent.kind: {method} of '{name}' failed with {cause}.") from error
+
+
+class UserAlgorithm:
+    """An `Algorithm`. Before each call it seeds torch's global generator, so that a user's `torch.rand` resumes
+    exactly."""
+
+    def __init__(self, found: AlgorithmClass, network: PolicyNetwork, setup: Setup) -> None:
+        self._name, self._network, self._setup = setup.spec.agent.kind, network, setup
+        self._own = {method for method in _RUN_SIDE_BY_SIDE if _is_users(getattr(found, method, None))}
+        self._seed("__init__")
+        with blaming(self._name, "__init__"):
+            self.wrapped: Any = found(network, setup)
+
+    @property
+    def can_overlap(self) -> bool:
+        """Only our own methods are known to share nothing between acting and updating."""
+        return not self._own
+
+    @torch.no_grad()
+    def act(self, inputs: Tensors, step: int, rng: np.random.Generator) -> np.ndarray:
+        with self._calling("act", step):
+            return checked_actions(self.wrapped.act(inputs, step, rng), self._setup, self._setup.spec.env.count)
+
+    @torch.no_grad()
+    def value(self, inputs: Tensors, step: int) -> np.ndarray:
+        with self._calling("value", step):
+            if hasattr(self.wrapped, "value"):
+                values = self.wrapped.value(inputs, step)
+            else:
+                was_training = self._network.training
+                values = self._network.eval().value(inputs)
+                self._network.train(was_training)
+            return checked_values(values, len(next(iter(inputs.values()))))
+
+    def end_episode(self, index: int) -> None:
+        if hasattr(self.wrapped, "end_episode"):
+            with blaming(self._name, "end_episode"):
+                self.wrapped.end_episode(index)
+
+    def begin_round(self, step: int) -> None:
+        if hasattr(self.wrapped, "begin_round"):
+            self._seed("begin_round", step)
+            with blaming(self._name, "begin_round"):
+                self.wrapped.begin_round(step)
+
+    @torch.no_grad()
+    def prepare(self, batch: Transitions) -> Transitions:
+        if not hasattr(self.wrapped, "prepare"):
+            return batch
+        with self._calling("prepare", zlib.crc32(batch.replay_steps.tobytes())):
+            prepared = self.wrapped.prepare(batch)
+            if not isinstance(prepared, Transitions):
+                raise TypeError(f"it must return the batch, but returned {type(prepared).__name__}")
+            for key, values in prepared.extra.items():
+                if not isinstance(values, Tensor) or values.shape[:1] != prepared.reward.shape:
+                    raise TypeError(f"batch.extra['{key}'] must be a tensor with one row for each transition")
+            return prepared
+
+    def update(self, batch: Transitions, step: int) -> Update:
+        """The learner has seeded torch for the round."""
+        with blaming(self._name, "update"):
+            update = self.wrapped.update(batch, step)
+            if not isinstance(update, Update | None):
+                raise TypeError(f"it must return an Update or None, but returned a {type(update).__name__}")
+            priorities, metrics = update or Update()
+            if priorities is not None:
+                priorities = self._tensor(priorities).flatten()
+                if priorities.shape != batch.reward.shape:
+                    raise ValueError(f"it returned {len(priorities)} priorities for {len(batch.reward)} transitions")
+            elif self._setup.spec.replay.prioritized:
+                raise ValueError("replay.prioritized needs Update.priorities, and it returned none")
+            means = {check_metric_name(name, "train/"): self._tensor(values).mean() for name, values in metrics.items()}
+            return Update(None if priorities is None else priorities.abs(), means)
+
+    def metrics(self, step: int) -> Mapping[str, float]:
+        with blaming(self._name, "metrics"):
+            found = self.wrapped.metrics(step) if hasattr(self.wrapped, "metrics") else {}
+            return {check_metric_name(name, "train/"): float(value) for name, value in found.items()}
+
+    def state(self) -> dict[str, Any]:
+        with blaming(self._name, "state"):
+            return {"user": encode_state(self.wrapped.state())}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        with blaming(self._name, "load_state"):
+            self.wrapped.load_state(decode_state(state["user"], self._setup.device))
+
+    @contextmanager
+    def _calling(self, method: str, number: int) -> Iterator[None]:
+        if method in self._own:
+            self._seed(method, number)
+        with blaming(self._name, method):
+            yield
+
+    def _seed(self, *purpose: str | int) -> None:
+        seed = derive_seed(self._setup.spec.seed, "user", *purpose)
+        # `torch.manual_seed` visits every kind of device, which takes longer than a small network's step.
+        (torch.default_generator.manual_seed if self._setup.device.type == "cpu" else torch.manual_seed)(seed)
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, device=self._setup.device).detach().float()
+
+
+def _is_users(method: Any) -> bool:
+    return method is not None and not str(getattr(method, "__module__", "")).startswith(f"{__package__}.")
+
+
+def _array(values: Any) -> np.ndarray:
+    return to_array(values) if isinstance(values, Tensor) else np.asarray(values)
+
+
+def checked_actions(actions: Any, setup: Setup, count: int) -> np.ndarray:
+    array, space = _array(actions), setup.spaces.action
+    if array.shape != (wanted := (count, *setup.spaces.action_field.shape)):
+        raise ValueError(f"it returned actions of the shape {array.shape}, but must return {wanted}")
+    if not isinstance(space, Discrete):
+        return within_bounds(space, array)
+    if array.dtype.kind not in "iu" or array.min() < space.start or array.max() >= space.start + space.n:
+        raise ValueError(f"it returned the actions {array.tolist()!s:.60}, which are not all integers in {space}")
+    return array.astype(np.int64)
+
+
+def checked_values(values: Any, count: int) -> np.ndarray:
+    if (array := _array(values)).shape != (count,):
+        raise ValueError(f"it returned values of the shape {array.shape}, but must return ({count},)")
+    return array

@@ -1,0 +1,48 @@
+"""The networks of algorithms for continuous actions."""
+
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+from dqn_core.config.spec import Spec
+from dqn_core.envs.spaces import Spaces
+from dqn_core.networks.base import PolicyNetwork
+from dqn_core.networks.preprocess import Tensors
+from dqn_core.networks.tower import Tower
+
+
+class ActorCritic(PolicyNetwork):
+    """An actor and its critics. They exchange unit actions: flat vectors in −1..1, whatever the bounds."""
+
+    centre: Tensor
+    radius: Tensor
+
+    def __init__(self, spec: Spec, spaces: Spaces, *, critics: int = 1, outputs_per_action: int = 1) -> None:
+        super().__init__(spec, spaces)
+        assert isinstance(spaces.action, Box)
+        low, high = (torch.tensor(bound, dtype=torch.float64) for bound in (spaces.action.low, spaces.action.high))
+        self.register_buffer("centre", ((high + low) / 2).float(), persistent=False)
+        self.register_buffer("radius", ((high - low) / 2).float(), persistent=False)
+        self.actor = Tower(self.preprocess, spec.network, outputs_per_action * low.numel())
+        self.critics = nn.ModuleList(Tower(self.preprocess, spec.network, 1, low.numel()) for _ in range(critics))
+
+    def unit_actions(self, inputs: Tensors) -> Tensor:
+        return torch.tanh(self.actor(inputs))
+
+    def q_values(self, inputs: Tensors, unit_actions: Tensor) -> Tensor:
+        """Shaped (critics, batch)."""
+        return torch.stack([critic(inputs, unit_actions) for critic in self.critics]).squeeze(2)
+
+    def to_unit(self, actions: Tensor) -> Tensor:
+        unit = torch.where(self.radius > 0, (actions - self.centre) / self.radius, 0.0)
+        return unit.reshape(len(actions), -1)
+
+    def from_unit(self, unit_actions: Tensor) -> Tensor:
+        return self.centre + self.radius * unit_actions.view(-1, *self.centre.shape)
+
+    def act(self, inputs: Tensors) -> Tensor:
+        return self.from_unit(self.unit_actions(inputs))
+
+    def value(self, inputs: Tensors) -> Tensor:
+        values: Tensor = self.critics[0](inputs, self.unit_actions(inputs))
+        return values.squeeze(1)

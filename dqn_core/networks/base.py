@@ -1,0 +1,37 @@
+"""What every algorithm's network offers, so that it can be saved, evaluated and exported."""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from dqn_core.config.spec import Spec
+from dqn_core.envs.spaces import Spaces
+from dqn_core.networks.preprocess import Preprocess, Tensors
+from dqn_core.networks.tower import Tower
+
+
+class PolicyNetwork(nn.Module, ABC):
+    """Everything that an algorithm learns. Its methods take a batch of inputs, as `self.preprocess` returns them."""
+
+    def __init__(self, spec: Spec, spaces: Spaces) -> None:
+        super().__init__()
+        self.preprocess = Preprocess(spaces, spec.network, spec.env.stack)
+
+    @abstractmethod
+    def act(self, inputs: Tensors) -> Tensor:
+        """The greedy actions, as the simulator takes them."""
+
+    @abstractmethod
+    def value(self, inputs: Tensors) -> Tensor:
+        """The return that the network expects from its greedy actions, shaped (batch,)."""
+
+    def frozen_copy(self, dtype: torch.dtype = torch.float32) -> Self:
+        """A copy for inference. Weights that compute in `dtype` are stored in it, to save a cast per call."""
+        twin = copy.deepcopy(self).requires_grad_(False).eval()
+        for module in twin.modules():
+            if isinstance(module, Tower):
+                module.store_in(dtype)
+        return twin

@@ -1,0 +1,31 @@
+description: Beyond The Rainbow, after Clark et al. 2025. It needs a GPU.
+env:
+  id: ALE/Pong-v5
+  count: 64
+  workers: 1
+  stack: 4
+  pixels: {size: [84, 84]}
+network:
+  conv: impala
+  impala: {channels: [32, 64, 64], pool: 6}
+  hidden: [512]
+  dueling: true
+  noisy: 0.5
+agent:
+  gamma: 0.997
+  n_step: 3
+  loss: iqn
+  iqn: {samples: 8, cosines: 64}
+  munchausen: {alpha: 0.9, tau: 0.03}
+  clip_rewards: true
+  target: {period: 32_000}  # 500 updates
+  epsilon: {end: 0.01, after: 200_000, steps: 2_000_000}
+optimizer: {lr: 1.0e-4, eps: 1.953125e-5, max_grad_norm: 10}  # eps is 0.005 / 256
+replay:
+  capacity: 1_048_576
+  prefill: 200_000
+  prioritized: {alpha: 0.2, beta: {start: 0.45, end: 0.45}}
+train: {batch_size: 256, steps_per_update: 64, round_steps: 64, overlap: true, epoch_steps: 250_000}
+eval: {episodes: 10, epsilon: 0.01, max_episode_steps: 27_000, q_states: 3_200}
+gif: {stride: 2, fps: 20}
+stop: {steps: 50_000_000}
