@@ -48,7 +48,7 @@ def local_fingerprint(run: Run) -> dict[str, Any]:
     """`training state` is the optimiser, the target, priorities, random streams and environments."""
     checkpoint = run.checkpoints.latest()
     assert checkpoint
-    state = checkpoint.state()["trainer"]
+    state = checkpoint.state()["trainer"] | {"scores": checkpoint.state()["scores"]}
     del state["clock"]
     text = json.dumps(state, default=lambda array: hashlib.sha256(array.tobytes()).hexdigest())
     return {

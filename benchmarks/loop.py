@@ -27,10 +27,11 @@ _BASE = {"replay": {"prefill": _PREFILL, "cache_mb": 1}, "agent.epsilon": {"star
 
 
 def leave_out_the_learner(trainer):
-    agent, rng = trainer.agent, np.random.default_rng(0)
-    agent.prepare = lambda batch, weights: [None] * (len(batch.reward) // agent.spec.train.batch_size)
-    trainer.learner.learn = lambda block, step: None
-    agent.act = agent.value = lambda stacks, step: rng.integers(2, size=len(stacks["observation"]))
+    algorithm = trainer.algorithm
+    algorithm.prepare = lambda batch: batch
+    trainer.learner.learn = lambda batches, step: None
+    algorithm.act = lambda inputs, step, rng: rng.integers(2, size=len(inputs["observation"]))
+    algorithm.value = lambda inputs, step: np.zeros(len(inputs["observation"]))
 
 
 def measure(preset, overrides, seconds, no_learner):

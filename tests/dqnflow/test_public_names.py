@@ -8,7 +8,7 @@ import re
 import typer
 
 import dqnflow
-from dqn_core import replay
+from dqn_core import algorithms, replay
 from dqn_core.runs.journal import read_journal
 from dqnflow.cli import app
 from dqnflow.presets import PRESETS
@@ -23,6 +23,17 @@ MEMBERS = {
     "ReplayLog": "create open add end_episode commit prune close window disk_bytes __len__",
     "Sampler": "__init__ sample draw advise load ready",
     "Priorities": "__init__ admit draw weights update state load_state",
+    "Algorithm": "act value end_episode begin_round prepare update metrics state load_state",
+    "BaseAlgorithm": "build_network __init__ move_soft_target",
+    "DQN": "td_target next_q loss log_metric",
+    **dict.fromkeys(("DDPG", "TD3", "SAC"), "td_target loss actor_loss log_metric"),
+    "Transitions": "taken mean",
+    "Update": "__new__",
+    "Optimizer": "__init__ minimize state_dict load_state_dict",
+    "PolicyNetwork": "__init__ act value frozen_copy",
+    "QNetwork": "__init__ forward q_values",
+    "ActorCritic": "__init__ unit_actions q_values to_unit from_unit",
+    "Tower": "__init__ forward",
 }
 
 
@@ -46,7 +57,7 @@ def python_names(module):
 
 
 def public_names():
-    yield from (*python_names(dqnflow), *python_names(replay))
+    yield from (*python_names(dqnflow), *python_names(replay), *python_names(algorithms))
     for name, command in typer.main.get_command(app).commands.items():
         yield " ".join([f"command {name}:", *(word for parameter in command.params for word in parameter.opts)])
     yield from (f"deployment {name}: {' '.join(form(flow)['properties'])}" for name, flow in flows().items())
@@ -63,7 +74,7 @@ def test_the_public_names_are_those_on_the_list():
 def test_the_metrics_are_those_in_the_manual(workspace):
     section = (ROOT / "docs/comparing.md").read_text(encoding="utf-8").split("## Metrics")[1].split("##")[0]
     logged = set()
-    for preset in ("cartpole", "pendulum-td3"):
+    for preset in ("cartpole", "pendulum-td3", "pendulum-sac"):
         path = train(workspace, preset, TINY).journal_path
         logged |= {name for entry in read_journal(path, path.stat().st_size) for name in entry.metrics}
     assert {name for name in logged if not name.startswith("time/")} == set(re.findall(r"`(\w+/\w+)`", section))

@@ -31,7 +31,8 @@ def test_cartpole(workspace, seed):
 
 
 @pytest.mark.parametrize(
-    ("preset", "bar"), [("mountaincar", -110), ("acrobot", -90), ("pendulum-ddpg", -200), ("pendulum-td3", -200)]
+    ("preset", "bar"),
+    [("mountaincar", -110), ("acrobot", -90), ("pendulum-ddpg", -200), ("pendulum-td3", -200), ("pendulum-sac", -200)],
 )
 def test_four_seeds_of_five_reach_the_bar(workspace, preset, bar):
     means = [result.return_mean for result in five_seeds(workspace, preset)]

@@ -52,9 +52,31 @@ class Counter(gym.Env):
         )
 
 
+class Gamble(gym.Env):
+    """One step. Action 0 pays 0 or 10, at even odds, and action 1 pays 4. A continuous action `a` pays −a²."""
+
+    observation_space = gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, continuous=False):
+        self.action_space = gym.spaces.Box(-1, 1, (1,)) if continuous else gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        if isinstance(self.action_space, gym.spaces.Box):
+            reward = -(float(action[0]) ** 2)
+        else:
+            reward = 4.0 if action else 10.0 * self.np_random.integers(2)
+        return np.ones(1, np.float32), reward, True, False, {}
+
+
+gym.register("Gamble-v0", Gamble)
 gym.register("Recall-v0", Recall)
 gym.register("Counter-v0", Counter)
 
+GAMBLE = "tests.support.toys:Gamble-v0"
 RECALL = "tests.support.toys:Recall-v0"
 COUNTER = "tests.support.toys:Counter-v0"
 
@@ -73,7 +95,20 @@ AGENTS = {
         "network": {"dueling": True, "noisy": 0.5},
         "replay.prioritized": {},
     },
+    "munchausen": {"agent.munchausen": {}},
+    "munchausen-c51": {"agent": {"munchausen": {}, "loss": "c51", "atoms": 21, "v_min": -2, "v_max": 2}},
+    "iqn": {"agent": {"loss": "iqn", "double": True}},
+    "btr": {
+        "agent": {"loss": "iqn", "munchausen": {}, "n_step": 2},
+        "network": {"dueling": True, "noisy": 0.5},
+        "replay.prioritized": {},
+    },
+    "sac": {"agent": {"kind": "sac", "sac": {"initial_temperature": 0.05}, "target": {"tau": 0.1}}},
     "ddpg": {"agent.kind": "ddpg", "agent.noise": {"kind": "ou"}, "agent.target.tau": 0.1},
     "td3": {"agent.kind": "td3", "agent.target.tau": 0.1, "replay.prioritized": {}},
 }
 """Overrides for each member of the family."""
+
+
+def is_continuous(overrides):
+    return overrides.get("agent.kind", overrides.get("agent", {}).get("kind", "dqn")) != "dqn"

@@ -19,7 +19,7 @@ agent:
   munchausen: {alpha: 0.9, tau: 0.03}
   clip_rewards: true
   target: {period: 32_000}  # 500 updates
-  epsilon: {end: 0.01, after: 200_000, steps: 2_000_000}
+  epsilon: {end: 0.01, steps: 9_200_000, shape: exponential}  # a time constant of 2 million steps
 optimizer: {lr: 1.0e-4, eps: 1.953125e-5, max_grad_norm: 10}  # eps is 0.005 / 256
 replay:
   capacity: 1_048_576

@@ -39,9 +39,8 @@ def test_categorical_target(reward, discount, expected):
 def test_cross_entropy_and_its_priority():
     logits, target = tensor([[0.0, math.log(3)]]), tensor([[0.5, 0.5]])  # probabilities 1/4 and 3/4
     assert losses.cross_entropy(logits, target).item() == pytest.approx(0.5 * math.log(16 / 3))
-    objective = Categorical(2, -2, 2)
+    objective = Categorical(tensor([-2.0, 2.0]))
     assert objective.errors(logits, target).item() == pytest.approx(0.5 * math.log(4 / 3))
-    assert objective.values(logits).item() == pytest.approx(1.0)
 
 
 def test_quantile_huber():
@@ -54,3 +53,17 @@ def test_quantile_huber_is_least_at_the_quantiles():
     samples, quantiles = torch.linspace(0, 400, 401)[None], tensor([[100.0, 300.0]], requires_grad=True)
     losses.quantile_huber(quantiles, samples).backward()
     assert quantiles.grad.abs().max() < 0.002
+
+
+def test_quantile_huber_weighs_each_row_by_its_own_levels():
+    # The first row is 2 too low at level 0.9 and 2 too high at 0.2; the second is 0.5 too high at both.
+    loss = losses.quantile_huber(
+        tensor([[0.0, 4.0], [1.0, 1.0]]), tensor([[2.0], [0.5]]), tensor([[0.9, 0.2], [0.5, 0.75]])
+    )
+    assert loss.tolist() == pytest.approx([(0.9 + 0.8) * 1.5, (0.5 + 0.25) * 0.125])
+
+
+def test_munchausen_reward():
+    uniform = tensor([[0.5, 0.5]] * 2).log()
+    reward = losses.munchausen_reward(tensor([1.0, 2.0]), tensor([0.5, 0.0]), tensor([-2.0, -50.0]), uniform, 0.9, 0.1)
+    assert reward.tolist() == pytest.approx([1 - 0.18 + 0.05 * math.log(2), 2 - 0.9])

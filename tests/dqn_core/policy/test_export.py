@@ -27,6 +27,11 @@ CASES = {
         noise_spec("dict", "from_five", stack=2),
         {"agent.loss": "c51", "network": {"dueling": True, "noisy": 0.5, "layer_norm": True, "normalize": True}},
     ),
+    "btr": (
+        noise_spec("channels_last", "from_five", stack=2),
+        {"agent.loss": "iqn", "network": {"conv": "impala", "impala": {"channels": [4], "pool": 3}, "dueling": True}},
+    ),
+    "sac": (noise_spec("dict", "uneven"), {"agent.kind": "sac"}),
     "own_module": (noise_spec("tuple", "scalar"), {"network.module": f"{NETWORKS}:Features"}),
 }
 TORCH_ALONE = """
@@ -52,7 +57,7 @@ def test_exported_files_run_with_torch_alone_at_any_batch_size_and_agree_with_pr
     expected = []
     for name, (spec, overrides) in CASES.items():
         policy = untrained(spec, overrides)
-        if name == "rainbow":  # so that a new network's choice depends on its input
+        if name in ("rainbow", "btr"):  # so that a new network's choice depends on its input
             for key, weight in policy.network.named_parameters():
                 weight.mul_(0 if key.endswith("bias") else 10)
         space = OBSERVATIONS[spec["env"]["kwargs"]["observation"]]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import dqnflow
-from dqn_core.documents import read_document, seal, write_document
+from dqn_core.documents import FORMAT_VERSION, read_document, seal, write_document
 from dqn_core.errors import CorruptError, FormatError, InputError
 from dqn_core.pipeline.amend import amend
 from dqn_core.policy.file import PolicyFile, read_policy_file
@@ -108,7 +108,7 @@ def test_an_old_copy_of_a_shard_is_not_taken_for_the_present_one(run):
     path = run.replay_path / "reward" / "c.0.9"  # rows 576 to 639, in one chunk
     old = path.read_bytes()
     with opened(run) as session:
-        session.trainer.advance(620)
+        list(session.trainer.run(620))
         session.checkpoint()
     path.write_bytes(old)
     found = verify(run)
@@ -118,7 +118,7 @@ def test_an_old_copy_of_a_shard_is_not_taken_for_the_present_one(run):
 
 def test_a_flipped_bit_in_the_format_version_is_damage(run):
     path = newest(run, "checkpoints/*/manifest.json")
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 3'))
+    path.write_text(path.read_text().replace(f'"format_version": {FORMAT_VERSION}', '"format_version": 9'))
     assert finish(run, MORE).record()["changes"][0]["step"] == 400
 
 
@@ -170,10 +170,10 @@ def test_verify_and_resume_on_the_command_line(run, cli):
 
 @pytest.mark.parametrize("pattern", ["run.json", "checkpoints/*/manifest.json", "replay/zarr.json"])
 def test_a_newer_format_is_refused_and_left_alone(run, pattern):
-    newer = seal({"format_version": 2})
+    newer = seal({"format_version": FORMAT_VERSION + 1})
     newest(run, pattern).write_text(f'{{"attributes": {newer}}}' if "zarr" in pattern else newer)
     before = contents(run.replay_path), contents(run.checkpoints.path)
-    assert "has format version 2, newer than" in Child(run).wait(1).output
+    assert f"has format version {FORMAT_VERSION + 1}, newer than" in Child(run).wait(1).output
     with pytest.raises(FormatError, match="Upgrade dqnflow"):
         verify(run)
     assert (contents(run.replay_path), contents(run.checkpoints.path)) == before
@@ -182,9 +182,9 @@ def test_a_newer_format_is_refused_and_left_alone(run, pattern):
 def test_a_policy_of_a_newer_format_is_refused(run, monkeypatch):
     path = run.policy_path()
     with monkeypatch.context() as patch:
-        patch.setattr("dqn_core.documents.FORMAT_VERSION", 2)
+        patch.setattr("dqn_core.documents.FORMAT_VERSION", FORMAT_VERSION + 1)
         path.write_bytes(read_policy_file(path).to_bytes())
-    with pytest.raises(FormatError, match="format version 2"):
+    with pytest.raises(FormatError, match=f"format version {FORMAT_VERSION + 1}"):
         dqnflow.load_policy(path)
 
 

@@ -34,8 +34,8 @@ def test_the_actor_sees_the_stacks_that_are_sampled_later(workspace):
     overrides = {**TINY, "env": {"count": 2, "stack": 4, "kwargs": {"lengths": [3, 5]}}, "replay.prefill": 0}
     run = create_run(workspace, {"env": {"id": COUNTER}, "agent": {"epsilon": {"start": 0, "end": 0}}}, None, overrides)
     with opened(run) as session:
-        agent, act, seen = session.trainer.agent, session.trainer.agent.act, []
-        agent.act = lambda stacks, step: (seen.extend(stacks["observation"].copy()), act(stacks, step))[1]
+        agent, act, seen = session.trainer.algorithm, session.trainer.algorithm.act, []
+        agent.act = lambda inputs, *rest: (seen.extend(inputs["observation"].numpy().copy()), act(inputs, *rest))[1]
         session.train_until(40)
         np.testing.assert_array_equal(
             session.trainer.prefetcher.sampler.load(np.arange(38)).observation["observation"], seen[:38]
@@ -46,3 +46,11 @@ def test_updates_keep_their_ratio_whatever_the_number_of_environments(workspace)
     for count in (1, 3, 8):
         status = train(workspace, "cartpole", {**TINY, "env.count": count, "train.round_steps": 24}).status()
         assert (status["step"], status["updates"], status["replay"]["size"]) == (600, (576 - 100) // 4, 300)
+
+
+def test_the_loop_yields_an_event_for_each_step_and_goes_on_where_it_was_left(workspace):
+    overrides = {**TINY, "env": {"count": 2, "kwargs": {"lengths": [3]}}, "train.round_steps": 4}
+    with opened(create_run(workspace, {"env": {"id": COUNTER}}, None, overrides)) as session:
+        events = [next(session.trainer.run(100)), *session.trainer.run(8)]
+    assert [(event.step, event.ends_round) for event in events] == [(2, False), (4, True), (6, False), (8, True)]
+    assert [[episode[:3] for episode in event.episodes] for event in events] == [[], [], [(5, 3, 3), (6, 3, 3)], []]

@@ -82,7 +82,7 @@ def test_diagnostics_cover_every_layer(workspace, preset):
 
 
 def test_values_beyond_the_rewards_get_one_warning(caplog):
-    watch = ValueWatch(AgentSpec(gamma=0.9, clip_rewards=True))
+    watch = ValueWatch(AgentSpec(gamma=0.9, clip_rewards=True), (0, 0))
     watch.add(10.0, (0, 30))
     assert not caplog.records
     for _ in range(2):
@@ -97,7 +97,7 @@ def test_a_diverging_run_is_told_so(workspace, caplog):
 
 
 def test_saturated_atoms_get_a_warning(caplog):
-    watch = ValueWatch(AgentSpec(loss="c51"))
+    watch = ValueWatch(AgentSpec(loss="c51"), (0, 0))
     watch.add(-9.0, (-1, 0))
     assert not caplog.records
     watch.add(-9.99, (-1, 0))

@@ -10,13 +10,13 @@ from dqn_core.runs.workspace import Workspace
 from dqnflow.launch import create_run
 from tests.support.cli import ROOT
 from tests.support.runs import TINY, finish, history, opened, train
-from tests.support.toys import AGENTS
+from tests.support.toys import AGENTS, is_continuous
 
 BASE = {**TINY, "env.count": 2, "env.stack": 2}
 
 
 def spec_of(agent):
-    return {"env": {"id": "Pendulum-v1" if agent in ("ddpg", "td3") else "CartPole-v1"}}
+    return {"env": {"id": "Pendulum-v1" if is_continuous(AGENTS[agent]) else "CartPole-v1"}}
 
 
 def fingerprint(run):

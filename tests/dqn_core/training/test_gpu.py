@@ -11,7 +11,7 @@ from dqn_core.pipeline.session import Session
 from dqn_core.runs.workspace import Workspace
 from dqn_core.training.stopping import StopControl
 from dqn_tasks.stages import run_stage
-from tests.support.toys import AGENTS
+from tests.support.toys import AGENTS, is_continuous
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -43,7 +43,7 @@ def finish(run, overrides=None):
 @needs_cuda
 @pytest.mark.parametrize("agent", AGENTS)
 def test_resume_is_exact_on_cuda(tmp_path, agent):
-    spec, overrides = PENDULUM if agent in ("ddpg", "td3") else DOT, {**AGENTS[agent], "device": "cuda"}
+    spec, overrides = PENDULUM if is_continuous(AGENTS[agent]) else DOT, {**AGENTS[agent], "device": "cuda"}
     broken = create(tmp_path, "broken", spec, overrides)
     finish(broken, {"stop.steps": 400})
     whole = finish(create(tmp_path, "whole", spec, overrides))

@@ -1,0 +1,5 @@
+extends: cartpole
+agent:
+  kind: "mellowmax:Mellowmax"
+  options: {omega: 10}
+  double: false

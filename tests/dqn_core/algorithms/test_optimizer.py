@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from dqn_core.algorithms import Optimizer
+from dqn_core.config.agent import OptimizerSpec
+
+
+def test_adam_with_clipping_matches_torchs_own():
+    ours = torch.randn(4, 3, 2, 2).contiguous(memory_format=torch.channels_last).requires_grad_()
+    theirs, slope = ours.detach().clone().requires_grad_(), torch.randn(4, 3, 2, 2)
+    optimizer = Optimizer([ours], OptimizerSpec(lr=0.1, eps=0.01, max_grad_norm=2, weight_decay=0.1))
+    reference = torch.optim.Adam([theirs], lr=0.1, eps=0.01, weight_decay=0.1)
+    for scale in (10, 0.01, 3):
+        optimizer.minimize((ours.contiguous() * slope * scale).sum(), 0)
+        theirs.grad = torch.empty_like(theirs).copy_(slope * scale)
+        torch.nn.utils.clip_grad_norm_(theirs, 2)
+        reference.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(("centered", "root"), [(False, 3.0), (True, 7**0.5)])
+def test_rmsprop_adds_eps_inside_the_root(centered, root):
+    weight = torch.zeros(1, requires_grad=True)
+    spec = OptimizerSpec(kind="rmsprop", lr=1, lr_scale={"end": 0, "steps": 10}, decay=0.75, eps=1, centered=centered)
+    Optimizer([weight], spec).minimize(32**0.5 * weight.sum(), step=5)  # mean square 8, squared mean 2
+    assert weight.item() == pytest.approx(-0.5 * 32**0.5 / root)

@@ -1,0 +1,106 @@
+"""A user's own algorithm: what it gets for free, and what is refused before a run exists."""
+
+import pytest
+
+from dqn_core.errors import InputError, RunError
+from dqnflow.launch import create_run, read_spec
+from tests.support.own_algorithms import ALGORITHMS
+from tests.support.runs import TINY, finish, history, opened, train
+
+
+def using(name, **more):
+    return {**TINY, "agent.kind": f"{ALGORITHMS}:{name}", **more}
+
+
+def fingerprint(run):
+    return run.status()["weights_sha256"], history(run)
+
+
+@pytest.mark.parametrize("more", [{}, {"agent.double": False, "train.overlap": True}, {"agent.loss": "iqn"}])
+def test_a_subclass_that_changes_nothing_gives_the_weights_of_dqn(workspace, more):
+    ours, theirs = (train(workspace, "cartpole", overrides) for overrides in (TINY | more, using("Unchanged", **more)))
+    assert ours.status()["weights_sha256"] == theirs.status()["weights_sha256"]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("name", ["Penalised", "Augmented", "OnTheBase", "Plain", "GreedyTd3", "MeanSac"])
+def test_it_resumes_exactly_wherever_it_is_cut(workspace, name, overlap):
+    preset = {"GreedyTd3": "pendulum-td3", "MeanSac": "pendulum-sac"}.get(name, "cartpole")
+    overrides = using(name, **{"env.count": 2, "train.overlap": overlap, "stop.steps": 300, "diagnostics.every": 250})
+    overrides |= {"replay.prioritized": {}} if name == "Plain" else {"diagnostics.every": None}
+    broken = create_run(workspace, preset, None, overrides)
+    for step in (104, 160, 166):
+        with opened(broken) as session:
+            session.train_until(step)
+            session.checkpoint()
+            session.train_until(step + 20)
+    assert fingerprint(finish(broken)) == fingerprint(train(workspace, preset, overrides))
+
+
+def test_its_options_and_metrics_follow_python_values(workspace):
+    run = train(workspace, "cartpole", using("Penalised", **{"agent.options.weight": "1e-2"}))
+    weights = [value for _, value in history(run, "train/weight")]
+    assert weights == sorted(set(weights))
+    assert 1 < weights[-1] < 0.01 * run.status()["updates"]
+
+
+def test_a_subclass_inherits_its_parents_default_target():
+    assert read_spec("pendulum-td3", using("GreedyTd3")).agent.target.kind == "soft"
+
+
+@pytest.mark.parametrize(
+    ("name", "more", "message"),
+    [
+        ("NoUpdate", {}, "'.*:NoUpdate' lacks the method update"),
+        ("NoAct", {}, "lacks the method act"),
+        ("not_a_class", {}, "must be a class"),
+        ("Penalized", {}, "Did you mean 'Penalised'"),
+        ("ForgetsItsTarget", {}, "ForgetsItsTarget' does not survive a save and a load: self.target"),
+        ("ForgetsItsOptimizer", {}, "a load: self.optimizers then"),
+        ("ForgetsACounter", {}, "a load: self.count then"),
+        ("SavesADeque", {}, r"state\(\)\['recent'\]\[0\] is a deque"),
+        ("Unseeded", {}, "is not reproducible"),
+        ("CountsInPrepare", {}, "prepare of .* changes its state"),
+        ("Broadcasts", {}, r"the shape \(8, 1\), but must have \(8,\)"),
+        ("ActsOutOfRange", {}, r"not all integers in Discrete\(2\)"),
+        ("Misspells", {}, r"no attribute 'rewards' \(line \d+ of .*own_algorithms.py, in td_target\)"),
+        ("ReturnsAModule", {}, "must return a PolicyNetwork"),
+        ("OnTheBase", {"replay.prioritized": {}}, "needs Update.priorities"),
+        ("Penalised", {"agent.options.wieght": 1}, "agent.options.wieght: unknown key. Did you mean 'weight'"),
+        ("Penalised", {"agent.options.weight": "much"}, "agent.options.weight: must be a valid number"),
+        ("GreedyTd3", {}, "agent.double is for dqn"),
+        ("GreedyTd3", {"agent.double": False}, "cannot take the actions Discrete"),
+    ],
+)
+def test_a_faulty_class_is_refused_by_name_before_a_run_exists(workspace, name, more, message):
+    with pytest.raises(InputError, match=message):
+        create_run(workspace, "cartpole", "run", using(name, **more))
+    assert not workspace.runs_path.exists()
+
+
+def test_a_later_failure_names_the_class_and_keeps_the_checkpoint(workspace):
+    with pytest.raises(RunError, match=r"update of '.*:FailsLate' failed with ZeroDivisionError"):
+        train(workspace, "cartpole", using("FailsLate", **{"train.overlap": True}), "run")
+    assert [workspace.run("run").status()[key] for key in ("state", "step")] == ["failed", 200]
+
+
+def test_training_a_copy_of_the_network_is_pointed_out(workspace, caplog):
+    create_run(workspace, "cartpole", "run", using("TrainsACopy"))
+    assert "changed no weight of the network" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("preset", "overrides", "message"),
+    [
+        ("cartpole", {"agent.munchausen": {}}, "munchausen averages over all of them"),
+        ("cartpole", {"agent.options.weight": 1}, "agent.options is for your own class"),
+        ("cartpole", {"agent.kind": "sca"}, "Did you mean 'sac'"),
+        ("pendulum-sac", {"agent.munchausen": {}}, "agent.munchausen is for dqn, not sac"),
+        ("pendulum-sac", {"agent.loss": "iqn"}, "'iqn' is for dqn, not sac"),
+        ("pendulum-sac", {"network.noisy": 0.5}, "network.noisy is for dqn, not sac"),
+        ("atari-btr", {"network.module": "mine:Encoder"}, "network.conv cannot be impala"),
+    ],
+)
+def test_a_combination_that_makes_no_sense_is_refused(preset, overrides, message):
+    with pytest.raises(InputError, match=message):
+        read_spec(preset, overrides)

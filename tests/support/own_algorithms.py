@@ -1,0 +1,189 @@
+"""Algorithms as users would write them, faults included."""
+
+import copy
+import random
+import time
+from collections import deque
+
+import numpy as np
+import torch
+
+from dqn_core.algorithms import DQN, SAC, TD3, BaseAlgorithm, Optimizer, Options, QNetwork, Update, epsilon_greedy
+
+ALGORITHMS = __name__
+
+
+class Unchanged(DQN):
+    def td_target(self, batch):
+        return super().td_target(batch)
+
+    def loss(self, batch, q, target):
+        return super().loss(batch, q, target) + 0 * q.sum()
+
+
+class Penalised(DQN):
+    """Its weight is a Python number that changes, which a capture would freeze."""
+
+    class Options(Options):
+        weight: float = 0.1
+
+    def loss(self, batch, q, target):
+        self.log_metric("weight", weight := self.options.weight * self.updates)
+        return super().loss(batch, q, target) + weight * (q + torch.randn_like(q)).square().mean()
+
+
+class Augmented(DQN):
+    def prepare(self, batch):
+        batch.inputs = {name: values + 0.01 * torch.randn_like(values) for name, values in batch.inputs.items()}
+        return super().prepare(batch)
+
+
+class GreedyTd3(TD3):
+    def actor_loss(self, batch):
+        return -self.online.q_values(batch.inputs, self.online.unit_actions(batch.inputs)).amax(0).mean()
+
+
+class MeanSac(SAC):
+    def actor_loss(self, batch):
+        return -self.online.value(batch.inputs).mean()
+
+
+class OnTheBase(BaseAlgorithm):
+    @classmethod
+    def build_network(cls, setup):
+        return QNetwork(setup.spec, setup.spaces)
+
+    def __init__(self, network, setup):
+        super().__init__(network, setup)
+        self.optimizers["q"] = torch.optim.RMSprop(network.parameters())
+
+    def act(self, inputs, step, rng):
+        greedy = self.acting_network.act(inputs).numpy()
+        return epsilon_greedy(lambda: greedy, self.spaces.action, len(greedy), 0.3, rng)
+
+    def update(self, batch, step):
+        target = batch.reward + batch.discount * self.target.value(batch.next_inputs)
+        self.optimizers["q"].zero_grad()
+        (batch.taken(self.online(batch.inputs)) - target).square().mean().backward()
+        self.optimizers["q"].step()
+
+
+class Plain:
+    """It inherits nothing, and keeps state of many types."""
+
+    @classmethod
+    def build_network(cls, setup):
+        return QNetwork(setup.spec, setup.spaces)
+
+    def __init__(self, network, setup):
+        self.network, self.target = network, copy.deepcopy(network)
+        self.optimizer = Optimizer(network.parameters(), setup.spec.optimizer)
+        self.rng, self.visits, self.started = np.random.default_rng(setup.spec.seed), {}, time.perf_counter()
+
+    def act(self, inputs, step, rng):
+        actions = self.network(inputs).softmax(1).multinomial(1)[:, 0]
+        self.visits[int(actions[0]), "first"] = self.visits.get((int(actions[0]), "first"), np.int64(0)) + 1
+        return actions
+
+    def update(self, batch, step):
+        target = batch.reward + batch.discount * self.target.value(batch.next_inputs).detach() + self.rng.normal(0, 0.1)
+        self.latest_errors = batch.taken(self.network(batch.inputs)) - target
+        self.optimizer.minimize(batch.mean(self.latest_errors.square()), step)
+        return Update(self.latest_errors, {"visits": float(sum(self.visits.values()))})
+
+    def state(self):
+        parts = {"target": self.target.state_dict(), "optimizer": self.optimizer.state_dict()}
+        return {**parts, "rng": self.rng.bit_generator.state, "visits": self.visits}
+
+    def load_state(self, state):
+        self.target.load_state_dict(state["target"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.rng.bit_generator.state, self.visits = state["rng"], state["visits"]
+
+
+class NoUpdate(Plain):
+    update = None
+
+
+class NoAct(BaseAlgorithm):
+    build_network = OnTheBase.build_network
+    update = OnTheBase.update
+
+
+class ForgetsItsTarget(Plain):
+    def load_state(self, state):
+        super().load_state({**state, "target": self.target.state_dict()})
+
+
+class ForgetsItsOptimizer(OnTheBase):
+    def load_state(self, state):
+        fresh = self.optimizers["q"].state_dict()
+        super().load_state({**state, "optimizers": {"q": fresh}})
+
+
+class ForgetsACounter(DQN):
+    """The count matters only long after the trial has ended."""
+
+    count = 0
+
+    def td_target(self, batch):
+        self.count += 1
+        return super().td_target(batch) * (0.5 if self.count > 10_000 else 1)
+
+
+class SavesADeque(DQN):
+    def state(self):
+        return {**super().state(), "recent": [deque()]}
+
+
+class Unseeded(DQN):
+    def td_target(self, batch):
+        return super().td_target(batch) + random.random()
+
+
+class CountsInPrepare(DQN):
+    def prepare(self, batch):
+        self.updates += 1
+        return super().prepare(batch)
+
+
+class Broadcasts(DQN):
+    def td_target(self, batch):
+        return super().td_target(batch)[:, None]
+
+
+class ActsOutOfRange(DQN):
+    def act(self, inputs, step, rng):
+        return super().act(inputs, step, rng) + 2
+
+
+class Misspells(DQN):
+    def td_target(self, batch):
+        return batch.rewards
+
+
+class ReturnsAModule(DQN):
+    @classmethod
+    def build_network(cls, setup):
+        return torch.nn.Linear(4, 2)
+
+
+class FailsLate(DQN):
+    def td_target(self, batch):
+        return super().td_target(batch) * (1 / (self.updates < 60))
+
+
+class TrainsACopy(Plain):
+    def __init__(self, network, setup):
+        super().__init__(copy.deepcopy(network), setup)
+
+    def state(self):
+        return {**super().state(), "network": self.network.state_dict()}
+
+    def load_state(self, state):
+        super().load_state(state)
+        self.network.load_state_dict(state["network"])
+
+
+def not_a_class():
+    pass
