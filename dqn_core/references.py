@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -55,10 +56,11 @@ def import_module(module: str, key: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except Exception as error:
-        raise InputError(
-            f"{key}: cannot import '{module}' ({type(error).__name__}: {error}). "
-            "Modules are looked up among installed packages, in the current folder and in the workspace."
-        ) from error
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        hint = "Modules are looked up among installed packages, in the current folder and in the workspace."
+        if frames:
+            hint = f"It happened in line {frames[0].lineno} of {frames[0].filename}."
+        raise InputError(f"{key}: cannot import '{module}' ({type(error).__name__}: {error}). {hint}") from error
 
 
 def resolve(reference: str, key: str, subclass_of: type | None = None) -> Any:

@@ -105,8 +105,12 @@ class BaseAlgorithm(ABC, Generic[Network]):
                     target.copy_(online)
 
     def log_metric(self, name: str, values: Tensor) -> None:
-        """From within a target or a loss: log the mean of `values` as `train/NAME`."""
+        """From within an update: log the mean of `values` as `train/NAME`."""
         self._logged[name] = values
+
+    def take_logged(self) -> dict[str, Tensor]:
+        logged, self._logged = self._logged, {}
+        return logged
 
     def _minimize(self, optimizer: str, loss: LossFunction, batch: Transitions, step: int) -> Update:
         """Take one step of the optimiser of that name. It must be given the same `loss` each time."""
@@ -130,9 +134,12 @@ class BaseAlgorithm(ABC, Generic[Network]):
             if compiles:
                 torch.compiler.cudagraph_mark_step_begin()
             value, (priorities, metrics) = loss(batch)
+            if not isinstance(value, Tensor) or value.numel() != 1:
+                raise ValueError("a loss must return a tensor of one number, such as batch.mean(losses)")
             found = torch.autograd.grad(value, parameters, allow_unused=True, materialize_grads=True)
-            metrics = {name: keep(torch.as_tensor(values)) for name, values in {**metrics, **self._logged}.items()}
-            self._logged.clear()
+            metrics = {
+                name: keep(torch.as_tensor(values)) for name, values in {**metrics, **self.take_logged()}.items()
+            }
             return found, Update(None if priorities is None else keep(priorities), metrics)
 
         return self._captured(gradients)

@@ -38,6 +38,13 @@ def make_setup(spec: Spec, spaces: Spaces) -> Setup:
         raise InputError(explain_section(error, model, "agent.options")) from None
 
 
+def with_all_options(spec: Spec, spaces: Spaces) -> Spec:
+    """With the defaults of the class's `Options` spelt out, so that a later change to them changes no stored run."""
+    options = make_setup(spec, spaces).options
+    filled = options.model_dump(mode="json", by_alias=True) if isinstance(options, BaseModel) else options
+    return spec.model_copy(update={"agent": spec.agent.model_copy(update={"options": filled})})
+
+
 def build_network(spec: Spec, spaces: Spaces) -> PolicyNetwork:
     """A new network on the CPU. Its weights depend on `spec.seed` alone."""
     name, setup = spec.agent.kind, make_setup(spec, spaces)

@@ -50,7 +50,8 @@ class DQN(BaseAlgorithm[QNetwork]):
 
     def _munchausen_target(self, batch: Transitions, next_q: Tensor, options: Munchausen) -> Tensor:
         """r + α clip(τ ln π(a|s)) + γⁿ Σ π(a′|s′) (Q_target(s′, a′) − τ ln π(a′|s′)) (Vieillard et al. 2020)."""
-        log_policy = (self.target.q_values(self.target(batch.inputs)) / options.tau).log_softmax(1)
+        q = batch.extra["q"] if "q" in batch.extra else self.target(batch.inputs)
+        log_policy = (self.target.q_values(q) / options.tau).log_softmax(1)
         next_log_policy = (self.target.q_values(next_q) / options.tau).log_softmax(1)
         reward = losses.munchausen_reward(
             batch.reward, batch.discount, batch.taken(log_policy), next_log_policy, options.alpha, options.tau
@@ -95,6 +96,8 @@ class DQN(BaseAlgorithm[QNetwork]):
         # Between hard copies the target network stands still, so one forward pass serves many updates.
         if agent.target.kind == "hard" and not self.spec.network.noisy and agent.loss != "iqn":
             batch.extra["next_q"] = self._target_q(batch.next_inputs)
+            if agent.munchausen:
+                batch.extra["q"] = self._target_q(batch.inputs)
             if self._is_built_in and not agent.double:  # a subclass's target may read the online network
                 batch.extra, batch.next_inputs = {"target": self.td_target(batch)}, {}
         return batch

@@ -65,5 +65,7 @@ def munchausen_reward(
 
 def require_same_shape(prediction: Tensor, target: Tensor) -> None:
     """Otherwise a loss would broadcast the two, and silently learn nonsense."""
+    if not isinstance(target, Tensor):
+        raise TypeError(f"td_target must return a tensor, but returned {target!r:.40}")
     if prediction.shape != target.shape:
         raise ValueError(f"the TD target has the shape {tuple(target.shape)}, but must have {tuple(prediction.shape)}")

@@ -14,6 +14,7 @@ from dqn_core.algorithms.protocol import Setup, Transitions, Update
 from dqn_core.config.spec import Spec
 from dqn_core.envs.actions import within_bounds
 from dqn_core.envs.spaces import Spaces
+from dqn_core.errors import InputError
 from dqn_core.networks.actor_critic import ActorCritic
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import to_array, to_device
@@ -26,6 +27,9 @@ class GaussianActorCritic(ActorCritic):
 
     def __init__(self, spec: Spec, spaces: Spaces) -> None:
         super().__init__(spec, spaces, critics=2, outputs_per_action=2)
+        most, target = self.centre.numel() * math.log(2), spec.agent.sac.target_entropy
+        if target is not None and target >= most:
+            raise InputError(f"agent.sac.target_entropy must be below {most:.3g}, that of uniformly random actions.")
         self.log_temperature = nn.Parameter(torch.tensor([math.log(spec.agent.sac.initial_temperature)]))
 
     def unit_actions(self, inputs: Tensors) -> Tensor:
@@ -56,6 +60,8 @@ class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
         self._target_entropy = -self._size if spec.agent.sac.target_entropy is None else spec.agent.sac.target_entropy
         undecayed = (spec.actor_optimizer or spec.optimizer).model_copy(update={"weight_decay": 0.0})
         self.optimizers["temperature"] = Optimizer([network.log_temperature], undecayed)
+        if not spec.agent.sac.learn_temperature:  # whatever `init.weights` has brought
+            network.log_temperature.detach().fill_(math.log(spec.agent.sac.initial_temperature))
         self._sample_actions = self._captured(self._sample_from_acting_network)
 
     @property
@@ -86,9 +92,9 @@ class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
         update = self._update_critics(batch, step)
         update = update.adding({**self._update_actor(batch, step).metrics, "temperature": self.temperature})
         if self.spec.agent.sac.learn_temperature:
-            if "entropy" in update.metrics:
+            if type(self).actor_loss is SAC.actor_loss:
                 batch.extra["entropy"] = update.metrics["entropy"]
-            else:  # a subclass has an actor loss of its own
+            else:
                 batch.extra["entropy"] = -self.online.sample(batch.inputs, batch.extra["noise"])[1].detach()
             self._minimize("temperature", self._temperature_loss, batch, step)
         self.move_soft_target()

@@ -5,6 +5,8 @@ and must not differ from them.
 """
 
 import copy
+import difflib
+import inspect
 import logging
 import random
 from collections import deque
@@ -16,8 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dqn_core.algorithms.base import BaseAlgorithm
 from dqn_core.algorithms.build import algorithm_class, build_network, make_setup
-from dqn_core.algorithms.protocol import Setup, Transitions
+from dqn_core.algorithms.protocol import Algorithm, Setup, Transitions
 from dqn_core.algorithms.user import UserAlgorithm, blaming, checked_actions, checked_values
 from dqn_core.config.spec import Spec
 from dqn_core.envs.actions import random_actions
@@ -33,6 +36,7 @@ _ROUNDS = 4
 _UPDATES_PER_ROUND = 2
 _LARGEST_BATCH = 32
 _DEEPEST_ATTRIBUTE = 12
+_NOTES = ("unrestored", "reset", "doubts")
 
 Snapshot = dict[str, Any]
 """Comparable values, by the Python expression that leads to each."""
@@ -53,8 +57,9 @@ def try_algorithm(spec: Spec, spaces: Spaces) -> None:
             f"agent.kind: '{name}' is not reproducible: with the same seed and data, {results[0]} differed. Draw "
             "random numbers from torch, from the rng that act is given, or from a generator seeded with spec.seed."
         )
-    if lost := [key for key in _differences(first, resumed) if key not in unsteady]:
-        # What was not restored differs right after the load. Its consequences differ only later.
+    # What the constructor sets and a load does not bring back is lost, even if no result has shown it yet.
+    reset = [key for key in resumed["reset"] if key not in unsteady]
+    if lost := reset or [key for key in _differences(first, resumed) if key not in unsteady]:
         causes = [key for key in lost if key in resumed["unrestored"]] or lost
         attributes = dict.fromkeys(".".join(key.partition("[")[0].split(".")[:2]) for key in causes)
         raise InputError(
@@ -62,20 +67,42 @@ def try_algorithm(spec: Spec, spaces: Spaces) -> None:
             f"{', '.join(list(attributes)[:4])} then differed. Return all that changes during training from state(), "
             "and restore it in load_state()."
         )
-    if not first["learned"]:
-        logger.warning("In a trial, the updates of '%s' changed no weight of the network that it was given.", name)
+    for doubt in (*first["doubts"], *_near_misses(algorithm_class(spec))):
+        logger.warning("In a trial of '%s', %s.", name, doubt)
+
+
+def _near_misses(found: Any) -> Iterator[str]:
+    """Methods that look like a misspelt override."""
+    hooks = {hook for base in found.__mro__ if base.__module__.startswith("dqn_core.") for hook in vars(base)}
+    hooks = {hook for hook in hooks | set(vars(Algorithm)) if not hook.startswith("_")}
+    for method in (name for name, value in vars(found).items() if inspect.isfunction(value) and name not in hooks):
+        for hook in difflib.get_close_matches(method, hooks - set(vars(found)), n=1, cutoff=0.85):
+            yield f"the method {method} overrode nothing; perhaps it is to be {hook}"
+
+
+def _doubts(algorithm: UserAlgorithm, network: PolicyNetwork, initial: Snapshot, fresh: Snapshot) -> Iterator[str]:
+    weights, attributes = weights_of(network), _attributes(algorithm)
+    if dict(_snapshot(weights, "")) == initial:
+        yield "the updates changed no weight of the network that it was given"
+    if not all(np.isfinite(array).all() for array in weights.values()):
+        yield "the weights turned NaN or infinite on random transitions"
+    for name in getattr(algorithm.wrapped, "optimizers", ()) if isinstance(algorithm.wrapped, BaseAlgorithm) else ():
+        prefix = f"self.optimizers[{name!r}]"
+        steps = any(key.startswith(prefix) for key in _differences(fresh, attributes))
+        if not steps and name not in ("actor", "temperature"):
+            yield f"{prefix} never took a step. To train a loss's own parameters, add them to the network"
 
 
 def _differences(first: Snapshot, second: Snapshot) -> list[str]:
-    return [key for key in first | second if key != "unrestored" and first.get(key) != second.get(key)]
+    return [key for key in first | second if key not in _NOTES and first.get(key) != second.get(key)]
 
 
 def _play(setup: Setup, *, resuming: bool) -> Snapshot:
     """The results of a few rounds, in the training loop's order, and the algorithm's attributes after them."""
     spec, rng = setup.spec, np.random.default_rng(0)
     network, algorithm = _build(setup)
-    initial = dict(_snapshot(weights_of(network), ""))
-    seen: Snapshot = {"unrestored": set()}
+    initial, fresh = dict(_snapshot(weights_of(network), "")), _attributes(algorithm)
+    seen: Snapshot = {"unrestored": set(), "reset": []}
     for number in range(1, _ROUNDS + 1):
         step = number * spec.round_steps
         batches = _prepare(algorithm, _transitions(setup, network, rng), setup)
@@ -95,10 +122,12 @@ def _play(setup: Setup, *, resuming: bool) -> Snapshot:
             before, state = _attributes(algorithm), algorithm.state()
             network, algorithm = _build(setup, weights_of(network))
             algorithm.load_state(state)
-            seen["unrestored"] |= set(_differences(before, _attributes(algorithm)))
+            unrestored = _differences(before, _attributes(algorithm))
+            seen["unrestored"] |= set(unrestored)
+            seen["reset"] += [key for key in unrestored if fresh.get(key, "None") != "None"]
     _check_policy(network, setup, rng)
-    weights = dict(_snapshot(weights_of(network), ""))
-    return seen | {"the weights": weights, "learned": weights != initial} | _attributes(algorithm)
+    weights, doubts = dict(_snapshot(weights_of(network), "")), list(_doubts(algorithm, network, initial, fresh))
+    return seen | {"the weights": weights, "doubts": doubts} | _attributes(algorithm)
 
 
 def _build(setup: Setup, weights: dict[str, np.ndarray] | None = None) -> tuple[PolicyNetwork, UserAlgorithm]:

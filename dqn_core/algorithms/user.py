@@ -11,6 +11,7 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
+from dqn_core.algorithms.base import BaseAlgorithm
 from dqn_core.algorithms.protocol import AlgorithmClass, Setup, Transitions, Update
 from dqn_core.algorithms.user_state import decode_state, encode_state
 from dqn_core.envs.actions import within_bounds
@@ -62,6 +63,9 @@ class UserAlgorithm:
     def __init__(self, found: AlgorithmClass, network: PolicyNetwork, setup: Setup) -> None:
         self._name, self._network, self._setup = setup.spec.agent.kind, network, setup
         self._own = {method for method in _RUN_SIDE_BY_SIDE if _is_users(getattr(found, method, None))}
+        if _is_users(type(network)):  # its forward pass may draw random numbers
+            self._own |= {"act", "value", "prepare"}
+        self._episodes = 0
         self._seed("__init__")
         with blaming(self._name, "__init__"):
             self.wrapped: Any = found(network, setup)
@@ -88,8 +92,9 @@ class UserAlgorithm:
             return checked_values(values, len(next(iter(inputs.values()))))
 
     def end_episode(self, index: int) -> None:
+        self._episodes += 1
         if hasattr(self.wrapped, "end_episode"):
-            with blaming(self._name, "end_episode"):
+            with self._calling("end_episode", self._episodes):
                 self.wrapped.end_episode(index)
 
     def begin_round(self, step: int) -> None:
@@ -118,6 +123,8 @@ class UserAlgorithm:
             if not isinstance(update, Update | None):
                 raise TypeError(f"it must return an Update or None, but returned a {type(update).__name__}")
             priorities, metrics = update or Update()
+            if isinstance(self.wrapped, BaseAlgorithm):
+                metrics = {**metrics, **self.wrapped.take_logged()}
             if priorities is not None:
                 priorities = self._tensor(priorities).flatten()
                 if priorities.shape != batch.reward.shape:
@@ -134,9 +141,10 @@ class UserAlgorithm:
 
     def state(self) -> dict[str, Any]:
         with blaming(self._name, "state"):
-            return {"user": encode_state(self.wrapped.state())}
+            return {"user": encode_state(self.wrapped.state()), "episodes": self._episodes}
 
     def load_state(self, state: dict[str, Any]) -> None:
+        self._episodes = state["episodes"]
         with blaming(self._name, "load_state"):
             self.wrapped.load_state(decode_state(state["user"], self._setup.device))
 
@@ -157,7 +165,7 @@ class UserAlgorithm:
 
 
 def _is_users(method: Any) -> bool:
-    return method is not None and not str(getattr(method, "__module__", "")).startswith(f"{__package__}.")
+    return method is not None and not str(getattr(method, "__module__", "")).startswith("dqn_core.")
 
 
 def _array(values: Any) -> np.ndarray:

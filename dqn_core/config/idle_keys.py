@@ -19,6 +19,7 @@ def idle_keys(spec: Spec) -> Iterator[str]:
         "agent.v_min": (agent.loss == "c51", "agent.loss is c51"),
         "agent.v_max": (agent.loss == "c51", "agent.loss is c51"),
         "agent.iqn": (agent.loss == "iqn", "agent.loss is iqn"),
+        "agent.sac.target_entropy": (agent.sac.learn_temperature, "agent.sac.learn_temperature is true"),
         "network.impala": (spec.network.conv == "impala", "network.conv is impala"),
         "optimizer.centered": (spec.optimizer.kind == "rmsprop", "optimizer.kind is rmsprop"),
         "optimizer.decay": (spec.optimizer.kind == "rmsprop", "optimizer.kind is rmsprop"),

@@ -123,10 +123,12 @@ class NpzFile:
             return Box(np.atleast_1d(np.float32(low)), np.atleast_1d(np.float32(high)))
         if np.size(low) > 1:
             raise InputError(
-                f"{self.path} has {np.size(low)} actions per row. For those, set agent.kind to td3 or ddpg."
+                f"{self.path} has {np.size(low)} actions per row. For those, set agent.kind to sac, td3 or ddpg."
             )
         if not whole:
-            raise InputError(f"{self.path} has actions that are no integers. For those, set agent.kind to td3 or ddpg.")
+            raise InputError(
+                f"{self.path} has actions that are no integers. For those, set agent.kind to sac, td3 or ddpg."
+            )
         first, last = int(np.min(low)), int(np.max(high))
         if last - first >= _MOST_INFERRED_ACTIONS:
             raise InputError(

@@ -37,6 +37,8 @@ class Encoder(nn.Module):
             stack = build_impala(channels, spec) if spec.conv == "impala" else _build_convs(channels, spec)
             self.convs.append(stack.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
             pool = spec.impala.pool if spec.conv == "impala" else None
+            if pool and pool > max(conv_output_side(side, layers) for side in sides):
+                raise InputError(f"network.impala.pool is {pool}, but the last stage's output is smaller than that.")
             self.width += layers[-1].channels * math.prod(pool or conv_output_side(side, layers) for side in sides)
 
     def forward(self, inputs: Tensors) -> Tensor:

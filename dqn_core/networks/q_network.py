@@ -41,17 +41,16 @@ class QNetwork(PolicyNetwork):
 
     def forward(self, inputs: Tensors, levels: Tensor | None = None) -> Tensor:
         """Shaped (batch, actions), or (batch, actions, atoms) for a distribution. Only IQN takes `levels`."""
-        outputs: Tensor
         if self.levels is not None:
-            outputs = self.q(inputs, self.levels if levels is None else levels)
+            outputs: Tensor = self.q(inputs, self.levels if levels is None else levels)
         elif self._per_action:
             outputs = self.q(inputs).view(-1, self._rows, *self._per_action)
         else:
             outputs = self.q(inputs)
-        if self._dueling:
-            value, advantages = outputs.split_with_sizes([1, self.actions], 1)
-            outputs = advantages + (value - advantages.mean(1, keepdim=True))
-        return outputs
+        if not self._dueling:
+            return outputs
+        value, advantages = outputs.split_with_sizes([1, self.actions], 1)
+        return torch.add(advantages, value - advantages.mean(1, keepdim=True))
 
     def q_values(self, outputs: Tensor) -> Tensor:
         """The expected returns of `outputs`, which are without their axis of atoms if they had one."""

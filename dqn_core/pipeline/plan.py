@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from dqn_core.algorithms.build import algorithm_class, build_network, is_built_in
+from dqn_core.algorithms.build import algorithm_class, build_network, is_built_in, with_all_options
 from dqn_core.algorithms.trial import try_algorithm
 from dqn_core.config.idle_keys import idle_keys
 from dqn_core.config.kinds import built_in_kind
@@ -102,6 +102,7 @@ def make_plan(spec: Spec, workspace: Workspace, folder: Path | None = None) -> P
         spec = spec.model_copy(update={"replay": spec.replay.model_copy(update={"capacity": capacity})})
     network = build_network(spec, spaces)
     if not is_built_in(spec):
+        spec = with_all_options(spec, spaces)
         try_algorithm(spec, spaces)
     if spec.init.weights:
         initial_weights(spec.init.weights, workspace.runs_path, network, spec)

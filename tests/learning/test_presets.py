@@ -68,3 +68,17 @@ def test_rainbow_learns_the_moving_dot(workspace):
     }
     # Standing still scores 0 and random play about 0.
     assert score(workspace, "atari-rainbow", 30, ONE_CORE | shortened).return_mean > 30
+
+
+def test_a_narrow_btr_learns_the_moving_dot(workspace):
+    narrowed = {
+        "env": {"id": "MovingDot-v0", "count": 8, "workers": 0, "stack": 1, "pixels": {"size": [42, 42]}},
+        "network": {"impala": {"channels": [8, 16, 16]}, "hidden": [128], "pixel_scale": 64},
+        "agent": {"target": {"period": 500}, "epsilon": {"after": 2000, "steps": 8000, "end": 0.05}},
+        "optimizer.lr": 5e-4,
+        "replay": {"capacity": 20_000, "prefill": 2000},
+        "train": {"batch_size": 32, "steps_per_update": 4, "epoch_steps": 4000},
+        "eval": {"episodes": 8, "q_states": 0},
+        "stop.steps": 20_000,
+    }
+    assert score(workspace, "atari-btr", 30, ONE_CORE | narrowed).return_mean > 30

@@ -38,6 +38,58 @@ class Augmented(DQN):
         return super().prepare(batch)
 
 
+class DrawsAtEpisodeEnds(DQN):
+    def __init__(self, network, setup):
+        super().__init__(network, setup)
+        self.bonus = 0.0
+
+    def end_episode(self, index):
+        self.bonus = float(torch.rand(()))
+
+    def td_target(self, batch):
+        return super().td_target(batch) + self.bonus
+
+    def state(self):
+        return {**super().state(), "bonus": self.bonus}
+
+    def load_state(self, state):
+        super().load_state(state)
+        self.bonus = state["bonus"]
+
+
+class ForgetsWhatItDrew(DrawsAtEpisodeEnds):
+    """No result shows the loss, and the next episode's end overwrites it."""
+
+    td_target, load_state = DQN.td_target, DQN.load_state
+
+
+class _DropsOut(QNetwork):
+    def forward(self, inputs, levels=None):
+        return torch.nn.functional.dropout(super().forward(inputs), 0.1)
+
+
+class WithDropout(DQN):
+    @classmethod
+    def build_network(cls, setup):
+        return _DropsOut(setup.spec, setup.spaces)
+
+
+class IdleOptimizer(DQN):
+    def __init__(self, network, setup):
+        super().__init__(network, setup)
+        self.optimizers["aux"] = Optimizer([torch.zeros(1, requires_grad=True)], setup.spec.optimizer)
+
+
+class MisspeltOverride(DQN):
+    def td_targets(self, batch):
+        return batch.reward
+
+
+class ReturnsNothing(DQN):
+    def td_target(self, batch):
+        super().td_target(batch)
+
+
 class GreedyTd3(TD3):
     def actor_loss(self, batch):
         return -self.online.q_values(batch.inputs, self.online.unit_actions(batch.inputs)).amax(0).mean()

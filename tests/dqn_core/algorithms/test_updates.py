@@ -143,9 +143,10 @@ def test_sacs_density_is_finite_where_tanh_saturates():
 
 
 @pytest.mark.parametrize(
-    ("sac", "change"), [({"target_entropy": 50}, 1), ({"target_entropy": -50}, -1), ({"learn_temperature": False}, 0)]
+    ("sac", "change"), [({"target_entropy": 0.69}, 1), ({"target_entropy": -50}, -1), ({"learn_temperature": False}, 0)]
 )
 def test_the_temperature_moves_the_entropy_towards_its_target(sac, change):
     agent, batch = sac_with_noise(0.0, **sac)
+    always(agent.online.actor, [0.0, -5.0])
     assert agent.update(batch, 0).metrics["temperature"].item() == pytest.approx(2)
     assert agent.online.log_temperature.item() == pytest.approx(LN2 + 1e-3 * change)  # Adam's first step is its rate

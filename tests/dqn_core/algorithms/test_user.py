@@ -16,20 +16,25 @@ def fingerprint(run):
     return run.status()["weights_sha256"], history(run)
 
 
-@pytest.mark.parametrize("more", [{}, {"agent.double": False, "train.overlap": True}, {"agent.loss": "iqn"}])
+@pytest.mark.parametrize(
+    "more", [{}, {"agent": {"double": False, "munchausen": {}}, "train.overlap": True}, {"agent.loss": "iqn"}]
+)
 def test_a_subclass_that_changes_nothing_gives_the_weights_of_dqn(workspace, more):
     ours, theirs = (train(workspace, "cartpole", overrides) for overrides in (TINY | more, using("Unchanged", **more)))
     assert ours.status()["weights_sha256"] == theirs.status()["weights_sha256"]
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("name", ["Penalised", "Augmented", "OnTheBase", "Plain", "GreedyTd3", "MeanSac"])
+@pytest.mark.parametrize(
+    "name",
+    ["Penalised", "Augmented", "OnTheBase", "Plain", "GreedyTd3", "MeanSac", "DrawsAtEpisodeEnds", "WithDropout"],
+)
 def test_it_resumes_exactly_wherever_it_is_cut(workspace, name, overlap):
     preset = {"GreedyTd3": "pendulum-td3", "MeanSac": "pendulum-sac"}.get(name, "cartpole")
     overrides = using(name, **{"env.count": 2, "train.overlap": overlap, "stop.steps": 300, "diagnostics.every": 250})
     overrides |= {"replay.prioritized": {}} if name == "Plain" else {"diagnostics.every": None}
     broken = create_run(workspace, preset, None, overrides)
-    for step in (104, 160, 166):
+    for step in (50, 104, 160, 166):
         with opened(broken) as session:
             session.train_until(step)
             session.checkpoint()
@@ -58,6 +63,8 @@ def test_a_subclass_inherits_its_parents_default_target():
         ("ForgetsItsTarget", {}, "ForgetsItsTarget' does not survive a save and a load: self.target"),
         ("ForgetsItsOptimizer", {}, "a load: self.optimizers then"),
         ("ForgetsACounter", {}, "a load: self.count then"),
+        ("ForgetsWhatItDrew", {}, "a load: self.bonus then"),
+        ("ReturnsNothing", {}, "td_target must return a tensor"),
         ("SavesADeque", {}, r"state\(\)\['recent'\]\[0\] is a deque"),
         ("Unseeded", {}, "is not reproducible"),
         ("CountsInPrepare", {}, "prepare of .* changes its state"),
@@ -84,9 +91,32 @@ def test_a_later_failure_names_the_class_and_keeps_the_checkpoint(workspace):
     assert [workspace.run("run").status()[key] for key in ("state", "step")] == ["failed", 200]
 
 
-def test_training_a_copy_of_the_network_is_pointed_out(workspace, caplog):
-    create_run(workspace, "cartpole", "run", using("TrainsACopy"))
-    assert "changed no weight of the network" in caplog.text
+@pytest.mark.parametrize(
+    ("name", "doubt"),
+    [
+        ("TrainsACopy", "changed no weight of the network"),
+        ("IdleOptimizer", "self.optimizers['aux'] never took a step"),
+        ("MisspeltOverride", "perhaps it is to be td_target"),
+    ],
+)
+def test_what_would_silently_do_nothing_is_pointed_out(workspace, caplog, name, doubt):
+    create_run(workspace, "cartpole", "sound", using("OnTheBase"))
+    assert "In a trial" not in caplog.text
+    create_run(workspace, "cartpole", "run", using(name))
+    assert doubt in caplog.text
+
+
+def test_a_run_stores_the_defaults_of_its_options(workspace):
+    run = create_run(workspace, "cartpole", "run", using("Penalised"))
+    assert run.record()["spec"]["agent"]["options"] == {"weight": 0.1}
+
+
+def test_a_fixed_temperature_is_not_taken_from_a_warm_start(workspace):
+    train(workspace, "pendulum-sac", TINY, "first")
+    fixed = {"init.weights": "first", "agent.sac": {"initial_temperature": 0.05, "learn_temperature": False}}
+    assert history(train(workspace, "pendulum-sac", TINY | fixed), "train/temperature")[-1][1] == pytest.approx(0.05)
+    with pytest.raises(InputError, match=r"target_entropy must be below 0\.693"):
+        create_run(workspace, "pendulum-sac", None, {"agent.sac.target_entropy": 1})
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from dqn_core.networks.networks import build_network
 
+from dqn_core.algorithms.build import build_network
 from dqn_core.config.env import EnvSpec, Pixels
 from dqn_core.config.load import load_spec
 from dqn_core.envs.factory import EnvFactory

@@ -12,7 +12,7 @@ from dqn_core.errors import CorruptError, InputError
 from dqn_core.mirror import pull, snapshot, store, uploader
 from dqn_core.mirror.commits import JOURNAL, Commit, is_mirrored, piece_digest
 from dqn_core.mirror.lease import Lease, LeaseLost, latest_term
-from dqn_core.mirror.snapshot import Part, Snapshot
+from dqn_core.mirror.snapshot import Segment, Snapshot
 from dqn_core.mirror.store import Store
 from dqn_core.mirror.writer import Writer
 from dqn_core.runs.verify import verify
@@ -262,7 +262,7 @@ def test_a_writer_that_is_replaced_at_any_call_harms_nothing(url, unbroken, tmp_
     def publish(writer, step, *contents):
         for content in contents:
             (tmp_path / content).write_text(content)
-        files = {f"replay/{content}": [Part(tmp_path / content, 0, len(content))] for content in contents}
+        files = {f"replay/{content}": [Segment(tmp_path / content, 0, len(content))] for content in contents}
         writer.publish(Snapshot(Commit(run=unbroken.record(), summary={"step": step}), files))
 
     uid, calls = unbroken.record()["uid"], []

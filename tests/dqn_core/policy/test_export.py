@@ -29,7 +29,16 @@ CASES = {
     ),
     "btr": (
         noise_spec("channels_last", "from_five", stack=2),
-        {"agent.loss": "iqn", "network": {"conv": "impala", "impala": {"channels": [4], "pool": 3}, "dueling": True}},
+        {
+            "agent.loss": "iqn",
+            "network": {
+                "pixel_offset": 128,
+                "hidden": [64],
+                "conv": "impala",
+                "impala": {"channels": [4], "pool": 3},
+                "dueling": True,
+            },
+        },
     ),
     "sac": (noise_spec("dict", "uneven"), {"agent.kind": "sac"}),
     "own_module": (noise_spec("tuple", "scalar"), {"network.module": f"{NETWORKS}:Features"}),
@@ -57,11 +66,15 @@ def test_exported_files_run_with_torch_alone_at_any_batch_size_and_agree_with_pr
     expected = []
     for name, (spec, overrides) in CASES.items():
         policy = untrained(spec, overrides)
-        if name in ("rainbow", "btr"):  # so that a new network's choice depends on its input
+        if name == "rainbow":  # so that a new network's choice depends on its input
             for key, weight in policy.network.named_parameters():
                 weight.mul_(0 if key.endswith("bias") else 10)
         space = OBSERVATIONS[spec["env"]["kwargs"]["observation"]]
         batches = [sample_batch(space, size, policy.spec.env.stack) for size in (1, 2, 37)]
+        if name == "btr":  # likewise: every action gets the same mean value
+            network = policy.network
+            inputs = network.preprocess({"observation": torch.from_numpy(batches[-1])})
+            network.q.tower.head.bias[1:] -= network.q_values(network(inputs)).mean(0)
         torch.save(list(map(as_tensors, batches)), tmp_path / f"{name}.inputs")
         expected.append(([policy.predict(batch) for batch in batches], export_policy(policy, tmp_path / f"{name}.pt2")))
     command = [sys.executable, "-I", "-c", TORCH_ALONE, *CASES]

@@ -9,6 +9,7 @@ import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dqn_core.documents import FORMAT_VERSION
 from dqn_core.errors import CorruptError, InputError
 from dqn_core.replay import Field, Outcome, ReplayLog, Sampler
 from dqn_core.replay.shards import OpenShards
@@ -105,7 +106,7 @@ def test_plain_zarr_reads_the_store(filled):
     log, twin = filled
     group = zarr.open(log.path, mode="r")
     first, end = group.attrs["steps"]["first"][1], group.attrs["steps"]["end"][1]
-    assert (group.attrs["format_version"], group.attrs["window"], end) == (1, [266, 666], 333)
+    assert (group.attrs["format_version"], group.attrs["window"], end) == (FORMAT_VERSION, [266, 666], 333)
     assert group["observation"].dtype == np.uint8
     for name in ("observation", "action", "reward", "outcome"):
         np.testing.assert_array_equal(group[name][1, first:end], [step[name] for step in twin.steps[1][first:]])

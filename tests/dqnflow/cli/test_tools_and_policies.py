@@ -70,7 +70,7 @@ def test_bad_input_exits_with_2(command, run):
 def test_inspect_counts_and_draws(in_process, run):
     rows = dict(line.split("  ", 1) for line in in_process("inspect", "counter").splitlines())
     assert rows["episode ends"].strip() == "9 terminated, 0 truncated, 0 lives lost"
-    with Image.open(rows["figure"]) as sheet:
+    with Image.open(rows["figure"].strip()) as sheet:
         assert sheet.format == "PNG"
 
 
