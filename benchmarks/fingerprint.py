@@ -48,11 +48,10 @@ def local_fingerprint(run: Run) -> dict[str, Any]:
     """`training state` is the optimiser, the target, priorities, random streams and environments."""
     checkpoint = run.checkpoints.latest()
     assert checkpoint
-    state = checkpoint.state()["trainer"] | {"scores": checkpoint.state()["scores"]}
-    del state["clock"]
+    state = {key: checkpoint.state()[key] for key in ("trainer", "scores")}
     text = json.dumps(state, default=lambda array: hashlib.sha256(array.tobytes()).hexdigest())
     return {
-        **{key: checkpoint.manifest["summary"][key] for key in ("step", "updates", "weights_sha256", "best")},
+        **{key: checkpoint.manifest["summary"][key] for key in ("step", "updates", "weights_sha256", "best", "stages")},
         "training state": hashlib.sha256(text.encode()).hexdigest(),
         "replay": replay_digests(run.replay_path),
         "GIFs": {p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in run.artifacts_path.glob("gifs/*")},

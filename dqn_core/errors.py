@@ -40,6 +40,12 @@ class Stopped(Exception):
     """Unwinds the stage in progress when a stop was requested. The stage runs again on resume."""
 
 
+def failing_stage(error: BaseException, name: str) -> BaseException:
+    """Mark an error as that of a stage, for `status`."""
+    vars(error)["stage"] = name
+    return error
+
+
 def require_finite(finite: bool) -> None:
     if not finite:
         raise DivergedError(

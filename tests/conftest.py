@@ -1,4 +1,5 @@
 import os
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import settings
 
 import dqn_tasks  # noqa: F401  turns telemetry off
 from dqn_core.runs.workspace import Workspace
+from dqn_tasks.processes.pool import StageProcesses
 from dqnflow.cli import app
 from dqnflow.orchestration.prefect_link import EmbeddedServer
 from tests.support.cli import Cli
@@ -36,6 +38,13 @@ def prefect_server(tmp_path_factory):
         url=url, auth=server.auth, env={"PREFECT_API_URL": url, "PREFECT_API_AUTH_STRING": server.auth}
     )
     server.close()
+
+
+@pytest.fixture(scope="session")
+def processes():
+    """One fork server for all tests, since its imports take seconds."""
+    with closing(StageProcesses()) as found:
+        yield found
 
 
 @pytest.fixture

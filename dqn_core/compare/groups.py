@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from dqn_core.compare.series import Series
-from dqn_core.config.load import flatten
+from dqn_core.config.merging import flatten
 from dqn_core.config.spec import Spec
 from dqn_core.config.traits import INCIDENTAL, has_trait
 from dqn_core.documents import Json

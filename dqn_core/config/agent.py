@@ -15,7 +15,7 @@ from pydantic import (
 
 from dqn_core.config.kinds import KINDS, built_in_kind
 from dqn_core.config.section import Section
-from dqn_core.config.traits import CHANGEABLE
+from dqn_core.config.traits import CHANGEABLE, PER_PHASE
 from dqn_core.errors import suggest
 
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -124,9 +124,9 @@ class NetworkSpec(Section):
 class Target(Section):
     kind: Literal["none", "hard", "soft"] = "hard"
     """`none` bootstraps from the online network, `hard` from a periodic copy, `soft` from a moving average."""
-    period: PositiveInt = 1000
+    period: Annotated[PositiveInt, PER_PHASE] = 1000
     """Steps between hard copies. A copy is made at the next boundary between rounds."""
-    tau: Annotated[float, Field(gt=0, le=1)] = 0.005
+    tau: Annotated[float, Field(gt=0, le=1), PER_PHASE] = 0.005
     """How far a soft target moves at each update."""
 
 
@@ -155,7 +155,7 @@ class Sac(Section):
     """The weight of the policy's entropy beside the rewards."""
     learn_temperature: bool = True
     """Adjust the temperature, at the actor's learning rate, so that the entropy approaches its target."""
-    target_entropy: float | None = None
+    target_entropy: Annotated[float | None, PER_PHASE] = None
     """In nats, for actions scaled to −1..1. Unset, minus the number of an action's elements."""
 
 
@@ -176,9 +176,9 @@ class Iqn(Section):
 class AgentSpec(Section):
     kind: Literal["dqn", "ddpg", "td3", "sac"] | Annotated[str, Field(pattern=":")] = "dqn"
     """`dqn` for Discrete actions, `ddpg`, `td3` or `sac` for Box actions, or your own class as `module:Class`."""
-    options: dict[str, Any] = Field(default_factory=dict)
+    options: Annotated[dict[str, Any], PER_PHASE] = Field(default_factory=dict)
     """The settings of your own class."""
-    gamma: Probability = 0.99
+    gamma: Annotated[Probability, PER_PHASE] = 0.99
     """Discount per step."""
     n_step: Annotated[int, Field(ge=1, le=1000)] = 1
     """Rewards summed before bootstrapping."""
@@ -202,11 +202,11 @@ class AgentSpec(Section):
     """The learner takes a lost Atari life as terminal. The game goes on, and is scored to its end."""
     target: Target = Target()
     """The network that targets bootstrap from. `ddpg`, `td3` and `sac` default to `soft`."""
-    epsilon: Epsilon = Epsilon()
+    epsilon: Annotated[Epsilon, PER_PHASE] = Epsilon()
     """The chance of a random action, for `dqn`."""
-    noise: Noise = Noise()
+    noise: Annotated[Noise, PER_PHASE] = Noise()
     """Exploration noise, for `ddpg` and `td3`."""
-    td3: Td3 = Td3()
+    td3: Annotated[Td3, PER_PHASE] = Td3()
     """What `td3` adds to `ddpg`, beside a second critic."""
     sac: Sac = Sac()
     """The temperature of `sac`."""
@@ -247,9 +247,9 @@ class AgentSpec(Section):
 class OptimizerSpec(Section):
     kind: Literal["adam", "rmsprop"] = "adam"
     """`rmsprop` adds `eps` inside the square root, as the 2013 and 2015 results did, and torch's does not."""
-    lr: Annotated[PositiveFloat, CHANGEABLE] = 1e-3
+    lr: Annotated[PositiveFloat, CHANGEABLE, PER_PHASE] = 1e-3
     """Learning rate."""
-    lr_scale: Annotated[Ramp, CHANGEABLE] = Ramp()
+    lr_scale: Annotated[Ramp, CHANGEABLE, PER_PHASE] = Ramp()
     """A factor on the learning rate."""
     eps: PositiveFloat = 1e-8
     """Keeps the step finite where gradients are tiny."""
@@ -257,7 +257,7 @@ class OptimizerSpec(Section):
     """Decay of RMSprop's averages."""
     centered: bool = False
     """RMSprop divides by the gradient's variance, not its mean square."""
-    weight_decay: NonNegativeFloat = 0.0
+    weight_decay: Annotated[NonNegativeFloat, PER_PHASE] = 0.0
     """L2 penalty, added to the gradient."""
-    max_grad_norm: PositiveFloat | None = None
+    max_grad_norm: Annotated[PositiveFloat | None, PER_PHASE] = None
     """Scale the gradient down to this overall L2 norm."""

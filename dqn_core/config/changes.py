@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from dqn_core.config.load import flatten, load_spec
+from dqn_core.config.load import load_spec
+from dqn_core.config.merging import flatten
 from dqn_core.config.spec import Spec
 from dqn_core.config.traits import CHANGEABLE, FIXED, has_trait, keys_with
 from dqn_core.errors import InputError
@@ -12,19 +13,30 @@ from dqn_core.errors import InputError
 
 def change_spec(spec: Spec, overrides: Mapping[str, Any]) -> tuple[Spec, dict[str, list[Any]]]:
     """The spec with `overrides`, and the old and new value of each key that they change."""
-    before = spec.to_json()
-    if any(str(key).startswith("actor_optimizer.") for key in overrides) or overrides.get("actor_optimizer"):
-        before["actor_optimizer"] = before["actor_optimizer"] or before["optimizer"]
+    before = before_overrides(spec, overrides)
     absent = absent_stages(spec, overrides)
     changed = load_spec(before, {key: value for key, value in overrides.items() if key not in absent})
-    old, new = flatten(before), flatten(changed.to_json())
-    differences = {key: [old.get(key), new.get(key)] for key in old | new if old.get(key) != new.get(key)}
-    if refused := [key for key in differences if not _changeable(key)]:
+    differences = differing_keys(before, changed.to_json())
+    if refused := [key for key in differences if not is_changeable(key)]:
         raise InputError(
             f"{', '.join(refused)} cannot change on resume. Start a new run, with init.weights to keep what "
             f"this one has learned. These can change: {', '.join(keys_with(CHANGEABLE, Spec))}."
         )
     return changed, differences
+
+
+def differing_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The old and the new value of each."""
+    old, new = flatten(before), flatten(after)
+    return {key: [old.get(key), new.get(key)] for key in old | new if old.get(key) != new.get(key)}
+
+
+def before_overrides(spec: Spec, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The spec's JSON. If `overrides` change the actor's optimiser, the keys that it inherited are spelt out."""
+    data = spec.to_json()
+    if any(str(key).startswith("actor_optimizer.") for key in overrides) or overrides.get("actor_optimizer"):
+        data["actor_optimizer"] = data["actor_optimizer"] or spec.to_json()["optimizer"]
+    return data
 
 
 def absent_stages(spec: Spec, overrides: Mapping[str, Any]) -> dict[str, str]:
@@ -36,5 +48,5 @@ def absent_stages(spec: Spec, overrides: Mapping[str, Any]) -> dict[str, str]:
     return {found[0]: found[1] for found in removals if found and found[1] not in spec.pipeline}
 
 
-def _changeable(key: str) -> bool:
+def is_changeable(key: str) -> bool:
     return has_trait(key, CHANGEABLE, Spec) and not has_trait(key, FIXED, Spec)

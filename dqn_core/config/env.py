@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from dqn_core.config.section import Section
-from dqn_core.config.traits import CHANGEABLE, INCIDENTAL
+from dqn_core.config.traits import CHANGEABLE, INCIDENTAL, PER_PHASE, PER_STAGE
 
 
 class Crop(Section):
@@ -60,25 +60,25 @@ class Functions(Section):
 
 
 class EnvSpec(Section):
-    id: str | None = None
+    id: Annotated[str | None, PER_PHASE, PER_STAGE] = None
     """A Gymnasium id, or `module:Id-v0` to import the module that registers it."""
-    functions: Functions | None = None
+    functions: Annotated[Functions | None, PER_PHASE, PER_STAGE] = None
     """A simulator made of plain functions. It takes the place of `id`."""
-    kwargs: dict[str, Any] = Field(default_factory=dict)
+    kwargs: Annotated[dict[str, Any], PER_PHASE, PER_STAGE] = Field(default_factory=dict)
     """Passed to the simulator."""
-    count: Annotated[int, Field(ge=1, le=1024)] = 1
+    count: Annotated[int, Field(ge=1, le=1024), PER_STAGE] = 1
     """Environments acted on in one batch."""
-    workers: Annotated[NonNegativeInt, CHANGEABLE, INCIDENTAL] = 0
+    workers: Annotated[NonNegativeInt, CHANGEABLE, INCIDENTAL, PER_STAGE] = 0
     """Processes that step the environments; 0 steps them in the training process. No effect on results."""
-    max_episode_steps: PositiveInt | None = None
+    max_episode_steps: Annotated[PositiveInt | None, PER_PHASE, PER_STAGE] = None
     """Truncate episodes after this many steps, in place of the id's own limit."""
     stack: Annotated[int, Field(ge=1, le=64)] = 1
     """How many of the latest observations the network sees."""
-    wrappers: list[Wrapper] = Field(default_factory=list)
+    wrappers: Annotated[list[Wrapper], PER_PHASE, PER_STAGE] = Field(default_factory=list)
     """Applied in order, before `pixels`. A bare `module:Class` will do."""
     pixels: Pixels | None = None
     """Crop, resize and grey the frames of an image simulator."""
-    atari: Atari = Atari()
+    atari: Annotated[Atari, PER_PHASE, PER_STAGE] = Atari()
     """How Atari games are played. Other simulators ignore it."""
 
     @field_validator("wrappers", mode="before")

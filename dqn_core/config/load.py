@@ -40,7 +40,7 @@ def load_spec(
         merged.places |= layer.places
         defined |= _stage_names(merged.data)
     for key, value in (overrides or {}).items():
-        _override(merged, key, value)
+        apply_override(merged, key, value)
     name = "the spec" if isinstance(source, Mapping) else str(source)
     _drop_removed_stages(merged, defined, name)
     spec = check_spec(merged, name)
@@ -52,10 +52,10 @@ def load_spec(
     return Spec.model_validate(resolved)
 
 
-def check_spec(document: Document, source: str) -> Spec:
+def check_spec(document: Document, source: str, context: str | None = None) -> Spec:
     """`source` stands in a message for a key whose place is not known."""
     try:
-        return Spec.model_validate(storable(document, source))
+        return Spec.model_validate(storable(document, source), context=context)
     except ValidationError as error:
         raise InputError(explain(error, document.places, source)) from None
 
@@ -74,17 +74,6 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 def dump_spec(spec: Spec) -> str:
     return yaml.dump(spec.to_json(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested mappings as one mapping of dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in data.items():
-        if isinstance(value, Mapping) and value:
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
 
 
 class _Dumper(yaml.SafeDumper):
@@ -136,7 +125,7 @@ def _is_whole_pipeline(stages: Any) -> bool:
     )
 
 
-def _override(document: Document, key: str, value: Any) -> None:
+def apply_override(document: Document, key: str, value: Any) -> None:
     path: KeyPath = tuple(str(key).split("."))
     if key == "extends":
         raise InputError("'extends' cannot be overridden. Give that preset or file as the spec.")

@@ -29,3 +29,14 @@ def merge(base: dict[str, Any], layer: Mapping[str, Any], path: KeyPath = ()) ->
             merge(base[key], value, ("eval",) if key == "with" and evaluates else (*path, key))
         else:
             base[key] = value
+
+
+def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one mapping of dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in data.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

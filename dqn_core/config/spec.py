@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Collection
 from operator import attrgetter
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -12,20 +13,27 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from dqn_core.config.agent import AgentSpec, Beta, NetworkSpec, OptimizerSpec, Probability
+from dqn_core.config.edges import referenced_stages
 from dqn_core.config.env import EnvSpec
+from dqn_core.config.graph import Graph
 from dqn_core.config.kinds import KINDS, Kind, readers_of
 from dqn_core.config.merging import merge
-from dqn_core.config.pipeline import DEFAULT_PIPELINE, Stage, check_graph
+from dqn_core.config.pipeline import DEFAULT_PIPELINE, Stage
+from dqn_core.config.rules import EPISODE_RULES, SaveRules, StopRules
 from dqn_core.config.section import BACKSLASH_CAUSE, Section, reworded
-from dqn_core.config.traits import CHANGEABLE, FIXED, INCIDENTAL
-from dqn_core.errors import suggest
+from dqn_core.config.task_arguments import TASK_ARGUMENTS, OfPolicy
+from dqn_core.config.traits import CHANGEABLE, FIXED, INCIDENTAL, PER_PHASE, PER_STAGE
+from dqn_core.errors import InputError, suggest
 
 _AUTOMATIC_EPOCHS = 20
+OF_ONE_STAGE = "of one stage"
+"""The validation context of a spec with a stage's `set` applied, where the run's rules were checked already."""
 S = TypeVar("S", bound=Section)
 
 
@@ -38,7 +46,7 @@ def _without_escapes(path: str | None) -> str | None:
 class Prioritized(Section):
     alpha: NonNegativeFloat = 0.5
     """Priorities are errors to this power; 0 samples uniformly."""
-    beta: Beta = Beta()
+    beta: Annotated[Beta, PER_PHASE] = Beta()
     """How fully importance weights correct the bias."""
 
 
@@ -54,16 +62,16 @@ class ReplaySpec(Section):
 
 
 class TrainSpec(Section):
-    batch_size: PositiveInt = 32
+    batch_size: Annotated[PositiveInt, PER_PHASE] = 32
     """Transitions per update."""
-    steps_per_update: PositiveFloat = 4.0
+    steps_per_update: Annotated[PositiveFloat, PER_PHASE] = 4.0
     """Steps per gradient update, whatever `env.count` is. 0.5 is two updates per step."""
     round_steps: PositiveInt = 32
     """Steps between the actor's refreshes, rounded up to a multiple of `env.count`."""
     overlap: bool = False
     """Collect and sample beside the updates, on a second core. The actor then lags by one round."""
-    epoch_steps: Annotated[PositiveInt | None, CHANGEABLE, INCIDENTAL] = None
-    """Steps per `train_epoch` stage. Unset, a twentieth of `stop.steps`. No effect on the weights."""
+    epoch_steps: Annotated[PositiveInt | None, CHANGEABLE, INCIDENTAL, PER_PHASE] = None
+    """Steps per `train_epoch` stage. Unset, a twentieth of the run. No effect on the weights."""
     log_every: Annotated[PositiveInt | None, CHANGEABLE, INCIDENTAL] = None
     """Steps between `train/`, `perf/` and `system/` points. Unset, 1,000, or an epoch if that is shorter."""
     checkpoint_seconds: Annotated[PositiveFloat, CHANGEABLE, INCIDENTAL] = 60.0
@@ -100,44 +108,13 @@ class GifSpec(Section):
     """Larger frames are scaled down to this many pixels."""
 
 
-class Rules(Section):
-    """Each rule is met when its figure reaches the value. One is enough."""
-
-    steps: PositiveInt | None = None
-    """Steps, prefill included."""
-    episodes: PositiveInt | None = None
-    """Finished training episodes."""
-    episode_return: float | None = None
-    """The return of the latest training episode."""
-    average_return: float | None = None
-    """The mean return of the last `stop.window` episodes, once there are that many."""
-    average_length: PositiveFloat | None = None
-    """Their mean number of steps."""
-    eval_return: float | None = None
-    """The mean return of the latest evaluation."""
-    seconds: PositiveFloat | None = None
-    """Wall time, summed over resumes."""
-
-
-class StopRules(Rules):
-    steps: PositiveInt | None = 100_000
-    """Steps, prefill included, rounded up to a multiple of `env.count`."""
-    window: Annotated[int, Field(ge=1, le=10_000)] = 20
-    """Episodes in the running averages, `episode/return_avg` among them."""
-
-
-class SaveRules(Rules):
-    keep: PositiveInt = 20
-    """How many of the newest saved agents to keep."""
-
-
 class InitSpec(Section):
     weights: str | None = None
     """Start from these weights: a run's name (its best policy), `NAME:last`, or a `.safetensors` file."""
     replay: str | None = None
     """Start with these transitions in replay: a run's name, or a `.npz` file. They count towards prefill."""
-    offline: bool = False
-    """Learn from `init.replay` alone. Steps then only count updates, and `env` is only evaluated on."""
+    offline: Annotated[bool, PER_PHASE] = False
+    """Learn from recorded transitions alone. Steps then only count updates, and `env` is only evaluated on."""
     action_space: dict[str, Any] | None = None
     """The declared action space of a `.npz` when there is no `env`. Unset, the data's own range."""
 
@@ -187,7 +164,7 @@ class StorageSpec(Section):
 class Spec(Section):
     description: Annotated[str, CHANGEABLE, INCIDENTAL] = ""
     """A line about this spec. It is not inherited through `extends`."""
-    seed: NonNegativeInt = 0
+    seed: Annotated[NonNegativeInt, PER_STAGE] = 0
     """Every random stream derives from it."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"), CHANGEABLE, INCIDENTAL] = "auto"
     """`auto`, `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes CUDA, then MPS, then the CPU."""
@@ -205,9 +182,9 @@ class Spec(Section):
     """The store on disk."""
     train: TrainSpec = TrainSpec()
     """The loop."""
-    eval: Annotated[EvalSpec, CHANGEABLE] = EvalSpec()
+    eval: Annotated[EvalSpec, CHANGEABLE, PER_PHASE, PER_STAGE] = EvalSpec()
     """Evaluation, which has its own environments and random streams."""
-    gif: Annotated[GifSpec, CHANGEABLE, INCIDENTAL] = GifSpec()
+    gif: Annotated[GifSpec, CHANGEABLE, INCIDENTAL, PER_PHASE, PER_STAGE] = GifSpec()
     """Rendering."""
     stop: Annotated[StopRules, CHANGEABLE] = StopRules()
     """When training ends."""
@@ -243,18 +220,22 @@ class Spec(Section):
     @field_validator("pipeline")
     @classmethod
     def _runnable(cls, stages: dict[str, Stage]) -> dict[str, Stage]:
-        check_graph(stages)
+        Graph(stages)
         return stages
 
     @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
-        for check in (self._check_data, self._check_agent, self._check_rules, self._check_stage_arguments):
-            check()
+    def _sections_agree(self, info: ValidationInfo) -> Self:
+        self._check_data()
+        self._check_agent()
+        if info.context != OF_ONE_STAGE:
+            self._check_rules()
+            self._check_stage_arguments()
         return self
 
     def _check_data(self) -> None:
-        if self.init.offline and not self.init.replay:
-            raise ValueError("init.offline needs init.replay, the transitions to learn from")
+        imports = any(stage.task == "import_data" for stage in self.pipeline.values())
+        if self.init.offline and not self.init.replay and not imports:
+            raise ValueError("init.offline needs init.replay or an import_data stage, the transitions to learn from")
         if not self.env.name and not self.init.offline:
             raise ValueError("env.id is missing: name a simulator, or extend a preset")
         if self.replay.capacity < (least := (self.agent.n_step + 1) * self.env.count):
@@ -280,29 +261,48 @@ class Spec(Section):
             raise ValueError("network.hidden cannot be empty here: a critic must mix features and actions")
 
     def _check_rules(self) -> None:
-        if all(getattr(self.stop, rule) is None for rule in Rules.model_fields):
+        graph = Graph(self.pipeline)
+        phases = [self.pipeline[name] for name in graph.phases]
+        if self.stop.is_empty and not phases[-1].until:
             raise ValueError("stop has no rule, so the run would never end")
-        evaluates = self.env.name and any(stage.task == "evaluate" for stage in self.pipeline.values())
+        always_offline = self.init.offline and not any(phase.settings for phase in phases)
         for section, rules in (("stop", self.stop), ("save", self.save)):
-            if rules.eval_return is not None and not evaluates:
+            if rules.eval_return is not None and not (self.env.name and graph.main_evaluation):
                 raise ValueError(f"{section}.eval_return needs a simulator and an evaluate stage")
-            for rule in ("episodes", "episode_return", "average_return", "average_length"):
-                if self.init.offline and getattr(rules, rule) is not None:
+            for rule in EPISODE_RULES:
+                if always_offline and getattr(rules, rule) is not None:
                     raise ValueError(f"{section}.{rule} can never be met: offline training plays no episodes")
 
     def _check_stage_arguments(self) -> None:
+        """Values that other stages supply are checked when they arrive."""
         for name, stage in self.pipeline.items():
-            section = {"evaluate": self.eval, "render_gif": self.gif}.get(stage.task)
-            if section is None:
-                continue
+            late = {key for key, value in stage.arguments.items() if referenced_stages(value, self.pipeline)}
             try:
-                with_arguments(section, stage.arguments)
-            except ValidationError as error:
-                problem = error.errors()[0]
-                key = str(problem["loc"][0])
-                unknown = f"unknown key.{suggest(key, type(section).model_fields)}"
-                cause = unknown if problem["type"] == "extra_forbidden" else reworded(problem["msg"])
-                raise ValueError(f"pipeline.{name}.with.{key}: {cause}") from None
+                self.arguments_of(name, {key: value for key, value in stage.arguments.items() if key not in late}, late)
+            except InputError as error:
+                raise ValueError(str(error)) from None
+
+    def arguments_of(self, name: str, given: dict[str, Any], late: Collection[str] = ()) -> Any:
+        """The `with` of a built-in task, checked: an `EvalSpec`, a `GifSpec`, or one of `TASK_ARGUMENTS`."""
+        task = self.pipeline[name].task
+        section = {"evaluate": self.eval, "render_gif": self.gif}.get(task)
+        model = type(section) if section else TASK_ARGUMENTS.get(task)
+        try:
+            if section is None:
+                return model and model.model_validate(given)
+            OfPolicy.model_validate({key: value for key, value in given.items() if key == "checkpoint"})
+            return with_arguments(section, {key: value for key, value in given.items() if key != "checkpoint"})
+        except ValidationError as error:
+            for problem in error.errors():
+                if (key := str(problem["loc"][0])) not in late:
+                    assert model
+                    causes = {
+                        "extra_forbidden": f"unknown key.{suggest(key, model.model_fields)}",
+                        "missing": "is missing",
+                    }
+                    cause = causes.get(problem["type"], reworded(problem["msg"]))
+                    raise InputError(f"pipeline.{name}.with.{key}: {cause}") from None
+        return None
 
     @property
     def round_steps(self) -> int:
@@ -312,7 +312,16 @@ class Spec(Section):
     def epoch_steps(self) -> int:
         if self.train.epoch_steps:
             return self.train.epoch_steps
-        return max(self.stop.steps // _AUTOMATIC_EPOCHS, min(self.stop.steps, 1000)) if self.stop.steps else 50_000
+        total = self.most_steps
+        return max(total // _AUTOMATIC_EPOCHS, min(total, 1000)) if total else 50_000
+
+    @property
+    def most_steps(self) -> int | None:
+        """The step at which the run ends at the latest, if its rules name one."""
+        lengths = [(stage.until and stage.until.steps) or 0 for stage in self.pipeline.values() if stage.is_phase]
+        prefills = any(stage.task == "prefill" for stage in self.pipeline.values())
+        planned = sum(lengths) + prefills * self.replay.prefill if all(lengths) else None
+        return min(filter(None, (self.stop.steps, planned)), default=None)
 
     @property
     def log_every(self) -> int:

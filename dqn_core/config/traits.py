@@ -10,11 +10,13 @@ from dqn_core.config.section import members
 
 class Trait(enum.Enum):
     CHANGEABLE = "It may change when a run is resumed."
-    FIXED = "It may not, although its section may."
+    FIXED = "It never changes, whatever its section allows."
     INCIDENTAL = "It says where and how a run is kept and watched, so it splits no rows in `compare`."
+    PER_PHASE = "A phase's `set` may change it."
+    PER_STAGE = "The `set` or `for_each` of a stage that plays the policy may change it."
 
 
-CHANGEABLE, FIXED, INCIDENTAL = Trait
+CHANGEABLE, FIXED, INCIDENTAL, PER_PHASE, PER_STAGE = Trait
 
 
 def keys_with(trait: Trait, model: type[BaseModel]) -> Iterator[str]:

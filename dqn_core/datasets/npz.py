@@ -85,6 +85,10 @@ class NpzFile:
             )
         return spaces
 
+    def check(self, spaces: Spaces) -> None:
+        for _ in self.blocks(spaces):
+            pass
+
     def blocks(self, spaces: Spaces) -> Iterator[Block]:
         """Every row, checked against `spaces` and cast to their dtypes."""
         parts = {**spaces.parts, **{_NEXT + name: part for name, part in spaces.parts.items()}}

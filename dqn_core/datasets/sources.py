@@ -41,9 +41,9 @@ def source_run(name: str, runs: Path, key: str) -> Run:
 class RunReplay:
     """The window of another run's last checkpoint."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, key: str) -> None:
         checkpoint = run.checkpoints.latest()
-        self._run = run
+        self._run, self._key = run, key
         self.spaces = Spaces.from_json(run.record()["spaces"])
         self.rows = 0
         if checkpoint:
@@ -51,12 +51,12 @@ class RunReplay:
             with self._open() as log:
                 self.rows = sum(len(self._rows_of(log, stream)) for stream in range(log.streams))
         if not self.rows:
-            raise InputError(f"init.replay: run '{run.name}' has stored no transitions.")
+            raise InputError(f"{self._key}: run '{run.name}' has stored no transitions.")
 
     def check(self, spaces: Spaces) -> None:
         if (self.spaces.fields, self.spaces.action) != (spaces.fields, spaces.action):
             raise InputError(
-                f"init.replay: run '{self._run.name}' has the spaces {self.spaces.observation} and "
+                f"{self._key}: run '{self._run.name}' has the spaces {self.spaces.observation} and "
                 f"{self.spaces.action}, but this spec has {spaces.observation} and {spaces.action}."
             )
 
@@ -64,7 +64,7 @@ class RunReplay:
         """The newest `count` transitions, one stream after another."""
         block = max(1, _BLOCK_BYTES // sum(field.nbytes for field in self.spaces.fields.values()))
         for problem in ReplayLog.problems(self._run.replay_path, self._state):
-            raise CorruptError(f"init.replay: {problem}")
+            raise CorruptError(f"{self._key}: {problem}")
         with self._open() as log:
             kept = [self._rows_of(log, stream) for stream in range(log.streams)]
             excess = self.rows - count
@@ -126,10 +126,10 @@ def _npz_rows(file: NpzFile, spaces: Spaces) -> Iterator[_Row]:
         yield row if leads_on else row._replace(ends_episode=True)
 
 
-def open_source(reference: str, runs: Path) -> NpzFile | RunReplay:
+def open_source(reference: str, runs: Path, key: str = "init.replay") -> NpzFile | RunReplay:
     if is_file_reference(reference):
         return NpzFile(Path(reference))
-    return RunReplay(source_run(reference, runs, "init.replay"))
+    return RunReplay(source_run(reference, runs, key), key)
 
 
 def import_replay(source: NpzFile | RunReplay, spaces: Spaces, log: ReplayLog) -> None:

@@ -1,10 +1,13 @@
 """The training-progress figure. Its cost does not grow with the run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dqn_core.files import atomic_file
+
+PHASE = "pipeline/phase"
+"""The metric that is logged when a phase begins: its number, from 0."""
 
 _MOST_POINTS = 2000
 _PANELS: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
@@ -39,7 +42,9 @@ class _Series:
 
 
 class Curve:
-    def __init__(self, title: str) -> None:
+    def __init__(self, title: str, phases: Sequence[str] = ()) -> None:
+        self._phases = phases
+        self._boundaries: list[tuple[int, int]] = []
         self._title = title
         self._series = {key: _Series() for panel in _PANELS.values() for key in panel}
 
@@ -47,6 +52,8 @@ class Curve:
         for key, value in metrics.items():
             if key in self._series:
                 self._series[key].add(step, value)
+            elif key == PHASE and value in range(len(self._phases)):
+                self._boundaries.append((step, int(value)))
 
     def draw(self, path: Path) -> None:
         # Importing matplotlib takes most of a second, which a run should not pay before its first step.
@@ -61,9 +68,14 @@ class Curve:
                 if points := self._series[key].points:
                     axes.plot(*zip(*points, strict=True), label=name, **style)
             axes.set_ylabel(label)
+            for step, _ in self._boundaries:
+                axes.axvline(step, color="#636363", linestyle="--", linewidth=0.9)
             axes.grid(alpha=0.3)
-            if axes.lines:
+            if axes.get_legend_handles_labels()[0]:
                 axes.legend(loc="lower right", fontsize=8)
+        for step, number in self._boundaries:
+            place: dict[str, Any] = {"xycoords": ("data", "axes fraction"), "textcoords": "offset points"}
+            rows[0].annotate(self._phases[number], (step, 1), (3, -3), rotation=90, va="top", fontsize=8, **place)
         rows[0].set_title(self._title, parse_math=False)
         rows[-1].set_ylim(0, rows[-1].get_ylim()[1] * 1.2)
         rows[-1].set_xlabel("steps")

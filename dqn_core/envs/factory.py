@@ -100,7 +100,8 @@ def _notice_once(message: str) -> None:
 
 def _make(registration: Registration, kwargs: dict[str, Any], render: bool) -> Env:
     if render:
-        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # frames are drawn off screen
+        # No window opens. Under the driver `dummy`, some simulators, such as highway-env, would draw nothing.
+        os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         kwargs = {**kwargs, "render_mode": "rgb_array"}

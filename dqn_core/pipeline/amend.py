@@ -4,14 +4,18 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from dqn_core.config.changes import absent_stages, change_spec
+from dqn_core.config.changes import absent_stages, change_spec, differing_keys, is_changeable
+from dqn_core.config.graph import Graph
 from dqn_core.config.load import check_spec
+from dqn_core.config.spec import Spec
+from dqn_core.config.stage_specs import phase_spec
 from dqn_core.config.yaml_text import Document
 from dqn_core.documents import read_document, write_document
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import CorruptError, InputError, suggest
-from dqn_core.pipeline.plan import check_algorithm, check_stages
+from dqn_core.pipeline.checks import check_stage_settings, check_stages
+from dqn_core.pipeline.plan import check_algorithm
 from dqn_core.runs.checkpoints import Checkpoint
 from dqn_core.runs.run import Run, now
 from dqn_core.runs.verify import choose_checkpoint
@@ -35,7 +39,7 @@ def amend(run: Run, overrides: Mapping[str, Any]) -> Checkpoint | None:
     spec = check_spec(Document(record["spec"]), str(run.record_path))
     for stage in absent_stages(spec, overrides).values():
         logger.warning("Run '%s' has no stage '%s' to remove.%s", run.name, stage, suggest(stage, spec.pipeline))
-    spec, changed = change_spec(spec, overrides)
+    before, (spec, changed) = spec, change_spec(spec, overrides)
     pick_device(spec.device)
     check_stages(spec)
     check_algorithm(spec)
@@ -48,8 +52,21 @@ def amend(run: Run, overrides: Mapping[str, Any]) -> Checkpoint | None:
             )
     checkpoint = None
     if changed:
+        check_stage_settings(spec, Spaces.from_json(record["spaces"]))
         checkpoint = choose_checkpoint(run)
+        if checkpoint:
+            _check_begun_phases(before, spec, checkpoint.manifest["state"]["schedule"].get("phase", 0))
         change = {"time": now(), "step": checkpoint.step if checkpoint else 0, "keys": changed}
         record |= {"spec": spec.to_json(), "changes": [*record["changes"], change]}
     write_document(run.record_path, record)
     return checkpoint
+
+
+def _check_begun_phases(before: Spec, after: Spec, number: int) -> None:
+    """Phases that have yet to begin may change freely. A run's only phase may be renamed."""
+    old, new = (Graph(spec.pipeline).phases[: max(0, number) + 1] for spec in (before, after))
+    if old != new and len(old) > 1:
+        raise InputError(f"The phases {', '.join(old)} have begun, so they must stay the first ones, in that order.")
+    differences = differing_keys(phase_spec(before, old[-1]).to_json(), phase_spec(after, new[-1]).to_json())
+    if refused := [key for key in differences if not is_changeable(key) and not key.startswith("actor_optimizer")]:
+        raise InputError(f"{', '.join(refused)} cannot change on resume, since phase '{old[-1]}' has begun.")

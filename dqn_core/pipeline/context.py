@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from dqn_core.config.spec import Spec
 from dqn_core.metric_names import check_metric_name
@@ -21,8 +22,10 @@ class StageContext:
     """A folder whose files are copied to MLflow."""
     metrics: Mapping[str, float]
     """The latest value of every metric, such as `eval/return_mean`."""
-    policy: Callable[[], Policy]
-    """Call it for a copy of the present policy."""
+    policy: Callable[..., Policy]
+    """Call it for a copy of the present policy, or with `best` or a saved step for that one."""
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    """By name, the outputs of the stages that this one needs, directly or not."""
     logged: dict[str, float] = field(default_factory=dict, init=False)
 
     def log_metric(self, name: str, value: float) -> None:

@@ -1,6 +1,5 @@
 """Checking a spec against its simulator and this machine, and estimating its cost. It creates nothing."""
 
-import inspect
 import math
 import shutil
 import time
@@ -12,9 +11,13 @@ import psutil
 
 from dqn_core.algorithms.build import algorithm_class, build_network, is_built_in, with_all_options
 from dqn_core.algorithms.trial import try_algorithm
+from dqn_core.config.edges import referenced_stages
 from dqn_core.config.idle_keys import idle_keys
 from dqn_core.config.kinds import built_in_kind
+from dqn_core.config.load import apply_override
 from dqn_core.config.spec import Spec
+from dqn_core.config.stage_specs import is_always_offline, phase_specs
+from dqn_core.config.yaml_text import Document
 from dqn_core.datasets.npz import NpzFile
 from dqn_core.datasets.sources import is_file_reference, open_source
 from dqn_core.envs.actions import random_actions
@@ -22,8 +25,8 @@ from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.pool import EnvPool
 from dqn_core.envs.spaces import Observation, Spaces, space_from_json
 from dqn_core.errors import InputError, SimulatorError
+from dqn_core.pipeline.checks import check_stage_settings, check_stages, stage_warnings
 from dqn_core.pipeline.warm_start import initial_weights
-from dqn_core.references import resolve
 from dqn_core.replay import Field, Priorities
 from dqn_core.replay.layout import Layout
 from dqn_core.replay.shards import ChunkCodec
@@ -31,7 +34,7 @@ from dqn_core.runs.workspace import Workspace
 from dqn_core.training.machine import Machine, probe_machine
 
 _MB = 1 << 20
-_BASE_MB = 1000  # Python with torch and Prefect, Prefect's server, and the MLflow tracker
+_BASE_MB = 1100  # Python with torch and Prefect, Prefect's server, the MLflow tracker, and a stage's process
 _WORKER_MB = 80
 _ROUND_LIMIT_MB = 1024
 _TRIAL_STEPS = 256
@@ -51,7 +54,7 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        found = list(idle_keys(self.spec))
+        found = [*idle_keys(self.spec), *stage_warnings(self.spec)]
         if self.disk_bytes > self.free_disk_bytes:
             found.append(
                 f"This run will need about {self.disk_bytes / _MB:,.0f} MB of disk, but only "
@@ -59,21 +62,9 @@ class Plan:
             )
         if self.ram_bytes > (total := psutil.virtual_memory().total):
             found.append(f"This run will need about {self.ram_bytes / _MB:,.0f} MB of RAM, of {total / _MB:,.0f} MB.")
-        if self.spec.stop.steps and self.spec.stop.steps <= self.spec.replay.prefill and not self.spec.init.replay:
+        if self.spec.stop.steps and self.spec.stop.steps <= self.spec.replay.prefill and not _sources(self.spec):
             found.append("stop.steps is not above replay.prefill, so this run will stop before it learns anything.")
         return found
-
-
-def check_stages(spec: Spec) -> None:
-    for name, stage in spec.pipeline.items():
-        if ":" in stage.task:
-            function = resolve(stage.task, f"pipeline.{name}.task")
-            try:
-                inspect.signature(function).bind(None, **stage.arguments)
-            except TypeError as error:
-                raise InputError(
-                    f"pipeline.{name}: '{stage.task}' cannot be called with a context and this stage's 'with': {error}."
-                ) from None
 
 
 def check_algorithm(spec: Spec) -> None:
@@ -87,17 +78,14 @@ def check_algorithm(spec: Spec) -> None:
 
 
 def make_plan(spec: Spec, workspace: Workspace, folder: Path | None = None) -> Plan:
-    """Relative paths in `init` start at `folder`, by default the current one."""
+    """Relative paths in `init` and `import_data` start at `folder`, by default the current one."""
     check_stages(spec)
     check_algorithm(spec)
-    paths = {
-        key: str(((folder or Path()) / Path(reference).expanduser()).resolve())
-        for key in ("weights", "replay")
-        if (reference := getattr(spec.init, key)) and is_file_reference(reference)
-    }
-    spec = spec.model_copy(update={"init": spec.init.model_copy(update=paths)})
+    spec = _with_absolute_paths(spec, folder or Path())
     spaces, imported = _spaces_and_rows(spec, workspace)
-    if spec.init.offline:
+    check_stage_settings(spec, spaces)
+    phases = phase_specs(spec).values()
+    if any(phase.init.offline for phase in phases):
         capacity = max(spec.replay.capacity, imported)
         spec = spec.model_copy(update={"replay": spec.replay.model_copy(update={"capacity": capacity})})
     network = build_network(spec, spaces)
@@ -109,10 +97,10 @@ def make_plan(spec: Spec, workspace: Workspace, folder: Path | None = None) -> P
     machine = probe_machine(spec, network)
     parameters = sum(parameter.numel() for parameter in network.parameters())
 
-    stored = min(spec.replay.capacity, imported + (0 if spec.init.offline else spec.stop.steps or math.inf))
+    stored = min(spec.replay.capacity, imported + (0 if is_always_offline(spec) else spec.most_steps or math.inf))
     raw_bytes = sum(field.nbytes for field in spaces.fields.values()) + spaces.action_field.nbytes + 9
     priorities = stored * Priorities.BYTES_PER_STEP if spec.replay.prioritized else 0
-    ram: float = (_BASE_MB + _WORKER_MB * spec.env.workers) * _MB + 2 * _round_bytes(spec, spaces)
+    ram: float = (_BASE_MB + _WORKER_MB * spec.env.workers) * _MB + 2 * max(_round_bytes(p, spaces) for p in phases)
     ram += min(spec.replay.cache_mb * _MB, stored * raw_bytes) + 2 * priorities + parameters * 4 * 12
     columns = _observation_columns(spec, spaces)
     ram += sum(min(stored, spec.env.count * layout.shard_rows) * size for layout, size in columns)  # unfinished shards
@@ -123,22 +111,37 @@ def make_plan(spec: Spec, workspace: Workspace, folder: Path | None = None) -> P
     return Plan(spec, spaces, machine, parameters, int(ram), int(disk), shutil.disk_usage(existing).free)
 
 
+def _sources(spec: Spec) -> dict[str, str]:
+    """The recorded transitions that are known before the run, by the key that names them."""
+    found = {"init.replay": spec.init.replay} if spec.init.replay else {}
+    for name, stage in spec.pipeline.items():
+        if stage.task == "import_data" and not referenced_stages(stage.arguments, spec.pipeline):
+            found[f"pipeline.{name}.with.file"] = stage.arguments["file"]
+    return found
+
+
+def _with_absolute_paths(spec: Spec, folder: Path) -> Spec:
+    document = Document(spec.to_json())
+    for key, reference in {"init.weights": spec.init.weights, **_sources(spec)}.items():
+        if reference and is_file_reference(reference):
+            apply_override(document, key, str((folder / Path(reference).expanduser()).resolve()))
+    return Spec.model_validate(document.data)
+
+
 def _spaces_and_rows(spec: Spec, workspace: Workspace) -> tuple[Spaces, int]:
     """The run's spaces, and how many transitions it imports."""
-    if not spec.init.replay:
-        return EnvFactory(spec.env).spaces(), 0
-    source = open_source(spec.init.replay, workspace.runs_path)
-    spaces = EnvFactory(spec.env).spaces() if spec.env.name else None
-    if isinstance(source, NpzFile):
+    sources = [open_source(reference, workspace.runs_path, key) for key, reference in _sources(spec).items()]
+    if spec.env.name or not sources:
+        spaces = EnvFactory(spec.env).spaces()
+    elif isinstance(first := sources[0], NpzFile):
         declared = spec.init.action_space and space_from_json(spec.init.action_space, "init.action_space")
         kind = built_in_kind(spec.agent.kind)
-        spaces = spaces or source.infer_spaces(discrete=kind.discrete if kind else None, action=declared or None)
-        for _ in source.blocks(spaces):
-            pass
+        spaces = first.infer_spaces(discrete=kind.discrete if kind else None, action=declared or None)
     else:
-        spaces = spaces or source.spaces
+        spaces = first.spaces
+    for source in sources:
         source.check(spaces)
-    return spaces, source.rows
+    return spaces, sum(source.rows for source in sources)
 
 
 def _round_bytes(spec: Spec, spaces: Spaces) -> int:

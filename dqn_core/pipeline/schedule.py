@@ -1,70 +1,90 @@
-"""Which stage runs next. The answer depends only on state that every checkpoint holds."""
+"""Which stage is due next. The answer depends only on state that every checkpoint holds."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from dqn_core.config.pipeline import Stage, stage_order
+from dqn_core.config.graph import Graph
 
 
 class Schedule:
-    def __init__(self, stages: Mapping[str, Stage], epoch_steps: int) -> None:
-        self._stages = {name: stages[name] for name in stage_order(stages)}
-        self._epoch_steps = epoch_steps
-        self._train = next(name for name, stage in stages.items() if stage.task == "train_epoch")
-        self._done: dict[str, int] = {}
-        """The step at which each stage last ended."""
-        self._epoch = (0, 0)
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.phase_number = -1
+        """That of the present phase, or −1 before the first."""
+        self.done: dict[str, int] = {}
+        """The step at which each stage was last handed out. Of the phases, only skipped ones are here."""
+        self.epoch = (0, 0)
         """Where the last complete epoch began and ended."""
 
-    def epoch_end(self, prefill: int) -> int:
+    @property
+    def phase(self) -> str:
+        """The present phase. The first one's settings hold during the start stages too."""
+        return self._graph.phases[max(0, self.phase_number)]
+
+    def epoch_end(self, epoch_steps: int, prefill: int) -> int:
         """The step at which the current epoch ends. A stage that is due sooner shortens it."""
-        start = max(self._epoch[1], prefill)
-        periods = [self._epoch_steps, *(stage.every for stage in self._stages.values() if stage.every)]
+        start = max(self.epoch[1], prefill)
+        periods = [epoch_steps, *filter(None, (self._graph.stages[name].every for name in self._repeating()))]
         return min(start - start % period + period for period in periods)
 
-    def next(self, step: int, *, finished: bool) -> str | None:
-        """The stage to run now, or None if the pipeline is through. `finished` is whether a stop rule is met."""
-        for name, stage in self._stages.items():
-            if stage.phase == "start" and name not in self._done:
-                return name
-        if step > self._epoch[1]:
-            return self._train
-        due = self._due_after_epoch() if step else set()
-        if missing := self._first_missing(due, step):
+    def next(self, step: int, *, is_over: bool) -> str | None:
+        """The stage to run now, or None if the pipeline is through. `is_over` is whether the present phase has met
+        a rule of its `until` or of `stop`."""
+        graph = self._graph
+        if missing := self._first_missing({name for name in graph.order if graph.timing[name] == "start"}, step):
             return missing
-        if not finished:
-            return self._train
-        return self._first_missing({name for name, stage in self._stages.items() if stage.phase == "end"}, step)
+        if self.phase_number >= 0:
+            if step > self.epoch[1]:
+                return self.phase
+            if missing := self._first_missing(self._due_after_epoch(), step):
+                return missing
+            if not is_over:
+                return self.phase
+        for phase in graph.phases[self.phase_number + 1 :]:
+            if missing := self._first_missing({phase}, step):
+                return missing
+        return self._first_missing({name for name in graph.order if graph.timing[name] == "end"}, step)
 
-    def mark_done(self, name: str, step: int) -> None:
-        self._done[name] = step
-        if name == self._train:
-            self._epoch = (self._epoch[1], step)
+    def begin_phase(self, step: int) -> None:
+        self.phase_number += 1
+        if self.phase_number:
+            self.epoch = (step, step)
+
+    def end_epoch(self, step: int) -> None:
+        self.epoch = (self.epoch[1], step)
 
     def state(self) -> dict[str, Any]:
-        return {"done": self._done, "epoch": list(self._epoch)}
+        return {"phase": self.phase_number, "done": self.done, "epoch": list(self.epoch)}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self._done, self._epoch = dict(state["done"]), tuple(state["epoch"])
+        self.phase_number, self.done, self.epoch = state["phase"], dict(state["done"]), tuple(state["epoch"])
+
+    def _repeating(self) -> list[str]:
+        """The stages that repeat during the present phase."""
+        graph = self._graph
+        names = (name for name in graph.order if graph.timing[name] == "loop" and name not in graph.phases)
+        return [name for name in names if self.phase_number >= 0 and self.phase in graph.phases_of(name)]
 
     def _due_after_epoch(self) -> set[str]:
-        start, end = self._epoch
-        due = {self._train}
-        for name, stage in self._stages.items():
-            if stage.every:
-                if end // stage.every > start // stage.every:
+        (start, end), repeating = self.epoch, self._repeating()
+        due: set[str] = set()
+        for name in repeating if end > start else ():
+            if every := self._graph.stages[name].every:
+                if end // every > start // every:
                     due.add(name)
-            elif stage.phase == "loop" and due.issuperset(self._repeating_needs(name)):
+            elif all(need in due for need in self._graph.needs[name] if need in repeating):
                 due.add(name)
-        return due - {self._train}
-
-    def _repeating_needs(self, name: str) -> list[str]:
-        return [need for need in self._stages[name].needs if self._stages[need].phase != "start"]
+        return due
 
     def _first_missing(self, wanted: set[str], step: int) -> str | None:
-        """Of `wanted` and all that they need, the first that has not run at this step."""
-        for name in reversed(self._stages):
+        """Of `wanted` and all that they need, the first that has yet to run: at this step, or if it runs once, ever."""
+        graph, repeating = self._graph, self._repeating()
+        for name in reversed(graph.order):
             if name in wanted:
-                wanted = wanted | set(self._repeating_needs(name))
-        missing = (name for name in self._stages if name in wanted and self._done.get(name) != step)
-        return next((name for name in missing if name != self._train), None)
+                wanted = wanted | {
+                    need for need in graph.needs[name] if graph.timing[need] != "loop" or need in repeating
+                }
+        for name in (name for name in graph.order if name in wanted):
+            runs_once = graph.timing[name] in ("start", "between") or name in graph.phases
+            if name not in self.done or (not runs_once and self.done[name] != step):
+                return name
+        return None

@@ -4,26 +4,27 @@ import logging
 import shutil
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from contextlib import ExitStack, closing, suppress
 from typing import Any, Self
 
 import numpy as np
-import torch
 
-from dqn_core.algorithms.build import build_algorithm, build_network, make_setup
+from dqn_core.algorithms.build import build_network
+from dqn_core.config.graph import Graph
 from dqn_core.config.spec import Spec
-from dqn_core.datasets.sources import import_replay, open_source
-from dqn_core.diagnostics.curve import Curve
+from dqn_core.config.stage_specs import is_always_offline, phase_spec, stage_spec
+from dqn_core.datasets.npz import NpzFile
+from dqn_core.datasets.sources import RunReplay, import_replay, open_source
+from dqn_core.diagnostics.curve import PHASE, Curve
 from dqn_core.diagnostics.probe import write_probe
 from dqn_core.diagnostics.watches import release_freed_memory
-from dqn_core.envs.factory import EnvFactory
-from dqn_core.envs.pool import EnvPool
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import StorageError, require_finite
-from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.tensors import load_weights, weights_of
+from dqn_core.pipeline.phase import Phase
+from dqn_core.pipeline.records import Record, StageRecords
 from dqn_core.pipeline.schedule import Schedule
+from dqn_core.pipeline.trainers import Trainers
 from dqn_core.pipeline.warm_start import initial_weights
 from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.policy.policy import Policy
@@ -34,12 +35,13 @@ from dqn_core.runs.run import Run
 from dqn_core.runs.verify import choose_checkpoint, file_sha256
 from dqn_core.seeds import derive_seed
 from dqn_core.training import rules
+from dqn_core.training.clock import Clock
 from dqn_core.training.machine import probe_machine
 from dqn_core.training.monitor import Monitor, Progress
 from dqn_core.training.saved_policies import SavedPolicies
 from dqn_core.training.scores import Scores
 from dqn_core.training.stopping import StopControl
-from dqn_core.training.trainer import Event, Trainer
+from dqn_core.training.trainer import Event
 
 logger = logging.getLogger(__name__)
 
@@ -55,18 +57,23 @@ class Session:
         self.run = run
         self.control = control
         self.stage = ""
-        self.handed_over_at = time.perf_counter()
-        """When control last went to whatever runs the stages; the time until it comes back is overhead."""
+        """The one that the progress bar names."""
         self.latest_metrics: dict[str, float] = {}
         self.on_checkpoint: list[Callable[[Checkpoint], None]] = []
         self.on_progress: list[Callable[[Progress], None]] = []
+        self.between_rounds: Callable[[], None] = lambda: None
         self._record = run.record()
         self.spec = Spec.model_validate(self._record["spec"])
+        """The run's own. `trainer.spec` is that of the present phase."""
         self.spaces = Spaces.from_json(self._record["spaces"])
-        self.schedule = Schedule(self.spec.pipeline, self.spec.epoch_steps)
+        self.graph = Graph(self.spec.pipeline)
+        self.schedule = Schedule(self.graph)
+        self.stages = StageRecords(self.spec)
+        self.phase = Phase(self.spec, self.schedule.phase)
         self.saved_policies = SavedPolicies(run, self.spec.save, self.policy_file)
         self.scores = Scores(self.spec.stop.window)
-        self.curve = Curve(f"{run.name}: {self.spec.env.name or 'offline'}")
+        self.clock = Clock()
+        self.curve = Curve(f"{run.name}: {self.spec.env.name or 'offline'}", self.graph.phases)
         self.probe_sha256: str | None = None
         self._kept: list[Checkpoint] = []
         self._checkpointed_at = self._drawn_at = self._reported_at = time.monotonic()
@@ -91,39 +98,72 @@ class Session:
         run.delete_unfinished_files()
         self._journal = Journal(run.journal_path, manifest.get("journal"))
         cleanup.callback(self._journal.close)
-        log = cleanup.enter_context(self._open_replay(manifest.get("replay")))
-        state = checkpoint.state() if checkpoint else {}
-        prefill = state["trainer"]["prefill"] if state else 0 if spec.init.offline else spec.replay.prefill - len(log)
-        self.trainer = self._build_trainer(network, log, max(0, prefill), cleanup)
-        with self.control.interruptible():
-            self.trainer.start(state.get("trainer"))
-        self.monitor = Monitor(self.trainer, self.scores, self.record, run.artifacts_path)
+        self._log = cleanup.enter_context(self._open_replay(manifest.get("replay")))
+        self._trainers = cleanup.enter_context(closing(Trainers(network, self.spaces, self._log, machine, self.clock)))
         if checkpoint:
-            self.schedule.load_state(state["schedule"])
-            self.saved_policies.load_state(state["saved_policies"])
-            self.scores.load_state(state["scores"])
+            self._load(state := checkpoint.state())
+            self._start_trainer(state["trainer"])
             self.probe_sha256 = manifest["probe_sha256"]
             for entry in read_journal(run.journal_path, manifest["journal"]["bytes"]):
                 self._note(entry.step, entry.metrics)
         else:
+            self._start_trainer(None)
             self.checkpoint()
 
-    def _build_trainer(self, network: PolicyNetwork, log: ReplayLog, prefill: int, cleanup: ExitStack) -> Trainer:
-        spec, machine = self.spec, self.machine
-        device = torch.device(machine.device)
-        setup = replace(make_setup(spec, self.spaces), device=device, dtype=machine.dtype, prefill=prefill)
-        algorithm, environments = build_algorithm(network, setup), None
-        if not spec.init.offline:
-            seeds = [derive_seed(spec.seed, "env", index) for index in range(spec.env.count)]
-            environments = cleanup.enter_context(EnvPool(EnvFactory(spec.env), seeds, spec.env.workers))
-        # torch keeps its CUDA graphs by thread. A GPU works beside the CPU without a second thread, too.
-        parallel = spec.train.overlap and machine.cores > 1 and not (spec.train.compile and device.type == "cuda")
-        if parallel and not getattr(algorithm, "can_overlap", True):
-            logger.info("'%s' acts or updates with code of its own, so the two take turns.", spec.agent.kind)
-            parallel = False
-        trainer = Trainer(algorithm, network, setup, environments, log, parallel=parallel)
-        cleanup.callback(trainer.close)
-        return trainer
+    def _load(self, state: dict[str, Any]) -> None:
+        self.schedule.load_state(state["schedule"])
+        self.phase = Phase(self.spec, self.schedule.phase)
+        self.phase.load_state(state["phase"])
+        self.saved_policies.load_state(state["saved_policies"])
+        self.scores.load_state(state["scores"])
+        self.clock.load_state(state["clock"])
+        for name in self.stages.load_state(state["stages"]):
+            if self.stages.records[name].step == state["trainer"]["step"]:
+                del self.stages.records[name], self.schedule.done[name]
+
+    def _phase_spec(self) -> Spec:
+        return phase_spec(self.spec, self.schedule.phase, self.phase.start)
+
+    def _start_trainer(self, state: dict[str, Any] | None) -> None:
+        spec = self._phase_spec()
+        prefill = 0 if spec.init.offline else max(0, spec.replay.prefill - len(self._log))
+        prefill = state["prefill"] if state and state["step"] else prefill
+        self.trainer = self._trainers.build(spec, prefill, self.phase.restarts)
+        with self.control.interruptible():
+            self.trainer.start(state)
+        self.monitor = Monitor(self.trainer, self.scores, self.record, self.run.artifacts_path)
+
+    def begin_phase(self) -> None:
+        """Go on with the next phase. Episodes go on too, unless it has another simulator."""
+        before, evaluated_on, schedule = self.trainer.spec, self._evaluation_settings(), self.schedule
+        if schedule.phase_number >= 0:
+            self.stages.records[schedule.phase] = self._records()[schedule.phase]
+        schedule.begin_phase(self.step)
+        self.phase = Phase(self.spec, schedule.phase, self.step, self.clock.seconds, self.phase.restarts)
+        if (after := self._phase_spec()) != before:
+            restarts = (after.env, after.init.offline) != (before.env, before.init.offline)
+            self.phase.restarts += restarts
+            self._start_trainer(self._trainers.retire(with_environments=restarts))
+        if self._evaluation_settings() != evaluated_on:
+            self.saved_policies.best = self.scores.eval_return = None
+        if len(self.graph.phases) > 1:
+            logger.info("Step %s: phase '%s' begins.", f"{self.step:,}", schedule.phase)
+            self.record(self.step, {PHASE: schedule.phase_number})
+
+    def _evaluation_settings(self) -> object:
+        """Scores can be compared only while these stay the same."""
+        main = self.graph.main_evaluation
+        spec = main and stage_spec(self.spec, self.schedule.phase, main, {})
+        return spec and (spec.env, spec.eval)
+
+    def import_transitions(self, source: NpzFile | RunReplay) -> None:
+        """Append them to replay. Training episodes that are under way are cut, and new ones start."""
+        self.phase.restarts += self.step > 0
+        state = self._trainers.retire(with_environments=self.step > 0)
+        with self.control.interruptible():
+            import_replay(source, self.spaces, self._log)
+        drawn = state["prefetcher"]  # the window may have moved past them
+        self._start_trainer(state | {"prefetcher": drawn | {"steps": drawn["steps"][:0], "weights": None}})
 
     def _open_replay(self, state: dict[str, Any] | None) -> ReplayLog:
         spec, path = self.spec, self.run.replay_path
@@ -137,7 +177,7 @@ class Session:
             observation=self.spaces.fields,
             action=self.spaces.action_field,
             capacity=spec.replay.capacity,
-            streams=1 if spec.init.offline else spec.env.count,
+            streams=1 if is_always_offline(spec) else spec.env.count,
             # Batches are drawn a round before they are loaded, and the window moves on meanwhile.
             history=spec.env.stack + spec.round_steps // spec.env.count,
             cache_bytes=spec.replay.cache_mb << 20,
@@ -156,15 +196,68 @@ class Session:
     def last_checkpoint(self) -> Checkpoint:
         return self._kept[0]
 
+    @property
+    def most_steps(self) -> int | None:
+        """The step at which the run ends at the latest, given the phases that have ended early."""
+        number = self.schedule.phase_number
+        lengths = [(until and until.steps) or 0 for until in (self.spec.pipeline[p].until for p in self.graph.phases)]
+        if number < 0 or not all(lengths[number:]):
+            return self.spec.most_steps
+        return min(end := self.phase.start + sum(lengths[number:]), self.spec.stop.steps or end)
+
     def figures(self) -> rules.Figures:
-        return rules.figures(self.step, self.scores, self.trainer.clock.seconds)
+        return rules.figures(self.step, self.scores, self.clock.seconds)
 
     def stop_reason(self) -> str | None:
         """The stop rule that is met, if any."""
         return rules.stop_reason(self.spec.stop, self.figures())
 
-    def record(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._note(step, self._journal.add(step, metrics))
+    def _phase_end_reason(self) -> str | None:
+        if self.schedule.phase_number < 0 or not self.spec.pipeline[self.schedule.phase].until:
+            return None
+        return self.phase.end_reason(self.step, self.clock.seconds)
+
+    def is_over(self) -> bool:
+        """Whether the present phase has met a rule, of `stop` or of its own `until`."""
+        return bool(self.stop_reason() or self._phase_end_reason())
+
+    def end_reason(self) -> str:
+        """Why a run that is through its pipeline trains no further."""
+        skipped = self.graph.phases[self.schedule.phase_number + 1 :]
+        return self.stop_reason() or (
+            f"phase '{skipped[0]}' was skipped" if skipped else self._phase_end_reason() or ""
+        )
+
+    def _records(self) -> dict[str, Record]:
+        """With that of the present phase as it stands now."""
+        if self.schedule.phase_number < 0:
+            return self.stages.records
+        present = Record("done" if self.is_over() else "waiting", self.step, self.phase.outputs(self.step))
+        return self.stages.records | {self.schedule.phase: present}
+
+    def upstream_of(self, name: str) -> dict[str, Record]:
+        return {other: record for other, record in self._records().items() if other in self.graph.ancestors[name]}
+
+    def add_evaluation(self, step: int, score: float) -> None:
+        """The main evaluation has scored the policy of that step."""
+        self.saved_policies.offer_best(score, self.run.saved_policy_path(step, "pending"))
+        for scores in (self.scores, self.phase.scores):
+            scores.add_evaluation(score)
+        self.saved_policies.save_if_due(self.figures())
+
+    def log_time_split(self) -> bool:
+        """Return whether this step had no such point yet."""
+        return bool(self.record(self.step, {f"time/{part}_s": seconds for part, seconds in self.clock.split().items()}))
+
+    def finish(self) -> None:
+        """Commit the last point of the `time/` metrics, which is logged after all other work."""
+        if self.log_time_split():
+            self.checkpoint()
+
+    def record(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Log the metrics that have no point at `step` yet, and return them."""
+        self._note(step, new := self._journal.add(step, metrics))
+        return new
 
     def _note(self, step: int, metrics: Mapping[str, float]) -> None:
         self.curve.add(step, metrics)
@@ -182,23 +275,24 @@ class Session:
 
     def train_until(self, until: int) -> None:
         """Train to step `until` or to a stop rule. Raise `Stopped`, after a checkpoint, if asked to stop."""
-        until = min(until, self.spec.stop.steps or until)
-        if not self._goes_on(until):
-            return
-        for event in self.trainer.run(until):
-            if event.episodes:
-                self.monitor.log_episodes(event.episodes)
-            if event.ends_round or event.step >= until or self._cannot_wait(event):
-                self.trainer.finish_updates()
-                self.monitor.log_if_due()
-                self.saved_policies.save_if_due(self.figures())
-                self.report_progress()
-                if not self._goes_on(until):
-                    return
+        phase_end = self.phase.last_step if self.schedule.phase_number >= 0 else None
+        until = min(until, self.spec.stop.steps or until, phase_end or until)
+        with self.clock.charging("loop"):
+            for event in self.trainer.run(until) if self._goes_on(until) else ():
+                if event.episodes:
+                    self.monitor.log_episodes(event.episodes, self.phase.scores)
+                if event.ends_round or event.step >= until or self._cannot_wait(event):
+                    self.trainer.finish_updates()
+                    self.monitor.log_if_due()
+                    self.saved_policies.save_if_due(self.figures())
+                    self.between_rounds()
+                    self.report_progress()
+                    if not self._goes_on(until):
+                        return
 
     def _goes_on(self, until: int) -> bool:
         """Whether to take another step. If so, do first what is due before it."""
-        if self.step >= until or self.stop_reason():
+        if self.step >= until or self.is_over():
             return False
         if self.control.reason or self._checkpoint_is_due():
             self.checkpoint()
@@ -214,7 +308,7 @@ class Session:
             return True
         if save_steps and event.step % save_steps < self.spec.env.count:
             return True
-        return bool(event.episodes and (self.stop_reason() or self.saved_policies.is_due(self.figures())))
+        return bool(event.episodes and (self.is_over() or self.saved_policies.is_due(self.figures())))
 
     def keep_responsive(self) -> None:
         """For long stages to call now and then: it obeys a request to stop, and updates the progress bar."""
@@ -225,16 +319,24 @@ class Session:
         if self.on_progress and (now := time.monotonic()) - self._reported_at > _PROGRESS_SECONDS:
             self._reported_at = now
             for listener in self.on_progress:
-                listener(self.monitor.progress(self.stage))
+                listener(self.monitor.progress(self.stage, self.most_steps))
 
     def checkpoint(self) -> Checkpoint:
         """Data first, then the manifest; only then is anything deleted."""
-        trainer, mark = self.trainer, time.perf_counter()
+        self.trainer.finish_updates()
+        with self.clock.charging("checkpoint"):
+            return self._checkpoint()
+
+    def _checkpoint(self) -> Checkpoint:
+        trainer = self.trainer
         policy = self.policy_file()
         state = {
             "trainer": trainer.state(),
             "scores": self.scores.state(),
+            "clock": self.clock.state(),
+            "phase": self.phase.state(),
             "schedule": self.schedule.state(),
+            "stages": self.stages.state(),
             "saved_policies": self.saved_policies.state(),
         }
         replay = trainer.log.commit()
@@ -243,12 +345,13 @@ class Session:
                 "step": self.step,
                 "updates": trainer.learner.updates,
                 "episodes": self.scores.episodes,
-                "seconds": round(trainer.clock.seconds, 1),
+                "seconds": round(self.clock.seconds, 1),
                 "weights_sha256": policy.sha256,
                 "average_return": self.scores.average_return,
                 "eval_return": self.scores.eval_return,
                 "best": self.saved_policies.best,
                 "replay": {"size": len(trainer.log), "bytes": trainer.log.disk_bytes},
+                "stages": {name: record.to_status() for name, record in self._records().items()},
             },
             "run": self._record,
             "machine": self.machine.to_json(),
@@ -256,12 +359,14 @@ class Session:
             "journal": self._journal.commit(),
             "probe_sha256": self.probe_sha256,
             "saved": self.saved_policies.saved,
+            "pending": self.stages.pending_steps,
         }
         checkpoint = self.run.checkpoints.write(policy.to_bytes(), state, manifest)
         self._kept = [checkpoint, *self._kept][:KEEP]
         self.run.checkpoints.delete_all_but(self._kept)
         trainer.log.prune(self._kept[-1].manifest["replay"])
         self.saved_policies.prune(self._kept)
+        self._prune_results()
         if time.monotonic() - self._drawn_at > _CURVE_SECONDS and not self.control.reason:
             with suppress(StorageError):
                 self.draw_curve()
@@ -269,7 +374,6 @@ class Session:
             listener(checkpoint)
         release_freed_memory()
         self._checkpointed_at = time.monotonic()
-        trainer.clock.charge("checkpoint", mark)
         return checkpoint
 
     def draw_curve(self) -> None:
@@ -284,6 +388,15 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _prune_results(self) -> None:
+        """Delete the saved results that the last checkpoint has taken up."""
+        still_open = {(job.name, str(job.step)) for job in self.stages.jobs}
+        for path in self.run.results_path.glob("*.*.*.json"):
+            name, step, *_ = path.name.split(".")
+            if (name, step) not in still_open and self.schedule.done.get(name, -1) >= int(step):
+                with suppress(OSError):
+                    path.unlink()
 
     def _checkpoint_is_due(self) -> bool:
         return time.monotonic() - self._checkpointed_at >= self.spec.train.checkpoint_seconds

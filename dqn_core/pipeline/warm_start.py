@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dqn_core.config.load import flatten
+from dqn_core.config.merging import flatten
 from dqn_core.config.spec import Spec
 from dqn_core.datasets.sources import is_file_reference, source_run
 from dqn_core.errors import CorruptError, InputError

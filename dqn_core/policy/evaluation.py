@@ -11,7 +11,7 @@ import numpy as np
 from dqn_core.algorithms.exploration import epsilon_greedy
 from dqn_core.config.spec import EvalSpec
 from dqn_core.documents import Json
-from dqn_core.envs.factory import Env, EnvFactory
+from dqn_core.envs.factory import Env
 from dqn_core.envs.pool import EnvPool
 from dqn_core.envs.resumable import Step
 from dqn_core.envs.spaces import Observation
@@ -63,13 +63,13 @@ def play(
     rng = np.random.default_rng(derive_seed(seed, "actions"))
     stacks = Stacks(policy.spaces.fields, count, policy.spec.env.stack)
     episodes = dict(enumerate(range(count)))  # by environment, for those that still play
-    steps = 0
+    steps, choose = 0, policy.captured_greedy()
     with EnvPool(make_env, [derive_seed(seed, "env", index) for index in range(count)], workers, joins=True) as pool:
         for index, observation in enumerate(pool.start()):
             stacks.push(index, observation, first=True)
         while episodes and not (options.steps and steps >= options.steps):
             batch = {name: frames[list(episodes)] for name, frames in stacks.batch().items()}
-            greedy = functools.partial(policy.greedy, batch)
+            greedy = functools.partial(choose, batch)
             chosen = epsilon_greedy(greedy, policy.spaces.action, len(episodes), options.epsilon, rng)
             actions = dict(zip(episodes, chosen, strict=True))
             steps += len(actions)
@@ -87,7 +87,7 @@ def evaluate(
 ) -> Evaluation:
     """Returns are the simulator's own, unclipped, and a lost life ends nothing. `watch` sees every step."""
     env = policy.spec.env
-    make_env = functools.partial(EnvFactory(env), max_episode_steps=options.max_episode_steps)
+    make_env = functools.partial(policy.env_factory, max_episode_steps=options.max_episode_steps)
     # A budget of steps spread over many environments would end before their episodes do.
     count = 1 if options.steps else min(options.episodes, env.count)
     totals: dict[int, tuple[float, int]] = {}

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import GifImagePlugin, Image, ImageChops
 
 from dqn_core.config.spec import EvalSpec, GifSpec
-from dqn_core.envs.factory import Env, EnvFactory
+from dqn_core.envs.factory import Env
 from dqn_core.errors import InputError
 from dqn_core.files import atomic_file
 from dqn_core.policy.evaluation import Transition, play
@@ -82,7 +82,7 @@ class _KeepFrame(gym.Wrapper[Any, Any, Any, Any]):
 
 
 def _drawing_env(policy: Policy, options: EvalSpec) -> Env:
-    factory, name = EnvFactory(policy.spec.env), policy.spec.env.name
+    factory, name = policy.env_factory, policy.spec.env.name
     with factory() as plain:
         if "rgb_array" not in plain.metadata.get("render_modes", ()):
             raise CannotRender(f"'{name}' cannot render: 'rgb_array' is not among its render modes.")

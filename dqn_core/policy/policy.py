@@ -1,7 +1,8 @@
 """A trained agent, with the preprocessing that it was trained with."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Discrete
 
-from dqn_core.algorithms.build import build_network
+from dqn_core.algorithms.build import build_network, is_built_in
 from dqn_core.config.env import Pixels
 from dqn_core.config.spec import Spec
 from dqn_core.envs.actions import within_bounds
@@ -18,6 +19,7 @@ from dqn_core.envs.pixels import is_channels_first, shrink
 from dqn_core.envs.spaces import Observation, Part, Spaces
 from dqn_core.envs.stacks import Stacks
 from dqn_core.errors import InputError
+from dqn_core.networks.kernels.capture import Captured
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import load_weights, observation_to_device, to_array
 from dqn_core.policy.file import PolicyFile, read_policy_file
@@ -56,9 +58,14 @@ class Policy:
             raise InputError("The network, the agent and env.stack of a trained policy cannot be changed.")
         return cls(spec, spaces, file.weights)
 
+    @cached_property
+    def env_factory(self) -> EnvFactory:
+        """It can be set, for a process that cannot look the simulator's id up itself."""
+        return EnvFactory(self.spec.env)
+
     def make_env(self, *, render: bool = False) -> Env:
         """A new simulator like the ones that it was trained on. For Atari, it skips frames as they did."""
-        return EnvFactory(self.spec.env)(render=render, raw=True)
+        return self.env_factory(render=render, raw=True)
 
     def reset(self) -> None:
         """Forget the earlier frames. Call it when an episode starts."""
@@ -91,6 +98,21 @@ class Policy:
     def greedy(self, stacks: Observation) -> np.ndarray:
         """Actions for stacks in the form that replay stores."""
         return within_bounds(self.spaces.action, to_array(self.network.act(self._inputs(stacks))))
+
+    def captured_greedy(self) -> Callable[[Observation], np.ndarray]:
+        """`greedy`, bit-identical and faster for many calls with a few batch sizes."""
+        if not is_built_in(self.spec) or self.spec.network.module:
+            return self.greedy
+        act: Captured[Tensors, torch.Tensor] = Captured(
+            lambda stacks: self.network.act(self.network.preprocess(stacks))
+        )
+        space, device = self.spaces.action, self._device
+
+        def greedy(stacks: Observation) -> np.ndarray:
+            with torch.inference_mode():
+                return within_bounds(space, to_array(act(observation_to_device(stacks, device))))
+
+        return greedy
 
     def values(self, stacks: Observation) -> np.ndarray:
         """The expected returns of such stacks: their max Q."""

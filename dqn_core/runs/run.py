@@ -15,6 +15,7 @@ from dqn_core.documents import Json, read_document, write_document
 from dqn_core.errors import CorruptError, InputError, StorageError
 from dqn_core.files import TEMPORARY_SUFFIX, writing
 from dqn_core.runs.checkpoints import Checkpoint, Checkpoints
+from dqn_core.runs.migrations import stages_in
 
 State = Literal["running", "stopped", "finished", "failed", "crashed"]
 
@@ -48,6 +49,7 @@ class Run:
         self.probe_path = path / "probe.npz"
         self.policies_path = path / "policies"
         self.artifacts_path = path / "artifacts"
+        self.results_path = path / "results"
         self.stop_path = path / "stop"
         self._status_path = path / "status.json"
         self._tracking_path = path / "tracking.json"
@@ -118,12 +120,12 @@ class Run:
         except OSError:  # a read-only copy
             return False
 
-    def set_state(self, state: State, reason: str | None = None) -> None:
-        """Record how the run stands. A little space is set aside, so that even a full disk can be told."""
+    def set_state(self, state: State, reason: str | None = None, *, stage: str | None = None) -> None:
+        """`stage` is the one that failed. A little space is set aside, so that even a full disk can be told."""
         status = {"state": state, "reason": reason, "since": now(), "pid": os.getpid(), "host": socket.gethostname()}
         with suppress(StorageError, OSError):
             self._reserve_path.unlink(missing_ok=True)
-            write_document(self._status_path, status)
+            write_document(self._status_path, status | {"stage": stage})
             if state == "running":
                 self._reserve_path.write_bytes(bytes(_RESERVE_BYTES))
 
@@ -146,7 +148,10 @@ class Run:
             state, reason = "crashed", CRASH_REASON
         record, checkpoint = self.record(), self.checkpoints.latest()
         summary = checkpoint.manifest["summary"] if checkpoint else _NO_SUMMARY
-        env = record["spec"]["env"]
+        env, recorded = record["spec"]["env"], stages_in(checkpoint.manifest) if checkpoint else {}
+        stages = {name: recorded.get(name, {"state": "waiting", "outputs": {}}) for name in record["spec"]["pipeline"]}
+        if state == "failed" and (failed := _read_if_intact(self._status_path).get("stage")) in stages:
+            stages[failed] = {"state": "failed", "outputs": {}, "reason": reason}
         return {
             "name": self.name,
             "state": state,
@@ -156,14 +161,16 @@ class Run:
             "stop_steps": record["spec"]["stop"]["steps"],
             **summary,
             "replay": {"path": str(self.replay_path), **summary["replay"]},
+            "stages": stages,
             "mlflow_run_id": None,
             **self.tracking(),
             "changes": record["changes"],
             "path": str(self.path),
         }
 
-    def saved_policy_path(self, step: int, *, best: bool = False) -> Path:
-        return self.policies_path / f"{'best' if best else 'step'}-{step}.safetensors"
+    def saved_policy_path(self, step: int, kind: str = "step") -> Path:
+        """`kind` is `step`, `best` or `pending`."""
+        return self.policies_path / f"{kind}-{step}.safetensors"
 
     def policy_path(self, which: str = "best", checkpoint: Checkpoint | None = None) -> Path:
         """The file of the `best` policy (the last, if none was evaluated), the `last`, or a saved step's."""
@@ -173,7 +180,7 @@ class Run:
         which, best, saved = (which.lower(), checkpoint.manifest["summary"]["best"], checkpoint.manifest["saved"])
         if which in ("best", "last"):
             use_best = best and which == "best"
-            return self.saved_policy_path(int(best["step"]), best=True) if use_best else checkpoint.policy_path
+            return self.saved_policy_path(int(best["step"]), "best") if use_best else checkpoint.policy_path
         step = which.replace("_", "").replace(",", "")  # as specs write it, and as `status` prints it
         if step.isdecimal() and int(step) in saved:
             return self.saved_policy_path(int(step))

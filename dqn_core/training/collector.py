@@ -38,11 +38,12 @@ class Collector:
         environments: Environments,
         log: ReplayLog,
         clock: Clock,
+        seed: int,
     ) -> None:
         self._algorithm, self._preprocess, self._setup = algorithm, preprocess, setup
         self._environments, self._log, self._clock = environments, log, clock
         count = environments.count
-        self._rng = np.random.default_rng(derive_seed(setup.spec.seed, "explore"))
+        self._rng = np.random.default_rng(derive_seed(seed, "explore"))
         self._stacks = Stacks(setup.spaces.fields, count, setup.spec.env.stack)
         self._returns = [0.0] * count
         self._lengths = [0] * count
@@ -91,6 +92,11 @@ class Collector:
         self._clock.charge("storing", mark)
         return episodes
 
+    def cut_episodes(self) -> None:
+        """End the open episodes in replay, as a time limit would. They are not scored."""
+        for index in range(self._environments.count):
+            self._cut_episode(index)
+
     def state(self) -> dict[str, Any]:
         return {
             "envs": self._environments.state(),
@@ -106,11 +112,11 @@ class Collector:
         self._stacks.frames = {name: frames.copy() for name, frames in state["stacks"].items()}
         self._returns, self._lengths = state["returns"], state["lengths"]
         self._first_values = state["first_values"]
+        if state["envs"] is None:  # they have run on, while the trainer was rebuilt
+            return
         restarted = {i: fresh for i, fresh in enumerate(self._environments.restore(state["envs"])) if fresh is not None}
         for index, observation in restarted.items():
-            if self._lengths[index]:
-                self._log.end_episode(self._stacks.newest(index), stream=index)
-            self._forget_episode(index)
+            self._cut_episode(index)
             self._stacks.push(index, observation, first=True)
         if restarted:
             logger.warning(
@@ -127,6 +133,11 @@ class Collector:
         values = self._algorithm.value(self._setup.inputs(self._preprocess, stacks), step)
         for index, value in zip(starting.tolist(), values.tolist(), strict=True):
             self._first_values[index] = value
+
+    def _cut_episode(self, index: int) -> None:
+        if self._lengths[index]:
+            self._log.end_episode(self._stacks.newest(index), stream=index)
+        self._forget_episode(index)
 
     def _forget_episode(self, index: int) -> None:
         self._returns[index], self._lengths[index] = 0.0, 0

@@ -11,7 +11,7 @@ from dqn_core.training.collector import Episode
 from dqn_core.training.scores import Scores
 from dqn_core.training.trainer import Trainer
 
-Record = Callable[[int, Mapping[str, float]], None]
+Record = Callable[[int, Mapping[str, float]], object]
 """Takes a step and the metrics that belong to it."""
 
 _MEMORY_SECONDS = 0.25  # listing child processes takes a millisecond or two
@@ -43,10 +43,11 @@ class Monitor:
         self._speed: float | None = None
         self._rss = (-math.inf, Resident(0, 0))
 
-    def log_episodes(self, episodes: Sequence[Episode]) -> None:
+    def log_episodes(self, episodes: Sequence[Episode], of_the_phase: Scores) -> None:
         """Those that one step ended."""
         for number, episode in enumerate(episodes):
-            self._scores.add_episode(episode.total_reward, episode.length, with_previous=number > 0)
+            for scores in (self._scores, of_the_phase):
+                scores.add_episode(episode.total_reward, episode.length, with_previous=number > 0)
             metrics = {
                 "episode/return": episode.total_reward,
                 "episode/length": episode.length,
@@ -86,19 +87,14 @@ class Monitor:
         if "q_mean" in averages:
             self._values.add(averages["q_mean"], trainer.log.reward_range)
 
-    def log_time_split(self) -> None:
-        clock = self._trainer.clock
-        parts = {**clock.parts, "total": clock.seconds}
-        self._record(self._trainer.step, {f"time/{part}_s": seconds for part, seconds in parts.items()})
-
-    def progress(self, stage: str) -> Progress:
+    def progress(self, stage: str, total: int | None) -> Progress:
         trainer = self._trainer
-        total, average = trainer.spec.stop.steps, self._scores.average_return
+        average = self._scores.average_return
         return Progress(stage, trainer.step, total, self._speed, average, self._resident().total)
 
     def _training_seconds(self) -> float:
         clock = self._trainer.clock
-        return clock.seconds - clock.parts["stages"] - clock.parts["orchestration"]
+        return clock.seconds - sum(clock.parts[part] for part in ("stages", "end_stages", "orchestration", "shutdown"))
 
     def _resident(self) -> Resident:
         if (now := time.monotonic()) - self._rss[0] > _MEMORY_SECONDS:

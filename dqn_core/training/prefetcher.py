@@ -87,9 +87,10 @@ class Prefetcher:
 
     def reprioritize(self, steps: np.ndarray, errors: Tensor) -> None:
         if self.priorities:
-            array = to_array(errors)
+            array, mark = to_array(errors), time.perf_counter()
             require_finite(bool(np.isfinite(array).all()))
             self.priorities.update(steps.ravel(), array)
+            self._clock.charge("sampling", mark)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -101,6 +102,7 @@ class Prefetcher:
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._rng.bit_generator.state = state["rng"]
-        self._steps, self._weights = state["steps"].copy(), state["weights"]
+        if state["steps"].shape[1] == self._batch_size:  # or a new phase has changed it, and skips a round
+            self._steps, self._weights = state["steps"].copy(), state["weights"]
         if self.priorities:
             self.priorities.load_state(state["priorities"])

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from dqn_core.config.spec import Rules, SaveRules
+from dqn_core.config.rules import Rules, SaveRules
 from dqn_core.training.scores import Scores
 
 Figures = dict[str, Any]
@@ -32,9 +32,9 @@ def _met(rules: Rules, now: Figures, names: Iterable[str]) -> list[str]:
     return [name for name, limit in limits if limit is not None and now[name] is not None and now[name] >= limit]
 
 
-def stop_reason(rules: Rules, now: Figures) -> str | None:
+def stop_reason(rules: Rules, now: Figures, section: str = "stop") -> str | None:
     for name in _met(rules, now, Rules.model_fields):
-        return f"reached stop.{name} = {getattr(rules, name):,.10g}"
+        return f"reached {section}.{name} = {getattr(rules, name):,.10g}"
     return None
 
 

@@ -1,11 +1,13 @@
-"""The policies that a run keeps beside its checkpoints: the best, and those that save rules ask for."""
+"""The policies that a run keeps beside its checkpoints: the best, those that save rules ask for, and those that
+unfinished stages play."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from dqn_core.config.spec import SaveRules
+from dqn_core.config.rules import SaveRules
 from dqn_core.errors import CorruptError
 from dqn_core.files import sync_folder, write_atomic
 from dqn_core.policy.file import PolicyFile, read_policy_file
@@ -27,22 +29,32 @@ class SavedPolicies:
         self._snapshot = snapshot
         self._seen: Figures = dict.fromkeys(("steps", "episodes", "seconds", "evaluations"), 0)
 
-    def offer_best(self, score: float) -> None:
+    def offer_best(self, score: float, path: Path) -> None:
         """Of equal scores the later wins, since it has trained longer."""
         if self.best is None or score >= self.best["return_mean"]:
-            self.best = {"step": self._write(best=True), "return_mean": score}
+            self.best = {"step": self._write(read_policy_file(path), "best"), "return_mean": score}
+
+    def keep_for_stages(self) -> None:
+        """Stages that run beside training play the policy of the step at which they were due."""
+        self._write(self._snapshot(), "pending")
+
+    def paths(self, last: Path) -> dict[str, Path]:
+        """By what a stage's `checkpoint` may say."""
+        best = self._run.saved_policy_path(self.best["step"], "best") if self.best else last
+        return {"best": best, "last": last} | {str(step): self._run.saved_policy_path(step) for step in self.saved}
 
     def is_due(self, now: Figures) -> bool:
         return should_save(self._rules, self._seen, now)
 
     def save_if_due(self, now: Figures) -> None:
         if self.is_due(now) and now["steps"] not in self.saved:
-            self.saved = [*self.saved, self._write(best=False)][-self._rules.keep :]
+            self.saved = [*self.saved, self._write(self._snapshot(), "step")][-self._rules.keep :]
         self._seen = {key: now[key] for key in self._seen}
 
-    def prune(self, kept: Iterable[Checkpoint]) -> None:
+    def prune(self, kept: Sequence[Checkpoint]) -> None:
         run = self._run
         listed = {run.policy_path(which, c) for c in kept for which in ("best", *map(str, c.manifest["saved"]))}
+        listed |= {run.saved_policy_path(step, "pending") for c in kept for step in c.manifest.get("pending", ())}
         for path in set(run.policies_path.glob("*.safetensors")) - listed:
             with suppress(OSError):
                 path.unlink()
@@ -54,13 +66,12 @@ class SavedPolicies:
         self.best, self.saved, self._seen = state["best"], state["saved"], state["seen"]
         if self.best:
             try:
-                read_policy_file(self._run.saved_policy_path(self.best["step"], best=True))
+                read_policy_file(self._run.saved_policy_path(self.best["step"], "best"))
             except CorruptError as error:
                 logger.warning("%s The best policy is chosen anew from here on.", error)
                 self.best = None
 
-    def _write(self, *, best: bool) -> int:
-        policy = self._snapshot()
-        write_atomic(self._run.saved_policy_path(policy.step, best=best), policy.to_bytes())
+    def _write(self, policy: PolicyFile, kind: str) -> int:
+        write_atomic(self._run.saved_policy_path(policy.step, kind), policy.to_bytes())
         sync_folder(self._run.policies_path)
         return policy.step

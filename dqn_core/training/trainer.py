@@ -40,17 +40,21 @@ class Trainer:
         setup: Setup,
         environments: Environments | None,
         log: ReplayLog,
+        clock: Clock,
         *,
+        seed: int,
         parallel: bool,
     ) -> None:
-        """Without `environments`, it learns from `log` alone."""
+        """Without `environments`, it learns from `log` alone. `seed` is that of exploration."""
         self.algorithm, self.network, self.log = algorithm, network, log
         self.spec, self.prefill = setup.spec, setup.prefill
         self.step = 0
-        self.clock = Clock()
+        self.clock = clock
         self.prefetcher = Prefetcher(algorithm, network.preprocess, setup, log, self.clock)
         self.learner = Learner(algorithm, network, setup, self.clock)
-        self.collector = environments and Collector(algorithm, network.preprocess, setup, environments, log, self.clock)
+        self.collector = environments and Collector(
+            algorithm, network.preprocess, setup, environments, log, clock, seed
+        )
         self._round_steps = self.spec.round_steps
         self._overlap: Overlap[Learned] = Overlap(setup.device, parallel=parallel)
 
@@ -80,7 +84,10 @@ class Trainer:
 
     def finish_updates(self) -> None:
         """Call it between two events, before reading the weights or the learner's averages."""
-        self._reprioritize(self._overlap.result())
+        mark = time.perf_counter()
+        learned = self._overlap.result()
+        self.clock.charge("update_wait", mark)
+        self._reprioritize(learned)
 
     def _begin_round(self) -> None:
         end = self.step + self._round_steps
@@ -107,7 +114,6 @@ class Trainer:
         return {
             "step": self.step,
             "prefill": self.prefill,
-            "clock": self.clock.state(),
             "algorithm": self.algorithm.state(),
             "learner": self.learner.state(),
             "prefetcher": self.prefetcher.state(),
@@ -116,17 +122,15 @@ class Trainer:
 
     def start(self, state: dict[str, Any] | None = None) -> None:
         """Start the first episodes, or go back to `state`."""
-        if state is None:
-            if self.collector:
-                self.collector.start()
-            return
-        self.step = state["step"]
-        self.algorithm.load_state(state["algorithm"])
-        self.learner.load_state(state["learner"])
-        self.prefetcher.load_state(state["prefetcher"])
-        if self.collector:
+        if state:
+            self.step = state["step"]
+            self.algorithm.load_state(state["algorithm"])
+            self.learner.load_state(state["learner"])
+            self.prefetcher.load_state(state["prefetcher"])
+        if self.collector and state and state["collector"]:
             self.collector.load_state(state["collector"])
-        self.clock.load_state(state["clock"])
+        elif self.collector:
+            self.collector.start()
 
     def close(self) -> None:
         self._overlap.close()

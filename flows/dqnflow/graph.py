@@ -1,31 +1,69 @@
 """Drawing a pipeline, as text and as Mermaid."""
 
-from dqn_core.config.pipeline import Stage, stage_order
+import json
+
+from dqn_core.config.graph import Graph
+from dqn_core.config.merging import flatten
 from dqn_core.config.spec import Spec
+from dqn_core.config.stage_specs import phase_spec
+
+_ENTITIES = str.maketrans({'"': "#quot;", "<": "#lt;", ">": "#gt;"})
 
 
-def when(stage: Stage, spec: Spec) -> str:
-    if stage.phase != "loop":
-        return f"at the {stage.phase}"
-    if stage.every or stage.trains:
-        return f"every {stage.every or spec.epoch_steps:,} steps"
-    repeating = [need for need in stage.needs if spec.pipeline[need].phase == "loop"]
+def _timing(name: str, spec: Spec, graph: Graph) -> str:
+    stage, timing = spec.pipeline[name], graph.timing[name]
+    if timing == "between":
+        return f"once, before {next(phase for phase in graph.phases if name in graph.ancestors[phase])}"
+    if timing != "loop":
+        return f"at the {timing}"
+    if stage.is_phase:
+        number = f"phase {graph.phases.index(name) + 1}, " if len(graph.phases) > 1 else ""
+        return f"{number}every {phase_spec(spec, name).epoch_steps:,} steps"
+    phases = graph.phases_of(name)
+    if stage.every:
+        return f"every {stage.every:,} steps" + ("" if phases == graph.phases else f" of {' and '.join(phases)}")
+    repeating = [need for need in graph.needs[name] if graph.timing[need] == "loop"]
+    if len(graph.phases) > 1 and set(repeating) & set(graph.phases):
+        repeating = [f"epoch of {' and '.join(phases)}", *(need for need in repeating if need not in graph.phases)]
     return f"after each {' and '.join(repeating) or 'epoch'}"
 
 
+def _details(name: str, spec: Spec) -> list[str]:
+    stage, lines = spec.pipeline[name], []
+    if stage.settings:
+        lines.append("set " + ", ".join(f"{key}={json.dumps(v)}" for key, v in flatten(stage.settings).items()))
+    if stage.until:
+        rules = stage.until.model_dump(exclude_none=True, exclude={"window"})
+        lines.append("until " + " or ".join(f"{rule} {value:,.10g}" for rule, value in rules.items()))
+    if stage.when:
+        lines.append("when " + " and ".join(stage.when))
+    if stage.for_each:
+        grid = " × ".join(f"{len(values)} {key}" for key, values in stage.for_each.items())
+        lines.append(f"for each of {len(stage.combinations)}: {grid}")
+    return lines + ["in the background"] * stage.background
+
+
 def as_text(spec: Spec) -> str:
-    rows = [
-        (f"{', '.join(stage.needs)} ->" if stage.needs else "", name, stage.task, when(stage, spec))
-        for name in stage_order(spec.pipeline)
-        for stage in [spec.pipeline[name]]
-    ]
-    needs, names, tasks = (max(len(row[column]) for row in rows) for column in range(3))
-    return "\n".join(f"  {a:>{needs}} {b:<{names}}  {c:<{tasks}}  {d}" for a, b, c, d in rows)
+    graph = Graph(spec.pipeline)
+    rows: list[tuple[str, str, str, str]] = []
+    for name in graph.order:
+        needs = f"{', '.join(graph.needs[name])} ->" if graph.needs[name] else ""
+        rows.append((needs, name, spec.pipeline[name].task, _timing(name, spec, graph)))
+        rows += [("", "", "", line) for line in _details(name, spec)]
+    left, names, tasks = (max(len(row[column]) for row in rows) for column in range(3))
+    return "\n".join(f"  {a:>{left}} {b:<{names}}  {c:<{tasks}}  {d}" for a, b, c, d in rows)
 
 
 def as_mermaid(spec: Spec) -> str:
+    """A gate is a hexagon, and a fan-out has double sides."""
+    graph = Graph(spec.pipeline)
     # Numbered ids, because names such as `end` are Mermaid keywords.
-    ids = {name: f"s{number}" for number, name in enumerate(stage_order(spec.pipeline))}
-    nodes = [f'  {node}["{name}<br/>{when(spec.pipeline[name], spec)}"]' for name, node in ids.items()]
-    edges = [f"  {ids[need]} --> {node}" for name, node in ids.items() for need in spec.pipeline[name].needs]
+    ids = {name: f"s{number}" for number, name in enumerate(graph.order)}
+    nodes = []
+    for name, node in ids.items():
+        stage = spec.pipeline[name]
+        left, right = ("{{", "}}") if stage.when else ("[[", "]]") if stage.for_each else ("[", "]")
+        lines = (line.translate(_ENTITIES) for line in (name, _timing(name, spec, graph), *_details(name, spec)))
+        nodes.append(f'  {node}{left}"{"<br/>".join(lines)}"{right}')
+    edges = [f"  {ids[need]} --> {node}" for name, node in ids.items() for need in graph.needs[name]]
     return "\n".join(["flowchart LR", *nodes, *edges])

@@ -1,11 +1,14 @@
 """Creating and launching runs: what the CLI, the Python API and the deployments share."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import psutil
 
 from dqn_core.config.changes import change_spec
 from dqn_core.config.load import SpecSource, check_spec, load_spec
@@ -19,17 +22,19 @@ from dqn_core.mirror.uploader import Uploader
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
 from dqn_core.training.stopping import StopControl, check_budget
+from dqn_tasks.processes.pool import StageProcesses
 from dqn_tasks.tracking.tracker import Tracker
 from dqnflow.presets import PRESETS
 
 if TYPE_CHECKING:
+    from dqn_core.pipeline.calls import Tasks
     from dqn_core.pipeline.plan import Plan
     from dqn_core.pipeline.session import Session
     from dqn_core.training.monitor import Progress
 
 logger = logging.getLogger(__name__)
 
-Orchestrate = Callable[["Session"], object]
+Orchestrate = Callable[["Session", "Tasks"], object]
 """Runs an open session's pipeline to its end."""
 
 
@@ -102,6 +107,7 @@ class Launcher:
     orchestrator: Callable[[Workspace, StopControl], AbstractContextManager[Orchestrate]] = own_flow
     on_start: Callable[[StopControl], None] | None = None
     """Is handed the means to stop the run."""
+    _made_at: float = field(default_factory=time.perf_counter, init=False)
 
     def __post_init__(self) -> None:
         check_budget(self.budget_seconds)
@@ -136,6 +142,7 @@ class Launcher:
             from dqn_core.pipeline.amend import amend
             from dqn_core.pipeline.driver import recording_outcome
             from dqn_core.pipeline.session import Session
+            from dqn_tasks.stages import BuiltInTasks
 
             storage, uploader = _storage(run, overrides or {}), None
             if storage.mirror:
@@ -154,6 +161,9 @@ class Launcher:
             orchestrate = stack.enter_context(self.orchestrator(self.workspace, control))
             tracker = Tracker(self.workspace, run)
             stack.callback(_close_tracker, tracker, run, control, uploader)
+            processes = stack.enter_context(closing(StageProcesses()))
+            if any(stage.has_process for stage in Spec.model_validate(run.record()["spec"]).pipeline.values()):
+                processes.start()
             with suppress(Stopped), recording_outcome(run), Session(run, control, checkpoint) as session:
                 machine = session.machine
                 logger.info(
@@ -169,9 +179,22 @@ class Launcher:
                     session.on_checkpoint.append(uploader.add)
                 if self.progress:
                     session.on_progress.append(self.progress)
-                orchestrate(session)
-                run.set_state("finished", session.stop_reason())
+                session.clock.end_startup(self._launched_at())
+                with session.clock.charging("orchestration"):
+                    orchestrate(session, BuiltInTasks(processes))
+                run.set_state("finished", session.end_reason())
+                with session.clock.charging("shutdown"):
+                    processes.close()
+                    if not (uploader and uploader.replaced):
+                        tracker.flush(*run.recorded_state(), lambda: control.seconds_left() is not None)
+                session.finish()
         return run
+
+    def _launched_at(self) -> float:
+        """As a reading of `perf_counter`."""
+        if not self.owns_process:
+            return self._made_at
+        return time.perf_counter() - (time.time() - psutil.Process().create_time())
 
 
 def _storage(run: Run, overrides: Mapping[str, Any]) -> StorageSpec:

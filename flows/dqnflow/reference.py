@@ -12,7 +12,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from dqn_core.config.load import flatten, load_spec
+from dqn_core.config.load import load_spec
+from dqn_core.config.merging import flatten
 from dqn_core.config.section import NUMBER_PATTERN, members, options
 from dqn_core.config.spec import Spec
 from dqn_core.documents import Json
@@ -45,7 +46,7 @@ def json_schema() -> Json:
     stages = schema["properties"]["pipeline"]["patternProperties"]
     stages |= {pattern: {"anyOf": [stage, {"type": "null"}]} for pattern, stage in stages.items()}
     stage, env = (schema["$defs"][name]["properties"] for name in ("Stage", "EnvSpec"))
-    stage["needs"]["type"] = ["array", "string"]
+    stage["needs"]["type"] = stage["when"]["type"] = ["array", "string"]
     env["wrappers"]["items"] = {"anyOf": [env["wrappers"]["items"], {"type": "string"}]}
     extends = {"type": "string", "description": "A preset or a file to start from.", "examples": list(PRESETS)}
     schema["properties"] = {"extends": extends, **schema["properties"]}
@@ -73,7 +74,7 @@ def _rows(name: str, field: FieldInfo) -> Iterator[str]:
         shown = f"`{default}`" if default else shown
     choices = f" One of {', '.join(f'`{word}`' for word in words)}." if words else ""
     yield f"| `{name}` | {shown} | {' '.join((field.description or '').split())}{choices} |"
-    if model:
+    if model and name != "pipeline.NAME.until":
         step = ".NAME" if name == "pipeline" else "[]" if "list[" in str(field.annotation) else ""
         for key, inner in model.model_fields.items():
             yield from _rows(f"{name}{step}.{inner.alias or key}", inner)

@@ -1,40 +1,31 @@
-"""Score the present policy."""
+"""Score a policy."""
 
 import logging
 
-from dqn_core.config.pipeline import Stage
-from dqn_core.config.spec import with_arguments
 from dqn_core.diagnostics.probe import average_max_q
 from dqn_core.errors import CorruptError
-from dqn_core.pipeline.session import Session
+from dqn_core.pipeline.calls import Call, Result
 from dqn_core.policy import evaluation
 from dqn_core.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
 
 
-def evaluate(session: Session, stage: Stage) -> None:
-    """The pipeline's first `evaluate` stage logs to `eval/` and picks the best policy. Others log under
-    their own names."""
-    spec, step, name = session.spec, session.step, session.stage
-    is_main = name == next(key for key, other in spec.pipeline.items() if other.task == "evaluate")
-    policy = session.policy()
-    metrics = {}
-    if session.probe_sha256:
+def evaluate(call: Call) -> Result:
+    """The main evaluation logs to `eval/`, and others under their own names. All combinations get the same seeds."""
+    options, policy = call.checked_arguments(), call.policy(call.arguments.get("checkpoint", "last"))
+    scores = {}
+    if call.has_probe:
         try:
-            metrics["avg_max_q"] = average_max_q(session.run.probe_path, policy)
+            scores["avg_max_q"] = average_max_q(call.run.probe_path, policy)
         except CorruptError as error:
             logger.warning("%s There will be no avg_max_q.", error)
-    if spec.env.name:
-        options = with_arguments(spec.eval, stage.arguments)
-        with session.control.interruptible():
-            result = evaluation.evaluate(
-                policy, options, derive_seed(spec.seed, "eval", step), lambda _: session.keep_responsive()
-            )
-        metrics |= result.metrics()
-        logger.info("Step %s: %s scored %.2f over %s.", f"{step:,}", name, result.return_mean, result.count)
-        if is_main:
-            session.saved_policies.offer_best(result.return_mean)
-            session.scores.add_evaluation(result.return_mean)
-            session.saved_policies.save_if_due(session.figures())
-    session.record(step, {f"{'eval' if is_main else name}/{key}": value for key, value in metrics.items()})
+    if call.spec.env.name:
+        seed = derive_seed(call.spec.seed, "eval", call.step)
+        if call.stage.checkpoint:  # on the episodes that chose it, the best policy would score too well
+            seed = derive_seed(seed, "test")
+        result = evaluation.evaluate(policy, options, seed, lambda _: call.on_progress())
+        scores |= result.metrics()
+        logger.info("Step %s: %s scored %.2f over %s.", f"{call.step:,}", call.label, result.return_mean, result.count)
+    prefix = "eval" if call.is_main_evaluation else call.name
+    return Result({**scores, "step": call.policy_step}, {f"{prefix}/{key}": value for key, value in scores.items()})

@@ -1,25 +1,24 @@
-"""Record an episode of the present policy as a GIF."""
+"""Record an episode of a policy as a GIF."""
 
 import logging
 
-from dqn_core.config.pipeline import Stage
-from dqn_core.config.spec import with_arguments
-from dqn_core.pipeline.session import Session
+from dqn_core.pipeline.calls import Call, Result
 from dqn_core.policy.gif import CannotRender, record_gif
 from dqn_core.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
 
 
-def render_gif(session: Session, stage: Stage) -> None:
-    spec, step = session.spec, session.step
+def render_gif(call: Call) -> Result:
+    spec, file = call.spec, f"gifs/{call.file_stem}.gif"
     if not spec.env.name:
         logger.info("No GIF: this run has no simulator.")
-        return
-    path = session.run.artifacts_path / "gifs" / f"{session.stage}-{step:09d}.gif"
-    options, seed = with_arguments(spec.gif, stage.arguments), derive_seed(spec.seed, "gif", step)
+        return Result()
+    options, policy = call.checked_arguments(), call.policy(call.arguments.get("checkpoint", "last"))
+    path, seed = call.run.artifacts_path / file, derive_seed(spec.seed, "gif", call.step)
     try:
-        with session.control.interruptible():
-            record_gif(session.policy(), path, options, spec.eval, seed, lambda _: session.keep_responsive())
+        recording = record_gif(policy, path, options, spec.eval, seed, lambda _: call.on_progress())
     except CannotRender as error:
         logger.warning("No GIF: %s", error)
+        return Result()
+    return Result({"file": file, "return": recording.score, "step": call.policy_step})

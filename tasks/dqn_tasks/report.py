@@ -1,8 +1,9 @@
 """Draw the learning curve."""
 
-from dqn_core.config.pipeline import Stage
-from dqn_core.pipeline.session import Session
+from dqn_core.pipeline.calls import Call, Result
+from dqn_core.pipeline.session import CURVE, Session
 
 
-def report(session: Session, stage: Stage) -> None:
+def report(session: Session, call: Call) -> Result:
     session.draw_curve()
+    return Result({"file": CURVE})

@@ -1,31 +1,87 @@
-"""Running a stage. Each built-in task has a file of its own beside this one."""
+"""Doing a stage's work, in this process or in its own. Each built-in task has a file beside this one."""
 
-import time
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 
+from dqn_core.envs.factory import EnvFactory
 from dqn_core.errors import DqnflowError, RunError, Stopped
+from dqn_core.pipeline.calls import Call, Result
 from dqn_core.pipeline.session import Session
 from dqn_tasks.evaluate import evaluate
+from dqn_tasks.export import export
+from dqn_tasks.import_data import import_data
 from dqn_tasks.prefill import prefill
+from dqn_tasks.processes.packing import pack
+from dqn_tasks.processes.pool import StageProcesses
+from dqn_tasks.register import register
 from dqn_tasks.render_gif import render_gif
 from dqn_tasks.report import report
 from dqn_tasks.train_epoch import train_epoch
 from dqn_tasks.user_stage import user_stage
 
-_BUILT_IN = {task.__name__: task for task in (prefill, train_epoch, evaluate, render_gif, report)}
+logger = logging.getLogger(__name__)
+
+_OF_THE_SESSION = {task.__name__: task for task in (prefill, import_data, report)}
+_OF_A_CALL = {task.__name__: task for task in (evaluate, render_gif, export, register)}
 
 
-def run_stage(session: Session, name: str) -> None:
-    """One attempt at a stage."""
-    stage, clock = session.spec.pipeline[name], session.trainer.clock
-    mark = clock.charge("orchestration", session.handed_over_at)
-    session.control.check()
+@contextmanager
+def _naming(call: Call) -> Iterator[None]:
     try:
-        _BUILT_IN.get(stage.task, user_stage)(session, stage)
+        yield
     except (DqnflowError, Stopped):
         raise
     except (Exception, SystemExit) as error:
-        if stage.trains:
+        if call.stage.trains:
             raise
-        raise RunError(f"Stage '{name}' failed with {type(error).__name__}: {error}") from error
-    finally:
-        session.handed_over_at = time.perf_counter() if stage.trains else clock.charge("stages", mark)
+        raise RunError(f"Stage '{call.label}' failed with {type(error).__name__}: {error}") from error
+
+
+def _perform(call: Call, on_progress: Callable[[], None]) -> Result:
+    call = replace(call, on_progress=on_progress)
+    with _naming(call):
+        result = _OF_A_CALL.get(call.stage.task, user_stage)(call)
+    return replace(result, policy_step=call.policy_step)
+
+
+class BuiltInTasks:
+    """The pipeline's `Tasks`. Without `processes`, every stage runs in this process."""
+
+    def __init__(self, processes: StageProcesses | None = None) -> None:
+        self._processes = processes
+        self._unsendable: set[str] = set()
+
+    def train_epoch(self, session: Session) -> None:
+        train_epoch(session)
+
+    def run_here(self, session: Session, call: Call) -> Result:
+        session.control.check()
+        if task := _OF_THE_SESSION.get(call.stage.task):
+            with _naming(call):
+                return task(session, call)
+        with session.control.interruptible():
+            return _perform(call, session.keep_responsive)
+
+    def in_own_process(self, call: Call) -> Callable[[], Result] | None:
+        if not self._processes or call.name in self._unsendable:
+            return None
+        call = replace(call, env_factory=EnvFactory(call.spec.env) if call.spec.env.name else None)
+        references = (call.stage.task, call.spec.agent.kind, call.spec.network.module or "")
+        try:
+            work = pack(partial(_perform, call), [reference for reference in references if ":" in reference])
+        except Exception as error:
+            self._unsendable.add(call.name)
+            logger.warning(
+                "Stage '%s' shares the training process, since its code cannot be sent to another (%s). Define it and "
+                "the simulator in a module.",
+                *(call.name, error),
+            )
+            return None
+        return partial(self._processes.run, work, call.label, call.stage.timeout)
+
+    def cancel(self) -> None:
+        if self._processes:
+            self._processes.cancel()

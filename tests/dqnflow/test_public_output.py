@@ -6,7 +6,7 @@ import json
 from tests.support.cli import ROOT, sets
 from tests.support.runs import TINY
 
-NAMED_BY_DATA = {"spec", "settings", "counts", "values"}
+NAMED_BY_DATA = {"spec", "settings", "counts", "values", "outputs"}
 
 
 def key_lines(value, path):

@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,8 @@ from dqn_core.pipeline.session import Session
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
 from dqn_core.training.stopping import StopControl
-from dqn_tasks.stages import run_stage
+from dqn_tasks.processes.pool import StageProcesses
+from dqn_tasks.stages import BuiltInTasks
 from dqnflow.display import showing_notices
 from tests.support.runs import history
 
@@ -45,7 +47,7 @@ def _main(work, arguments, env, folder, output):
         sys.exit("\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]))
 
 
-def resume(path, overrides=None, largest_file=None):
+def resume(path, overrides=None, largest_file=None, processes=None):
     """What `dqnflow resume` does, less Prefect and MLflow."""
     run = Workspace(path.parents[1]).run(path.name)
     if largest_file:
@@ -56,7 +58,13 @@ def resume(path, overrides=None, largest_file=None):
     with run.hold(), control.listening():
         amend(run, overrides or {})
         with recording_outcome(run), Session(run, control) as session:
-            run.set_state("finished", drive(session, run_stage))
+            run.set_state("finished", drive(session, BuiltInTasks(processes)))
+            session.finish()
+
+
+def resume_with_processes(path):
+    with closing(StageProcesses()) as processes:
+        resume(path, processes=processes)
 
 
 class Child:

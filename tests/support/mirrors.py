@@ -6,7 +6,7 @@ from unittest import mock
 from dqn_core.mirror.commits import Mirror
 from dqn_core.mirror.store import Store
 from dqn_core.pipeline.driver import drive
-from dqn_tasks.stages import run_stage
+from dqn_tasks.stages import BuiltInTasks
 from dqnflow import launch
 from tests.support.cli import wait_for
 
@@ -28,16 +28,16 @@ class Machine:
 
     @contextmanager
     def _launcher(self, hook):
-        def orchestrate(session):
+        def orchestrate(session, _):
             if hook:
                 session.on_checkpoint.append(lambda checkpoint: hook(session, checkpoint))
-            drive(session, run_stage)
+            drive(session, BuiltInTasks())
 
         @contextmanager
         def orchestrator(*_):
             yield orchestrate
 
-        with mock.patch.object(launch, "Tracker"):
+        with mock.patch.object(launch, "Tracker"), mock.patch.object(launch, "StageProcesses"):
             yield launch.Launcher(self.workspace, orchestrator=orchestrator)
 
 

@@ -1,13 +1,14 @@
 """Training in this process, without Prefect or MLflow, which takes milliseconds to start."""
 
-from contextlib import contextmanager
+import itertools
+from contextlib import contextmanager, suppress
 
 from dqn_core.pipeline.amend import amend
 from dqn_core.pipeline.driver import drive, recording_outcome
 from dqn_core.pipeline.session import Session
 from dqn_core.runs.journal import read_journal
 from dqn_core.training.stopping import StopControl
-from dqn_tasks.stages import run_stage
+from dqn_tasks.stages import BuiltInTasks
 from dqnflow.launch import create_run
 
 NO_REPORTS = {"pipeline.gif": None, "pipeline.report": None}
@@ -41,16 +42,36 @@ def opened(run):
         yield session
 
 
-def finish(run, overrides=None):
+def finish(run, overrides=None, processes=None):
+    """Without `processes`, every stage runs in this one."""
+    if processes:
+        processes.start()
     if overrides:
         amend(run, overrides)
     with recording_outcome(run), opened(run) as session:
-        run.set_state("finished", drive(session, run_stage))
+        run.set_state("finished", drive(session, BuiltInTasks(processes)))
+        session.finish()
     return run
 
 
-def train(workspace, spec, overrides=None, name=None):
-    return finish(create_run(workspace, spec, name, overrides))
+def interrupted(run, processes=None):
+    """Finish a run, but drop all that follows each checkpoint and resume. Return how often."""
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    for count in itertools.count():
+        if processes:
+            processes.start()
+        with suppress(KeyboardInterrupt), opened(run) as session:
+            session.on_checkpoint.append(interrupt)
+            run.set_state("finished", drive(session, BuiltInTasks(processes)))
+            session.finish()
+            return count
+
+
+def train(workspace, spec, overrides=None, name=None, processes=None):
+    return finish(create_run(workspace, spec, name, overrides), processes=processes)
 
 
 def history(run, key=None):

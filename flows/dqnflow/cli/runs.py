@@ -22,12 +22,29 @@ def _score(value: float | None) -> str | None:
     return None if value is None else f"{value:,.2f}"
 
 
+def _describe_stages(status: Json) -> list[str]:
+    """Those with something to tell: why they did not run, or what they shipped."""
+    rows = []
+    for name, stage in status["stages"].items():
+        outputs = stage["outputs"]
+        if "reason" in stage:
+            rows.append(("", name, stage["state"], " ".join(stage["reason"].split())))
+        elif (
+            isinstance(outputs, dict)
+            and "weights_sha256" in outputs
+            and (to := outputs.get("uri", outputs.get("file")))
+        ):
+            rows.append(("", name, stage["state"], to))
+    return ["Stages:", table(rows)] if rows else []
+
+
 def describe_status(status: Json) -> str:
     best, artifacts = status["best"], Path(status["path"], "artifacts")
+    until = ".until." in (status["reason"] or "")
     gifs = sorted(artifacts.glob("gifs/*.gif"), key=lambda path: path.stem.rpartition("-")[2])
     rows = {
         "env": status["env"],
-        "step": f"{status['step']:,}" + (f" of {status['stop_steps']:,}" if status["stop_steps"] else ""),
+        "step": f"{status['step']:,}" + (f" of {status['stop_steps']:,}" if status["stop_steps"] and not until else ""),
         "updates": f"{status['updates']:,}",
         "episodes": f"{status['episodes']:,}",
         "time": timedelta(seconds=round(status["seconds"])),
@@ -41,6 +58,7 @@ def describe_status(status: Json) -> str:
     }
     lines = [f"{status['name']}: {status['state']}" + (f" ({status['reason']})" if status["reason"] else "")]
     lines.append(table([("", key, value) for key, value in rows.items() if value is not None]))
+    lines += _describe_stages(status)
     if status["state"] in ("stopped", "crashed", "failed"):
         lines.append(f"Go on with `dqnflow resume {status['name']}`.")
     return "\n".join(lines)

@@ -167,7 +167,7 @@ class FlowPage:
             mine = ArtifactFilter.model_validate({"flow_run_id": {"any_": [self._id]}})
             found = client.read_artifacts(artifact_filter=mine)
             self._artifacts = {item.key: item.id for item in found if (item.metadata_ or {}).get("by") == "dqnflow"}
-        progress, total = None if is_last else self._progress, session.spec.stop.steps
+        progress, total = None if is_last else self._progress, session.most_steps
         summary = session.last_checkpoint.manifest["summary"]
         step = max(summary["step"], progress.step if progress else 0)
         if total:

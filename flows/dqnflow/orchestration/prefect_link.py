@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from prefect import Flow
     from prefect.client.schemas.objects import FlowRun
 
+    from dqn_core.pipeline.calls import Tasks
     from dqn_core.pipeline.session import Session
 
 logger = logging.getLogger(__name__)
@@ -112,7 +113,7 @@ class PrefectLink:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def run_pipeline(self, session: "Session") -> None:
+    def run_pipeline(self, session: "Session", tasks: "Tasks") -> None:
         from prefect import flow
         from prefect.exceptions import Abort, Pause, TerminationSignal
         from prefect.settings import temporary_settings
@@ -128,7 +129,7 @@ class PrefectLink:
         @flow(name="dqnflow", flow_run_name=run.name, persist_result=False)
         def pipeline() -> Any:
             try:
-                reason = runner.run_pipeline(session)
+                reason = runner.run_pipeline(session, tasks)
             except Stopped as stop:
                 outcome.append(stop)
                 return end_flow(run, "stopped", str(stop))

@@ -1,35 +1,92 @@
-"""Stages as Prefect tasks. The work itself is in `dqn_tasks.stages`."""
+"""The runs of stages as Prefect task runs, with `needs` as their edges."""
 
-from typing import Any
+import contextvars
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
-from prefect.states import Cancelled
+from prefect.futures import PrefectConcurrentFuture
+from prefect.states import Cancelled, Completed, Failed
 
-from dqn_core.config.pipeline import Stage
 from dqn_core.errors import Stopped
-from dqn_core.pipeline.session import Session
-from dqn_tasks.stages import run_stage
+from dqn_core.pipeline.calls import Orchestrator, TaskRun
+
+T = TypeVar("T")
 
 
-def _run(session: Session, name: str) -> State[Any] | None:
-    try:
-        run_stage(session, name)
-    except Stopped as stop:
-        return Cancelled(message=f"Stopped at step {session.step:,}: {stop}.")
-    return None  # Prefect would take a value that two stages share, such as the step, for an edge
+class PrefectOrchestrator(Orchestrator):
+    """Make it inside a flow. Results go around Prefect, which would take a value that two stages share for an edge."""
+
+    def __init__(self) -> None:
+        self._states: dict[str, State[Any]] = {}
+        # Stages also start between the rounds of an epoch, and must not become that task's children.
+        self._flow_context = contextvars.copy_context()
+
+    def call(self, run: TaskRun, work: Callable[[], T]) -> T:
+        results: list[T | Stopped] = []
+        state = _task(run, work, results)(wait_for=self._upstream(run), return_state=True)
+        return self._result(run, state, results)
+
+    def submit(self, run: TaskRun, work: Callable[[], T]) -> Future[T]:
+        results: list[T | Stopped] = []
+        future: Future[T] = Future()
+        task = _task(run, work, results)
+        submitted = self._flow_context.copy().run(lambda: task.submit(return_state=False, wait_for=self._upstream(run)))
+
+        def relay(done: Future[State[Any]]) -> None:
+            try:
+                future.set_result(self._result(run, done.result(), results))
+            except BaseException as error:
+                future.set_exception(error)
+
+        assert isinstance(submitted, PrefectConcurrentFuture)
+        submitted.wrapped_future.add_done_callback(relay)
+        return future
+
+    def skip(self, run: TaskRun, reason: str) -> None:
+        self._end_as(run, Completed(name="Skipped", message=f"Skipped, because {reason}."))
+
+    def fail(self, run: TaskRun, error: BaseException) -> None:
+        self._end_as(run, Failed(message=str(error)))
+
+    def _end_as(self, run: TaskRun, state: State[Any]) -> None:
+        task = Task(lambda: state, name=run.name, task_run_name=run.label, cache_policy=NO_CACHE, persist_result=False)
+        ended = self._flow_context.copy().run(task, wait_for=self._upstream(run), return_state=True)
+        if state.is_completed():
+            self._states[run.label] = ended
+
+    def _upstream(self, run: TaskRun) -> list[State[Any]]:
+        """A need may have failed without ending the run, or have been met in an earlier flow run."""
+        return [self._states[label] for label in run.after if label in self._states]
+
+    def _result(self, run: TaskRun, state: State[Any], results: list[T | Stopped]) -> T:
+        if not results:
+            state.result(_sync=True)  # type: ignore[call-overload]
+        if isinstance(result := results[-1], Stopped):
+            raise result
+        self._states[run.label] = state
+        return result
 
 
-def stage_task(name: str, stage: Stage, run_name: str) -> Task[[Session, str], Any]:
+def _task(run: TaskRun, work: Callable[[], T], results: list[T | Stopped]) -> Task[[], Any]:
+    def attempt() -> State[Any] | None:
+        try:
+            results.append(work())
+        except Stopped as stop:
+            results.append(stop)
+            return Cancelled(message=f"Stopped: {stop}.")
+        return None
+
     return Task(
-        _run,
-        name=name,
-        description=stage.task,
-        task_run_name=run_name,
-        retries=stage.retries,
-        retry_delay_seconds=stage.retry_seconds,
-        # The default policy would hash the whole session, and could skip a repeated epoch.
-        cache_policy=NO_CACHE,
+        attempt,
+        name=run.name,
+        description=run.stage.task,
+        task_run_name=run.label,
+        retries=run.stage.retries,
+        retry_delay_seconds=run.stage.retry_seconds,
+        cache_policy=NO_CACHE,  # the default could skip a repeated epoch
         persist_result=False,
     )

@@ -16,8 +16,8 @@ from pathlib import Path
 import mlflow
 from mlflow.entities import Metric, Param, RunTag, ViewType
 
-import dqn_core
-from dqn_core.config.load import dump_spec, flatten
+from dqn_core.config.load import dump_spec
+from dqn_core.config.merging import flatten
 from dqn_core.config.spec import Spec
 from dqn_core.documents import Json
 from dqn_core.errors import DqnflowError
@@ -26,6 +26,7 @@ from dqn_core.runs.checkpoints import Checkpoint
 from dqn_core.runs.journal import journal_is_intact, read_journal
 from dqn_core.runs.run import Run, State
 from dqn_tasks.tracking.mlflow_store import MlflowStore
+from dqn_tasks.tracking.models import model_options
 
 _METRICS_PER_BATCH = 1000
 _PARAMS_PER_BATCH = 100
@@ -36,17 +37,6 @@ _LINK_TAGS = {
     "prefect_flow_run_id": "prefect.flow_run_id",
     "prefect_flow_run_url": "prefect.flow_run_url",
 }
-_MODEL_NEEDS = (
-    "torch",
-    "numpy",
-    "gymnasium",
-    "ale-py",
-    "opencv-python-headless",
-    "pydantic",
-    "safetensors",
-    "zstandard",
-    "google-crc32c",
-)
 
 
 class MlflowSync:
@@ -175,22 +165,14 @@ class MlflowSync:
                 self._uploaded[name] = stamp
 
     def _send_model(self, checkpoint: Checkpoint) -> None:
-        """The model carries `dqn_core` and a safetensors file: no pickle, and no need to install dqnflow."""
         step = (checkpoint.manifest["summary"]["best"] or {"step": checkpoint.step})["step"]
         if self._tags.get("dqnflow.model_step") == str(step):
             return
         mlflow.set_tracking_uri(self._store.uri)
         mlflow.set_experiment(experiment_id=self._client.get_run(self._id).info.experiment_id)
         with tempfile.TemporaryDirectory() as folder, mlflow.start_run(self._id):
-            model = mlflow.pyfunc.log_model(
-                name="policy",
-                step=step,
-                loader_module="dqn_core.policy.pyfunc",
-                data_path=shutil.copyfile(self._run.policy_path("best", checkpoint), f"{folder}/policy.safetensors"),
-                code_paths=[str(Path(dqn_core.__file__).parent)],
-                # Inferring these takes 7 s, and pins a `+cpu` torch that an index may not have.
-                pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in _MODEL_NEEDS],
-            )
+            options = model_options(self._run.policy_path("best", checkpoint), Path(folder))
+            model = mlflow.pyfunc.log_model(name="policy", step=step, **options)
         self._run.update_tracking(mlflow_model_uri=model.model_uri)
         self._send_tags({"dqnflow.model_step": str(step), "dqnflow.model_uri": model.model_uri})
 

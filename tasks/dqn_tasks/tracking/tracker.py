@@ -27,17 +27,29 @@ class Tracker:
         self._process = start_sidecar(
             "dqn_tasks.tracking.tracker_process", str(workspace.home), run.name, str(os.getpid())
         )
+        self._state: tuple[State, str | None] = ("running", None)
+        self._flushed = threading.Event()
         self._relay = threading.Thread(target=self._relay_notices, name="dqnflow-tracker", daemon=True)
         self._relay.start()
         self.notify()
 
-    def notify(self, state: State = "running", reason: str | None = None) -> None:
+    def notify(self) -> None:
         """Say that there is something new on disk. It returns at once."""
-        send_line(self._process, json.dumps([state, reason]))
+        send_line(self._process, json.dumps(self._state))
+
+    def flush(self, state: State, reason: str | None, is_hurried: Callable[[], bool]) -> None:
+        """Send the run's outcome, and wait until the tracker has tried once to bring MLflow up to date."""
+        self._state = (state, reason)
+        self.notify()
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while self._process.poll() is None and not is_hurried() and time.monotonic() < deadline:
+            if self._flushed.wait(0.05):
+                return
 
     def close(self, state: State, reason: str | None, seconds_left: Callable[[], float | None]) -> None:
         """Send the run's outcome, and wait for it to arrive for as long as `seconds_left` allows."""
-        self.notify(state, reason)
+        self._state = (state, reason)
+        self.notify()
         self.let_go()
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while self._process.poll() is None:
@@ -67,4 +79,7 @@ class Tracker:
         assert self._process.stdout
         with self._process.stdout as notices:
             for line in notices:
-                logger.warning("%s", line.rstrip())
+                if line.strip():
+                    logger.warning("%s", line.rstrip())
+                else:
+                    self._flushed.set()

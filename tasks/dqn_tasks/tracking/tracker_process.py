@@ -1,4 +1,7 @@
-"""The process behind `Tracker`. It reads the run's state from its input, and writes notices to its output."""
+"""The process behind `Tracker`. It reads the run's state from its input, and writes notices to its output.
+
+An empty line says that it has tried to send the run's outcome.
+"""
 
 import json
 import os
@@ -24,6 +27,8 @@ class _Inbox:
         self.message: tuple[State, str | None] = ("running", None)
         self.news = threading.Event()
         self.closed = threading.Event()
+        self.urgent = threading.Event()
+        """Set once the run has an outcome."""
         threading.Thread(target=self._read, daemon=True).start()
 
     def _read(self) -> None:
@@ -31,7 +36,10 @@ class _Inbox:
             with suppress(ValueError):  # a kill can cut the last line short
                 self.message = tuple(json.loads(line))
             self.news.set()
+            if self.message[0] != "running":
+                self.urgent.set()
         self.closed.set()
+        self.urgent.set()
         self.news.set()
         if self.message[0] == "running":  # nobody is left to end a call that hangs
             for _ in range(_ORPHAN_EXTENSIONS):
@@ -87,6 +95,8 @@ def main(home: str, name: str, pid: str) -> int:
                     cause = " ".join(str(error).split())[:200]
                     tell(f"MLflow cannot be written ({cause}). Training goes on, and the points will follow.")
                 syncer, failing = None, True
+                if message[0] != "running":
+                    tell("")
                 if is_last and time.monotonic() > (give_up_at := give_up_at or time.monotonic() + _LAST_TRIES_SECONDS):
                     return 1
                 time.sleep(2)
@@ -96,7 +106,9 @@ def main(home: str, name: str, pid: str) -> int:
             failing = False
             if is_last:
                 return 0
-            inbox.closed.wait(_REST_SECONDS)
+            if message[0] != "running":
+                tell("")
+            inbox.urgent.wait(_REST_SECONDS)
             if not inbox.closed.is_set():
                 inbox.news.wait()
 

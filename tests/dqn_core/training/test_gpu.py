@@ -10,7 +10,7 @@ from dqn_core.pipeline.plan import make_plan
 from dqn_core.pipeline.session import Session
 from dqn_core.runs.workspace import Workspace
 from dqn_core.training.stopping import StopControl
-from dqn_tasks.stages import run_stage
+from dqn_tasks.stages import BuiltInTasks
 from tests.support.toys import AGENTS, is_continuous
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -36,7 +36,7 @@ def create(home, name, spec, overrides):
 def finish(run, overrides=None):
     amend(run, overrides or {})
     with Session(run, StopControl(run)) as session:
-        drive(session, run_stage)
+        drive(session, BuiltInTasks())
     return run.status()
 
 

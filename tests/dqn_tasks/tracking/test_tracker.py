@@ -20,7 +20,6 @@ from dqn_core.pipeline.driver import drive
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
 from dqn_tasks.sqlite import migrating
-from dqn_tasks.stages import run_stage
 from dqn_tasks.tracking.mlflow_store import MlflowStore
 from dqn_tasks.tracking.mlflow_sync import MlflowSync
 from dqn_tasks.tracking.tracker import Tracker
@@ -51,7 +50,7 @@ def store(workspace, database):
 
 
 def launch(workspace, run):
-    return Launcher(workspace, orchestrator=lambda *_: nullcontext(lambda session: drive(session, run_stage))).run(run)
+    return Launcher(workspace, orchestrator=lambda *_: nullcontext(drive)).run(run)
 
 
 def assert_mlflow_has_the_journal(run):

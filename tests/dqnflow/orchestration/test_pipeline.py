@@ -14,11 +14,13 @@ from contextlib import closing, contextmanager
 
 import pytest
 
+from dqn_core.config.graph import Graph
 from dqn_core.errors import InputError, RunError, Stopped
 from dqn_core.pipeline.driver import recording_outcome
 from dqn_core.pipeline.schedule import Schedule
 from dqn_core.pipeline.session import Session
 from dqn_core.training.stopping import StopControl
+from dqn_tasks.stages import BuiltInTasks
 from dqnflow import graph
 from dqnflow.launch import create_run, own_flow, read_spec
 from dqnflow.orchestration.prefect_link import EmbeddedServer
@@ -37,13 +39,15 @@ def api(prefect_server, monkeypatch):
     return Api(prefect_server.url, prefect_server.auth)
 
 
-def as_flow(workspace, run, before=lambda session: None):
+def as_flow(workspace, run, before=lambda session: None, processes=None):
     """Train under Prefect, but without MLflow."""
     control = StopControl(run)
+    if processes:
+        processes.start()
     with run.hold(), control.listening(), own_flow(workspace, control) as orchestrate, recording_outcome(run):
         with Session(run, control) as session:
             before(session)
-            orchestrate(session)
+            orchestrate(session, BuiltInTasks(processes))
         run.set_state("finished")
     return flow_run_of(run)
 
@@ -54,6 +58,12 @@ def flow_run_of(run):
 
 def states(api, flow_run_id):
     return {task_run["name"]: task_run["state_type"] for task_run in api.task_runs(flow_run_id)}
+
+
+def edges(api, flow_run_id):
+    nodes = dict(api(f"/flow_runs/{flow_run_id}/graph-v2")["nodes"])
+    names = {task_run["id"]: task_run["name"] for task_run in api.task_runs(flow_run_id)}
+    return {names[key]: sorted({names[parent["id"]] for parent in node["parents"]}) for key, node in nodes.items()}
 
 
 @contextmanager
@@ -69,10 +79,7 @@ def test_each_stage_run_is_a_task_run_and_needs_are_edges(workspace, api):
     run = create_run(workspace, "cartpole", "graph", {**TINY, "pipeline.note": note})
     flow_run_id = as_flow(workspace, run)
 
-    nodes = dict(api(f"/flow_runs/{flow_run_id}/graph-v2")["nodes"])
-    names = {task_run["id"]: task_run["name"] for task_run in api.task_runs(flow_run_id)}
-    parents = {names[key]: {names[parent["id"]] for parent in node["parents"]} for key, node in nodes.items()}
-    assert {name: sorted(found) for name, found in parents.items()} == {
+    assert edges(api, flow_run_id) == {
         "prefill from 0": [],
         "train from 100": ["prefill from 0"],
         "evaluate at 200": ["train from 100"],
@@ -94,6 +101,61 @@ def test_each_stage_run_is_a_task_run_and_needs_are_edges(workspace, api):
     artifacts = {artifact["key"]: artifact for artifact in api.artifacts(flow_run_id)}
     assert artifacts["progress"]["data"] == 100
     assert f"| Last evaluation | {run.status()['eval_return']:.2f} |" in artifacts["scores"]["data"]
+
+
+PROJECT = {
+    "easy": {"task": "train_epoch", "set": {"env.max_episode_steps": 9}, "until": {"steps": 200}},
+    "hard": {"task": "train_epoch", "needs": ["easy"], "until": {"steps": 400}},
+    "evaluate": {"task": "evaluate", "needs": ["easy", "hard"]},
+    "trial": {"task": "evaluate", "at": "end", "needs": ["hard"], "for_each": {"eval.epsilon": [0, 1]}},
+    "export": {"task": "export", "at": "end", "when": "trial.return_mean > 99", "with": {"checkpoint": "last"}},
+    "register": {"task": "register", "at": "end", "needs": ["export"], "with": {"checkpoint": "last"}},
+}
+SIZES = {key: value for key, value in TINY.items() if value is not None} | {"train.threads": 2}
+
+
+def test_phases_fan_out_and_gates_are_task_runs_with_their_edges(workspace, api, processes):
+    run = create_run(workspace, "cartpole", "project", SIZES | {"pipeline": PROJECT})
+    flow_run_id = as_flow(workspace, run, processes=processes)
+    assert edges(api, flow_run_id) == {
+        "easy from 0": [],
+        "evaluate at 200": ["easy from 0"],
+        "hard from 200": ["easy from 0"],
+        "evaluate at 400": ["hard from 200"],
+        "hard from 400": ["hard from 200"],
+        "evaluate at 600": ["hard from 400"],
+        "trial[0] at 600": ["hard from 400"],
+        "trial[1] at 600": ["hard from 400"],
+        "export at 600": ["trial[0] at 600", "trial[1] at 600"],
+        "register at 600": ["export at 600"],
+    }
+    skipped = {
+        each["name"]: each["state"]["message"] for each in api.task_runs(flow_run_id) if each["state_name"] == "Skipped"
+    }
+    assert skipped.keys() == {"export at 600", "register at 600"}
+    assert "'trial.return_mean > 99' is false" in skipped["export at 600"]
+    assert api.state(flow_run_id)["type"] == "COMPLETED"
+
+
+def test_a_process_that_crashes_is_retried_as_one_task_run(workspace, api, processes):
+    mine = {"task": f"{HOOKS}:breaks", "every": 400, "background": True, "with": {"how": "kill", "times": 2}}
+    run = create_run(
+        workspace, "cartpole", "crashes", TINY | {"pipeline.mine": mine | {"retries": 2, "retry_seconds": 0}}
+    )
+    (found,) = (each for each in api.task_runs(as_flow(workspace, run, processes=processes)) if "mine" in each["name"])
+    assert (found["state_type"], found["run_count"]) == ("COMPLETED", 3)
+    assert run.status()["stages"]["mine"]["outputs"] == {"attempts": 3}
+
+
+def test_the_plan_shows_phases_gates_and_fan_out():
+    spec = read_spec("cartpole", SIZES | {"pipeline": PROJECT})
+    assert graph.as_mermaid(spec).splitlines()[1:6:2] == [
+        '  s0["easy<br/>phase 1, every 200 steps<br/>set env.max_episode_steps=9<br/>until steps 200"]',
+        '  s2["evaluate<br/>after each epoch of easy and hard"]',
+        '  s4{{"export<br/>at the end<br/>when trial.return_mean #gt; 99"}}',
+    ]
+    assert "s3 --> s4" in graph.as_mermaid(spec)
+    assert "for each of 2: 2 eval.epsilon" in graph.as_text(spec)
 
 
 def test_a_retried_stage_is_one_task_run_and_logs_once(workspace, api):
@@ -202,14 +264,22 @@ def test_a_proxy_is_not_asked_for_loopback(workspace, api, monkeypatch):
             proxy.accept()
 
 
-def test_ten_million_steps_make_a_page_of_twenty_epochs():
-    spec = read_spec("atari", {"stop.steps": 10_000_000})
-    schedule, step, ran = Schedule(spec.pipeline, spec.epoch_steps), 0, []
-    while name := schedule.next(step, finished=step >= spec.stop.steps):
-        step = {"prefill": spec.replay.prefill, "train": schedule.epoch_end(spec.replay.prefill)}.get(name, step)
-        schedule.mark_done(name, step)
+@pytest.mark.parametrize("phases", [1, 4])
+def test_ten_million_steps_make_a_page_of_twenty_epochs(phases):
+    names, length = [f"phase{number}" for number in range(phases)], 10_000_000 // phases
+    stages = {n: {"task": "train_epoch", "needs": names[:i], "until": {"steps": length}} for i, n in enumerate(names)}
+    spec = read_spec("atari", {"stop.steps": None, "pipeline": stages | {"evaluate": {"task": "evaluate"}}})
+    schedule, step, ran = Schedule(Graph(spec.pipeline)), 0, []
+    while name := schedule.next(step, is_over=step >= length * (schedule.phase_number + 1)):
+        if name == "evaluate":
+            schedule.done[name] = step
+        elif name in names[schedule.phase_number + 1 :]:
+            schedule.begin_phase(step)
+            continue
+        else:
+            schedule.end_epoch(step := schedule.epoch_end(spec.epoch_steps, spec.replay.prefill))
         ran.append(name)
-    assert ran == ["prefill", *["train", "evaluate"] * 20, "gif", "report"]
+    assert ran == [name for phase in names for name in [phase, "evaluate"] * (20 // phases)]
 
 
 def test_the_graph_as_text_and_as_mermaid():

@@ -1,0 +1,129 @@
+"""What passes between the pipeline, the tasks that do a stage's work, and whatever orchestrates them."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+
+from dqn_core.config.pipeline import Stage
+from dqn_core.config.spec import Spec
+from dqn_core.envs.factory import EnvFactory
+from dqn_core.envs.spaces import Spaces
+from dqn_core.errors import RunError
+from dqn_core.policy.file import read_policy_file
+from dqn_core.policy.policy import Policy
+from dqn_core.runs.run import Run
+
+if TYPE_CHECKING:
+    from dqn_core.pipeline.session import Session
+
+T = TypeVar("T")
+
+
+@dataclass
+class Result:
+    outputs: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    policy_step: int | None = None
+    """That of the policy which the task took, if it took one."""
+
+
+@dataclass
+class Call:
+    """All that a task needs for one run of a stage. It can be sent to another process."""
+
+    run: Run
+    name: str
+    step: int
+    spec: Spec
+    """With the stage's `set` and its combination."""
+    trained: Spec
+    arguments: dict[str, Any]
+    index: int | None
+    """The number of the combination, if the stage has `for_each`."""
+    is_main_evaluation: bool
+    inputs: dict[str, Any]
+    metrics: dict[str, float]
+    policies: dict[str, Path]
+    """By `best`, `last` and the saved steps."""
+    has_probe: bool
+    device: str
+    env_factory: EnvFactory | None = None
+    on_progress: Callable[[], None] = field(default=lambda: None, compare=False)
+    """A long task calls it often: it obeys a request to stop, and shows that the task does not hang."""
+    policy_step: int | None = None
+
+    @property
+    def stage(self) -> Stage:
+        return self.trained.pipeline[self.name]
+
+    @property
+    def label(self) -> str:
+        return self.name if self.index is None else f"{self.name}[{self.index}]"
+
+    @property
+    def file_stem(self) -> str:
+        return f"{self.name}{'' if self.index is None else f'-{self.index}'}-{self.step:09d}"
+
+    def policy_path(self, checkpoint: str | int) -> Path:
+        which = str(checkpoint).strip().lower().replace("_", "")
+        if which not in self.policies:
+            choices = ", ".join(self.policies)
+            raise RunError(f"Stage '{self.name}' finds no checkpoint '{checkpoint}'. The run has: {choices}.")
+        return self.policies[which]
+
+    def policy(self, checkpoint: str | int = "last") -> Policy:
+        """A copy of the present policy, or of the `best` or a saved one, with this stage's simulator."""
+        file = read_policy_file(self.policy_path(checkpoint))
+        spec = self.trained.model_copy(update={key: getattr(self.spec, key) for key in ("env", "eval", "gif")})
+        policy = Policy(spec, Spaces.from_json(file.spaces), file.weights, self.device)
+        if self.env_factory:
+            policy.env_factory = self.env_factory
+        self.policy_step = file.step
+        return policy
+
+    def checked_arguments(self) -> Any:
+        return self.spec.arguments_of(self.name, self.arguments)
+
+
+class Tasks(Protocol):
+    """Does the work of stages."""
+
+    def run_here(self, session: "Session", call: Call) -> Result: ...
+
+    def train_epoch(self, session: "Session") -> None: ...
+
+    def in_own_process(self, call: Call) -> Callable[[], Result] | None:
+        """A function, for any thread, that makes one attempt in a new process. None if that cannot be done."""
+
+    def cancel(self) -> None:
+        """End the processes of all attempts, which then raise `Stopped`."""
+
+
+class TaskRun(NamedTuple):
+    name: str
+    stage: Stage
+    label: str
+    """Such as `evaluate at 2,500`."""
+    after: list[str]
+    """The labels of the task runs that it needed."""
+
+
+class Orchestrator:
+    """Runs the attempts at a stage. This one makes one attempt and keeps no record; Prefect's retries and does."""
+
+    def call(self, run: TaskRun, work: Callable[[], T]) -> T:
+        return work()
+
+    def submit(self, run: TaskRun, work: Callable[[], T]) -> Future[T]:
+        thread = ThreadPoolExecutor(1, "dqnflow-stage")
+        future = thread.submit(work)
+        thread.shutdown(wait=False)
+        return future
+
+    def skip(self, run: TaskRun, reason: str) -> None:
+        pass
+
+    def fail(self, run: TaskRun, error: BaseException) -> None:
+        """Note that a stage could not even start."""

@@ -1,0 +1,102 @@
+"""Checking a spec's stages against each other, the user's code and the simulators, before any of them runs."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dqn_core.algorithms.build import make_setup
+from dqn_core.config.edges import references
+from dqn_core.config.graph import Graph
+from dqn_core.config.rules import EPISODE_RULES
+from dqn_core.config.spec import Spec
+from dqn_core.config.stage_specs import phase_specs, stage_spec
+from dqn_core.envs.factory import EnvFactory
+from dqn_core.envs.spaces import Spaces
+from dqn_core.errors import InputError, suggest
+from dqn_core.references import resolve
+
+
+def check_stages(spec: Spec) -> None:
+    """All that needs no simulator."""
+    graph = Graph(spec.pipeline)
+    for name, stage in spec.pipeline.items():
+        if stage.is_users:
+            function = resolve(stage.task, f"pipeline.{name}.task")
+            try:
+                inspect.signature(function).bind(None, **stage.arguments)
+            except TypeError as error:
+                raise InputError(
+                    f"pipeline.{name}: '{stage.task}' cannot be called with a context and this stage's 'with': {error}."
+                ) from None
+        if stage.checkpoint and stage.checkpoint.replace("_", "").isdecimal() and spec.save.is_empty:
+            raise InputError(f"pipeline.{name}.with.checkpoint names a step, but no rule of `save` keeps any.")
+    for name, phase in phase_specs(spec).items():
+        _check_phase(graph, name, phase)
+
+
+def _check_phase(graph: Graph, name: str, spec: Spec) -> None:
+    until, main = graph.stages[name].until, graph.main_evaluation
+    imports = [other for other, stage in graph.stages.items() if stage.task == "import_data"]
+    has_data = spec.init.replay or name != graph.phases[0] or any(graph.timing[other] == "start" for other in imports)
+    if spec.init.offline and not has_data:
+        raise InputError(f"pipeline.{name} is offline, but no import_data stage or init.replay comes before it.")
+    if not until:
+        return
+    evaluates = spec.env.name and main and graph.timing[main] == "loop" and name in graph.phases_of(main)
+    if until.eval_return is not None and not evaluates:
+        raise InputError(
+            f"pipeline.{name}.until.eval_return needs a simulator, and the pipeline's first evaluate stage to repeat "
+            "during this phase."
+        )
+    for rule in EPISODE_RULES:
+        if spec.init.offline and getattr(until, rule) is not None:
+            raise InputError(f"pipeline.{name}.until.{rule} can never be met: offline training plays no episodes.")
+
+
+def check_stage_settings(spec: Spec, spaces: Spaces) -> None:
+    """Every `set` and every combination of `for_each` must make a valid spec, whose simulator has the run's spaces."""
+    graph, checked = Graph(spec.pipeline), [spec.env]
+    for name, found in _stage_specs(spec, graph):
+        with _about(name):
+            if spec.pipeline[name].is_phase:
+                make_setup(found, spaces)
+            if found.env not in checked:
+                checked.append(found.env)
+                if (theirs := EnvFactory(found.env).spaces()).to_json() != spaces.to_json():
+                    raise InputError(
+                        f"its simulator has the spaces {theirs.observation} and {theirs.action}, but all stages share "
+                        f"the run's: {spaces.observation} and {spaces.action}."
+                    )
+
+
+def _stage_specs(spec: Spec, graph: Graph) -> Iterator[tuple[str, Spec]]:
+    yield from phase_specs(spec).items()
+    for name, stage in spec.pipeline.items():
+        if not stage.is_phase and (stage.settings or stage.for_each):
+            yield from ((name, stage_spec(spec, graph.phases[-1], name, each)) for each in stage.combinations)
+
+
+@contextmanager
+def _about(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"pipeline.{name}: {error}") from None
+
+
+def stage_warnings(spec: Spec) -> Iterator[str]:
+    graph = Graph(spec.pipeline)
+    for name, stage in spec.pipeline.items():
+        for other in set(references(stage.arguments)) - set(spec.pipeline):
+            if (hint := suggest(other, spec.pipeline)).startswith(" Did"):
+                yield f"pipeline.{name}.with: ${{{other}.…}} names no stage, and stays text.{hint}"
+        for tester in graph.testers_of(name) if stage.ships else ():
+            taken = spec.pipeline[tester].checkpoint or "last"
+            if spec.pipeline[tester].has_process and not spec.pipeline[tester].is_users and taken != stage.checkpoint:
+                yield (
+                    f"Stage '{name}' ships the checkpoint {stage.checkpoint}, but '{tester}' takes {taken}. To ship "
+                    f"what was tested, give both the same `with: {{checkpoint: ...}}`."
+                )
+    lengths = [until.steps or 0 for name in graph.phases if (until := spec.pipeline[name].until)]
+    if spec.stop.steps and sum(lengths) > spec.stop.steps:
+        yield f"The phases may take {sum(lengths):,} steps, but stop.steps ends the run at {spec.stop.steps:,}."

@@ -1,0 +1,70 @@
+"""What a checkpoint holds of the stages: how each last ended, and the runs of them that are still open."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from dqn_core.config.spec import Spec
+
+
+@dataclass
+class Record:
+    state: Literal["waiting", "done", "skipped", "failed"]
+    step: int
+    outputs: Any = field(default_factory=dict)
+    """A mapping, or after `for_each` a list of them."""
+    reason: str | None = None
+    policy_step: int | None = None
+
+    def to_status(self) -> dict[str, Any]:
+        return {"state": self.state, "outputs": self.outputs} | ({"reason": self.reason} if self.reason else {})
+
+
+@dataclass
+class Job:
+    """A stage that was due at a step, and whose result has not been taken up yet."""
+
+    name: str
+    step: int
+    phase_number: int
+    has_probe: bool
+    metrics: dict[str, float]
+    upstream: dict[str, Record]
+    """These two are what the stage would see if all stages ran in turn: as they were when it was due, and then
+    updated with the results of the jobs before it."""
+
+
+class StageRecords:
+    def __init__(self, spec: Spec) -> None:
+        self.records: dict[str, Record] = {}
+        self.jobs: list[Job] = []
+        """In the order in which they were due, which is also that in which their results are taken up."""
+        self._stages = spec.pipeline
+        self._rules = digest([spec.to_json()[section] for section in ("pipeline", "stop")])
+
+    @property
+    def pending_steps(self) -> list[int]:
+        """Those whose policy an open job plays."""
+        return sorted({job.step for job in self.jobs if self._stages[job.name].has_process})
+
+    def state(self) -> str:
+        """As text, so that no key of a user's outputs can pass for one of the checkpoint's own."""
+        return json.dumps({"records": self.records, "jobs": self.jobs, "rules": self._rules}, default=asdict)
+
+    def load_state(self, text: str) -> list[str]:
+        """Return the stages to consider again: those that were skipped under rules that a resume has changed."""
+        state = json.loads(text)
+
+        def records(stored: dict[str, Any]) -> dict[str, Record]:
+            return {name: Record(**record) for name, record in stored.items() if name in self._stages}
+
+        self.records = records(state["records"])
+        jobs = (job for job in state["jobs"] if job["name"] in self._stages)
+        self.jobs = [Job(**job | {"upstream": records(job["upstream"])}) for job in jobs]
+        changed = state["rules"] != self._rules
+        return [name for name, record in self.records.items() if changed and record.state == "skipped"]
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

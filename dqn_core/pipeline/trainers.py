@@ -1,0 +1,68 @@
+"""Building a run's trainer, and building it anew when a phase or an import changes what it was built from."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dqn_core.algorithms.build import build_algorithm, make_setup
+from dqn_core.config.spec import Spec
+from dqn_core.envs.factory import EnvFactory
+from dqn_core.envs.pool import EnvPool
+from dqn_core.envs.spaces import Spaces
+from dqn_core.networks.base import PolicyNetwork
+from dqn_core.replay import ReplayLog
+from dqn_core.seeds import derive_seed
+from dqn_core.training.clock import Clock
+from dqn_core.training.machine import Machine
+from dqn_core.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+class Trainers:
+    """It owns the present trainer and its environments. The network, the replay and the clock outlast both."""
+
+    def __init__(self, network: PolicyNetwork, spaces: Spaces, log: ReplayLog, machine: Machine, clock: Clock) -> None:
+        self._network, self._spaces, self._log, self._machine, self._clock = network, spaces, log, machine, clock
+        self._trainer: Trainer | None = None
+        self._environments: EnvPool | None = None
+
+    def build(self, spec: Spec, prefill: int, restarts: int) -> Trainer:
+        """It has yet to be started. Environments that are open are kept."""
+        machine, device = self._machine, torch.device(self._machine.device)
+        setup = replace(make_setup(spec, self._spaces), device=device, dtype=machine.dtype, prefill=prefill)
+        algorithm = build_algorithm(self._network, setup)
+        seed = derive_seed(spec.seed, "restart", restarts) if restarts else spec.seed
+        if not spec.init.offline and not self._environments:
+            seeds = [derive_seed(seed, "env", index) for index in range(spec.env.count)]
+            self._environments = EnvPool(EnvFactory(spec.env), seeds, spec.env.workers)
+        # torch keeps its CUDA graphs by thread. A GPU works beside the CPU without a second thread, too.
+        parallel = spec.train.overlap and machine.cores > 1 and not (spec.train.compile and device.type == "cuda")
+        if parallel and not getattr(algorithm, "can_overlap", True):
+            logger.info("'%s' acts or updates with code of its own, so the two take turns.", spec.agent.kind)
+            parallel = False
+        parts = (algorithm, self._network, setup, self._environments, self._log, self._clock)
+        self._trainer = Trainer(*parts, seed=seed, parallel=parallel)
+        return self._trainer
+
+    def retire(self, *, with_environments: bool) -> dict[str, Any]:
+        """Close the trainer, and return the state from which the next one starts."""
+        assert self._trainer
+        self._trainer.finish_updates()
+        if with_environments and self._trainer.collector:
+            self._trainer.collector.cut_episodes()
+        state = self._trainer.state()
+        self._trainer.close()
+        if with_environments:
+            self.close()
+        collector = None if with_environments else state["collector"]
+        return state | {"collector": collector and collector | {"envs": None}}
+
+    def close(self) -> None:
+        if self._trainer:
+            self._trainer.close()
+        if self._environments:
+            environments, self._environments = self._environments, None
+            environments.close()

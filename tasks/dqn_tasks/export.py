@@ -1,0 +1,19 @@
+"""Write a policy as a program that runs without dqnflow."""
+
+import logging
+
+from dqn_core.pipeline.calls import Call, Result
+from dqn_core.policy.export import export_policy
+from dqn_core.policy.file import read_policy_file
+
+logger = logging.getLogger(__name__)
+
+
+def export(call: Call) -> Result:
+    options = call.checked_arguments()
+    call.device = "cpu"
+    policy, file = call.policy(options.checkpoint), f"exports/{call.file_stem}.{options.format}"
+    export_policy(policy, call.run.artifacts_path / file)
+    logger.info("Exported the policy of step %s to %s.", f"{call.policy_step:,}", call.run.artifacts_path / file)
+    weights = read_policy_file(call.policy_path(options.checkpoint)).sha256
+    return Result({"file": file, "step": call.policy_step, "weights_sha256": weights})

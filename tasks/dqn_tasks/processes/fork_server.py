@@ -1,0 +1,63 @@
+"""The process that has done the imports, and forks a child for each run of a stage. It never runs a user's code.
+
+A request is three file descriptors: the child's requests, its replies, and where to write its exit code. However
+the training process ends, this one then kills every child with all that it started, even one that hangs in C code.
+"""
+
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import sys
+from contextlib import suppress
+
+from dqn_tasks.processes.child import serve
+from dqn_tasks.sidecar import ignore_signals
+
+_POLL_SECONDS = 0.02
+_IDLE_SECONDS = 1.0
+
+
+def _kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def main(parent: int) -> None:
+    ignore_signals()
+    orders = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    importlib.import_module("dqn_tasks.stages")
+    gc.freeze()  # or each child's collector would copy every page that holds an object
+    statuses: dict[int, int] = {}
+    while os.getppid() == parent:
+        if select.select([orders], [], [], _POLL_SECONDS if statuses else _IDLE_SECONDS)[0]:
+            message, descriptors, *_ = socket.recv_fds(orders, 1, 3)
+            if not message:
+                break
+            requests, replies, status = descriptors
+            if not (pid := os.fork()):
+                os.setsid()
+                for descriptor in (orders.detach(), status, *statuses.values()):
+                    os.close(descriptor)
+                for descriptor in (requests, replies):
+                    os.set_inheritable(descriptor, False)
+                sys.modules["numpy"].random.seed()  # or every child would draw the same unseeded numbers
+                sys.modules["torch"].default_generator.seed()
+                serve(os.fdopen(requests, "rb"), os.fdopen(replies, "wb"), parent)
+            os.close(requests)
+            os.close(replies)
+            statuses[pid] = status
+        while statuses and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            _kill_group(ended[0])
+            with suppress(OSError), os.fdopen(statuses.pop(ended[0]), "w") as file:
+                file.write(str(os.waitstatus_to_exitcode(ended[1])))
+    for pid in statuses:
+        _kill_group(pid)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
+    os._exit(0)
