@@ -1,4 +1,4 @@
-"""RAM of all processes, disk use and the cost of a checkpoint, with small and large stores that are full."""
+"""RAM (PSS) of all processes, disk use and the cost of a checkpoint, with small and large stores that are full."""
 
 import argparse
 import math
@@ -56,11 +56,11 @@ def measure_training(workspace: Workspace, run: Run) -> dict[str, float]:
     peak, training = 0.0, []
     with running(workspace.home, "resume", run.name) as command:
         while command.alive:
-            rss = command.usage().rss_mb
-            peak = max(peak, rss)
+            pss = command.usage().pss_mb
+            peak = max(peak, pss)
             status = run.status()
             if status["stop_steps"] // 2 <= status["step"] < status["stop_steps"]:
-                training.append(rss)
+                training.append(pss)
             time.sleep(0.1)
         command.finish()
     status = run.status()

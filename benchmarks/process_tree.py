@@ -19,6 +19,9 @@ _DQNFLOW = ("-m", "dqnflow")
 class Usage(NamedTuple):
     rss_mb: float
     """Summed, so libraries that the processes share count several times."""
+    pss_mb: float
+    """The proportional set size, in which a page that several processes share counts once. Linux alone has it;
+    elsewhere this is the resident size."""
     open_files: int
     cpu_seconds: float
 
@@ -61,13 +64,14 @@ class Command:
         return []
 
     def usage(self) -> Usage:
-        rss, files, cpu = 0, 0, 0.0
+        rss, pss, files, cpu = 0, 0, 0, 0.0
         for process in (self.process, *self.children()):
             with suppress(psutil.Error):
                 rss += process.memory_info().rss
+                pss += process.memory_full_info().pss if sys.platform == "linux" else process.memory_info().rss
                 files += process.num_handles() if sys.platform == "win32" else process.num_fds()
                 cpu += sum(process.cpu_times()[:4])
-        return Usage(rss / 2**20, files, cpu)
+        return Usage(rss / 2**20, pss / 2**20, files, cpu)
 
     def wait_until(self, condition: Callable[[], object], pause: float = 0.1) -> None:
         while not condition():

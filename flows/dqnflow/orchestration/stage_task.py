@@ -47,15 +47,16 @@ class PrefectOrchestrator(Orchestrator):
         return future
 
     def skip(self, run: TaskRun, reason: str) -> None:
-        self._end_as(run, Completed(name="Skipped", message=f"Skipped, because {reason}."))
+        self._end_as(run, lambda: Completed(name="Skipped", message=f"Skipped, because {reason}."))
 
     def fail(self, run: TaskRun, error: BaseException) -> None:
-        self._end_as(run, Failed(message=str(error)))
+        self._end_as(run, lambda: Failed(message=str(error)))
 
-    def _end_as(self, run: TaskRun, state: State[Any]) -> None:
-        task = Task(lambda: state, name=run.name, task_run_name=run.label, cache_policy=NO_CACHE, persist_result=False)
+    def _end_as(self, run: TaskRun, make_state: Callable[[], State[Any]]) -> None:
+        """The state is made within the task, since the server ignores one that is older than the last."""
+        task = Task(make_state, name=run.name, task_run_name=run.label, cache_policy=NO_CACHE, persist_result=False)
         ended = self._flow_context.copy().run(task, wait_for=self._upstream(run), return_state=True)
-        if state.is_completed():
+        if ended.is_completed():
             self._states[run.label] = ended
 
     def _upstream(self, run: TaskRun) -> list[State[Any]]:

@@ -90,7 +90,7 @@ def test_a_spec_reads_the_same_however_it_was_saved(load, text):
         ("pipeline:\n  evaluate: {needs: [trian]}", r"unknown stage 'trian'. Did you mean 'train'\?"),
         ("pipeline:\n  gif: {task: rendergif}", r"line 3: .*Did you mean 'render_gif'\?"),
         ("pipeline:\n  evaluate: {with: {episode: 3}}", r"line 3: pipeline.evaluate.with.episode: .*'episodes'\?"),
-        ("pipeline:\n  train: null", "exactly one train_epoch"),
+        ("pipeline:\n  train: null", "at least one train_epoch"),
         ("pipeline:\n  evaluate: {needs: [gif]}", "cannot need 'gif', which runs later"),
         ("agent: {target: {kind: none}, double: true}", "double needs a target network"),
         ("agent: {kind: td3, double: false, loss: c51}", "'c51' is for dqn"),

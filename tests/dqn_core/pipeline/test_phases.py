@@ -14,7 +14,7 @@ from tests.support.plants import LEVEL, ONE_ENGINE
 from tests.support.runs import TINY, finish, history, interrupted, train
 
 BASE = {key: value for key, value in TINY.items() if not key.startswith("pipeline.")}
-BASE |= {"stop.steps": 10_000, "replay.capacity": 1000}
+BASE |= {"stop.steps": 10_000, "replay.prefill": 60, "replay.capacity": 1000}
 EVALUATE = {"task": "evaluate", "every": 100}
 
 
