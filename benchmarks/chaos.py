@@ -11,12 +11,15 @@ from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 
 from benchmarks.fingerprint import fingerprint
-from benchmarks.process_tree import kill, running, sets
+from benchmarks.process_tree import Command, kill, running, sets
+from dqn_core.runs.run import Run
 from dqn_core.runs.verify import verify
 from dqn_core.runs.workspace import Workspace
 from dqnflow.orchestration.prefect_link import EmbeddedServer
@@ -30,14 +33,59 @@ RUN = {
     "train": {"batch_size": 16, "steps_per_update": 6, "overlap": True, "log_every": 250, "checkpoint_seconds": 0.5},
     "eval": {"episodes": 3, "epsilon": 0.05, "max_episode_steps": 200},
     "gif.max_frames": 8,
-    "pipeline.report": None,
     "tracking.log_model": False,
 }
 """CartPole, with much to restore: several environments, stacks, n-step returns, priorities and a moving window."""
 
+_PHASES = ("clone", "easy", "hard")
 _START_UP_SHARE = 0.15
+_AIMED_SHARE = 0.4  # of the other kills: those that wait for a phase's end, or for a stage's process
 _LIVES_PER_RUN = 12
 _KILLS_AT_THE_END = 1  # the last wait for MLflow outlasts most lives, and would use up the kills
+
+
+def project(folder: Path, steps: int) -> dict[str, Any]:
+    """`RUN` in three phases, the first from recorded data, with a fan-out and two gates, one of which stays shut."""
+    rng, rows = np.random.default_rng(0), 300
+    states = rng.normal(0, 0.05, (rows + 1, 4)).astype(np.float32)
+    logged = {"actions": rng.integers(2, size=rows), "rewards": np.ones(rows), "terminated": rng.random(rows) < 0.05}
+    folder.mkdir(parents=True, exist_ok=True)
+    np.savez(folder / "log.npz", observations=states[:-1], next_observations=states[1:], **logged)
+    easy = {"env.kwargs.sutton_barto_reward": True, "agent.epsilon": {"start": 1, "steps": steps // 4}}
+    pipeline = {
+        "log": {"task": "import_data", "with": {"file": "log.npz"}},
+        "clone": {"task": "train_epoch", "needs": "log", "set": {"init.offline": True}, "until": {"steps": steps // 6}},
+        "easy": {"task": "train_epoch", "needs": "clone", "set": easy, "until": {"episodes": steps // 100}},
+        "hard": {"task": "train_epoch", "needs": "easy", "until": {"steps": steps // 2}},
+        "evaluate": {"task": "evaluate"},
+        "gif": {"task": "render_gif", "every": steps // 3},
+        "trial": {
+            "task": "evaluate",
+            "at": "end",
+            "for_each": {"eval.epsilon": [0, 0.5], "env.max_episode_steps": [20, 200]},
+            "with": {"checkpoint": "best", "episodes": 30},
+        },
+        "export": {"task": "export", "at": "end", "when": "trial.return_mean > 5"},
+        "never": {"task": "report", "at": "end", "when": "trial.return_mean > 500"},
+    }
+    return {"pipeline": pipeline, **RUN, "train.epoch_steps": steps // 6}
+
+
+def _is_at_a_boundary(run: Run) -> bool:
+    """Whether its last checkpoint is that of a phase's end."""
+    checkpoint = run.checkpoints.latest()
+    stages = checkpoint.manifest["summary"]["stages"] if checkpoint else {}
+    ended = (stages[name]["outputs"] for name in _PHASES[:-1] if stages.get(name, {}).get("state") == "done")
+    return any(checkpoint and outputs["last_step"] == checkpoint.step for outputs in ended)
+
+
+def _runs_a_stage(command: Command) -> bool:
+    """A stage's process is a child of the fork server."""
+    with suppress(psutil.Error):
+        return any(
+            p.ppid() != command.process.pid and "fork_server" in "".join(p.cmdline()) for p in command.children()
+        )
+    return False
 
 
 class Life(NamedTuple):
@@ -84,9 +132,11 @@ class Chaos:
         at_the_end = 0
         for killed in itertools.count():
             # A long tail, so that some lives outlast the longest stage.
-            moment = {"in_work": rng.expovariate(_LIVES_PER_RUN / unbroken.work)}
+            moment: dict[str, Any] = {"in_work": rng.expovariate(_LIVES_PER_RUN / unbroken.work)}
             if rng.random() < _START_UP_SHARE:
                 moment = {"in_start_up": rng.uniform(0, unbroken.start_up)}
+            elif rng.random() < _AIMED_SHARE:
+                moment = {"aim": rng.choice(["boundary", "stage"]), "in_work": rng.uniform(0, 0.02)}
             at_the_end += self._workspace.has(name) and self._workspace.run(name).recorded_state()[0] == "finished"
             moment = moment if killed < most and at_the_end <= _KILLS_AT_THE_END else {}
             if not self._live(name, trackers, with_tracker=rng.random() < 0.5, **moment).killed:
@@ -101,8 +151,12 @@ class Chaos:
         in_start_up: float = math.inf,
         in_work: float = math.inf,
         with_tracker: bool = False,
+        aim: str | None = None,
     ) -> Life:
-        """Train or resume, until the end or one of the two moments. Work begins when the flow run does."""
+        """Train or resume, until the end or one of the two moments. Work begins when the flow run does.
+
+        With `aim`, `in_work` counts from when the run is next at a phase's end, or a stage has a process.
+        """
         workspace = self._workspace
 
         def flow_run() -> object:
@@ -116,24 +170,30 @@ class Chaos:
                     now = sum(command.process.cpu_times()[:2]) + (time.monotonic() - start) / 20
                 if began == math.inf and flow_run() != earlier:
                     began = now
-                if now >= min(in_start_up, began + in_work):
+                if aim and began < math.inf:
+                    if _runs_a_stage(command) if aim == "stage" else _is_at_a_boundary(workspace.run(name)):
+                        aim, in_work = None, now - began + in_work
+                if now >= min(in_start_up, math.inf if aim else began + in_work):
+                    in_stage = _runs_a_stage(command)
                     trackers += command.children()
                     kill([command.process, *(trackers if with_tracker else [])])
                     if command.process.wait() == 0:
                         break
-                    self._count(name, began < math.inf, with_tracker)
+                    self._count(name, began < math.inf, with_tracker, in_stage)
                     return Life(True, began, now - began)
                 time.sleep(0.04)
             command.finish()
         return Life(False, began, now - began)
 
-    def _count(self, name: str, working: bool, with_tracker: bool) -> None:
+    def _count(self, name: str, working: bool, with_tracker: bool, in_stage: bool) -> None:
         self.kills["at work" if working else "in start-up"] += 1
         self.kills["together with the MLflow tracker"] += with_tracker
         if working:
             run = self._workspace.run(name)
             torn = run.checkpoints.folders() != run.checkpoints.committed() or any(run.path.rglob("*.tmp"))
             self.kills["that left a file or a checkpoint half written"] += torn
+            self.kills["at a phase's end"] += _is_at_a_boundary(run)
+            self.kills["within a stage's process"] += in_stage
 
 
 def main(arguments: list[str]) -> int:
@@ -143,11 +203,10 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--steps", type=int, default=6000)
     parser.add_argument("--jobs", type=int, default=2, help="runs that are killed side by side")
     options = parser.parse_args(arguments)
-    periods = {"train.epoch_steps": options.steps // 6, "pipeline.gif": {"at": None, "every": options.steps // 3}}
     with tempfile.TemporaryDirectory() as folder, closing(EmbeddedServer(Workspace(folder))) as server:
         env = {"PREFECT_API_URL": server.wait_for_url(), "PREFECT_API_AUTH_STRING": server.auth}
         env["PREFECT_HOME"] = os.path.join(folder, "prefect-client")
-        chaos = Chaos(Workspace(folder), env, {**RUN, **periods, "stop.steps": options.steps})
+        chaos = Chaos(Workspace(folder), env, project(Path(folder), options.steps))
         differences = chaos.unleash(options.kills, options.seed, jobs=options.jobs)
     print(f"{options.kills} kills:", ", ".join(f"{count} {kind}" for kind, count in sorted(chaos.kills.items())) + ".")
     print("Some runs DIFFER from the unbroken one." if differences else "Every run equals the unbroken one.")

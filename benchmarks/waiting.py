@@ -32,9 +32,7 @@ def measure(home, name, preset, arguments):
     print(f"{name}: {wall:.1f} s to step {run.status()['step']:,}, best {run.status()['best']['return_mean']:.1f}")
     print("  " + ", ".join(f"{part} {seconds:.1f}" for part, seconds in last.items()))
     print(f"  The main thread's parts add up to {added / wall:.1%} of the wall time.")
-    print(
-        f"  From the first step to the last: {training:.1f} s, {last['stages'] / training:.1%} of it waiting for stages."
-    )
+    print(f"  First step to last: {training:.1f} s, {last['stages'] / training:.1%} of it waiting for stages.")
     print(f"  Highest PSS of all processes: {peak:,.0f} MB.", flush=True)
 
 

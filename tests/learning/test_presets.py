@@ -6,6 +6,7 @@ from dqn_core.config.spec import EvalSpec
 from dqn_core.policy.evaluation import evaluate
 from dqn_core.policy.policy import Policy
 from dqn_core.seeds import fresh_seed
+from tests.support.cli import ROOT
 from tests.support.runs import NO_REPORTS, train
 
 pytestmark = pytest.mark.learning
@@ -82,3 +83,9 @@ def test_a_narrow_btr_learns_the_moving_dot(workspace):
         "stop.steps": 20_000,
     }
     assert score(workspace, "atari-btr", 30, ONE_CORE | narrowed).return_mean > 30
+
+
+def test_the_curriculum_example_passes_its_own_gate(workspace):
+    example = ROOT / "examples/curriculum/curriculum.yaml"
+    run = train(workspace, example, {"pipeline.register": None, "device": "cpu"})
+    assert run.status()["stages"]["export"]["state"] == "done"

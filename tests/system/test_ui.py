@@ -5,6 +5,7 @@ Set `SCREENSHOTS` to a folder to keep a picture of each page.
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from playwright.sync_api import expect
 
 from dqnflow.launch import read_spec
 from tests.support.browser import browsing
-from tests.support.cli import sets
+from tests.support.cli import ROOT, sets
 from tests.support.runs import train
 from tests.support.serving import GATED, PATIENCE, QUICK, Served, eventually, open_gate, wait_at_gate
 
@@ -117,6 +118,35 @@ def test_start_a_run_from_the_form_and_follow_its_links(up, page):
     expect(page.get_by_text(run.status()["mlflow_run_id"]).first).to_be_visible()
     expect(page.get_by_role("link", name="Open this run in Prefect")).to_have_attribute("href", flow_run_url)
     photograph(page, "mlflow-run")
+
+
+def test_the_curriculum_example_runs_from_the_form_and_its_page_says_why_a_stage_was_skipped(up, page):
+    shutil.copy(ROOT / "examples/curriculum/curriculum.yaml", up.workspace.home)
+    shorter = {"pipeline.easy.until.steps": 400, "pipeline.hard.until.steps": 400, "replay.prefill": 200}
+    shorter |= {"eval": {"episodes": 2, "max_episode_steps": 100}, "gif.max_frames": 2, "tracking.log_model": False}
+    page.goto(up.prefect)
+    page.get_by_role("link", name="Deployments").first.click()
+    page.get_by_role("link", name="train", exact=True).click()
+    page.get_by_role("button", name="Run", exact=True).click()
+    page.get_by_role("menuitem", name="Custom run").click()
+    page.get_by_role("tab", name="YAML file").click()
+    page.get_by_role("tabpanel").get_by_role("textbox").first.fill("curriculum.yaml")
+    fill_form(page, name="curriculum", overrides=shorter)
+    flow_run_id = submit(page, "Submit", "create_flow_run")["id"]
+    page.goto("about:blank")
+    assert (state := up.api.end(flow_run_id))["type"] == "COMPLETED", state
+    stages = up.workspace.run("curriculum").status()["stages"]
+    assert [stages[name]["state"] for name in ("hard", "trial", "export")] == ["done", "done", "skipped"]
+
+    page.goto(flow_run_of(up, "curriculum")[1])
+    expect(
+        page.get_by_text("stage 'export' is skipped, because 'trial.return_mean > -300' is false").first
+    ).to_be_visible()
+    photograph(page, "curriculum")
+    page.get_by_role("tab", name="Task Runs").click()
+    for name in ("hard from 600", "trial[5] at 1,000"):
+        expect(page.get_by_text(name).first).to_be_visible()
+    expect(page.get_by_text("Skipped", exact=True).first).to_be_visible()
 
 
 def test_cancel_stops_at_a_checkpoint_and_retry_goes_on_from_it(up, page, workspace):
