@@ -162,6 +162,9 @@ class Chaos:
         def flow_run() -> object:
             return workspace.run(name).tracking().get("prefect_flow_run_id") if workspace.has(name) else None
 
+        def is_in_sight() -> bool:
+            return _runs_a_stage(command) if aim == "stage" else _is_at_a_boundary(workspace.run(name))
+
         earlier, began, now, start = flow_run(), math.inf, 0.0, time.monotonic()
         new = ["train", "cartpole", "--name", name, *sets(self._overrides)]
         with running(workspace.home, *(["resume", name] if workspace.has(name) else new), env=self._env) as command:
@@ -170,9 +173,8 @@ class Chaos:
                     now = sum(command.process.cpu_times()[:2]) + (time.monotonic() - start) / 20
                 if began == math.inf and flow_run() != earlier:
                     began = now
-                if aim and began < math.inf:
-                    if _runs_a_stage(command) if aim == "stage" else _is_at_a_boundary(workspace.run(name)):
-                        aim, in_work = None, now - began + in_work
+                if aim and began < math.inf and is_in_sight():
+                    aim, in_work = None, now - began + in_work
                 if now >= min(in_start_up, math.inf if aim else began + in_work):
                     in_stage = _runs_a_stage(command)
                     trackers += command.children()

@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from dqn_core.config.spec import Spec
@@ -47,6 +50,15 @@ class StageRecords:
     def pending_steps(self) -> list[int]:
         """Those whose policy an open job plays."""
         return sorted({job.step for job in self.jobs if self._stages[job.name].has_process})
+
+    def prune_results(self, folder: Path, handed_out: Mapping[str, int]) -> None:
+        """Delete the saved results that have been taken up. Call it once a checkpoint holds that."""
+        still_open = {(job.name, str(job.step)) for job in self.jobs}
+        for path in folder.glob("*.*.*.json"):
+            name, step, *_ = path.name.split(".")
+            if (name, step) not in still_open and step.isdecimal() and handed_out.get(name, -1) >= int(step):
+                with suppress(OSError):
+                    path.unlink()
 
     def state(self) -> str:
         """As text, so that no key of a user's outputs can pass for one of the checkpoint's own."""

@@ -1,7 +1,6 @@
 """A run that is open in this process: its trainer, and the checkpoints that make it safe to kill."""
 
 import logging
-import shutil
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
@@ -12,9 +11,9 @@ import numpy as np
 from dqn_core.algorithms.build import build_network
 from dqn_core.config.graph import Graph
 from dqn_core.config.spec import Spec
-from dqn_core.config.stage_specs import is_always_offline, phase_spec, stage_spec
+from dqn_core.config.stage_specs import phase_spec, stage_spec
 from dqn_core.datasets.npz import NpzFile
-from dqn_core.datasets.sources import RunReplay, import_replay, open_source
+from dqn_core.datasets.sources import RunReplay, import_replay
 from dqn_core.diagnostics.curve import PHASE, Curve
 from dqn_core.diagnostics.probe import write_probe
 from dqn_core.diagnostics.watches import release_freed_memory
@@ -23,12 +22,12 @@ from dqn_core.errors import StorageError, require_finite
 from dqn_core.networks.tensors import load_weights, weights_of
 from dqn_core.pipeline.phase import Phase
 from dqn_core.pipeline.records import Record, StageRecords
+from dqn_core.pipeline.replay import open_replay
 from dqn_core.pipeline.schedule import Schedule
 from dqn_core.pipeline.trainers import Trainers
 from dqn_core.pipeline.warm_start import initial_weights
 from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.policy.policy import Policy
-from dqn_core.replay import ReplayLog
 from dqn_core.runs.checkpoints import KEEP, Checkpoint
 from dqn_core.runs.journal import Journal, read_journal
 from dqn_core.runs.run import Run
@@ -98,7 +97,9 @@ class Session:
         run.delete_unfinished_files()
         self._journal = Journal(run.journal_path, manifest.get("journal"))
         cleanup.callback(self._journal.close)
-        self._log = cleanup.enter_context(self._open_replay(manifest.get("replay")))
+        self._log = cleanup.enter_context(
+            open_replay(run, spec, self.spaces, machine, self.control, manifest.get("replay"))
+        )
         self._trainers = cleanup.enter_context(closing(Trainers(network, self.spaces, self._log, machine, self.clock)))
         if checkpoint:
             self._load(state := checkpoint.state())
@@ -164,29 +165,6 @@ class Session:
             import_replay(source, self.spaces, self._log)
         drawn = state["prefetcher"]  # the window may have moved past them
         self._start_trainer(state | {"prefetcher": drawn | {"steps": drawn["steps"][:0], "weights": None}})
-
-    def _open_replay(self, state: dict[str, Any] | None) -> ReplayLog:
-        spec, path = self.spec, self.run.replay_path
-        # On a CPU the other cores are busy with the updates.
-        threads = 1 if self.machine.device == "cpu" else min(max(1, self.machine.cores - spec.env.workers), 4)
-        if state:
-            return ReplayLog.open(path, state, cache_bytes=spec.replay.cache_mb << 20, threads=threads)
-        shutil.rmtree(path, ignore_errors=True)  # left by a start that never reached its first checkpoint
-        log = ReplayLog.create(
-            path,
-            observation=self.spaces.fields,
-            action=self.spaces.action_field,
-            capacity=spec.replay.capacity,
-            streams=1 if is_always_offline(spec) else spec.env.count,
-            # Batches are drawn a round before they are loaded, and the window moves on meanwhile.
-            history=spec.env.stack + spec.round_steps // spec.env.count,
-            cache_bytes=spec.replay.cache_mb << 20,
-            threads=threads,
-        )
-        if spec.init.replay:
-            with self.control.interruptible():
-                import_replay(open_source(spec.init.replay, self.run.path.parent), self.spaces, log)
-        return log
 
     @property
     def step(self) -> int:
@@ -366,7 +344,7 @@ class Session:
         self.run.checkpoints.delete_all_but(self._kept)
         trainer.log.prune(self._kept[-1].manifest["replay"])
         self.saved_policies.prune(self._kept)
-        self._prune_results()
+        self.stages.prune_results(self.run.results_path, self.schedule.done)
         if time.monotonic() - self._drawn_at > _CURVE_SECONDS and not self.control.reason:
             with suppress(StorageError):
                 self.draw_curve()
@@ -388,15 +366,6 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _prune_results(self) -> None:
-        """Delete the saved results that the last checkpoint has taken up."""
-        still_open = {(job.name, str(job.step)) for job in self.stages.jobs}
-        for path in self.run.results_path.glob("*.*.*.json"):
-            name, step, *_ = path.name.split(".")
-            if (name, step) not in still_open and self.schedule.done.get(name, -1) >= int(step):
-                with suppress(OSError):
-                    path.unlink()
 
     def _checkpoint_is_due(self) -> bool:
         return time.monotonic() - self._checkpointed_at >= self.spec.train.checkpoint_seconds

@@ -35,14 +35,14 @@ class PrefectOrchestrator(Orchestrator):
         future: Future[T] = Future()
         task = _task(run, work, results)
         submitted = self._flow_context.copy().run(lambda: task.submit(return_state=False, wait_for=self._upstream(run)))
+        assert isinstance(submitted, PrefectConcurrentFuture)
 
-        def relay(done: Future[State[Any]]) -> None:
+        def relay(_: object) -> None:
             try:
-                future.set_result(self._result(run, done.result(), results))
+                future.set_result(self._result(run, submitted.wrapped_future.result(), results))
             except BaseException as error:
                 future.set_exception(error)
 
-        assert isinstance(submitted, PrefectConcurrentFuture)
         submitted.wrapped_future.add_done_callback(relay)
         return future
 
