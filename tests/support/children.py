@@ -59,7 +59,6 @@ def resume(path, overrides=None, largest_file=None, processes=None):
         amend(run, overrides or {})
         with recording_outcome(run), Session(run, control) as session:
             run.set_state("finished", drive(session, BuiltInTasks(processes)))
-            session.finish()
 
 
 def resume_with_processes(path):

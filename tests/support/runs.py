@@ -50,7 +50,6 @@ def finish(run, overrides=None, processes=None):
         amend(run, overrides)
     with recording_outcome(run), opened(run) as session:
         run.set_state("finished", drive(session, BuiltInTasks(processes)))
-        session.finish()
     return run
 
 
@@ -66,7 +65,6 @@ def interrupted(run, processes=None):
         with suppress(KeyboardInterrupt), opened(run) as session:
             session.on_checkpoint.append(interrupt)
             run.set_state("finished", drive(session, BuiltInTasks(processes)))
-            session.finish()
             return count
 
 

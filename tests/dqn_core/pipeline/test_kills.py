@@ -103,7 +103,7 @@ def test_sticky_atari_goes_on_byte_for_byte_in_a_new_process(workspace, tmp_path
     expected, found = outcome_of(run), outcome_of(moved)
     assert found["replay"]["window"] == "[300, 1300]"
     assert found["updates"] > 0
-    assert found == expected
+    assert found | {"stages": {}} == expected, "only the moved run went through the pipeline"
 
 
 def test_a_simulator_that_is_not_deterministic_has_its_episode_cut(workspace):
