@@ -83,6 +83,8 @@ class Condition(NamedTuple):
         if value is None:
             if comparison in _ORDERINGS:
                 raise ValueError(f"in '{text}', {comparison} must be followed by a number")
+            if re.fullmatch(_OUTPUT, word):
+                raise ValueError(f"in '{text}', an output can only be compared with a constant. For text, add quotes")
             value = _WORDS.get(word.lower(), word[1:-1] if word[0] in "'\"" else word)
         return cls(match[0], stage, key, comparison, value)
 

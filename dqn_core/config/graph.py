@@ -23,8 +23,7 @@ class Graph:
         self.ancestors: dict[str, set[str]] = {}
         for name in self._sorted(self.needs):
             self.ancestors[name] = {found for need in self.needs[name] for found in (need, *self.ancestors[need])}
-        plain = (name for name, stage in stages.items() if not stage.for_each and not stage.checkpoint)
-        self.main_evaluation = next((name for name in plain if stages[name].task == "evaluate"), None)
+        self.main_evaluation = self._main_evaluation()
         """It logs to `eval/`, picks the best policy, and is what rules mean by `eval_return`."""
         self.order = self._sorted({name: [*needs, *self._picker_of_best(name)] for name, needs in self.needs.items()})
         self.phases = [name for name in self.order if stages[name].is_phase]
@@ -38,8 +37,7 @@ class Graph:
         phases = [phase for phase in self.phases if phase in needs] or self.phases
         for need in needs:
             if self.timing[need] == "between":
-                first = next(index for index, phase in enumerate(self.phases) if need in self.ancestors[phase])
-                phases = [phase for phase in phases if phase in self.phases[first:]]
+                phases = [phase for phase in phases if need in self.ancestors[phase]]
             elif self.timing[need] == "loop" and need not in self.phases:
                 phases = [phase for phase in phases if phase in self.phases_of(need)]
         return phases
@@ -61,6 +59,15 @@ class Graph:
                     hint = suggest(other, self.stages)
                     raise ValueError(f"stage '{name}' {relation} the unknown stage '{other}'.{hint}")
         return list(dict.fromkeys([*stage.needs, *gates, *referenced_stages(stage.arguments, self.stages)]))
+
+    def _main_evaluation(self) -> str | None:
+        """The first that scores the present policy. A check that a phase needs gives way to one that repeats."""
+        stages = self.stages
+        plain = [name for name, s in stages.items() if s.task == "evaluate" and not s.for_each and not s.checkpoint]
+        needed = {need for name, stage in stages.items() if stage.is_phase for need in self.ancestors[name]}
+        if plain and plain[0] in needed and not (stages[plain[0]].at or stages[plain[0]].every):
+            return next((name for name in plain if name not in needed and not stages[name].at), plain[0])
+        return next(iter(plain), None)
 
     def _picker_of_best(self, name: str) -> list[str]:
         """Whatever tests or ships a kept policy comes after the evaluation that may still replace the best one."""
@@ -94,7 +101,7 @@ class Graph:
 
     def _timings(self) -> dict[str, Timing]:
         timing: dict[str, Timing] = {}
-        once = {need for phase in self.phases for need in self.stages[phase].needs}
+        once = {need for phase in self.phases for need in self.needs[phase]}
         for name in reversed(self.order):
             stage = self.stages[name]
             if stage.at or stage.task == "prefill":
@@ -104,7 +111,7 @@ class Graph:
             ):
                 is_needed = any(name in self.ancestors[phase] for phase in self.phases)
                 timing[name] = "between" if is_needed and name not in self.ancestors[self.phases[0]] else "start"
-                once.update(stage.needs)
+                once.update(self.needs[name])
             else:
                 timing[name] = "loop"
         return timing
@@ -114,7 +121,8 @@ class Graph:
             is_first = self.timing[name] == "start" or name == self.phases[0]
             for need in needs:
                 if (is_first and self.timing[need] != "start") or self.timing[need] == "end" != self.timing[name]:
-                    raise ValueError(f"stage '{name}' cannot need '{need}', which runs later than it")
+                    cure = "" if self.stages[name].fills_replay else f". Give '{name}' `at: end`"
+                    raise ValueError(f"stage '{name}' cannot need '{need}', which runs later than it{cure}")
         for name in self.order:
             if self.timing[name] == "loop" and name not in self.phases and not self.phases_of(name):
                 raise ValueError(f"stage '{name}' would never run, since its needs run in different phases")

@@ -116,6 +116,10 @@ class Stage(Section):
         ):
             if is_given and not is_allowed:
                 raise ValueError(f"{self.task} takes no '{key}'")
+        section = {"evaluate": "eval", "render_gif": "gif"}.get(self.task)
+        for key in self.arguments:
+            if f"{section}.{key}" in flatten(self.settings) | self.for_each:
+                raise ValueError(f"'with' has {key}, which would override {section}.{key}. Give it once")
         if self.timeout_seconds and not self.has_process:
             raise ValueError("timeout_seconds needs a stage with a process of its own; for yours, set background")
         return self

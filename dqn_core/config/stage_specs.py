@@ -40,10 +40,10 @@ def is_always_offline(spec: Spec) -> bool:
 
 
 def stage_spec(spec: Spec, phase: str, name: str, combination: Mapping[str, Any]) -> Spec:
-    """A stage follows the present phase, but one that sets keys of `env` starts from the run's own simulator."""
+    """A stage follows the present phase, but one whose `set` has keys of `env` starts from the run's simulator."""
     stage, present = spec.pipeline[name], phase_spec(spec, phase)
     settings = {key: value for key, value in stage.settings.items() if key not in combination} | dict(combination)
-    if any(key.partition(".")[0] == "env" for key in settings):
+    if any(key.partition(".")[0] == "env" for key in stage.settings):
         present = present.model_copy(update={"env": spec.env})
     return _with_settings(present, name, settings, PER_STAGE)
 

@@ -1,4 +1,4 @@
-"""The `with` of the built-in tasks that have no section of the spec."""
+"""The `with` of the built-in tasks that have no section of the spec, and the outputs of all."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -51,3 +51,15 @@ class Register(OfPolicy):
 
 
 TASK_ARGUMENTS: dict[str, type[Section]] = {"import_data": ImportData, "export": Export, "register": Register}
+
+_SCORES = ("return_mean", "return_std", "return_min", "return_max", "length_mean", "avg_max_q")
+TASK_OUTPUTS = {
+    "prefill": ("steps",),
+    "import_data": ("transitions",),
+    "train_epoch": ("first_step", "last_step", "steps", "episodes", "average_return"),
+    "evaluate": (*_SCORES, "step"),
+    "render_gif": ("file", "return", "step"),
+    "report": ("file",),
+    "export": ("file", "step", "weights_sha256"),
+    "register": ("name", "version", "uri", "step", "weights_sha256"),
+}

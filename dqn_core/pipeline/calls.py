@@ -122,6 +122,9 @@ class Orchestrator:
         thread.shutdown(wait=False)
         return future
 
+    def cancel(self) -> None:
+        """Cut the waits between attempts short."""
+
     def skip(self, run: TaskRun, reason: str) -> None:
         pass
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dqn_core.algorithms.build import make_setup
-from dqn_core.config.edges import references
+from dqn_core.config.edges import referenced_stages, references
 from dqn_core.config.graph import Graph
 from dqn_core.config.rules import EPISODE_RULES
 from dqn_core.config.spec import Spec
 from dqn_core.config.stage_specs import phase_specs, stage_spec
+from dqn_core.config.task_arguments import TASK_OUTPUTS
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError, suggest
@@ -45,8 +46,7 @@ def _check_phase(graph: Graph, name: str, spec: Spec) -> None:
     evaluates = spec.env.name and main and graph.timing[main] == "loop" and name in graph.phases_of(main)
     if until.eval_return is not None and not evaluates:
         raise InputError(
-            f"pipeline.{name}.until.eval_return needs a simulator, and the pipeline's first evaluate stage to repeat "
-            "during this phase."
+            f"pipeline.{name}.until.eval_return needs a simulator, and the main evaluation to repeat during this phase."
         )
     for rule in EPISODE_RULES:
         if spec.init.offline and getattr(until, rule) is not None:
@@ -90,6 +90,12 @@ def stage_warnings(spec: Spec) -> Iterator[str]:
         for other in set(references(stage.arguments)) - set(spec.pipeline):
             if (hint := suggest(other, spec.pipeline)).startswith(" Did"):
                 yield f"pipeline.{name}.with: ${{{other}.…}} names no stage, and stays text.{hint}"
+        if referenced_stages([stage.settings, stage.for_each], spec.pipeline):
+            yield f"pipeline.{name}: ${{…}} is filled in only in 'with'. In 'set' and 'for_each' it stays text."
+        for condition in stage.conditions:
+            if (keys := TASK_OUTPUTS.get(spec.pipeline[condition.stage].task)) and condition.key not in keys:
+                hint = suggest(condition.key, keys)
+                yield f"Stage '{name}' will fail: '{condition.stage}' has no output '{condition.key}'.{hint}"
         for tester in graph.testers_of(name) if stage.ships else ():
             taken = spec.pipeline[tester].checkpoint or "last"
             if spec.pipeline[tester].has_process and not spec.pipeline[tester].is_users and taken != stage.checkpoint:
@@ -97,6 +103,9 @@ def stage_warnings(spec: Spec) -> Iterator[str]:
                     f"Stage '{name}' ships the checkpoint {stage.checkpoint}, but '{tester}' takes {taken}. To ship "
                     f"what was tested, give both the same `with: {{checkpoint: ...}}`."
                 )
+    main = graph.main_evaluation
+    if main and graph.timing[main] == "loop" and graph.phases[-1] not in graph.phases_of(main):
+        yield f"Stage '{main}' picks the best policy, but does not run during the last phase, '{graph.phases[-1]}'."
     lengths = [until.steps or 0 for name in graph.phases if (until := spec.pipeline[name].until)]
     if spec.stop.steps and sum(lengths) > spec.stop.steps:
         yield f"The phases may take {sum(lengths):,} steps, but stop.steps ends the run at {spec.stop.steps:,}."

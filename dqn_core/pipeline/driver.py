@@ -31,6 +31,8 @@ def drive(session: Session, tasks: Tasks, orchestrator: Orchestrator | None = No
             while name := session.schedule.next(session.step, is_over=session.is_over()):
                 driver.handle(name)
             driver.drain("end_stages")
+            if not driver.queue.is_committed:
+                session.checkpoint()
     finally:
         driver.queue.cancel()
     return session.end_reason()
@@ -48,6 +50,9 @@ class _Driver:
             self.drain("stages")
             if reason := session.stop_reason():
                 return self._skip(name, f"the run {reason} first")
+            passed_over = graph.phases[session.schedule.phase_number + 1]
+            if is_later_phase and name != passed_over:
+                return self._skip(name, f"it needs '{passed_over}', which was skipped")
         if is_later_phase:
             return self._begin_phase(name)
         if name in graph.phases:

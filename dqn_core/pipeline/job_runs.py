@@ -58,7 +58,7 @@ def calls_of(session: Session, job: Job) -> list[Call]:
             is_main_evaluation=job.name == graph.main_evaluation,
             inputs=copy.deepcopy(inputs),
             metrics=dict(job.metrics),
-            policies=session.saved_policies.paths(present),
+            policies=session.saved_policies.paths(present, job.saved),
             has_probe=job.has_probe,
             device="cpu" if stays_on_cpu else session.machine.device,
         )
@@ -74,7 +74,9 @@ class SavedResult:
         settings = [call.spec.to_json()[section] for section in ("seed", "env", "eval", "gif")]
         weights = read_policy_file(call.policies["last"]).sha256
         combination = call.stage.combinations[call.index or 0]
-        self._key = digest([call.stage.task, call.stage.settings, combination, call.arguments, settings, weights])
+        self._key = digest(
+            [call.stage.task, call.stage.settings, combination, call.arguments, call.inputs, settings, weights]
+        )
 
     def read(self) -> Result | None:
         """None unless it came from the same policy and settings."""

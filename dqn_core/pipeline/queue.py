@@ -38,6 +38,9 @@ class JobQueue:
         self._after: dict[int, list[str]] = {}
         self._outcomes: dict[int, Outcome] = {}
         """These two are by a job's `id`."""
+        self.is_committed = True
+        """False after `poll` has taken a result up, which it leaves to the next checkpoint."""
+        session.on_checkpoint.append(lambda _: setattr(self, "is_committed", True))
         self._is_waiting = False
         self._needs_this_process = False
         for job in list(self.jobs):
@@ -48,8 +51,15 @@ class JobQueue:
         if session.spec.pipeline[name].has_process and session.step not in session.stages.pending_steps:
             with session.clock.charging("checkpoint"):
                 session.saved_policies.keep_for_stages()
-        has_probe, metrics = bool(session.probe_sha256), dict(session.latest_metrics)
-        job = Job(name, session.step, session.schedule.phase_number, has_probe, metrics, session.upstream_of(name))
+        job = Job(
+            name=name,
+            step=session.step,
+            phase_number=session.schedule.phase_number,
+            has_probe=bool(session.probe_sha256),
+            saved=list(session.saved_policies.saved),
+            metrics=session.latest_metrics | session.time_split(),
+            upstream=session.upstream_of(name),
+        )
         self.jobs.append(job)
         self._link(job)
 
@@ -93,6 +103,7 @@ class JobQueue:
     def cancel(self) -> None:
         """The jobs stay open in the checkpoint, and a resume starts them again."""
         self._tasks.cancel()
+        self._orchestrator.cancel()
         wait(self._running(), 2)
 
     def _readmit(self, job: Job) -> None:
@@ -210,7 +221,7 @@ class JobQueue:
             record, logged = self._apply(job, [run.future.result() for run in outcome if run.future])
         else:
             record = self.skip(task_run, job.step, str(outcome))
-        session.stages.records[job.name] = record
+        session.stages.records[job.name], self.is_committed = record, False
         del self.jobs[0], self._outcomes[id(job)], self._after[id(job)]
         for later in self.jobs:
             later.metrics |= logged

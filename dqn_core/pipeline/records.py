@@ -8,7 +8,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from dqn_core.config.graph import Graph
 from dqn_core.config.spec import Spec
+
+_WHAT_A_STAGE_DOES = ("task", "with", "set", "for_each")
 
 
 @dataclass
@@ -32,6 +35,8 @@ class Job:
     step: int
     phase_number: int
     has_probe: bool
+    saved: list[int]
+    """The steps of the policies that save rules had kept by then."""
     metrics: dict[str, float]
     upstream: dict[str, Record]
     """These two are what the stage would see if all stages ran in turn: as they were when it was due, and then
@@ -44,12 +49,19 @@ class StageRecords:
         self.jobs: list[Job] = []
         """In the order in which they were due, which is also that in which their results are taken up."""
         self._stages = spec.pipeline
-        self._rules = digest([spec.to_json()[section] for section in ("pipeline", "stop")])
+        stages = spec.to_json()["pipeline"]
+        self._rules = digest([stages, spec.to_json()["stop"]])
+        self._work = {name: digest([stage[key] for key in _WHAT_A_STAGE_DOES]) for name, stage in stages.items()}
 
     @property
     def pending_steps(self) -> list[int]:
         """Those whose policy an open job plays."""
         return sorted({job.step for job in self.jobs if self._stages[job.name].has_process})
+
+    @property
+    def saved_steps(self) -> list[int]:
+        """Those of the saved policies that an open job may ask for."""
+        return sorted({step for job in self.jobs for step in job.saved})
 
     def prune_results(self, folder: Path, handed_out: Mapping[str, int]) -> None:
         """Delete the saved results that have been taken up. Call it once a checkpoint holds that."""
@@ -62,10 +74,12 @@ class StageRecords:
 
     def state(self) -> str:
         """As text, so that no key of a user's outputs can pass for one of the checkpoint's own."""
-        return json.dumps({"records": self.records, "jobs": self.jobs, "rules": self._rules}, default=asdict)
+        state = {"records": self.records, "jobs": self.jobs, "rules": self._rules, "work": self._work}
+        return json.dumps(state, default=asdict)
 
-    def load_state(self, text: str) -> list[str]:
-        """Return the stages to consider again: those that were skipped under rules that a resume has changed."""
+    def load_state(self, text: str, step: int) -> list[str]:
+        """Return the stages that a resume's changes make due again at `step`: those that were skipped, and those
+        before them that now do something else, with all that followed from these."""
         state = json.loads(text)
 
         def records(stored: dict[str, Any]) -> dict[str, Record]:
@@ -74,8 +88,16 @@ class StageRecords:
         self.records = records(state["records"])
         jobs = (job for job in state["jobs"] if job["name"] in self._stages)
         self.jobs = [Job(**job | {"upstream": records(job["upstream"])}) for job in jobs]
-        changed = state["rules"] != self._rules
-        return [name for name, record in self.records.items() if changed and record.state == "skipped"]
+        if state["rules"] == self._rules:
+            return []
+        graph = Graph(self._stages)
+        latest = {name: record for name, record in self.records.items() if record.step == step}
+        skipped = {name for name, record in latest.items() if record.state == "skipped"}
+        tests = {name for gated in skipped for name in graph.ancestors[gated] if not self._stages[name].fills_replay}
+        changed = {name for name in tests & latest.keys() if state["work"].get(name) != self._work[name]}
+        again = [n for n in latest if n in skipped | changed or (n in tests and graph.ancestors[n] & changed)]
+        self.records = {name: record for name, record in self.records.items() if name not in again}
+        return again
 
 
 def digest(value: Any) -> str:

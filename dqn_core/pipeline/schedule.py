@@ -84,7 +84,13 @@ class Schedule:
                     need for need in graph.needs[name] if graph.timing[need] != "loop" or need in repeating
                 }
         for name in (name for name in graph.order if name in wanted):
-            runs_once = graph.timing[name] in ("start", "between") or name in graph.phases
-            if name not in self.done or (not runs_once and self.done[name] != step):
+            if name not in self.done or (self.done[name] != step and not self._runs_once(name)):
                 return name
         return None
+
+    def _runs_once(self, name: str) -> bool:
+        """A stage between phases runs again if a resume has lengthened the phase before it."""
+        graph = self._graph
+        if graph.timing[name] == "between":
+            return name in graph.ancestors[self.phase] or graph.stages[name].task == "import_data"
+        return graph.timing[name] == "start" or name in graph.phases

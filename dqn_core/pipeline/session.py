@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from dqn_core.algorithms.build import build_network
+from dqn_core.config.env import EnvSpec
 from dqn_core.config.graph import Graph
 from dqn_core.config.spec import Spec
 from dqn_core.config.stage_specs import phase_spec, stage_spec
@@ -118,9 +119,11 @@ class Session:
         self.saved_policies.load_state(state["saved_policies"])
         self.scores.load_state(state["scores"])
         self.clock.load_state(state["clock"])
-        for name in self.stages.load_state(state["stages"]):
-            if self.stages.records[name].step == state["trainer"]["step"]:
-                del self.stages.records[name], self.schedule.done[name]
+        for name in self.stages.load_state(state["stages"], state["trainer"]["step"]):
+            self.schedule.done.pop(name, None)
+        then, now = state["evaluated_on"], self._evaluation_spec()
+        if then and now and EnvSpec.model_validate(then | {"workers": now.env.workers}) != now.env:
+            self._forget_best()
 
     def _phase_spec(self) -> Spec:
         return phase_spec(self.spec, self.schedule.phase, self.phase.start)
@@ -136,7 +139,7 @@ class Session:
 
     def begin_phase(self) -> None:
         """Go on with the next phase. Episodes go on too, unless it has another simulator."""
-        before, evaluated_on, schedule = self.trainer.spec, self._evaluation_settings(), self.schedule
+        before, then, schedule = self.trainer.spec, self._evaluation_spec(), self.schedule
         if schedule.phase_number >= 0:
             self.stages.records[schedule.phase] = self._records()[schedule.phase]
         schedule.begin_phase(self.step)
@@ -145,17 +148,19 @@ class Session:
             restarts = (after.env, after.init.offline) != (before.env, before.init.offline)
             self.phase.restarts += restarts
             self._start_trainer(self._trainers.retire(with_environments=restarts))
-        if self._evaluation_settings() != evaluated_on:
-            self.saved_policies.best = self.scores.eval_return = None
+        if then and (now := self._evaluation_spec()) and (then.env, then.eval) != (now.env, now.eval):
+            self._forget_best()
         if len(self.graph.phases) > 1:
             logger.info("Step %s: phase '%s' begins.", f"{self.step:,}", schedule.phase)
             self.record(self.step, {PHASE: schedule.phase_number})
 
-    def _evaluation_settings(self) -> object:
-        """Scores can be compared only while these stay the same."""
+    def _evaluation_spec(self) -> Spec | None:
         main = self.graph.main_evaluation
-        spec = main and stage_spec(self.spec, self.schedule.phase, main, {})
-        return spec and (spec.env, spec.eval)
+        return stage_spec(self.spec, self.schedule.phase, main, {}) if main else None
+
+    def _forget_best(self) -> None:
+        """Scores on another simulator cannot be compared with those to come."""
+        self.saved_policies.best = self.scores.eval_return = self.phase.scores.eval_return = None
 
     def import_transitions(self, source: NpzFile | RunReplay) -> None:
         """Append them to replay. Training episodes that are under way are cut, and new ones start."""
@@ -225,7 +230,10 @@ class Session:
 
     def log_time_split(self) -> bool:
         """Return whether this step had no such point yet."""
-        return bool(self.record(self.step, {f"time/{part}_s": seconds for part, seconds in self.clock.split().items()}))
+        return bool(self.record(self.step, self.time_split()))
+
+    def time_split(self) -> dict[str, float]:
+        return {f"time/{part}_s": seconds for part, seconds in self.clock.split().items()}
 
     def finish(self) -> None:
         """Commit the last point of the `time/` metrics, which is logged after all other work."""
@@ -306,7 +314,7 @@ class Session:
             return self._checkpoint()
 
     def _checkpoint(self) -> Checkpoint:
-        trainer = self.trainer
+        trainer, evaluation = self.trainer, self._evaluation_spec()
         policy = self.policy_file()
         state = {
             "trainer": trainer.state(),
@@ -315,12 +323,14 @@ class Session:
             "phase": self.phase.state(),
             "schedule": self.schedule.state(),
             "stages": self.stages.state(),
+            "evaluated_on": evaluation and evaluation.env.model_dump(mode="json"),
             "saved_policies": self.saved_policies.state(),
         }
         replay = trainer.log.commit()
         manifest = {
             "summary": {
                 "step": self.step,
+                "most_steps": self.most_steps,
                 "updates": trainer.learner.updates,
                 "episodes": self.scores.episodes,
                 "seconds": round(self.clock.seconds, 1),
@@ -338,6 +348,7 @@ class Session:
             "probe_sha256": self.probe_sha256,
             "saved": self.saved_policies.saved,
             "pending": self.stages.pending_steps,
+            "saved_for_stages": self.stages.saved_steps,
         }
         checkpoint = self.run.checkpoints.write(policy.to_bytes(), state, manifest)
         self._kept = [checkpoint, *self._kept][:KEEP]

@@ -43,6 +43,7 @@ def _from_format_1(state: State) -> State:
         "clock": trainer["clock"],
         "phase": {"start": 0, "start_seconds": 0.0, "scores": trainer["scores"], "restarts": 0},
         "schedule": state["schedule"] | {"phase": 0},
-        "stages": json.dumps({"jobs": [], "records": records, "rules": None}),
+        "stages": json.dumps({"jobs": [], "records": records, "rules": None, "work": {}}),
+        "evaluated_on": None,
         "saved_policies": state["keeper"],
     }

@@ -159,6 +159,7 @@ class Run:
             "env": env["functions"]["step"] if env["functions"] else env["id"],
             "created": record["created"],
             "stop_steps": record["spec"]["stop"]["steps"],
+            "most_steps": record["spec"]["stop"]["steps"],
             **summary,
             "replay": {"path": str(self.replay_path), **summary["replay"]},
             "stages": stages,

@@ -46,7 +46,7 @@ class Prefetcher:
         )
         self._algorithm, self._preprocess, self._setup, self._clock = algorithm, preprocess, setup, clock
         self._prioritized = spec.replay.prioritized
-        self.priorities = self._prioritized and Priorities(log.capacity, self._prioritized.alpha)
+        self.priorities = Priorities(log.capacity, self._prioritized.alpha) if self._prioritized else None
         self._rng = np.random.default_rng(derive_seed(spec.seed, "sampler"))
         self._batch_size = spec.train.batch_size
         frame_bytes = sum(log.columns[name].layout.field.nbytes for name in log.observation_names)

@@ -38,10 +38,10 @@ class SavedPolicies:
         """Stages that run beside training play the policy of the step at which they were due."""
         self._write(self._snapshot(), "pending")
 
-    def paths(self, last: Path) -> dict[str, Path]:
+    def paths(self, last: Path, saved: list[int]) -> dict[str, Path]:
         """By what a stage's `checkpoint` may say."""
         best = self._run.saved_policy_path(self.best["step"], "best") if self.best else last
-        return {"best": best, "last": last} | {str(step): self._run.saved_policy_path(step) for step in self.saved}
+        return {"best": best, "last": last} | {str(step): self._run.saved_policy_path(step) for step in saved}
 
     def is_due(self, now: Figures) -> bool:
         return should_save(self._rules, self._seen, now)
@@ -55,6 +55,7 @@ class SavedPolicies:
         run = self._run
         listed = {run.policy_path(which, c) for c in kept for which in ("best", *map(str, c.manifest["saved"]))}
         listed |= {run.saved_policy_path(step, "pending") for c in kept for step in c.manifest.get("pending", ())}
+        listed |= {run.saved_policy_path(step) for c in kept for step in c.manifest.get("saved_for_stages", ())}
         for path in set(run.policies_path.glob("*.safetensors")) - listed:
             with suppress(OSError):
                 path.unlink()

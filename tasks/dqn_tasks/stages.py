@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +14,7 @@ from dqn_tasks.evaluate import evaluate
 from dqn_tasks.export import export
 from dqn_tasks.import_data import import_data
 from dqn_tasks.prefill import prefill
+from dqn_tasks.processes.module_settings import Settings, apply_settings, noting_changes
 from dqn_tasks.processes.packing import pack
 from dqn_tasks.processes.pool import StageProcesses
 from dqn_tasks.register import register
@@ -47,12 +48,18 @@ def _perform(call: Call, on_progress: Callable[[], None]) -> Result:
     return replace(result, policy_step=call.policy_step)
 
 
+def _perform_apart(call: Call, settings: Settings, on_progress: Callable[[], None]) -> Result:
+    apply_settings(settings)
+    return _perform(call, on_progress)
+
+
 class BuiltInTasks:
     """The pipeline's `Tasks`. Without `processes`, every stage runs in this process."""
 
     def __init__(self, processes: StageProcesses | None = None) -> None:
         self._processes = processes
         self._unsendable: set[str] = set()
+        self._settings: Settings = {}
 
     def train_epoch(self, session: Session) -> None:
         train_epoch(session)
@@ -62,7 +69,8 @@ class BuiltInTasks:
         if task := _OF_THE_SESSION.get(call.stage.task):
             with _naming(call):
                 return task(session, call)
-        with session.control.interruptible():
+        noting = noting_changes(call.spec.env, self._settings) if call.stage.is_users else nullcontext()
+        with noting, session.control.interruptible():
             return _perform(call, session.keep_responsive)
 
     def in_own_process(self, call: Call) -> Callable[[], Result] | None:
@@ -71,7 +79,10 @@ class BuiltInTasks:
         call = replace(call, env_factory=EnvFactory(call.spec.env) if call.spec.env.name else None)
         references = (call.stage.task, call.spec.agent.kind, call.spec.network.module or "")
         try:
-            work = pack(partial(_perform, call), [reference for reference in references if ":" in reference])
+            work = pack(
+                partial(_perform_apart, call, self._settings),
+                [reference for reference in references if ":" in reference],
+            )
         except Exception as error:
             self._unsendable.add(call.name)
             logger.warning(

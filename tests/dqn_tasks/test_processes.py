@@ -16,6 +16,7 @@ from dqn_core.errors import RunError
 from dqn_core.runs.verify import verify
 from dqn_tasks.processes.pool import StageProcesses
 from dqnflow.launch import create_run
+from tests.support import plants
 from tests.support.children import KILLED, Child, outcome_of, resume_with_processes
 from tests.support.cli import ROOT, wait_for
 from tests.support.faults import FAULTY, fault
@@ -91,6 +92,21 @@ def test_training_goes_on_beside_a_background_stage(workspace, processes):
     stage = slow | {"background": True, "timeout_seconds": 60}
     run = train(workspace, "cartpole", TWO_CORES | {"pipeline.slow": stage}, processes=processes)
     assert [(call["step"], call["score"]) for call in calls_of(run)] == [(100, None)]
+
+
+def test_a_stage_that_lags_finds_the_saved_policies_of_its_own_step(workspace, processes):
+    slow = {"task": f"{HOOKS}:sees_training_pass", "at": "start", "with": {"step": 400}, "background": True}
+    mine = {"task": f"{HOOKS}:takes_its_saved_policy", "background": True}
+    overrides = TWO_CORES | {"save": {"steps": 100, "keep": 1}, "pipeline.slow": slow, "pipeline.mine": mine}
+    run = train(workspace, "cartpole", overrides, processes=processes)
+    assert run.status()["stages"]["mine"] == {"state": "done", "outputs": {"seconds": True}}
+
+
+def test_what_a_stage_sets_on_the_simulators_module_reaches_evaluation(workspace, processes, monkeypatch):
+    monkeypatch.setattr(plants, "GAIN", 1.0)
+    overrides = TWO_CORES | {"pipeline.calibrate": {"task": f"{HOOKS}:calibrate", "at": "start"}}
+    run = train(workspace, {"env": {"id": LEVEL}}, overrides, processes=processes)
+    assert run.status()["eval_return"] == history(run, "episode/return")[-1][1] == 21
 
 
 def test_combinations_run_side_by_side(workspace, processes):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import dqnflow
+from dqn_core.config.task_arguments import TASK_OUTPUTS
 from dqn_core.policy.file import read_policy_file
 from dqn_tasks.tracking.mlflow_store import MlflowStore
 from dqn_tasks.tracking.mlflow_sync import MlflowSync
@@ -43,6 +44,8 @@ def test_the_policy_that_was_tested_is_exported_and_registered_once(workspace, s
     assert {stages[name]["outputs"]["step"] for name in ("trial", "export", "register")} == {best.step}
     assert {stages[name]["outputs"]["weights_sha256"] for name in ("export", "register")} == {best.sha256}
     assert "Give both the same" not in caplog.text
+    for name, stage in pipeline.items():
+        assert stages[name]["outputs"].keys() == set(TASK_OUTPUTS[stage["task"]])
 
     expected = dqnflow.load_policy("run", home=workspace.home).predict(BATCH)
     program = torch.export.load(run.artifacts_path / stages["export"]["outputs"]["file"]).module()

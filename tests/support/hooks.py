@@ -87,7 +87,7 @@ def sees_training_pass(context, step):
 def breaks(context, how, times=1000):
     """It starts a helper of its own, and notes both pids."""
     path = context.artifacts / "pids"
-    helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
     with path.open("a") as file:
         print(os.getpid(), helper.pid, file=file)
     if len(path.read_text().splitlines()) > times:
@@ -100,3 +100,14 @@ def breaks(context, how, times=1000):
 def tests_the_policy(context, checkpoint):
     context.policy(checkpoint)
     return {"ok": True}
+
+
+def calibrate(context):
+    from tests.support import plants
+
+    plants.GAIN = 3.0
+
+
+def takes_its_saved_policy(context):
+    context.policy(context.step)
+    return {"seconds": context.metrics["time/total_s"] > 0}

@@ -5,6 +5,7 @@ import os
 import gymnasium as gym
 import numpy as np
 
+GAIN = 1.0
 _engine = {"time": 0, "users": 0}
 
 
@@ -66,7 +67,7 @@ class Level(gym.Env):
 
     def step(self, action):
         self.time += 1
-        return np.float32([self.level, self.time]), self.level, self.time == self.length, False, {}
+        return np.float32([self.level, self.time]), GAIN * self.level, self.time == self.length, False, {}
 
 
 gym.register("OneEngine-v0", OneEngine)

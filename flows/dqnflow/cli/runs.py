@@ -23,28 +23,27 @@ def _score(value: float | None) -> str | None:
 
 
 def _describe_stages(status: Json) -> list[str]:
-    """Those with something to tell: why they did not run, or what they shipped."""
-    rows = []
+    """All of them, if there are phases, gates or a shipped policy to tell of."""
+    rows, phases, is_worth_telling = [], 0, False
     for name, stage in status["stages"].items():
-        outputs = stage["outputs"]
-        if "reason" in stage:
-            rows.append(("", name, stage["state"], " ".join(stage["reason"].split())))
-        elif (
-            isinstance(outputs, dict)
-            and "weights_sha256" in outputs
-            and (to := outputs.get("uri", outputs.get("file")))
-        ):
-            rows.append(("", name, stage["state"], to))
-    return ["Stages:", table(rows)] if rows else []
+        outputs, detail = stage["outputs"], " ".join(stage.get("reason", "").split())
+        if isinstance(outputs, list):
+            detail = f"{len(outputs)} combinations"
+        elif "weights_sha256" in outputs:
+            detail = str(outputs.get("uri", outputs.get("file", "")))
+        is_worth_telling |= bool(detail)
+        if isinstance(outputs, dict) and outputs.keys() >= {"first_step", "last_step"}:
+            phases, detail = phases + 1, f"steps {outputs['first_step']} to {outputs['last_step']}"
+        rows.append(("", name, "under way" if detail and stage["state"] == "waiting" else stage["state"], detail))
+    return ["Stages:", table(rows)] if is_worth_telling or phases > 1 else []
 
 
 def describe_status(status: Json) -> str:
     best, artifacts = status["best"], Path(status["path"], "artifacts")
-    until = ".until." in (status["reason"] or "")
     gifs = sorted(artifacts.glob("gifs/*.gif"), key=lambda path: path.stem.rpartition("-")[2])
     rows = {
         "env": status["env"],
-        "step": f"{status['step']:,}" + (f" of {status['stop_steps']:,}" if status["stop_steps"] and not until else ""),
+        "step": f"{status['step']:,}" + (f" of {status['most_steps']:,}" if status["most_steps"] else ""),
         "updates": f"{status['updates']:,}",
         "episodes": f"{status['episodes']:,}",
         "time": timedelta(seconds=round(status["seconds"])),

@@ -1,6 +1,8 @@
 """The runs of stages as Prefect task runs, with `needs` as their edges."""
 
 import contextvars
+import itertools
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -24,16 +26,25 @@ class PrefectOrchestrator(Orchestrator):
         self._states: dict[str, State[Any]] = {}
         # Stages also start between the rounds of an epoch, and must not become that task's children.
         self._flow_context = contextvars.copy_context()
+        self._cancelled = threading.Event()
 
     def call(self, run: TaskRun, work: Callable[[], T]) -> T:
         results: list[T | Stopped] = []
-        state = _task(run, work, results)(wait_for=self._upstream(run), return_state=True)
+        state = _task(run, work, results, run.stage.retry_seconds)(wait_for=self._upstream(run), return_state=True)
         return self._result(run, state, results)
 
     def submit(self, run: TaskRun, work: Callable[[], T]) -> Future[T]:
         results: list[T | Stopped] = []
         future: Future[T] = Future()
-        task = _task(run, work, results)
+        attempts = itertools.count()
+
+        def after_the_delay() -> T:
+            """A stop could not cut Prefect's own delay short, and the flow would wait for it."""
+            if next(attempts):
+                self._cancelled.wait(run.stage.retry_seconds)
+            return work()
+
+        task = _task(run, after_the_delay, results, 0)
         submitted = self._flow_context.copy().run(lambda: task.submit(return_state=False, wait_for=self._upstream(run)))
         assert isinstance(submitted, PrefectConcurrentFuture)
 
@@ -45,6 +56,9 @@ class PrefectOrchestrator(Orchestrator):
 
         submitted.wrapped_future.add_done_callback(relay)
         return future
+
+    def cancel(self) -> None:
+        self._cancelled.set()
 
     def skip(self, run: TaskRun, reason: str) -> None:
         self._end_as(run, lambda: Completed(name="Skipped", message=f"Skipped, because {reason}."))
@@ -72,7 +86,7 @@ class PrefectOrchestrator(Orchestrator):
         return result
 
 
-def _task(run: TaskRun, work: Callable[[], T], results: list[T | Stopped]) -> Task[[], Any]:
+def _task(run: TaskRun, work: Callable[[], T], results: list[T | Stopped], delay: float) -> Task[[], Any]:
     def attempt() -> State[Any] | None:
         try:
             results.append(work())
@@ -87,7 +101,7 @@ def _task(run: TaskRun, work: Callable[[], T], results: list[T | Stopped]) -> Ta
         description=run.stage.task,
         task_run_name=run.label,
         retries=run.stage.retries,
-        retry_delay_seconds=run.stage.retry_seconds,
+        retry_delay_seconds=delay,
         cache_policy=NO_CACHE,  # the default could skip a repeated epoch
         persist_result=False,
     )

@@ -4,6 +4,7 @@ A request is three file descriptors: the child's requests, its replies, and wher
 the training process ends, this one then kills every child with all that it started, even one that hangs in C code.
 """
 
+import ctypes
 import gc
 import importlib
 import os
@@ -13,16 +14,25 @@ import socket
 import sys
 from contextlib import suppress
 
+import psutil
+
 from dqn_tasks.processes.child import serve
 from dqn_tasks.sidecar import ignore_signals
 
 _POLL_SECONDS = 0.02
 _IDLE_SECONDS = 1.0
+_SET_CHILD_SUBREAPER = 36
 
 
 def _kill_group(pid: int) -> None:
     with suppress(ProcessLookupError):
         os.killpg(pid, signal.SIGKILL)
+
+
+def _kill_descendants() -> None:
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            process.kill()
 
 
 def main(parent: int) -> None:
@@ -31,6 +41,7 @@ def main(parent: int) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     importlib.import_module("dqn_tasks.stages")
     gc.freeze()  # or each child's collector would copy every page that holds an object
+    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)  # what a stage leaves behind becomes ours, and not init's
     statuses: dict[int, int] = {}
     while os.getppid() == parent:
         if select.select([orders], [], [], _POLL_SECONDS if statuses else _IDLE_SECONDS)[0]:
@@ -51,11 +62,13 @@ def main(parent: int) -> None:
             os.close(replies)
             statuses[pid] = status
         while statuses and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            _kill_group(ended[0])
-            with suppress(OSError), os.fdopen(statuses.pop(ended[0]), "w") as file:
-                file.write(str(os.waitstatus_to_exitcode(ended[1])))
-    for pid in statuses:
-        _kill_group(pid)
+            if ended[0] in statuses:
+                _kill_group(ended[0])
+                if len(statuses) == 1:  # or a stray could belong to a stage that still runs
+                    _kill_descendants()
+                with suppress(OSError), os.fdopen(statuses.pop(ended[0]), "w") as file:
+                    file.write(str(os.waitstatus_to_exitcode(ended[1])))
+    _kill_descendants()
 
 
 if __name__ == "__main__":

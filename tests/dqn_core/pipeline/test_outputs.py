@@ -86,3 +86,9 @@ def test_a_missing_key_fails_by_name(workspace, keys):
     assert (states(run)["trial"], states(run)["ship"]) == ("done", "failed")
     assert states(finish(run, {"pipeline.ship.on_failure": "continue"}))["ship"] == "failed"
     assert run.status()["state"] == "finished"
+
+
+def test_a_gate_is_decided_again_on_the_test_as_a_resume_has_changed_it(workspace):
+    stages = with_stages(trial=echo(**{"with": {"score": 3}}), ship=echo(when="trial.score > 5"))
+    run = finish(train(workspace, "cartpole", stages), {"pipeline.trial.with.score": 9})
+    assert [call["stage"] for call in calls_of(run)] == ["trial", "trial", "ship"]

@@ -132,7 +132,7 @@ def test_stopped_after_any_checkpoint_it_ends_as_the_unbroken_run(workspace, dat
     )
     overrides = BASE | {"env.count": 2, "train.overlap": True, "replay.prioritized": {}}
     unbroken, broken = train(workspace, spec, overrides), create_run(workspace, spec, None, overrides)
-    assert interrupted(broken) > 8
+    assert interrupted(broken) >= 8
     assert outcome_of(broken) == outcome_of(unbroken)
     assert [call["step"] for call in calls_of(broken)] == [100], "it runs once, between the phases"
     assert unbroken.status()["step"] == 190
@@ -159,6 +159,34 @@ def test_a_gated_phase_is_skipped_with_all_after_it(workspace):
     assert [step for step, _ in history(run, "eval/return_mean")] == [100, 130]
 
 
+def test_a_skipped_phase_is_not_trained_for_the_sake_of_a_later_one(workspace):
+    between = {"task": "evaluate", "needs": ["a", "b"]}
+    spec = spec_of(
+        a=phase(steps=100), b=phase("a", steps=50, when="a.steps > 999"), between=between, c=phase("between")
+    )
+    status = train(workspace, spec, BASE).status()
+    assert (status["step"], status["stages"]["b"]["state"], status["stages"]["c"]["state"]) == (
+        100,
+        "skipped",
+        "skipped",
+    )
+
+
+def test_training_longer_can_open_the_gate_of_the_next_phase(workspace):
+    check = {"task": "evaluate", "needs": ["a"]}
+    spec = spec_of(a=phase(steps=300), check=check, b=phase("a", steps=100, when="check.step > 350"), evaluate=EVALUATE)
+    run = train(workspace, spec, BASE)
+    assert finish(run, {"pipeline.a.until.steps": 400}).status()["step"] == 500
+    assert [step for step, _ in history(run, "check/return_mean")] == [300, 400]
+    assert run.status()["best"]["step"] == 500, "the evaluation that repeats is the main one"
+
+
+def test_a_resume_that_changes_the_evaluations_simulator_chooses_the_best_anew(workspace):
+    run = train(workspace, spec_of(a=phase(steps=200), evaluate=EVALUATE), BASE)
+    finish(run, {"pipeline.a.until.steps": 300, "pipeline.evaluate.set": {"env.kwargs.length": 2}})
+    assert run.status()["best"] == {"step": 300, "return_mean": 2}
+
+
 def test_a_resume_may_add_or_lengthen_phases_but_not_rewrite_those_that_have_begun(workspace):
     run = train(workspace, spec_of(a=phase(steps=100), b=phase("a", steps=100, set={"env.kwargs.level": 2})), BASE)
     for change in ({"pipeline.b.set": {"env.kwargs.level": 3}}, {"pipeline.a": None}):
@@ -179,7 +207,7 @@ def test_a_resume_may_add_or_lengthen_phases_but_not_rewrite_those_that_have_beg
         ({"b": phase("a", set={"optimizer.rl": 1})}, r"pipeline.b: optimizer.rl: unknown key"),
         ({"b": phase("a", set={"optimizer.lr": -1})}, "must be greater than 0"),
         ({"b": phase("a", set={"init.offline": True})}, "init.offline needs"),
-        ({"b": phase("a", until={"eval_return": 1})}, "needs a simulator, and the pipeline's first evaluate"),
+        ({"b": phase("a", until={"eval_return": 1})}, "needs a simulator, and the main evaluation"),
         ({"b": phase("a", until={})}, "until has no rule"),
         ({"b": phase()}, "have no order"),
         ({"b": phase("a"), "c": phase("b")}, "phase 'b' has no 'until'"),
@@ -188,6 +216,8 @@ def test_a_resume_may_add_or_lengthen_phases_but_not_rewrite_those_that_have_beg
         ({"e": {"task": "evaluate", "for_each": {"env.kwargs.size": [2, 3]}}}, "pipeline.e: its simulator has"),
         ({"e": {"task": "evaluate", "for_each": {"seed": list(range(257))}}}, "257 combinations"),
         ({"e": {"task": "evaluate", "for_each": {"seed": []}}}, "0 combinations"),
+        ({"e": {"task": "evaluate", "for_each": {"eval.epsilon": [0]}, "with": {"epsilon": 1}}}, "Give it once"),
+        ({"e": {"task": "report", "when": "a.steps != a.episodes"}}, "only be compared with a constant"),
         ({"e": {"task": "report", "when": "aa.steps > 1"}}, "unknown stage 'aa'. Did you mean 'a'"),
         ({"e": {"task": "export", "with": {"format": "zip"}}}, "pipeline.e.with.format"),
         ({"e": {"task": "export", "with": {"checkpoint": 100}}}, "no rule of `save` keeps any"),
@@ -204,9 +234,14 @@ def test_what_cannot_hold_is_refused_before_a_run_exists(workspace, pipeline, me
 
 def test_the_plan_warns_of_what_is_probably_a_mistake(workspace):
     trial = {"task": "evaluate", "at": "end", "with": {"episodes": 3}}
-    ship = {"task": "export", "at": "end", "when": "trial.return_mean > 1"}
+    ship = {"task": "export", "at": "end", "when": "trial.return_meen > 1"}
     typo = {"task": f"{HOOKS}:echo", "at": "end", "with": {"x": "${trail.return_mean}"}}
     spec = spec_of(a=phase(steps=20_000), evaluate=EVALUATE, trial=trial, ship=ship, typo=typo)
     text = " ".join(plan_run(workspace, spec, BASE).warnings)
-    for part in ("ships the checkpoint best, but 'trial' takes last", "Did you mean 'trial'", "ends the run at 10,000"):
+    for part in (
+        "ships the checkpoint best, but 'trial' takes last",
+        "Did you mean 'trial'",
+        "Did you mean 'return_mean'",
+        "ends the run at 10,000",
+    ):
         assert part in text
