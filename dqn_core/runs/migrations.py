@@ -14,7 +14,7 @@ def stages_in(manifest: State) -> State:
     """The `stages` of `status`. Format 1 knew only which stages had run."""
     if "stages" in manifest["summary"]:
         return dict(manifest["summary"]["stages"])
-    return {name: {"state": "done", "outputs": {}} for name in manifest["state"]["schedule"]["done"]}
+    return {name: {"state": "done", "outputs": {}} for name in manifest["state"].get("schedule", {}).get("done", ())}
 
 
 def _from_format_1(state: State) -> State:
