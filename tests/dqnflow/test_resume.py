@@ -76,7 +76,8 @@ def test_killed_in_every_kind_of_place_it_ends_as_the_unbroken_run(cli, unbroken
         assert run.status()["state"] == "crashed"
         return run.status()["step"]
 
-    assert dies(fault("kill", within="prefill", after=50), "train", "cartpole", "--name", "run", *sets(RUN)) == 0
+    in_turn = sets(RUN | {"train.threads": 1})  # so that a kill within a stage finds training at that stage's step
+    assert dies(fault("kill", within="prefill", after=50), "train", "cartpole", "--name", "run", *in_turn) == 0
     assert (mlflow_run(run).info.status, mlflow_run(run).data.tags["dqnflow.state"]) == ("FAILED", "crashed")
     assert dies(fault("kill", within="evaluate", after=5)) == 200
     assert dies(fault("kill", within="train_epoch", after=150)) == 200

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import psutil
 from gymnasium.envs.classic_control import CartPoleEnv
 
 FAULTY = {"env.id": "tests.support.faults:Failing-v0"}
@@ -43,6 +44,8 @@ def _is_within(function):
 
 def _strike():
     if _fault["do"] == "kill":
+        ancestry = (psutil.Process(), *psutil.Process().parents())  # from within a stage's process, kill the run too
+        next(process for process in ancestry if "fork_server" not in "".join(process.cmdline()[:4])).kill()
         os.kill(os.getpid(), signal.SIGKILL)
     elif _fault["do"] == "raise":
         raise ConnectionError("the licence server is gone")
