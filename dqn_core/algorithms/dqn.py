@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -34,7 +35,9 @@ class DQN(BaseAlgorithm[QNetwork]):
         self._objective = build_objective(self.spec.agent.loss, network.atoms)
         self._greedy = self.captured(self.acting_network.act)
         self._target_q = self.captured(self.target)
-        if munchausen := self.spec.agent.munchausen:
+        munchausen = self.spec.agent.munchausen
+        self._has_online_bonus = munchausen is not None and munchausen.bonus_from == "online"
+        if munchausen:
             self.reward_bonus = (-munchausen.alpha, munchausen.tau * math.log(network.actions))
 
     # Learning
@@ -50,11 +53,11 @@ class DQN(BaseAlgorithm[QNetwork]):
 
     def _munchausen_target(self, batch: Transitions, next_q: Tensor, options: Munchausen) -> Tensor:
         """r + α clip(τ ln π(a|s)) + γⁿ Σ π(a′|s′) (Q_target(s′, a′) − τ ln π(a′|s′)) (Vieillard et al. 2020)."""
-        q = batch.extra["q"] if "q" in batch.extra else self.target(batch.inputs)
+        network = self.online if self._has_online_bonus else self.target
+        q = batch.extra["q"] if "q" in batch.extra else network(batch.inputs)
         log_policy = self.target.masked(self.target.q_values(q) / options.tau, batch.inputs).log_softmax(1)
-        next_log_policy = self.target.masked(self.target.q_values(next_q) / options.tau, batch.next_inputs).log_softmax(
-            1
-        )
+        next_logits = self.target.masked(self.target.q_values(next_q) / options.tau, batch.next_inputs)
+        next_log_policy = next_logits.log_softmax(1)
         reward = losses.munchausen_reward(
             batch.reward, batch.discount, batch.taken(log_policy), next_log_policy, options.alpha, options.tau
         )
@@ -85,9 +88,14 @@ class DQN(BaseAlgorithm[QNetwork]):
         return update
 
     def _td_loss(self, batch: Transitions) -> tuple[Tensor, Update]:
+        q = None
+        if self._has_online_bonus:
+            q = self.online(batch.inputs, batch.extra.get("levels"))
+            batch = replace(batch, extra=batch.extra | {"q": q.detach()})
         with torch.no_grad(), self._evaluating(self.online):
             target = batch.extra["target"] if "target" in batch.extra else self.td_target(batch)
-        q = self.online(batch.inputs, batch.extra.get("levels"))
+        if q is None:
+            q = self.online(batch.inputs, batch.extra.get("levels"))
         taken = batch.taken(q.detach())
         losses.require_same_shape(taken, target)
         loss, errors = self.loss(batch, q, target), self._objective.errors(taken, target)
@@ -107,9 +115,9 @@ class DQN(BaseAlgorithm[QNetwork]):
         # Between hard copies the target network stands still, so one forward pass serves many updates.
         if agent.target.kind == "hard" and not self.spec.network.noisy and agent.loss != "iqn":
             batch.extra["next_q"] = self._target_q(batch.next_inputs)
-            if agent.munchausen:
+            if agent.munchausen and not self._has_online_bonus:
                 batch.extra["q"] = self._target_q(batch.inputs)
-            if self._is_built_in and not agent.double:  # a subclass's target may read the online network
+            if self._is_built_in and not (agent.double or self._has_online_bonus):  # a subclass may read `online` too
                 batch.extra, batch.next_inputs = {"target": self.td_target(batch)}, {}
         return batch
 

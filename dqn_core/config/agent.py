@@ -165,6 +165,8 @@ class Munchausen(Section):
     """The weight of the taken action's log-probability, which is added to the reward."""
     tau: PositiveFloat = 0.03
     """The temperature of the softmax policy, in units of reward."""
+    bonus_from: Literal["target", "online"] = "target"
+    """The network that gives that log-probability. `online` saves a forward pass (Clark et al. 2025)."""
 
 
 class Iqn(Section):

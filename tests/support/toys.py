@@ -97,6 +97,7 @@ AGENTS = {
     },
     "munchausen": {"agent.munchausen": {}},
     "munchausen-c51": {"agent": {"munchausen": {}, "loss": "c51", "atoms": 21, "v_min": -2, "v_max": 2}},
+    "munchausen-online": {"agent.munchausen": {"bonus_from": "online"}},
     "iqn": {"agent": {"loss": "iqn", "double": True}},
     "btr": {
         "agent": {"loss": "iqn", "munchausen": {}, "n_step": 2},

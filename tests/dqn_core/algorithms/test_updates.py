@@ -110,6 +110,16 @@ def test_munchausen_adds_the_clipped_log_policy_and_takes_the_soft_value(target)
     assert (update(agent).priorities - 10).tolist() == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.parametrize("target", ["hard", "soft"])
+def test_munchausens_bonus_can_come_from_the_online_network(target):
+    munchausen = {"alpha": 0.5, "tau": 1, "bonus_from": "online"}
+    agent = agent_for({"agent": {"munchausen": munchausen, "target": {"kind": target}}})
+    always(agent.target.q, [math.log(6), 0.0, 0.0])
+    always(agent.online.q, [-10.0, -99.0, -10.0])  # each action that was taken has a half
+    expected = [1 - 0.5 * LN2 + 0.5 * math.log(8), 1 - 0.5 * LN2]
+    assert (update(agent).priorities - 10).tolist() == pytest.approx(expected, abs=1e-5)
+
+
 def test_munchausen_averages_quantiles_and_mixes_c51s_distributions():
     munchausen = {"agent.munchausen": {"alpha": 0, "tau": 1}, "agent.target.kind": "soft", "agent.atoms": 2}
     quantile = agent_for({**munchausen, "agent.loss": "quantile"}, Discrete(2))
