@@ -85,10 +85,11 @@ def run_side_by_side(markers: str) -> None:
     thousands of files, which costs nothing in RAM."""
     workers = min((os.cpu_count() or 1) + 1, 4)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin on the other workers' cores
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each worker would rewrite every test's assertions each time
     has_room = os.path.isdir(RAM_DISK) and shutil.disk_usage(RAM_DISK).free > RAM_DISK_BYTES
     in_ram = has_room and not os.statvfs(RAM_DISK).f_flag & os.ST_NOEXEC  # some tests build programs and run them
     with tempfile.TemporaryDirectory(dir=RAM_DISK if in_ram else None, ignore_cleanup_errors=True) as folder:
-        in_order = ("--dist=loadfile", "--no-loadscope-reorder")  # that of tests/conftest.py
+        in_order = ("--dist=loadgroup", "--no-loadscope-reorder")  # that of tests/conftest.py
         check("-m", "pytest", "-m", markers, f"-n{workers}", *in_order, f"--basetemp={folder}/tests", "--durations=20")
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -15,6 +16,7 @@ from dqnflow.cli import app
 from dqnflow.orchestration.prefect_link import EmbeddedServer
 from tests.support.cli import Cli
 
+gc.set_threshold(10_000)  # as the command does
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
@@ -26,13 +28,18 @@ _SLOW_FILES = {
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """xdist's workers take the longest files first, so that they end together."""
+    """xdist's workers take whole files, the longest first, so that they end together. One takes all the default
+    tests that need Prefect, so that only one server runs."""
     if "PYTEST_XDIST_WORKER" in os.environ:
-        weights = Counter()
+        served = {item.path for item in items if "prefect_server" in item.fixturenames}
+        groups, weights = {}, Counter()
         for item in items:
+            is_system = item.get_closest_marker("system")
+            groups[item] = "prefect" if item.path in served and not is_system else str(item.path)
+            item.add_marker(pytest.mark.xdist_group(groups[item]))
             is_slow = item.path.stem.removeprefix("test_") in _SLOW_FILES or item.path.parent.name == "examples"
-            weights[item.path] += 200 if item.get_closest_marker("system") else 30 if is_slow else 1
-        items.sort(key=lambda item: (-weights[item.path], item.path))
+            weights[groups[item]] += 200 if is_system else 30 if is_slow else 1
+        items.sort(key=lambda item: (-weights[groups[item]], groups[item], item.path))
 
 
 @pytest.fixture(scope="session", autouse=True)

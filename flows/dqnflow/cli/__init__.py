@@ -42,6 +42,7 @@ def _before_any_command(
 
 
 def main() -> None:
+    gc.set_threshold(10_000)  # the default spends half a second on searching imports for garbage
     atexit.register(gc.freeze)  # or Python spends a second at exit on searching torch and Prefect for garbage
     try:
         with showing_notices():

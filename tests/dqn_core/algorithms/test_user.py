@@ -4,6 +4,7 @@ import pytest
 
 from dqn_core.errors import InputError, RunError
 from dqnflow.launch import create_run, read_spec
+from tests.support.children import copy_of
 from tests.support.own_algorithms import ALGORITHMS
 from tests.support.runs import TINY, finish, history, opened, train
 
@@ -34,17 +35,18 @@ def test_a_subclass_that_changes_nothing_gives_the_weights_of_dqn(workspace, mor
         *("GreedyTd3", "MeanSac", "DrawsAtEpisodeEnds", "WithDropout"),
     ],
 )
-def test_it_resumes_exactly_wherever_it_is_cut(workspace, name, overlap):
+def test_it_resumes_exactly_wherever_it_is_cut(workspace, tmp_path, name, overlap):
     preset = {"GreedyTd3": "pendulum-td3", "MeanSac": "pendulum-sac"}.get(name, "cartpole")
     overrides = using(name, **{"env.count": 2, "train.overlap": overlap, "stop.steps": 300, "diagnostics.every": 250})
     overrides |= {"replay.prioritized": {}} if name == "Plain" else {"diagnostics.every": None}
     broken = create_run(workspace, preset, None, overrides)
+    unbroken = copy_of(broken, tmp_path / "unbroken")
     for step in (50, 104, 160, 166):
         with opened(broken) as session:
             session.train_until(step)
             session.checkpoint()
             session.train_until(step + 20)
-    assert fingerprint(finish(broken)) == fingerprint(train(workspace, preset, overrides))
+    assert fingerprint(finish(broken)) == fingerprint(finish(unbroken))
 
 
 def test_its_options_and_metrics_follow_python_values(workspace):
