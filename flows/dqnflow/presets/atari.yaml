@@ -18,21 +18,26 @@ network:
   pixel_scale: 128
   motion_scale: 32
 agent:
-  n_step: 5
+  gamma: 0.995
+  n_step: 3
+  munchausen: {bonus_from: online}
   loss: c51
-  atoms: 31
+  atoms: 51
   v_min: -5
-  v_max: 10
+  v_max: 20
   clip_rewards: true
   life_loss: true
-  target: {period: 1_000}
-  epsilon: {end: 0.01, steps: 40_000}
+  target: {period: 2_000}
+  epsilon: {end: 0.01, steps: 60_000}
 optimizer:
-  lr: 3.0e-4
+  lr: 5.0e-4
   eps: 1.5e-5
-  lr_scale: {after: 300_000, steps: 700_000, end: 0.05}
-replay: {capacity: 1_000_000, prefill: 8_000}
-train: {overlap: true, round_steps: 64}
+  lr_scale: {after: 500_000, steps: 2_000_000, end: 0.05}
+replay:
+  capacity: 500_000
+  prefill: 8_000
+  prioritized: {alpha: 0.5, beta: {start: 0.4, end: 0.4}}
+train: {batch_size: 64, steps_per_update: 16, overlap: true, round_steps: 64}
 eval: {episodes: 8, epsilon: 0.05, max_episode_steps: 27_000, q_states: 3_200}
 gif: {stride: 2, fps: 20}
-stop: {steps: 1_000_000}
+stop: {steps: 2_500_000}
