@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 import psutil
-from dqn_core.envs.resumable import Step
 
 from benchmarks.filling import FULL_FRAMES, fill, opened
 from benchmarks.process_tree import running
+from dqn_core.envs.simulator import Step
 from dqn_core.replay import Outcome
 from dqn_core.runs.journal import read_journal
 from dqn_core.runs.run import Run

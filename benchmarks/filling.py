@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from itertools import cycle, islice
 
 import numpy as np
-from dqn_core.envs.resumable import Step
 
 from dqn_core.envs.actions import random_actions
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.pool import EnvPool
+from dqn_core.envs.simulator import Step
 from dqn_core.pipeline.session import Session
 from dqn_core.replay import ReplayLog
 from dqn_core.runs.run import Run
@@ -18,9 +18,11 @@ from dqn_core.training.stopping import StopControl
 FULL_FRAMES = {
     "env.pixels.size": [84, 84],
     "network": {"conv": "mnih2013", "motion_scale": None},
-    "agent": {"loss": "huber", "atoms": 51, "v_min": -10},
+    "agent": {"loss": "huber", "n_step": 5, "munchausen": None, "v_min": -10, "v_max": 10},
+    "replay.prioritized": None,
+    "train": {"batch_size": 32, "steps_per_update": 4},
 }
-"""Overrides that give the `atari` preset the field's usual frames, and the 2013 convolutions."""
+"""Overrides that give the `atari` preset the field's usual frames and batches, and the 2013 convolutions."""
 
 
 @contextmanager

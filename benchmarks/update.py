@@ -71,7 +71,7 @@ def serve(preset, kernels):
 
 def main(arguments):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("presets", nargs="*", default=["cartpole", "pendulum-td3", "pong", "atari", "atari-zoo"])
+    parser.add_argument("presets", nargs="*", default=["cartpole", "pendulum-td3", "pong", "atari-zoo"])
     parser.add_argument("--release-1", type=Path, metavar="FOLDER", help="a checkout of release 1, to time as well")
     options = parser.parse_args(arguments)
     roots = {"torch": ROOT, "native": ROOT} | ({"release 1": options.release_1.resolve()} if options.release_1 else {})

@@ -67,6 +67,8 @@ class UserAlgorithm:
         if _is_users(type(network)):  # its forward pass may draw random numbers
             self._own |= {"act", "value", "prepare"}
         self._episodes = 0
+        self.lacks_priorities = False
+        """An update has returned none for `replay.prioritized`, which a spec may just have inherited."""
         self._of_updates: dict[str, None] = {}
         self._seed("__init__")
         with blaming(self._name, "__init__"):
@@ -132,7 +134,7 @@ class UserAlgorithm:
                 if priorities.shape != batch.reward.shape:
                     raise ValueError(f"it returned {len(priorities)} priorities for {len(batch.reward)} transitions")
             elif self._setup.spec.replay.prioritized:
-                raise ValueError("replay.prioritized needs Update.priorities, and it returned none")
+                priorities, self.lacks_priorities = torch.ones_like(batch.reward), True
             means = {check_metric_name(name, "train/"): self._tensor(values).mean() for name, values in metrics.items()}
             self._of_updates |= dict.fromkeys(means)
             return Update(None if priorities is None else priorities.abs(), means)

@@ -7,10 +7,11 @@ from dqn_core.config.yaml_text import KeyPath
 
 _REPLACES: dict[KeyPath, list[tuple[str, str]]] = {
     ("env",): [("id", "functions"), ("id", "plant"), ("functions", "plant"), ("plant", "id"), ("plant", "functions")],
+    ("agent",): [("double", "munchausen")],
     ("eval",): [("episodes", "steps")],
     ("pipeline", "*"): [("at", "every"), ("every", "at")],
 }
-"""By section: a key, and the inherited one that says the same thing another way."""
+"""By section: a key, and the inherited one that makes the same choice another way."""
 SPACES = {("env", "functions", "observation_space"), ("env", "functions", "action_space"), ("init", "action_space")}
 TUPLE = "$tuple"
 _CLEARED_BY_NULL = {("env", "kwargs"), ("network", "kwargs"), ("agent", "options")}
@@ -26,7 +27,7 @@ def merge(base: dict[str, Any], layer: Mapping[str, Any], path: KeyPath = ()) ->
     section = ("pipeline", "*") if len(path) == 2 and path[0] == "pipeline" else path
     evaluates = section == ("pipeline", "*") and str(layer.get("task", base.get("task"))).lower() == "evaluate"
     for key, replaced in _REPLACES.get(section, ()):
-        if layer.get(key) is not None and replaced not in layer:
+        if layer.get(key) is not None and layer[key] is not False and replaced not in layer:
             base.pop(replaced, None)
     for key, value in layer.items():
         if isinstance(value, Mapping):

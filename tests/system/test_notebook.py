@@ -13,8 +13,9 @@ def execute(folder, mirror, steps):
     notebook = nbformat.read(ROOT / "examples" / "colab.ipynb", as_version=4)
     notebook.cells = [cell for cell in notebook.cells if "colab-only" not in cell.metadata.get("tags", [])]
     overrides = {key: value for key, value in TINY.items() if not key.startswith("pipeline")} | {"stop.steps": steps}
+    overrides |= {"env.count": 2, "env.max_episode_steps": 100}
     parameters = next(cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
-    parameters.source += f"\nSPEC, OVERRIDES, MIRROR = 'cartpole', {overrides!r}, {str(mirror)!r}"
+    parameters.source += f"\nOVERRIDES |= {overrides!r}\nMIRROR = {str(mirror)!r}"
     folder.mkdir()
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": str(folder)}}).execute()
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]

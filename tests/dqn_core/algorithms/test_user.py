@@ -81,7 +81,6 @@ def test_a_subclass_inherits_its_parents_default_target():
         ("ActsOutOfRange", {}, r"not all integers in Discrete\(2\)"),
         ("Misspells", {}, r"no attribute 'rewards' \(line \d+ of .*own_algorithms.py, in td_target\)"),
         ("ReturnsAModule", {}, "must return a PolicyNetwork"),
-        ("OnTheBase", {"replay.prioritized": {}}, "needs Update.priorities"),
         ("Penalised", {"agent.options.wieght": 1}, "agent.options.wieght: unknown key. Did you mean 'weight'"),
         ("Penalised", {"agent.options.weight": "much"}, "agent.options.weight: must be a valid number"),
         ("GreedyTd3", {}, "agent.double is for dqn"),
@@ -113,6 +112,14 @@ def test_what_would_silently_do_nothing_is_pointed_out(workspace, caplog, name, 
     assert "In a trial" not in caplog.text
     create_run(workspace, "cartpole", "run", using(name))
     assert doubt in caplog.text
+
+
+def test_a_class_without_priorities_samples_uniformly_after_a_warning(workspace, caplog):
+    run = train(workspace, "cartpole", using("OnTheBase", **{"replay.prioritized": {}}))
+    assert "replay.prioritized will sample uniformly" in caplog.text
+    with opened(run) as session:
+        priorities = session.trainer.prefetcher.priorities.state()["leaves"]
+    assert priorities[priorities > 0] == pytest.approx(1, rel=0.01)
 
 
 def test_a_run_stores_the_defaults_of_its_options(workspace):
