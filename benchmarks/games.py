@@ -8,6 +8,7 @@ import math
 from pathlib import Path
 
 from benchmarks.process_tree import evaluation
+from dqn_core.cores import available_cores
 from dqn_core.runs.journal import read_journal
 from dqn_core.runs.workspace import Workspace
 
@@ -21,7 +22,7 @@ PAPER = {
     "SpaceInvaders": 581,
 }
 EPISODES = 30
-COLUMNS = ("Game", "Paper", "Best (at step)", "Last", "Steps", "Minutes", "Seed", "Peak RAM, MB", "Bytes per step")
+COLUMNS = ("Game", "Paper", "Best (at step)", "Last", "Steps", "Core-minutes", "Seed", "Peak RAM, MB", "Disk, MB")
 
 
 def row(home, run, game):
@@ -29,16 +30,19 @@ def row(home, run, game):
     best = score(home, run, "best")
     last = best if best["step"] == status["step"] else score(home, run, "last")
     ram = max(entry.metrics.get("system/rss_mb", 0) for entry in read_journal(path, path.stat().st_size))
+    spec = run.record()["spec"]
+    cores = (spec["train"]["threads"] or available_cores()) + spec["env"]["workers"]
+    disk = sum(file.stat().st_size for file in run.path.rglob("*") if file.is_file())
     return (
         game,
         f"{PAPER[game]:,}",
         f"{mean_and_error(best)} ({best['step']:,})",
         mean_and_error(last),
         f"{status['step']:,}",
-        f"{status['seconds'] / 60:.0f}",
-        str(run.record()["spec"]["seed"]),
+        f"{status['seconds'] / 60 * min(cores, available_cores()):.0f}",
+        str(spec["seed"]),
         f"{ram:,.0f}",
-        f"{status['replay']['bytes'] / status['replay']['size']:.0f}",
+        f"{disk / 2**20:,.0f}",
     )
 
 
