@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from benchmarks.disk import folder_bytes
 from benchmarks.recordings import FRAME, record
 from benchmarks.sampler import BATCH, median_ms
 from dqn_core.replay import Field, ReplayLog, Sampler
@@ -147,7 +148,7 @@ def measure(kind, capacity, frames_path):
     for _ in range(5 if kind != "SB3" and sys.platform == "linux" else 0):
         evict(folder)
         cold += median_ms(lambda: store.sample(cold=True), repeats=1)
-    disk = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    disk = folder_bytes(folder)
     shown = f"{np.median(cold):.1f}" if cold else "in RAM"
     return [f"{rate:,.0f}", f"{warm:.2f}", shown, f"{ram / 2**20:,.0f}", f"{disk / 2**20:,.0f}", f"{save_seconds:.2f}"]
 

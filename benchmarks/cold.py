@@ -40,7 +40,7 @@ def noise_run(workspace: Workspace, name: str, size: float) -> Run:
     capacity = int(size / _FRAME_BYTES)
     overrides = {"device": "cpu", "replay.capacity": capacity, "replay.prefill": 0, "agent.epsilon.steps": 1}
     overrides |= {"stop.steps": 10**9, "train.log_every": 256, "eval.q_states": 0}
-    run = create_run(workspace, "atari", name, FULL_FRAMES | overrides)
+    run = create_run(workspace, FULL_FRAMES, name, overrides)
     frames = np.random.default_rng(0).integers(0, 256, (_EPISODE_STEPS, 84, 84), np.uint8)
     recording = [Step({"observation": frame}, 0.0, Outcome.NONE, None) for frame in frames]
     recording[-1] = recording[-1]._replace(outcome=Outcome.TERMINATED, last_observation=recording[0].observation)

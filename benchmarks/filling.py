@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import cycle, islice
+from pathlib import Path
 
 import numpy as np
 
@@ -15,14 +16,7 @@ from dqn_core.replay import ReplayLog
 from dqn_core.runs.run import Run
 from dqn_core.training.stopping import StopControl
 
-FULL_FRAMES = {
-    "env.pixels.size": [84, 84],
-    "network": {"conv": "mnih2013", "motion_scale": None},
-    "agent": {"loss": "huber", "n_step": 5, "munchausen": None, "v_min": -10, "v_max": 10},
-    "replay.prioritized": None,
-    "train": {"batch_size": 32, "steps_per_update": 4},
-}
-"""Overrides that give the `atari` preset the field's usual frames and batches, and the 2013 convolutions."""
+FULL_FRAMES = str(Path(__file__).with_name("full-frames.yaml"))
 
 
 @contextmanager

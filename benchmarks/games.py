@@ -7,8 +7,8 @@ import argparse
 import math
 from pathlib import Path
 
+from benchmarks.disk import folder_bytes
 from benchmarks.process_tree import evaluation
-from dqn_core.cores import available_cores
 from dqn_core.runs.journal import read_journal
 from dqn_core.runs.workspace import Workspace
 
@@ -31,18 +31,19 @@ def row(home, run, game):
     last = best if best["step"] == status["step"] else score(home, run, "last")
     ram = max(entry.metrics.get("system/rss_mb", 0) for entry in read_journal(path, path.stat().st_size))
     spec = run.record()["spec"]
-    cores = (spec["train"]["threads"] or available_cores()) + spec["env"]["workers"]
-    disk = sum(file.stat().st_size for file in run.path.rglob("*") if file.is_file())
+    cores = run.checkpoints.latest().manifest["machine"]["cores"]
+    if spec["train"]["threads"]:  # unset, the run had the whole machine, with its workers among those cores
+        cores += spec["env"]["workers"]
     return (
         game,
         f"{PAPER[game]:,}",
         f"{mean_and_error(best)} ({best['step']:,})",
         mean_and_error(last),
         f"{status['step']:,}",
-        f"{status['seconds'] / 60 * min(cores, available_cores()):.0f}",
+        f"{status['seconds'] / 60 * cores:.0f}",
         str(spec["seed"]),
         f"{ram:,.0f}",
-        f"{disk / 2**20:,.0f}",
+        f"{folder_bytes(run.path) / 2**20:,.0f}",
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.disk import folder_bytes
 from benchmarks.filling import FULL_FRAMES, fill, opened, record_play
 from benchmarks.process_tree import running
 from dqn_core.runs.run import Run
@@ -17,16 +18,12 @@ from dqnflow.launch import create_run, plan_run
 
 BUDGET_MB = 1.5e9 / 2**20
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
-    "atari-100k": ("atari", {**FULL_FRAMES, "replay.capacity": 100_000}),
-    "atari-1m": ("atari", {**FULL_FRAMES, "replay.capacity": 1_000_000}),
+    "atari-100k": (FULL_FRAMES, {"replay.capacity": 100_000}),
+    "atari-1m": (FULL_FRAMES, {"replay.capacity": 1_000_000}),
     "vector-10m": ("cartpole", {"replay.capacity": 10_000_000, "replay.prioritized": {}}),
 }
 _CHECKPOINTS = 16
 _STEPS_BETWEEN = 1024  # 16 of these take Atari's unfinished shards once from empty to full
-
-
-def _disk_mb(run: Run) -> float:
-    return sum(path.stat().st_size for path in run.replay_path.rglob("c.*")) / 2**20
 
 
 def measure_store(run: Run) -> dict[str, float]:
@@ -38,7 +35,7 @@ def measure_store(run: Run) -> dict[str, float]:
             fill(log, recording, log.capacity)
             session.checkpoint()
             session.checkpoint()  # shards go when neither kept checkpoint needs them
-            found[f"disk MB, {lap}"] = _disk_mb(run)
+            found[f"disk MB, {lap}"] = folder_bytes(run.replay_path, "c.*") / 2**20
         seconds, cpu_seconds, written = [], [], []
         for _ in range(_CHECKPOINTS):
             fill(log, recording, _STEPS_BETWEEN)
@@ -76,12 +73,12 @@ def main(arguments: list[str]) -> int:
     short["train.epoch_steps"] = options.steps // 4
     peaks = {}
     for case in options.cases:
-        preset, overrides = CASES[case]
+        spec, overrides = CASES[case]
         with tempfile.TemporaryDirectory() as folder:
             workspace = Workspace(folder)
-            run = create_run(workspace, preset, case, short | overrides)
+            run = create_run(workspace, spec, case, short | overrides)
             found = measure_store(run) | measure_training(workspace, run)
-            plan = plan_run(workspace, preset, overrides | {"device": "cpu", "stop.steps": 10**8})
+            plan = plan_run(workspace, spec, overrides | {"device": "cpu", "stop.steps": 10**8})
         found |= {"RAM MB, planned": plan.ram_bytes / 2**20, "disk MB, planned": plan.disk_bytes / 2**20}
         print(case, *(f"  {key:<18}{value:14,.1f}" for key, value in found.items()), sep="\n", flush=True)
         peaks[case] = found["RAM MB, peak"]

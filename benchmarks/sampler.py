@@ -4,10 +4,10 @@ import argparse
 import statistics
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 
+from benchmarks.disk import folder_bytes
 from benchmarks.recordings import GAMES, fill, record
 from dqn_core.replay import Sampler
 
@@ -29,7 +29,7 @@ def measure(game, played_steps, steps):
     played, rng = record(game, played_steps), np.random.default_rng(0)
     frames = np.resize(np.stack([frame for frame, _, _ in played]), (steps, 84, 84))
     with tempfile.TemporaryDirectory() as path, fill(path, played, steps) as log:
-        size = sum(file.stat().st_size for file in Path(path).rglob("*") if file.is_file())
+        size = folder_bytes(path)
         sampler = Sampler(log, stack=4)
         ours, gather = median_ms(
             lambda: sampler.sample(BATCH, rng), lambda: frames[rng.integers(steps - 5, size=(BATCH, 1)) + np.arange(5)]
