@@ -97,8 +97,6 @@ def _doubts(algorithm: UserAlgorithm, network: PolicyNetwork, initial: Snapshot,
         yield "the updates changed no weight of the network that it was given"
     if not all(np.isfinite(array).all() for array in weights.values()):
         yield "the weights turned NaN or infinite on random transitions"
-    if algorithm.lacks_priorities:
-        yield "update returned no Update.priorities, so replay.prioritized will sample uniformly"
     for name in getattr(algorithm.wrapped, "optimizers", ()) if isinstance(algorithm.wrapped, BaseAlgorithm) else ():
         prefix = f"self.optimizers[{name!r}]"
         steps = any(key.startswith(prefix) for key in _differences(fresh, attributes))
@@ -151,7 +149,7 @@ def _build(setup: Setup, weights: dict[str, np.ndarray] | None = None) -> tuple[
     network = build_network(setup.spec, setup.spaces)
     if weights:
         load_weights(network, weights)
-    return network, UserAlgorithm(algorithm_class(setup.spec), network, setup)
+    return network, UserAlgorithm(algorithm_class(setup.spec), network, setup, warns=False)
 
 
 def _prepare(algorithm: UserAlgorithm, batch: Transitions, setup: Setup) -> list[Transitions]:

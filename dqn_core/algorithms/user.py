@@ -1,5 +1,6 @@
 """Standing between a user's class and the training loop: optional methods, seeds, checks, and errors by name."""
 
+import logging
 import traceback
 import zlib
 from collections.abc import Iterator, Mapping
@@ -23,8 +24,14 @@ from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import to_array
 from dqn_core.seeds import derive_seed
 
+logger = logging.getLogger(__name__)
+
 _REQUIRED = ("build_network", "act", "update", "state", "load_state")
 _RUN_SIDE_BY_SIDE = ("act", "value", "end_episode", "prepare", "update")
+_NO_PRIORITIES = (
+    "'%s' returned no Update.priorities at step %s. Such a batch gets equal ones, and without any, "
+    "replay.prioritized will sample uniformly."
+)
 
 
 def require_methods(found: Any, name: str) -> None:
@@ -61,14 +68,13 @@ class UserAlgorithm:
     """An `Algorithm`. Before each call it seeds torch's global generator, so that a user's `torch.rand` resumes
     exactly."""
 
-    def __init__(self, found: AlgorithmClass, network: PolicyNetwork, setup: Setup) -> None:
+    def __init__(self, found: AlgorithmClass, network: PolicyNetwork, setup: Setup, *, warns: bool = True) -> None:
         self._name, self._network, self._setup = setup.spec.agent.kind, network, setup
         self._own = {method for method in _RUN_SIDE_BY_SIDE if _is_users(getattr(found, method, None))}
         if _is_users(type(network)):  # its forward pass may draw random numbers
             self._own |= {"act", "value", "prepare"}
         self._episodes = 0
-        self.lacks_priorities = False
-        """An update has returned none for `replay.prioritized`, which a spec may just have inherited."""
+        self._warns = warns
         self._of_updates: dict[str, None] = {}
         self._seed("__init__")
         with blaming(self._name, "__init__"):
@@ -133,8 +139,11 @@ class UserAlgorithm:
                 priorities = self._tensor(priorities).flatten()
                 if priorities.shape != batch.reward.shape:
                     raise ValueError(f"it returned {len(priorities)} priorities for {len(batch.reward)} transitions")
-            elif self._setup.spec.replay.prioritized:
-                priorities, self.lacks_priorities = torch.ones_like(batch.reward), True
+            elif self._setup.spec.replay.prioritized:  # no error, since a spec may just have inherited it
+                priorities = torch.ones_like(batch.reward)
+                if self._warns:
+                    logger.warning(_NO_PRIORITIES, self._name, f"{step:,}")
+                    self._warns = False
             means = {check_metric_name(name, "train/"): self._tensor(values).mean() for name, values in metrics.items()}
             self._of_updates |= dict.fromkeys(means)
             return Update(None if priorities is None else priorities.abs(), means)

@@ -116,7 +116,7 @@ def test_what_would_silently_do_nothing_is_pointed_out(workspace, caplog, name, 
 
 def test_a_class_without_priorities_samples_uniformly_after_a_warning(workspace, caplog):
     run = train(workspace, "cartpole", using("OnTheBase", **{"replay.prioritized": {}}))
-    assert "replay.prioritized will sample uniformly" in caplog.text
+    assert caplog.text.count("replay.prioritized will sample uniformly") == 1
     with opened(run) as session:
         priorities = session.trainer.prefetcher.priorities.state()["leaves"]
     assert priorities[priorities > 0] == pytest.approx(1, rel=0.01)
