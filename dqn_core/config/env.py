@@ -20,6 +20,11 @@ def is_auto(value: Any) -> bool:
     return isinstance(value, str) and value.strip().lower() == "auto"
 
 
+def auto_workers(cores: int) -> int:
+    """The other half of the cores is for the updates, and for reading replay."""
+    return min(cores // 2, 16)
+
+
 class Crop(Section):
     offset: tuple[NonNegativeInt, NonNegativeInt] = (0, 0)
     """Row and column of the top left corner, in the simulator's frame."""
@@ -113,10 +118,10 @@ class EnvSpec(Section):
     @model_validator(mode="before")
     @classmethod
     def _suit_the_machine(cls, data: Any) -> Any:
-        """A run stores the numbers. The other half of the cores is for the updates, and for reading replay."""
+        """A run stores the numbers."""
         if not isinstance(data, dict):
             return data
-        workers = min(available_cores() // 2, 16)
+        workers = auto_workers(available_cores())
         if is_auto(data.get("count")):
             data = data | {"count": 16 if workers <= 4 else 32 if workers <= 8 else 64}
         if is_auto(data.get("workers")):

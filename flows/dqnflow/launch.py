@@ -51,6 +51,13 @@ def read_spec(source: SpecSource, overrides: Mapping[str, Any] | None = None, fo
     return spec.model_copy(update={"storage": storage})
 
 
+def is_left_to_machine(
+    env_key: str, source: SpecSource, overrides: Mapping[str, Any] | None, folder: Path | None = None
+) -> bool:
+    """Whether a key of `env` is written as `auto`, of which a checked spec keeps no trace."""
+    return is_auto(merged_document(source, overrides, PRESETS, folder).data.get("env", {}).get(env_key))
+
+
 def open_store(workspace: Workspace, url: str) -> Store:
     store = Store(url)
     if store.is_folder and Path(store.url).resolve().is_relative_to(workspace.runs_path.resolve()):
@@ -113,7 +120,7 @@ def find_or_create_run(
 
     def changes(record: Json) -> Json:
         given, asked = overrides or {}, overrides
-        if is_auto(merged_document(source, overrides, PRESETS, folder).data.get("env", {}).get("count")):
+        if is_left_to_machine("count", source, overrides, folder):
             asked = {**given, "env.count": record["spec"]["env"]["count"]}  # it was resolved when the run was created
         try:
             return overrides_for_repeat(name, record, read_spec(source, asked, folder), given)

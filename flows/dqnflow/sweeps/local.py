@@ -7,6 +7,7 @@ from typing import Self
 
 import psutil
 
+from dqn_core.config.env import auto_workers
 from dqn_core.cores import available_cores
 from dqn_core.documents import Json
 from dqn_core.errors import DqnflowError
@@ -92,6 +93,8 @@ class LocalExecutor:
                 spec = member.spec.to_json()
                 if self.jobs > 1:
                     spec["train"]["threads"] = threads
+                    if member.has_auto_workers:
+                        spec["env"]["workers"] = min(member.spec.env.workers, auto_workers(threads))
                 run = workspace.create(member.name, spec, member.plan.spaces.to_json())
                 run.set_state("stopped", UNSTARTED_REASON)
             env = (limits if threads < self._cores else {}) | self._env

@@ -19,7 +19,7 @@ from dqn_core.sweeps import grid as grids
 from dqn_core.sweeps.run_status import RunStatus, RunStatuses
 from dqn_core.sweeps.sweep import Sweep
 from dqn_core.training.stopping import check_budget
-from dqnflow.launch import open_store, read_spec
+from dqnflow.launch import is_left_to_machine, open_store, read_spec
 
 if TYPE_CHECKING:
     from dqn_core.pipeline.plan import Plan
@@ -59,6 +59,7 @@ class Member:
     changes: Json
     """The overrides that lead to `spec` from there, or from what an earlier call made of it."""
     status: RunStatus | None
+    has_auto_workers: bool = False
 
     @property
     def spec(self) -> Spec:
@@ -84,7 +85,7 @@ def prepare(workspace: Workspace, request: Request) -> tuple[Sweep, list[Member]
     for values, plan in zip(combinations, plans, strict=True):
         name = names.get(grids.canonical(values)) or grids.run_name(sweep.name, values, taken)
         taken.add(name.lower())
-        members.append(find_member(statuses, name, values, plan, known))
+        members.append(find_member(statuses, request, name, values, plan, known))
     warn_of_costs([member for member in members if not member.is_done], request)
     return sweep, members
 
@@ -115,7 +116,7 @@ def plan_runs(workspace: Workspace, request: Request, combinations: list[Json]) 
     return plans
 
 
-def find_member(statuses: RunStatuses, name: str, values: Json, plan: "Plan", known: Json) -> Member:
+def find_member(statuses: RunStatuses, request: Request, name: str, values: Json, plan: "Plan", known: Json) -> Member:
     """`known` are the runs in the sweep's record."""
     spec, runs_path = plan.spec, statuses.workspace.runs_path
     with _about(values):
@@ -127,7 +128,8 @@ def find_member(statuses: RunStatuses, name: str, values: Json, plan: "Plan", kn
         changes = _changes(name, first, spec, known.get(name, {}).get("changed", []))
         if status and status.state == "finished":
             changes = _for_finished_run(name, changes, status)
-    return Member(name, values, plan, first, changes, status)
+        has_auto_workers = is_left_to_machine("workers", request.spec, {**request.overrides, **values})
+    return Member(name, values, plan, first, changes, status, has_auto_workers)
 
 
 @contextmanager

@@ -99,7 +99,7 @@ class TrialQueue:
             return self._fail(trial, str(error))
         members = []
         for name, values, plan in zip(study.run_names(trial), combinations, plans, strict=True):
-            members.append(member := find_member(self._statuses, name, values, plan, known))
+            members.append(member := find_member(self._statuses, self._request, name, values, plan, known))
             if member.status and changed_keys(Spec.model_validate(member.first_spec), member.spec):
                 raise InputError(f"'{name}' exists with other settings, and is left as it is. Rename the study.")
         self._runs |= {member.name: _Run(trial, member) for member in members}

@@ -17,7 +17,7 @@ from dqnflow.sweeps import driver, local
 from dqnflow.sweeps.driver import run_sweep
 from dqnflow.sweeps.members import Request
 from tests.support.cli import Cli, sets, wait_for
-from tests.support.mirrors import stop_at
+from tests.support.mirrors import Machine, stop_at
 from tests.support.runs import TINY, train
 from tests.support.serving import alive
 
@@ -47,6 +47,14 @@ def test_runs_share_the_cores(workspace, children, jobs, own, threads, most):
     assert result["state"] == "finished"
     assert threads_of(workspace) == [threads] * 5
     assert children.most_threads == most
+
+
+@pytest.mark.parametrize(("jobs", "asked", "workers"), [(1, "auto", 2), (2, "auto", 1), (3, "auto", 0), (3, 2, 2)])
+def test_automatic_workers_are_half_of_a_runs_share(workspace, children, monkeypatch, jobs, asked, workers):
+    monkeypatch.setattr("dqn_core.config.env.available_cores", lambda: 4)
+    monkeypatch.setattr(Machine, "resume", lambda *_: None)
+    sweep(workspace, range(3), {"env.count": 2, "env.workers": asked}, jobs=jobs)
+    assert [workspace.run(name).record()["spec"]["env"]["workers"] for name in workspace.names()] == [workers] * 3
 
 
 def test_a_second_call_takes_up_only_what_is_unfinished_new_or_extended(workspace, children):
