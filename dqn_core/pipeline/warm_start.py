@@ -1,5 +1,6 @@
 """Starting a run from the weights of another."""
 
+import json
 import logging
 from pathlib import Path
 
@@ -12,11 +13,15 @@ from dqn_core.envs.spaces import Spaces, one_line
 from dqn_core.errors import CorruptError, InputError
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.preprocess import Preprocess
+from dqn_core.networks.q_network import QNetwork
 from dqn_core.policy.file import PolicyFile, read_policy_file
 
 logger = logging.getLogger(__name__)
 
 _DECISIVE = ("network.activation", "network.channels")
+_OF_THE_HEAD = ("agent.loss", "agent.atoms", "agent.v_min", "agent.v_max")
+_ADDED_ATOM_LOGIT = -12.0
+"""Relative to the nearest trained atom: too rare to move a Q value, and near enough to be learned."""
 
 
 def initial_weights(
@@ -32,26 +37,59 @@ def initial_weights(
         file = read_policy_file(path)
     except CorruptError as error:
         raise InputError(f"init.weights: {error}") from None
-    theirs = {key: array.shape for key, array in file.weights.items()}
+    widened = _with_added_atoms(file, network)
+    weights = widened or file.weights
+    theirs = {key: array.shape for key, array in weights.items()}
     ours = {key: tuple(tensor.shape) for key, tensor in network.state_dict().items()}
     for key in theirs | ours:
         if theirs.get(key) != ours.get(key):
             raise InputError(
                 f"init.weights: '{reference}' has another network. Its {key} is {theirs.get(key, 'absent')}, "
-                f"and this spec's is {ours.get(key, 'absent')}."
+                f"and this spec's is {ours.get(key, 'absent')}.{_trained_with(file, spec) if spec else ''}"
             )
     if spec and spaces:
-        _require_same_meaning(reference, file, network, spec, spaces)
-    return file.weights
+        _require_same_meaning(reference, file, network, spec, spaces, is_widened=bool(widened))
+    return weights
 
 
-def _require_same_meaning(reference: str, file: PolicyFile, network: PolicyNetwork, spec: Spec, spaces: Spaces) -> None:
+def _with_added_atoms(file: PolicyFile, network: PolicyNetwork) -> dict[str, np.ndarray] | None:
+    """C51's weights for a network that has all of their atoms, and more beyond them. None for any other."""
+    agent = Spec.model_validate(file.spec).agent
+    if agent.loss != "c51" or not isinstance(network, QNetwork) or network.atoms is None:
+        return None
+    places = (network.atoms.cpu().numpy() - agent.v_min) / (agent.v_max - agent.v_min) * (agent.atoms - 1)
+    nearest = places.round().clip(0, agent.atoms - 1).astype(int)
+    is_trained = np.isclose(places, nearest, rtol=0, atol=1e-3)
+    if is_trained.all() or is_trained.sum() != agent.atoms or not np.allclose(np.diff(places), 1, atol=1e-3):
+        return None
+    weights = dict(file.weights)
+    for key, array in file.weights.items():
+        if key.startswith("q.head.") and len(array) % agent.atoms == 0:
+            rows = array.reshape(-1, agent.atoms, *array.shape[1:])[:, nearest]
+            if key == "q.head.bias":
+                rows[:, ~is_trained] += _ADDED_ATOM_LOGIT
+            weights[key] = rows.reshape(-1, *array.shape[1:])
+    return weights
+
+
+def _changed(file: PolicyFile, spec: Spec, prefixes: tuple[str, ...]) -> dict[str, object]:
+    """The values that the weights were trained with, where `spec` has others."""
+    then, now = flatten(Spec.model_validate(file.spec).to_json()), flatten(spec.to_json())
+    return {key: then.get(key) for key in then | now if key.startswith(prefixes) and then.get(key) != now.get(key)}
+
+
+def _trained_with(file: PolicyFile, spec: Spec) -> str:
+    changed = _changed(file, spec, ("network.", "env.pixels", "env.stack", *_OF_THE_HEAD))
+    values = ", ".join(f"{key}={json.dumps(value)}" for key, value in changed.items())
+    return f" It was trained with {values}." if values else ""
+
+
+def _require_same_meaning(
+    reference: str, file: PolicyFile, network: PolicyNetwork, spec: Spec, spaces: Spaces, *, is_widened: bool
+) -> None:
     """Weights of the right shapes still act otherwise if their inputs or outputs are scaled otherwise."""
     trained, their_spaces = Spec.model_validate(file.spec), Spaces.from_json(file.spaces)
-    then, now = flatten(trained.to_json()), flatten(spec.to_json())
-    changed = [
-        key for key in then | now if key.startswith(("network.", "env.pixels")) and then.get(key) != now.get(key)
-    ]
+    changed = list(_changed(file, spec, ("network.", "env.pixels")))
     differences = [key for key in changed if key in _DECISIVE]
     if _input_scaling(Preprocess(their_spaces, trained.network, trained.env.stack)) != _input_scaling(
         network.preprocess
@@ -60,8 +98,8 @@ def _require_same_meaning(reference: str, file: PolicyFile, network: PolicyNetwo
         differences += keys or [f"the observation space, {one_line(their_spaces.observation)}"]
     if their_spaces.action != spaces.action:
         differences.append(f"the action space, {one_line(their_spaces.action)}")
-    if "c51" in (trained.agent.loss, spec.agent.loss):
-        differences += [key for key in ("agent.loss", "agent.v_min", "agent.v_max") if then[key] != now[key]]
+    if "c51" in (trained.agent.loss, spec.agent.loss) and not is_widened:
+        differences += _changed(file, spec, _OF_THE_HEAD)
     if differences:
         raise InputError(
             f"init.weights: '{reference}' would act otherwise here, since it was trained with another value of "

@@ -24,6 +24,22 @@ def test_it_trains_with_another_agent(workspace, agent):
     assert status["updates"] > 0
 
 
-def test_only_a_true_double_removes_munchausen():
-    assert read_spec("atari", {"agent.double": True}).agent.munchausen is None
-    assert read_spec("atari", {"agent.double": False}).agent.munchausen is not None
+@pytest.mark.parametrize("kind", ["ddpg", "TD3", "sac"])
+def test_it_trains_with_continuous_actions(workspace, kind):
+    spec = {
+        "extends": "atari",
+        "env": {"id": "Pendulum-v1", "pixels": None, "atari": {"fire": False}},
+        "agent": {"kind": kind, "loss": "huber", "life_loss": False},
+        "network": {"conv": "auto", "dueling": False},
+    }
+    assert train(workspace, spec, SHORT).status()["updates"] > 0
+
+
+def test_it_starts_from_weights_with_the_atoms_of_release_1(workspace):
+    train(workspace, "atari", SHORT | {"agent.atoms": 31, "agent.v_max": 10}, "old")
+    assert train(workspace, "atari", SHORT | {"init.weights": "old"}).status()["updates"] > 0
+
+
+@pytest.mark.parametrize(("double", "is_kept"), [(True, False), (1, False), (False, True), (0, True), ("false", True)])
+def test_only_a_true_double_removes_munchausen(double, is_kept):
+    assert (read_spec("atari", {"agent.double": double}).agent.munchausen is not None) == is_kept

@@ -246,7 +246,7 @@ def test_a_run_starts_from_anothers_weights_and_leaves_it_untouched(workspace, w
         ({"init.weights": "sourc"}, "init.weights: .*Did you mean 'source'"),
         ({"init.weights": "source:first"}, "Choose from: best, last"),
         ({"init.weights": "gone.safetensors"}, "init.weights: .* is missing"),
-        ({"init.weights": "source", "network.hidden": [9]}, "has another network"),
+        ({"init.weights": "source", "network.hidden": [9]}, r"has another network.* with network.hidden=\["),
         ({"init.replay": "sourc"}, "init.replay: .*Did you mean 'source'"),
         ({"init.replay": "source", "env.kwargs.observation": "matrix"}, "has the spaces"),
         ({"init.replay": "source", "env.kwargs.action": "from_five"}, "has the spaces"),
