@@ -32,8 +32,8 @@ def row(home, run, game):
     ram = max(entry.metrics.get("system/rss_mb", 0) for entry in read_journal(path, path.stat().st_size))
     spec = run.record()["spec"]
     cores = run.checkpoints.latest().manifest["machine"]["cores"]
-    if spec["train"]["threads"]:  # unset, the run had the whole machine, with its workers among those cores
-        cores += spec["env"]["workers"]
+    if spec["train"]["threads"]:  # a share of the machine, which its workers may overflow
+        cores = max(cores, spec["env"]["workers"] + 1)
     return (
         game,
         f"{PAPER[game]:,}",
