@@ -22,7 +22,7 @@ PAPER = {
     "SpaceInvaders": 581,
 }
 EPISODES = 30
-COLUMNS = ("Game", "Paper", "Best (at step)", "Last", "Steps", "Core-minutes", "Seed", "Peak RAM, MB", "Disk, MB")
+COLUMNS = ("Game", "Paper", "Best (at step)", "Last", "Steps", "Core-minutes", "Seed", "Training RAM, MB", "Disk, MB")
 
 
 def row(home, run, game):

@@ -81,7 +81,10 @@ def _changed(file: PolicyFile, spec: Spec, prefixes: tuple[str, ...]) -> dict[st
 def _trained_with(file: PolicyFile, spec: Spec) -> str:
     changed = _changed(file, spec, ("network.", "env.pixels", "env.stack", *_OF_THE_HEAD))
     values = ", ".join(f"{key}={json.dumps(value)}" for key, value in changed.items())
-    return f" It was trained with {values}." if values else ""
+    advice = f" It was trained with {values}." if values else ""
+    if spec.agent.loss == "c51" and "agent.loss" not in changed and changed.keys() & set(_OF_THE_HEAD):
+        advice += " A wider range is accepted if agent.atoms grows with it, so that the atoms keep their places."
+    return advice
 
 
 def _require_same_meaning(
@@ -104,6 +107,7 @@ def _require_same_meaning(
         raise InputError(
             f"init.weights: '{reference}' would act otherwise here, since it was trained with another value of "
             f"{' and of '.join(differences)}. Keep what it was trained with, or start without its weights."
+            f"{_trained_with(file, spec)}"
         )
     if changed:
         logger.warning("init.weights: '%s' was trained with other values of %s.", reference, ", ".join(changed))

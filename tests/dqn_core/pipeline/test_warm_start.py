@@ -32,7 +32,7 @@ def test_a_wider_range_keeps_the_q_values(workspace, network):
 @pytest.mark.parametrize(
     ("atoms", "message"),
     [
-        ({"agent.v_max": 5}, "another value of agent.v_max"),
+        ({"agent.v_max": 5}, "another value of agent.v_max.*agent.v_max=2.*if agent.atoms grows"),
         ({"agent.atoms": 13}, "trained with agent.atoms=7"),
         ({"agent.atoms": 5, "agent.v_max": 1}, "trained with agent.atoms=7, agent.v_max=2"),
         ({"agent.atoms": 9, "agent.v_min": -1.25, "agent.v_max": 2.75}, "trained with agent.atoms=7"),
