@@ -36,31 +36,24 @@ _distributions = functools.cache(packages_distributions)  # it takes half a seco
 _version = functools.cache(version)  # an upgrade does not change what this process has loaded
 
 
-class Provenance:
-    def __init__(self, spec: Spec, kernels: str = "torch") -> None:
-        self.versions = {"python": platform.python_version()}
+def code_of(*parts: Any) -> dict[str, str]:
+    """Digests of the user's code that these JSON-like parts of a spec reach, and versions of the packages they name."""
+    reached = _Reached(*parts)
+    return reached.code | reached.versions
+
+
+class _Reached:
+    def __init__(self, *parts: Any) -> None:
+        self.versions: dict[str, str] = {}
         self.code: dict[str, str] = {}
         """The SHA-256 of each module of the user's, each definition in a script, and each file of a plant."""
         self._seen: set[str] = set()
-        for library in (*_LIBRARIES, "llvmlite") if kernels == "native" else _LIBRARIES:
-            self._add_library(library)
-        data = spec.to_json()
-        for text in _texts([data["env"], data["network"], data["agent"], data["pipeline"]]):
+        for text in _texts(parts):
             self._add_reference(text)
-        for phase in phase_specs(spec).values():
-            if phase.env.plant:
-                self._add_plant(phase.env.plant)
 
     def _add_library(self, name: str) -> None:
         with suppress(ImportError):  # the core also runs from a bare checkout
             self.versions[name] = _version(name)
-
-    def _add_plant(self, plant: Plant) -> None:
-        self._add_library("scipy")
-        for file in plant.files.values():
-            self._add_file(file, Path(file))
-            if file.lower().endswith(".fmu"):
-                self._add_library("fmpy")
 
     def _add_reference(self, text: str) -> None:
         """Any text of a spec may be a `module:name`, or an id whose simulator is registered."""
@@ -137,10 +130,29 @@ class Provenance:
                 self._add_global(used)
 
 
+class Provenance(_Reached):
+    def __init__(self, spec: Spec, kernels: str = "torch") -> None:
+        data = spec.to_json()
+        super().__init__(data["env"], data["network"], data["agent"], data["pipeline"])
+        self.versions["python"] = platform.python_version()
+        for library in (*_LIBRARIES, "llvmlite") if kernels == "native" else _LIBRARIES:
+            self._add_library(library)
+        for phase in phase_specs(spec).values():
+            if phase.env.plant:
+                self._add_plant(phase.env.plant)
+
+    def _add_plant(self, plant: Plant) -> None:
+        self._add_library("scipy")
+        for file in plant.files.values():
+            self._add_file(file, Path(file))
+            if file.lower().endswith(".fmu"):
+                self._add_library("fmpy")
+
+
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, Mapping | list):
+    elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _texts(item)
 

@@ -10,7 +10,7 @@ import pytest
 from dqn_core.compare.comparison import Comparison
 from dqn_core.compare.formats import as_csv
 from dqn_core.documents import read_document, write_document
-from dqn_core.training.provenance import Provenance
+from dqn_core.training.provenance import Provenance, code_of
 from dqnflow.launch import read_spec
 from tests.support.plant_models import LAG, plant_spec
 from tests.support.runs import TINY, finish, train
@@ -47,6 +47,11 @@ def test_own_modules_are_hashed_with_what_they_import_and_libraries_have_version
     assert found.versions.items() >= {("PyYAML", version("pyyaml")), ("torch", version("torch"))}
     (folder / "lab/wrap.py").write_bytes(FILES["lab/wrap.py"].replace("\n", "\r\n").encode())
     assert Provenance(read_spec("cartpole", SPEC)).code == found.code
+
+
+def test_a_part_of_a_spec_has_only_the_code_and_packages_that_it_reaches(folder):
+    assert set(code_of({"task": "lab_stage:look"}, "CartPole-v1")) == {"lab_stage"}
+    assert set(code_of(("lab.wrap:Wrap",))) == {"lab", "lab.wrap", "lab.units", "lab_tables.gains", "PyYAML"}
 
 
 def test_the_engine_behind_a_registered_id_has_its_version():
@@ -109,7 +114,7 @@ SCRIPT = """
     ],
 )
 def test_a_script_counts_by_the_definitions_that_the_run_uses(tmp_path, monkeypatch, is_notebook, old, new, changed):
-    def code_of(text, path):
+    def recorded(text, path):
         path.write_text(text := textwrap.dedent(text))
         script = ModuleType("__main__")
         vars(script).update({} if is_notebook else {"__file__": str(path)})
@@ -118,7 +123,7 @@ def test_a_script_counts_by_the_definitions_that_the_run_uses(tmp_path, monkeypa
         monkeypatch.setitem(gym.registry, "Own-v0", gym.envs.registration.EnvSpec("Own-v0", script.Own))
         return Provenance(read_spec("cartpole", {"env.id": "Own-v0"})).code
 
-    before, after = code_of(SCRIPT, tmp_path / "first.py"), code_of(SCRIPT.replace(old, new), tmp_path / "second.py")
+    before, after = recorded(SCRIPT, tmp_path / "first.py"), recorded(SCRIPT.replace(old, new), tmp_path / "second.py")
     assert [name for name in before | after if before[name] != after[name]] == changed
 
 
