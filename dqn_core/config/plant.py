@@ -49,6 +49,16 @@ Value = Annotated[
 ]
 
 
+def _unit(value: Any) -> str:
+    text = "1" if value == 1 else value.strip() if isinstance(value, str) else ""
+    if not text or len(text) > 40 or not text.isprintable():
+        raise ValueError(f"must be a unit, such as rad/s, in up to 40 characters on one line, but is {value!r:.60}")
+    return text
+
+
+Unit = Annotated[str, BeforeValidator(_unit)]
+
+
 class Distribution(Section):
     min: Value | None = None
     """With `max`: the parameter is drawn uniformly between the two at each reset."""
@@ -246,6 +256,8 @@ class Plant(Section):
     """The reward of each step."""
     operating_point: dict[str, Value] = Field(default_factory=dict)
     """States, inputs and disturbances at which LQR linearises the plant. Others take their initial values."""
+    units: dict[str, Unit] = Field(default_factory=dict)
+    """By signal, such as `{speed: rad/s}`: for plots, the C header and the check of a log. Nothing is converted."""
 
     @field_validator("states", "outputs", mode="before")
     @classmethod
@@ -291,6 +303,9 @@ class Plant(Section):
         _check_known("fail.limits", self.fail.limits if self.fail else (), names, "signal")
         settable = [*self.states, *self.inputs, *self.disturbances]
         _check_known("operating_point", self.operating_point, settable, "state, input or disturbance")
+        _check_known("units", self.units, names, "signal")
+        if self.units.get("time", "s") not in ("s", "sec", "second", "seconds"):
+            raise ValueError("units.time: a plant's time is always in seconds")
 
     def _check_parameters(self) -> None:
         for key, name in _parameter_names(self):
@@ -364,6 +379,18 @@ class Plant(Section):
     @property
     def observed(self) -> list[str]:
         return self.observe or [*self.sensors, *self.reference_signals, *self.errors]
+
+    def unit_of(self, signal: str) -> str | None:
+        """The unit that `units` gives a signal, or else the one that follows from a signal that it is made from."""
+        if signal in self.units or signal == "time":
+            return self.units.get(signal, "s")
+        if signal in self.integrals:
+            return (unit := self.unit_of(self.integrals[signal])) and f"({unit})*s"
+        alike = [self.changes.get(signal)]
+        for name, error in self.errors.items():
+            if signal in (related := (error.output, error.reference, name)):
+                alike += related
+        return next((self.units[name] for name in alike if name in self.units), None)
 
     def require_interface_of(self, trained: "Plant | None") -> None:
         """Equal spaces do not show that each element means the same."""

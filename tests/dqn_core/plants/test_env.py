@@ -132,6 +132,9 @@ def test_gymnasium_accepts_it():
         ({"states": []}, {}, "an ode needs states"),
         ({"outputs": ["z"]}, {}, "outputs: 'z' is no state"),
         ({"references.u": 1}, {}, "two signals are named 'u'"),
+        ({"units.yy": "m"}, {}, "units: 'yy' is no signal. Did you mean 'y'?"),
+        ({"units.y": "m\ns"}, {}, "env.plant.units.y: must be a unit"),
+        ({"units.time": "min"}, {}, "time is always in seconds"),
         ({"observe": ["yy"]}, {}, "observe: 'yy' is no signal. Did you mean 'y'?"),
         ({"reward.weights.speed": 1}, {}, "reward.weights: 'speed' is no signal"),
         ({"reward.weights.y": -1}, {}, "env.plant.reward.weights.y: must be greater than or equal to 0"),
@@ -176,3 +179,11 @@ def test_it_resumes_exactly_runs_in_workers_and_has_a_plot_as_its_gif(workspace,
             red, _, blue = np.moveaxis(np.array(gif.convert("RGB"), int), -1, 0)
             drawn.append(np.flatnonzero((blue - red > 100).any(0)).max())
     assert drawn[0] < 100 < 380 < drawn[1]  # the curves grow across the picture
+
+
+def test_a_unit_carries_over_to_the_signals_that_are_made_from_it():
+    plant = plant_spec(TRACKING | {"units": {"y": "rad/s", "u": 1}}).env.plant
+    units = {name: plant.unit_of(name) for name in [*plant.signal_names, *plant.changes]}
+    shared = dict.fromkeys(["y", "r", "e"], "rad/s")
+    assert units == shared | {"time": "s", "u": "1", "u_change": "1", "e_integral": "(rad/s)*s"}
+    assert plant_spec(TRACKING).env.plant.unit_of("e_integral") is None
