@@ -21,11 +21,14 @@ _WRITERS = {"pt2": write_pt2, "onnx": write_onnx, "c": write_c}
 _CONVERTERS = {"pt2": trace, "onnx": to_onnx, "c": dense_policy}
 
 
-def export_policy(policy: Policy, path: Path, format: str = "pt2") -> Json:
-    """Write the policy, and return a description of what it takes and gives. For `c`, a header lies beside it."""
+def export_policy(policy: Policy, path: Path, format: str = "pt2", *, caution: str | None = None) -> Json:
+    """Write the policy, and return a description of what it takes and gives. For `c`, a header lies beside it.
+
+    The files and the description carry the `caution`, such as that the policy failed a gate.
+    """
     if path.suffix != f".{format}":
         raise InputError(f"The name of an export as {format} must end in .{format}, and '{path}' does not.")
-    return _WRITERS[format](policy, path)
+    return _WRITERS[format](policy, path, {"caution": caution} if caution else {})
 
 
 def check_exportable(spec: Spec, spaces: Spaces, format: str) -> None:

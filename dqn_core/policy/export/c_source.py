@@ -1,6 +1,7 @@
 """A dense policy as C99: a source file that needs only libm, and a header that documents its arguments."""
 
 import math
+import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,19 +29,34 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def write_c(policy: Policy, path: Path) -> Json:
+def write_c(policy: Policy, path: Path, notes: Json) -> Json:
     """Write the source to `path` and the header beside it, and return their description."""
     header = path.with_suffix(".h")
     if header.is_file() and _BANNER.encode() not in header.read_bytes():
         raise InputError(f"The header would replace {header}, which dqnflow did not write. Choose another name.")
     names = _source(dense_policy(policy), policy.spec.env.stack) | layout(policy)
-    names |= {"banner": _BANNER, "sha256": weights_sha256(weights_of(policy.network))}
+    names |= {"banner": _BANNER, "sha256": weights_sha256(weights_of(policy.network)), **notes}
     with atomic_file(header) as header_file, atomic_file(path) as source_file:
         header_file.write(_TEMPLATES.get_template("policy.h.jinja").render(names).encode())
         source_file.write(_TEMPLATES.get_template("policy.c.jinja").render(names).encode())
     mask = f"unsigned char[{names['mask_size']}]" if policy.spaces.masked else None
     description = describe(policy, policy.spaces.observation, f"float[{names['observation_size']}]", mask)
-    return description | {"header": str(header)}
+    return notes | description | {"header": str(header)}
+
+
+def _comment(text: str) -> str:
+    """Text for one line of a C comment, with backslashes that break up comment marks, trigraphs and control codes."""
+    printable = "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", r"\\", printable)
+
+
+def _paragraph(text: str) -> str:
+    """Text as the wrapped lines of a block comment."""
+    lines = textwrap.wrap(_comment(text), 117, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(f" * {line}" for line in lines)
+
+
+_TEMPLATES.filters |= {"comment": _comment, "paragraph": _paragraph}
 
 
 def _source(dense: DensePolicy, stack: int) -> dict[str, Any]:

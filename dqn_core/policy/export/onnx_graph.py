@@ -15,6 +15,7 @@ from dqn_core.policy.export.program import DESCRIPTION, blaming_own_code, trace
 from dqn_core.policy.policy import Policy
 
 _OPSET = 18  # the oldest that torch writes, so that the most runtimes read it
+_IR_VERSION = 8  # the one that came with that opset
 
 
 def require_onnx() -> None:
@@ -22,9 +23,13 @@ def require_onnx() -> None:
         import_extra(module, "onnx", "The format onnx")
 
 
-def write_onnx(policy: Policy, path: Path) -> Json:
-    """Write the graph, and return the description that it carries."""
+def write_onnx(policy: Policy, path: Path, notes: Json) -> Json:
+    """Write the graph, and return the description that it carries, which begins with the `notes`."""
     model, description = to_onnx(policy)
+    description = notes | description
+    model.metadata_props.add(key=DESCRIPTION, value=json.dumps(description))
+    if caution := notes.get("caution"):
+        model.doc_string = caution  # which viewers such as Netron show
     write_atomic(path, model.SerializeToString())
     return description
 
@@ -47,5 +52,6 @@ def to_onnx(policy: Policy) -> tuple[Any, Json]:
         )
     converted.rename_axes({converted.model.graph.inputs[0].shape[0].value: "batch"})
     ClearMetadataAndDocStringPass()(converted.model)  # stack traces, with the paths of this machine
-    converted.model.metadata_props[DESCRIPTION] = json.dumps(description)
+    # torch states its newest IR version, which older runtimes refuse although they have the opset.
+    converted.model.ir_version = _IR_VERSION
     return converted.model_proto, description

@@ -63,9 +63,10 @@ class _Program(nn.Module):
         return actions if self.low is None else actions.clamp(self.low, self.high)
 
 
-def write_pt2(policy: Policy, path: Path) -> Json:
-    """Write the program, and return the description that it carries."""
+def write_pt2(policy: Policy, path: Path, notes: Json) -> Json:
+    """Write the program, and return the description that it carries, which begins with the `notes`."""
     program, description = trace(policy)
+    description = notes | description
     with atomic_file(path) as file:
         torch.export.save(program, file, extra_files={DESCRIPTION: json.dumps(description)})
     return description

@@ -92,8 +92,10 @@ def test_exported_files_run_with_torch_alone_at_any_batch_size_and_agree_with_pr
 
 def test_a_mask_is_the_second_argument_and_must_leave_an_action(tmp_path):
     policy, batch, masks = masked_case("multi_binary")
-    assert export_policy(policy, tmp_path / "policy.pt2")["mask"] == "int8[batch, 6]"
-    program = torch.export.load(tmp_path / "policy.pt2").module()
+    assert export_policy(policy, tmp_path / "policy.pt2", caution="Untested.")["mask"] == "int8[batch, 6]"
+    extra = {"dqnflow.json": ""}
+    program = torch.export.load(tmp_path / "policy.pt2", extra_files=extra).module()
+    assert json.loads(extra["dqnflow.json"])["caution"] == "Untested."
     np.testing.assert_array_equal(program(*as_tensors((batch, masks))), policy.predict(batch, masks), strict=True)
     masks[7, 2:4] = 0
     with pytest.raises(RuntimeError, match="no legal action"):

@@ -192,3 +192,11 @@ def test_an_export_replaces_only_its_own_header_and_only_with_finite_weights(tmp
     with pytest.raises(DivergedError, match="NaN"):
         export_policy(policy, tmp_path / "policy.c", "c")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == before
+
+
+def test_a_caution_heads_both_files_as_a_comment(tmp_path):
+    caution = "It failed 'Δp */ < 5 /* ??/\n#error \\"
+    assert export_policy(untrained(noise_spec()), tmp_path / "policy.c", "c", caution=caution)["caution"] == caution
+    for file in (tmp_path / "policy.c", tmp_path / "policy.h"):
+        assert file.read_text().splitlines()[2] == r" * CAUTION: It failed 'Δp *\/ < 5 /\* ?\?/\n#error " + "\\"
+        run("gcc", "-std=c99", *STRICT, "-fsyntax-only", file)

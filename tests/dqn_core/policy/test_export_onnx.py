@@ -22,11 +22,13 @@ class Bessel(Features):
 
 
 def session_of(policy, path):
-    description = export_policy(policy, path, "onnx")
+    description = export_policy(policy, path, "onnx", caution="Untested.")
     onnx.checker.check_model(path, full_check=True)
     session = onnxruntime.InferenceSession(path)
     assert session.get_modelmeta().custom_metadata_map == {"dqnflow.json": json.dumps(description)}
     assert [(output.name, output.shape[0]) for output in session.get_outputs()] == [("action", "batch")]
+    assert session.get_modelmeta().description == description["caution"] == "Untested."
+    assert onnx.load(path).ir_version == onnx.helper.find_min_ir_version_for(onnx.load(path).opset_import) == 8
     assert b".py" not in path.read_bytes()  # no stack traces
     return session
 
