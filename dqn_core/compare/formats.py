@@ -1,7 +1,6 @@
 """A comparison as a file. Names and settings come from users, and must stay text wherever they are opened."""
 
 import base64
-import csv
 import html
 import io
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from dqn_core.compare.comparison import Comparison, changed_code
 from dqn_core.compare.plot import draw
+from dqn_core.csv_cells import write_csv_rows
 from dqn_core.errors import InputError
 from dqn_core.sweeps.grid import canonical
 
@@ -19,29 +19,24 @@ _STYLE = (
 )
 
 
-def _inert(text: str) -> str:
-    """A spreadsheet takes a cell that starts with one of these for a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
-
-
 def as_csv(comparison: Comparison) -> bytes:
-    text = io.StringIO()
-    # Quoted, since a spreadsheet may also split at semicolons and tabs.
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     figures = [*_FIGURES, *(f"human_normalized_{name}" for name in _FIGURES)]
-    writer.writerow(
+    lines: list[list[object]] = [
         ["configuration", "env", "metric", "runs", "unfinished", "step", *figures, "names", "settings", "changed"]
-    )
+    ]
     for row in comparison.rows:
         runs = row["runs"]
-        cells = [
-            *(row["configuration"], row["env"], comparison.metric, len(runs)),
-            *(sum(run["state"] != "finished" for run in runs), min(run["step"] for run in runs)),
-            *((row[key] or {}).get(name) for key in ("score", "human_normalized") for name in _FIGURES),
-            *(" ".join(run["name"] for run in runs), canonical(row["settings"]), changed_code(row)),
-        ]
-        writer.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in cells)
-    return text.getvalue().encode(errors="replace")
+        lines.append(
+            [
+                *(row["configuration"], row["env"], comparison.metric, len(runs)),
+                *(sum(run["state"] != "finished" for run in runs), min(run["step"] for run in runs)),
+                *((row[key] or {}).get(name) for key in ("score", "human_normalized") for name in _FIGURES),
+                *(" ".join(run["name"] for run in runs), canonical(row["settings"]), changed_code(row)),
+            ]
+        )
+    file = io.BytesIO()
+    write_csv_rows(file, lines, quote_text=True)
+    return file.getvalue()
 
 
 def as_html(comparison: Comparison) -> bytes:

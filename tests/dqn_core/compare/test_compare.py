@@ -132,7 +132,7 @@ def test_user_text_stays_text(workspace, record):
     comparison = compare(workspace)
 
     rows = list(csv.DictReader(io.StringIO(as_csv(comparison).decode(), newline="")))
-    assert [row["env"] for row in rows] == ["'=1+1", "'@SUM(A1)", *envs[2:]]
+    assert [row["env"] for row in rows] == ["'=1+1", "'@SUM(A1)", envs[2], envs[3].replace(";=", ";'=")]
     assert {row["iqm"] for row in rows} == {"-1.5"}
 
     tags, texts, parser = set(), [], HTMLParser()
