@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import ftfy
 import yaml
-from charset_normalizer import from_bytes
 
 from dqn_core.config.section import BACKSLASH_CAUSE, COMMA_HINT, parse_number
 from dqn_core.errors import InputError
@@ -30,8 +30,11 @@ _WORDS: dict[str, Any] = {
     "-.inf": -math.inf,
     ".nan": math.nan,
 }
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "cp1251"]
-"""Those that editors save. The last takes nearly any byte, so a comment in another code page does no harm."""
+
+
+class _Loader(yaml.SafeLoader):
+    # U+0080 to U+009F are let through: a comment in an Asian code page decodes to some of them, and does no harm.
+    NON_PRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass
@@ -49,9 +52,11 @@ def read_yaml(path: Path) -> Document:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a spec.")
-    if (text := from_bytes(raw, cp_isolation=_ENCODINGS, threshold=100).best()) is None:
-        raise InputError(f"{path} is not a text file, or not in UTF-8.")
-    return parse_yaml(str(text), str(path))
+    try:
+        text, _ = ftfy.guess_bytes(raw)
+    except UnicodeError:
+        raise InputError(f"{path} is not a text file, or is cut short. Save it as UTF-8.") from None
+    return parse_yaml(text, str(path))
 
 
 def parse_yaml(text: str, source: str) -> Document:
@@ -59,7 +64,7 @@ def parse_yaml(text: str, source: str) -> Document:
     text = text.replace("\N{NO-BREAK SPACE}", " ")
     try:
         _check_events(text, source)
-        root = yaml.compose(text, yaml.SafeLoader)
+        root = yaml.compose(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = " ".join(filter(None, (error.context, error.problem)))
@@ -70,14 +75,16 @@ def parse_yaml(text: str, source: str) -> Document:
         raise InputError(f"{source}, line {line}: {cause}.") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise InputError(f"{source}, line {line}: found a control character. Is this a text file?") from None
+        raise InputError(
+            f"{source}, line {line}: found a control character. Is this a text file? Save it as UTF-8."
+        ) from None
     return _Builder(source).document(root)
 
 
 def _check_events(text: str, source: str) -> None:
     """Refuse tags and huge shapes while the text is still a flat stream of events."""
     depth = 0
-    for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
+    for count, event in enumerate(yaml.parse(text, _Loader)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         place = f"{source}, line {event.start_mark.line + 1 if event.start_mark else 1}"
         if (tag := getattr(event, "tag", None)) and tag not in _STANDARD_TAGS:
@@ -101,7 +108,7 @@ class _Builder:
     def __init__(self, source: str) -> None:
         self._source = source
         self._places: dict[KeyPath, str] = {}
-        self._values = 0
+        self._values = self._characters = 0
 
     def document(self, root: yaml.Node | None) -> Document:
         return Document(root and self._build(root, (), 0), self._places)
@@ -117,11 +124,21 @@ class _Builder:
             return [self._build(item, (*path, index), depth + 1) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path, depth)
-        text: str = node.value
+        text = self._text(node)
         if not _is_plain(node):
             return text
         number = parse_number(text)
         return _WORDS.get(text.lower(), text) if number is None else number
+
+    def _text(self, node: yaml.Node) -> str:
+        """The text of a key or a value, which counts towards the spec's size each time that an alias repeats it."""
+        text: str = node.value
+        self._characters += len(text)
+        if self._characters > MAX_BYTES:
+            raise InputError(
+                f"{self._place(node)}: larger than {MAX_BYTES >> 20} MiB, aliases expanded, the limit for a spec."
+            )
+        return text
 
     def _refuse_split_numbers(self, items: list[yaml.Node]) -> None:
         """In a list, YAML reads `1,024` and `0,001` as two numbers each."""
@@ -134,10 +151,10 @@ class _Builder:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key_node, value_node in node.value:
-            key = key_node.value
             place = self._place(key_node)
-            if not isinstance(key, str):
+            if not isinstance(key_node, yaml.ScalarNode):
                 raise InputError(f"{place}: a key must be a plain word.")
+            key = self._text(key_node)
             if _is_plain(key_node) and parse_number(key) is not None:
                 if node.flow_style and own and value_node.value == "":
                     # `{steps: 100,000}` reads as two keys, the second without a value.

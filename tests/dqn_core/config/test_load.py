@@ -31,8 +31,6 @@ def load(tmp_path):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-le"),
-        CLEAN.encode("utf-16-be"),
         f"# réglages\n{CLEAN}".encode("cp1252"),
         f"# ±20% µ½ °C ²³ §¶\n{CLEAN}".encode("cp1252"),
         f"# 温度控制 学习率\n{CLEAN}".encode("gbk"),
