@@ -69,6 +69,7 @@ class BaseAlgorithm(ABC, Generic[Network]):
         )
         self._kernels = setup.kernels if (self._is_ours or self.capture) and not self.spec.train.compile else None
         self._programs: dict[object, Callable[[Transitions], tuple[Update, list[list[Tensor]]]]] = {}
+        self._captured: list[Captured[Any, Any]] = []
         self._compiled: dict[str, LossFunction] = {}
         self._logged: dict[str, Tensor] = {}
 
@@ -141,7 +142,10 @@ class BaseAlgorithm(ABC, Generic[Network]):
 
     def captured(self, function: Callable[[Argument], Result]) -> Callable[[Argument], Result]:
         """`function`, which takes one argument, as a captured program if this class allows it."""
-        return Captured(function, self._kernels) if self._kernels else function
+        if not self._kernels:
+            return function
+        self._captured.append(captured := Captured(function, self._kernels))
+        return captured
 
     def run_update(self, learn: Callable[[Transitions], Update], batch: Transitions, step: int) -> Update:
         """Set the learning rates, and run the method `learn` as one captured program."""

@@ -4,7 +4,6 @@ Three instances get the same rounds. Two show what is reproducible. The third is
 and must not differ from them. A class that asks to be captured must also match a fourth, which is not.
 """
 
-import copy
 import difflib
 import inspect
 import logging
@@ -22,16 +21,14 @@ from torch import Tensor, nn
 from dqn_core.algorithms.base import BaseAlgorithm
 from dqn_core.algorithms.build import algorithm_class, build_network, make_setup
 from dqn_core.algorithms.protocol import Algorithm, Setup, Transitions
+from dqn_core.algorithms.random_data import in_trial, random_observations, random_transitions
 from dqn_core.algorithms.user import UserAlgorithm, blaming, checked_actions, checked_values
 from dqn_core.config.spec import Spec
-from dqn_core.envs.actions import newest_masks, random_actions
-from dqn_core.envs.masks import flags_of
-from dqn_core.envs.spaces import MASK, Observation, Spaces
-from dqn_core.errors import InputError, RunError
+from dqn_core.envs.spaces import Spaces
+from dqn_core.errors import InputError
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.kernels.capture import Captured
 from dqn_core.networks.tensors import load_weights, to_array, weights_of
-from dqn_core.replay import Batch
 
 logger = logging.getLogger(__name__)
 
@@ -50,13 +47,11 @@ def try_algorithm(spec: Spec, spaces: Spaces) -> None:
     """Raise `InputError` if it fails, is not reproducible, or would not resume exactly."""
     train = spec.train.model_copy(update={"batch_size": min(spec.train.batch_size, _LARGEST_BATCH), "compile": False})
     setup, name = make_setup(spec.model_copy(update={"train": train}), spaces), spec.agent.kind
-    try:
-        with torch.random.fork_rng(devices=[]):
-            first, second, resumed = (_play(setup, resuming=resuming) for resuming in (False, False, True))
-            is_captured = getattr(algorithm_class(spec), "capture", False)
-            eager = _play(replace(setup, kernels=None), resuming=False) if is_captured else first
-    except RunError as error:
-        raise InputError(f"{error} This happened in a trial on random transitions.") from error
+    logger.info("Trying '%s' on random transitions first. Its breakpoints and prints fire in this trial too.", name)
+    with in_trial(name):
+        first, second, resumed = (_play(setup, resuming=resuming) for resuming in (False, False, True))
+        is_captured = getattr(algorithm_class(spec), "capture", False)
+        eager = _play(replace(setup, kernels=None), resuming=False) if is_captured else first
     unsteady = _differences(first, second)
     if results := [key for key in unsteady if not key.startswith("self.")]:
         raise InputError(
@@ -120,14 +115,14 @@ def _play(setup: Setup, *, resuming: bool) -> Snapshot:
             step *= _LEAP
             if isinstance(algorithm.wrapped, BaseAlgorithm):
                 algorithm.wrapped.updates += _LEAP
-        batches = _prepare(algorithm, _transitions(setup, network, rng), setup)
+        batches = _prepare(algorithm, random_transitions(setup, network, _UPDATES_PER_ROUND, rng), setup)
         if spec.train.overlap:
             algorithm.begin_round(step)
         torch.manual_seed(step)
         priorities = [algorithm.update(batch, step).priorities for batch in batches]
         if not spec.train.overlap:
             algorithm.begin_round(step)
-        inputs = setup.inputs(network.preprocess, _observations(setup, spec.env.count, rng))
+        inputs = setup.inputs(network.preprocess, random_observations(setup, spec.env.count, rng))
         results = {"value": algorithm.value(inputs, step), "act": algorithm.act(inputs, step, rng)}
         algorithm.end_episode(0)
         algorithm.metrics(step)
@@ -166,41 +161,13 @@ def _prepare(algorithm: UserAlgorithm, batch: Transitions, setup: Setup) -> list
 def _check_policy(network: PolicyNetwork, setup: Setup, rng: np.random.Generator) -> None:
     """Evaluation and export use the network alone."""
     name, count = setup.spec.agent.kind, 3
-    inputs = setup.inputs(network.preprocess, _observations(setup, count, rng))
+    inputs = setup.inputs(network.preprocess, random_observations(setup, count, rng))
     with blaming(name, "copying the network"):
         policy = network.frozen_copy()
     with blaming(name, "the network's act"):
         checked_actions(policy.act(inputs), setup, inputs)
     with blaming(name, "the network's value"):
         checked_values(policy.value(inputs), count)
-
-
-def _observations(setup: Setup, count: int, rng: np.random.Generator) -> Observation:
-    stack, stacks = setup.spec.env.stack, {}
-    for name, part in setup.spaces.parts.items():
-        space = copy.deepcopy(part.space)
-        space.seed(int(rng.integers(2**31)))
-        frames = np.array([space.sample() for _ in range(count * stack)], part.field.dtype)
-        if frames.dtype.kind == "f":  # simulators write the largest float for "no bound", and never come near it
-            frames = np.where(np.abs(frames) < 1e6, frames, rng.standard_normal(frames.shape)).astype(frames.dtype)
-        stacks[name] = frames.reshape(count, stack, *part.field.shape)
-    if setup.spaces.masked:
-        legal = flags_of(random_actions(setup.spaces.action, count, rng), setup.spaces.action)
-        np.put_along_axis(stacks[MASK][:, -1], legal, 1, 1)
-    return stacks
-
-
-def _transitions(setup: Setup, network: PolicyNetwork, rng: np.random.Generator) -> Transitions:
-    spec, count = setup.spec, _UPDATES_PER_ROUND * setup.spec.train.batch_size
-    batch = Batch(
-        observations := _observations(setup, count, rng),
-        random_actions(setup.spaces.action, count, rng, newest_masks(setup.spaces, observations)),
-        rng.standard_normal(count, np.float32),
-        np.float32(spec.agent.gamma) * (rng.random(count) > 0.1).astype(np.float32),
-        _observations(setup, count, rng),
-    )
-    weights = rng.random(count, np.float32) if spec.replay.prioritized else None
-    return Transitions.of(batch, rng.integers(spec.replay.capacity, size=count), weights, network.preprocess, setup)
 
 
 def _attributes(algorithm: UserAlgorithm) -> Snapshot:

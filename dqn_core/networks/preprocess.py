@@ -158,7 +158,7 @@ class Preprocess(nn.Module):
 
     def __init__(self, spaces: Spaces, spec: NetworkSpec, stack: int) -> None:
         super().__init__()
-        self.masked = spaces.masked
+        self.spaces, self.masked = spaces, spaces.masked
         parts: dict[str, OneHot | Numbers] = {
             name: OneHot(*part.categories, stack) if part.categories else Numbers(part, spec, stack)
             for name, part in spaces.observation_parts.items()

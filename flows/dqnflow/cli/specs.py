@@ -26,9 +26,10 @@ def plan(
     """Check a spec, and show its stages and the RAM and disk that it will need."""
     from dqn_core.config.load import parse_overrides
     from dqnflow import graph
+    from dqnflow.display import showing_notices
     from dqnflow.launch import plan_run
 
-    with reporting(as_json) as report:
+    with reporting(as_json) as report, showing_notices():
         found = plan_run(Workspace(home), spec, parse_overrides(assignments or []))
         resolved, machine = found.spec, found.machine
         data = {

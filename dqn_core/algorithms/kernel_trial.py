@@ -1,0 +1,44 @@
+"""Finding out, before the first step, whether an algorithm's updates will run on native kernels."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from dqn_core.algorithms.base import BaseAlgorithm
+from dqn_core.algorithms.build import algorithm_class, build_network, is_built_in, make_setup
+from dqn_core.algorithms.random_data import in_trial, random_transitions
+from dqn_core.algorithms.user import UserAlgorithm
+from dqn_core.config.spec import Spec
+from dqn_core.envs.spaces import Spaces
+from dqn_core.networks.kernels.native.jit import may_execute
+
+_UPDATES = 2  # TD3 and its kin take turns between two programs
+
+
+def can_run_natively(spec: Spec, spaces: Spaces, *, has_before: bool = False) -> bool:
+    """Whether this process may run compiled code, and every operation of the updates has a native kernel.
+
+    The second is taken for granted if the run `has_before` used native kernels. A notice gives the cause of a no.
+    """
+    if not has_before and spec.network.conv == "impala":  # its pooling has no kernel, and a trial would take long
+        return False
+    if not may_execute():
+        return False
+    is_known = has_before or (is_built_in(spec) and not spaces.masked)
+    return is_known or _updates_compile(spec, spaces)
+
+
+def _updates_compile(spec: Spec, spaces: Spaces) -> bool:
+    """Make a few updates on random transitions. The run reuses the code that they compile."""
+    setup, network = replace(make_setup(spec, spaces), kernels="native"), build_network(spec, spaces)
+    with in_trial(spec.agent.kind):
+        algorithm = UserAlgorithm(algorithm_class(spec), network, setup, warns=False)
+        if not isinstance(algorithm.wrapped, BaseAlgorithm):
+            return False
+        algorithm.begin_round(spec.round_steps)
+        transitions = algorithm.prepare(random_transitions(setup, network, _UPDATES, np.random.default_rng(0)))
+        of_prepare = {each: set(each.programs) for each in algorithm.wrapped._captured}
+        for batch in transitions.split(spec.train.batch_size):
+            algorithm.update(batch, spec.round_steps)
+    of_updates = [each for each in algorithm.wrapped._captured if set(each.programs) != of_prepare.get(each, set())]
+    return bool(of_updates) and not any(getattr(each, "fell_back", False) for each in of_updates)
