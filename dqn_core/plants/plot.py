@@ -61,8 +61,9 @@ class Plot:
                 colour = _COLOURS[number % len(_COLOURS)]
                 down = np.interp(curve, (low, high), (bottom - 3, top + 3))
                 draw.line(np.column_stack([across, down]).ravel().tolist(), colour, width=1 if number else 2)
-                draw.text((label_at, top - 2), name, colour, self._font, anchor="ld")
-                label_at += draw.textlength(name, self._font) + 12
+                label = " ".join(name.split())  # Pillow cannot measure text of several lines
+                draw.text((label_at, top - 2), label, colour, self._font, anchor="ld")
+                label_at += draw.textlength(label, self._font) + 12
         draw.text((_LEFT, _HEIGHT - 4), "0", "black", self._font, anchor="ld")
         draw.text((right, _HEIGHT - 4), f"{self._duration:g} s", "black", self._font, anchor="rd")
         return np.asarray(image)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from dqn_core.config.plant import Plant
 from dqn_core.config.simulation import POLICY
 from dqn_core.config.task_arguments import Simulate
 from dqn_core.documents import Json
@@ -49,16 +50,17 @@ def thinned(time: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 
 def _badness(figures: Json) -> tuple[float, ...]:
-    """By step response if there is one, and then by return."""
+    """Rank an episode by its step response if it has one, and then by its return."""
     unsettled = bool(figures.get("step_responses")) and figures["settling_time_max"] is None
-    return unsettled, figures.get("overshoot_max") or 0, -figures["return_mean"]
+    unrisen = bool(figures.get("step_responses")) and figures["overshoot_max"] is None
+    return unrisen, unsettled, figures.get("overshoot_max") or 0, -figures["return_mean"]
 
 
 class SignalPlot:
-    """Offer it the policy's episodes first."""
+    """The plot of one scenario. The policy's episodes must be offered before the baselines'."""
 
-    def __init__(self, options: Simulate) -> None:
-        self._options = options
+    def __init__(self, options: Simulate, plant: Plant | None = None) -> None:
+        self._options, self._plant = options, plant
         self._reference = options.step_response and options.step_response.reference
         self._rows: list[str] = []
         self._traces: dict[int, dict[str, _Trace]] = {}
@@ -94,14 +96,19 @@ class SignalPlot:
                     self._draw_signal(axes, name, traces)
                 column[0].set_title(f"episode {episode}" + ", the policy's worst" * bool(episode), fontsize=10)
                 column[0].tick_params(labelbottom=True)
-                column[-1].set_xlabel(TIME)
+                column[-1].set_xlabel(self._label(TIME))
             for axes, name in zip(grid[:, 0], self._rows, strict=True):
-                axes.set_ylabel(name)
+                axes.set_ylabel(self._label(name))
             figure.align_ylabels()
-            labelled = grid[0, 0].get_legend_handles_labels()
-            figure.legend(*labelled, title=title[:120], loc="outside upper center", ncols=6, frameon=False)
+            lines = grid[0, 0].get_lines()
+            labels = [f" {line.get_label()}" for line in lines]  # Matplotlib hides a label that begins with _
+            figure.legend(lines, labels, title=title[:120], loc="outside upper center", ncols=6, frameon=False)
             with atomic_file(path) as file:
                 figure.savefig(file, format="png", dpi=100)
+
+    def _label(self, name: str) -> str:
+        unit = self._plant and (self._plant.unit_of(name) or self._plant.unit_of(name.removesuffix("_applied")))
+        return f"{name} ({unit})" if unit else name
 
     def _draw_signal(self, axes: "Axes", name: str, traces: dict[str, _Trace]) -> None:
         for number, (controller, trace) in enumerate(traces.items()):

@@ -45,7 +45,10 @@ def figure_rows(figures: Json) -> list[list[str]]:
     keys = [key for key in _COLUMNS if key in figures]
     controllers = {POLICY: figures, **figures["baselines"]}
     rows = [[name, *(cell(found, key) for key in keys)] for name, found in controllers.items()]
-    return [["controller", *(_COLUMNS[key] for key in keys)], *rows]
+    titles = dict(_COLUMNS)
+    if unit := figures.get("scenarios", [figures])[0].get("unit"):
+        titles["steady_state_error_max"] += f" ({unit})"
+    return [["controller", *(titles[key] for key in keys)], *rows]
 
 
 def write_report(path: Path, name: str, step: int, summary: Json, plots: Path) -> None:

@@ -30,13 +30,7 @@ from dqn_core.simulation.pid import pid_controller
 from dqn_core.simulation.plot import SignalPlot, plot_name, scenario_title
 from dqn_core.simulation.signal_files import Origin, WriteSignals, csv_rows
 from dqn_core.simulation.signals import TIME, Recorder, Signals, look_up
-from dqn_core.simulation.step_response import (
-    StepInfo,
-    measured_part,
-    steady_state_error,
-    step_responses,
-    was_held_before,
-)
+from dqn_core.simulation.step_response import StepInfo, final_error, measured_part, step_responses, was_held_before
 
 logger = logging.getLogger(__name__)
 
@@ -93,9 +87,9 @@ def _measured(episode: Episode, options: StepResponse, has_failed: bool) -> Epis
         del steps[0]
     found = episode.figures | figures.step_figures(steps)
     if len(y) and not steps:
-        found["steady_state_error_max"] = steady_state_error(reference - y)
-    elif len(y) and reference[-1] != steps[-1].final:  # it ends on a ramp or a sine
-        errors = [found["steady_state_error_max"], steady_state_error(reference - y)]
+        found["steady_state_error_max"] = final_error(y, reference)
+    elif len(y) and (reference[-2:] != steps[-1].final).any():  # it ends on a ramp or a sine
+        errors = [found["steady_state_error_max"], final_error(y, reference)]
         found["steady_state_error_max"] = figures.worst(errors)
     return Episode(episode.signals, found | dict.fromkeys(STEP_FIGURES if has_failed else ()), steps)
 
@@ -115,12 +109,11 @@ def simulate_scenario(
     `policy.spec` has the scenario's simulator and seed. One episode is held at a time, and one simulator is open: each
     controller gets a new one.
     """
-    spec, plot = policy.spec, SignalPlot(options)
+    spec, plant = policy.spec, policy.spec.env.plant
+    plot = SignalPlot(options, plant)
     found: dict[str, Json] = {}
     episodes = options.episodes or spec.eval.episodes
-    most_steps = options.max_episode_steps or spec.eval.max_episode_steps
-    if spec.env.plant and spec.env.plant.steps > most_steps and not options.max_episode_steps:
-        logger.warning("eval.max_episode_steps cuts each episode after %s samples, before its end.", f"{most_steps:,}")
+    most_steps = options.max_episode_steps or (plant.steps if plant else spec.eval.max_episode_steps)
     table = csv_rows(folder / f"stepinfo-{number}.csv") if options.step_response else nullcontext(lambda rows: None)
     with table as write_rows:
         write_rows([(*Origin._fields, *StepInfo._fields)])
@@ -140,7 +133,9 @@ def simulate_scenario(
     plot.draw(folder / plot_name(number), scenario_title(number, settings))
     if found[POLICY].get("step_responses") == 0:
         logger.warning("%s has no step to measure: its reference moves to no level.", scenario_title(number, settings))
-    return {"settings": settings} | figures.with_baselines(found.pop(POLICY), found)
+    unit = plant.unit_of(options.step_response.signal) if plant and options.step_response else None
+    about: Json = {"settings": settings} | ({"unit": unit} if unit else {})
+    return about | figures.with_baselines(found.pop(POLICY), found)
 
 
 def check_scenario(player: Player) -> None:

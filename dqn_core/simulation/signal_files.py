@@ -1,10 +1,9 @@
 """Writing signals as CSV or `.mat`, one episode at a time."""
 
-import csv
-import io
-import logging
+import functools
 import math
 import re
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,10 +11,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from dqn_core.csv_cells import write_csv_rows
 from dqn_core.files import atomic_file
 from dqn_core.simulation.signals import Signals
-
-logger = logging.getLogger(__name__)
 
 
 class Origin(NamedTuple):
@@ -30,9 +28,7 @@ WriteSignals = Callable[[Origin, Signals], None]
 @contextmanager
 def csv_rows(path: Path) -> Iterator[Callable[[Iterable[Iterable[Any]]], None]]:
     with atomic_file(path) as file:
-        text = io.TextIOWrapper(file, "utf-8", newline="")
-        yield csv.writer(text).writerows
-        text.detach()
+        yield functools.partial(write_csv_rows, file)
 
 
 @contextmanager
@@ -44,28 +40,32 @@ def signal_file(path: Path | None) -> Iterator[WriteSignals]:
         with atomic_file(path) as file:
             yield _MatWriter(file)
     else:
-        with csv_rows(path) as write_rows:
-            yield _CsvWriter(write_rows)
+        with atomic_file(path) as file, tempfile.TemporaryFile(dir=path.parent) as rows:
+            yield (writer := _CsvWriter(rows))
+            writer.copy_to(file)
 
 
 class _CsvWriter:
-    """The first episode decides the columns."""
+    """Keeps the rows in a file of their own until the header is known, since any episode may report a new signal."""
 
-    def __init__(self, write_rows: Callable[[Iterable[Iterable[Any]]], None]) -> None:
-        self._write_rows = write_rows
-        self._names: list[str] = []
-        self._left_out: set[str] = set()
+    def __init__(self, rows: BinaryIO) -> None:
+        self._rows = rows
+        self._names: dict[str, None] = {}
 
     def __call__(self, origin: Origin, signals: Signals) -> None:
-        if not self._names:
-            self._names = list(signals)
-            self._write_rows([_distinct([*Origin._fields, *signals])])
-        if new := signals.keys() - {*self._names, *self._left_out}:
-            logger.warning("The CSV leaves out %s, which the first episode did not report.", ", ".join(sorted(new)))
-            self._left_out |= new
+        self._names |= dict.fromkeys(signals)
         missing = np.full(len(next(iter(signals.values()))), np.nan)
         rows = zip(*(signals.get(name, missing).data for name in self._names), strict=True)
-        self._write_rows((*origin, *("" if math.isnan(value) else value for value in row)) for row in rows)
+        write_csv_rows(self._rows, ((*origin, *("" if math.isnan(value) else value for value in row)) for row in rows))
+
+    def copy_to(self, file: BinaryIO) -> None:
+        """Write the header and the rows, with empty cells for the signals that came after a row."""
+        header = _distinct([*Origin._fields, *self._names])
+        write_csv_rows(file, [header])
+        self._rows.seek(0)
+        for line in self._rows:  # a row holds only numbers and a controller's name, so no cell is quoted
+            cells = line.rstrip()
+            file.write(cells + b"," * (len(header) - 1 - cells.count(b",")) + line[len(cells) :])
 
 
 class _MatWriter:

@@ -14,7 +14,7 @@ _LEAST_FIRST_STEP = 0.1  # as a part of the later steps. Below it, the start is 
 
 
 class StepInfo(NamedTuple):
-    """Times count from the step. A figure that the response never reaches is None."""
+    """The figures of one step. Times count from the step, and a figure that the response never reaches is None."""
 
     time: float
     initial: float
@@ -34,29 +34,47 @@ class StepInfo(NamedTuple):
 def stepinfo(
     time: np.ndarray, y: np.ndarray, final: float, threshold: float = 0.02, limits: tuple[float, float] = (0.1, 0.9)
 ) -> StepInfo:
-    """Of a step at `time[0]`, from `y[0]` to `final`. Crossings are interpolated between samples."""
+    """Measure a step at `time[0]`, from `y[0]` to `final`. Crossings are interpolated between samples.
+
+    A response that never rises has no overshoot, undershoot or peak time: their zeros would pass any gate.
+    """
     step = StepInfo(float(time[0]), float(y[0]), final)
     if not np.isfinite(y).all():
         return step
     time, progress = time - time[0], (y - y[0]) / (final - y[0])
     (low, _), (high, risen) = (_first_crossing(time, progress, limit) for limit in limits)
     peak = int(np.abs(progress).argmax())
+    if progress.max() >= min(limits[1], 1 - threshold):
+        step = step._replace(
+            overshoot=100 * max(0.0, float(progress.max()) - 1),
+            undershoot=100 * max(0.0, -float(progress.min())),
+            peak_time=float(time[peak]),
+        )
     return step._replace(
         rise_time=None if low is None or high is None else high - low,
         settling_time=_last_crossing(time, progress - 1, threshold),
         transient_time=_last_crossing(time, progress - 1, threshold * np.abs(progress - 1).max()),
         settling_min=None if high is None else float(y[risen:].min()),
         settling_max=None if high is None else float(y[risen:].max()),
-        overshoot=100 * max(0.0, float(progress.max()) - 1),
-        undershoot=100 * max(0.0, -float(progress.min())),
         peak=float(abs(y[peak] - y[0])),
-        peak_time=float(time[peak]),
-        steady_state_error=steady_state_error(final - y),
+        steady_state_error=_mean_size((final - y)[-_tail(y) :]),
     )
 
 
-def steady_state_error(error: np.ndarray) -> float | None:
-    found = abs(float(error[-_tail(error) :].mean()))
+def final_error(y: np.ndarray, reference: np.ndarray) -> float | None:
+    """The steady-state error at the end of an episode, under a reference that may still be moving.
+
+    The last few samples of a swinging reference may lie where any response crosses it, so a whole swing is taken.
+    """
+    moving = reference[max((level.stop for level in _levels(reference)), default=0) :]
+    moves = np.flatnonzero(np.diff(moving))
+    turns = moves[1:][np.diff(np.sign(np.diff(moving)[moves])) != 0]
+    swing = 2 * (turns[-1] - turns[-2]) if len(turns) > 1 else len(moving) if len(turns) else 0
+    return _mean_size((reference - y)[-max(_tail(y), min(swing, len(moving), len(y) // 2)) :])
+
+
+def _mean_size(error: np.ndarray) -> float | None:
+    found = float(np.abs(error).mean())
     return found if np.isfinite(found) else None
 
 

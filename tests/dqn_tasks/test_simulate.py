@@ -73,7 +73,7 @@ def test_the_outputs_are_one_mapping_over_all_scenarios_for_the_policy_alone(run
     returns = rows.groupby(["controller", "scenario", "episode"]).reward.sum()
     assert (found["return_mean"], found["return_min"]) == pytest.approx((returns.policy.mean(), returns.policy.min()))
     assert found["baselines"]["mine"]["policy_advantage"] == pytest.approx(returns.policy.mean() - returns.mine.mean())
-    assert found["overshoot_max"] == max(each["overshoot_max"] for each in scenarios)
+    assert found["steady_state_error_max"] == max(each["steady_state_error_max"] for each in scenarios)
     assert history(run, "trial/pid/return_mean") == [(200, pytest.approx(returns.pid.mean()))]
 
     noise = rows.pivot(index=["episode", "time"], columns=["controller", "scenario"], values="noise")
@@ -132,6 +132,13 @@ def test_the_command_takes_a_grid_and_controllers_of_any_form(run, in_process, t
     assert "Scenario 1: env.kwargs.damping=0.3" in text
     assert str(tmp_path / "report.html") in text
     assert pd.read_csv(tmp_path / "scenario-0.csv").time[0] == DT
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_the_command_takes_null_for_the_format(run, in_process, tmp_path):
+    found = json.loads(in_process("simulate", "lag", "--json", "--episodes", 1, "--format", "null", "-o", tmp_path))
+    assert [each["signals"] for each in found["scenarios"]] == [None, None]
+    assert not list(tmp_path.glob("scenario-*"))
 
 
 def test_a_simulator_without_signals_and_a_run_without_the_stage(workspace, in_process):

@@ -22,6 +22,10 @@ def _baselines(texts: list[str]) -> dict[str, Any]:
     return found
 
 
+def _is_null(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() in ("null", "none")
+
+
 def _step_response(text: str) -> dict[str, str]:
     signal, colon, reference = text.partition(":")
     if not colon:
@@ -55,7 +59,9 @@ def simulate(
         str | None, typer.Option(help="best, last, or a saved step. Default: the stage's, or best.")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Picks the episodes. Default: the run's, as in the stage.")] = None,
-    signal_format: Annotated[str | None, typer.Option("--format", help="csv or mat, for the signals.")] = None,
+    signal_format: Annotated[
+        str | None, typer.Option("--format", help="csv or mat, for the signals, or null for no file.")
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -76,12 +82,14 @@ def simulate(
 
     given = {
         "baselines": _baselines(baselines) if baselines else None,
-        "step_response": None if step_response is None else _step_response(step_response),
+        "step_response": _step_response(step_response)
+        if step_response is not None and not _is_null(step_response)
+        else step_response,
         "episodes": episodes,
         "checkpoint": checkpoint,
         "format": signal_format,
     }
-    arguments = {key: value for key, value in given.items() if value is not None}
+    arguments = {key: None if _is_null(value) else value for key, value in given.items() if value is not None}
     overrides = parse_overrides(assignments or []) | ({} if seed is None else {"seed": seed})
     with reporting(as_json) as report:
         simulation = plan_simulation(Workspace(home).run(name), stage, parse_grid(grid or []), arguments, overrides)

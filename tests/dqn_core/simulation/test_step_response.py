@@ -7,8 +7,9 @@ import pytest
 from scipy import signal
 
 from dqn_core.config.simulation import StepResponse
+from dqn_core.config.task_arguments import STEP_FIGURES
 from dqn_core.simulation import figures
-from dqn_core.simulation.step_response import measured_part, step_responses, stepinfo
+from dqn_core.simulation.step_response import final_error, measured_part, step_responses, stepinfo
 from tests.support.loops import second_order
 
 TIME = np.linspace(0, 20, 4001)
@@ -93,6 +94,33 @@ def test_a_response_that_never_settles_has_no_settling_time_and_neither_has_the_
     parts = [episode(good), episode([bad]), episode(good)]
     assert figures.combine(parts)["settling_time_max"] is None
     assert episode([*good, bad])["settling_time_max"] is None
+
+
+@pytest.mark.parametrize("y", [0 * TIME, lag(0, 0.5), lag(0, 0.89), lag(0, -1), 1e-9 * np.sin(TIME)])
+def test_a_response_that_never_rises_has_only_an_error_and_so_has_the_worst(y):
+    (bad,), good = steps_of(y, 1), steps_of(lag(0, 1), 1)
+    scenarios = [figures.combine([episode(good), episode([bad]), episode(good)]), episode(good)]
+    for found in (figures.combine(scenarios), episode([*good, bad])):
+        assert [key for key in STEP_FIGURES if found[key] is not None] == ["steady_state_error_max"]
+        assert found["steady_state_error_max"] == pytest.approx(1 - y[-1])
+
+
+def test_a_response_that_settles_has_an_overshoot_whatever_the_rise_limits():
+    (found,) = steps_of(lag(0, 0.99), 1, rise_limits=(0, 1))
+    assert (found.rise_time, found.overshoot) == (None, 0)
+
+
+@pytest.mark.parametrize("hertz", [0.05, 0.1, 0.33, 1, 10])
+@pytest.mark.parametrize("phase", [0, 0.15, 2])
+def test_errors_under_a_sine_do_not_cancel(hertz, phase):
+    reference = np.sin(math.tau * hertz * TIME + phase)
+    assert final_error(0 * TIME, reference) == pytest.approx(2 / math.pi, rel=0.02)
+    assert final_error(reference - np.exp(-2 * TIME), reference) < 1e-6
+
+
+def test_the_errors_of_a_limit_cycle_do_not_cancel():
+    (found,) = steps_of(1 - np.cos(math.tau * TIME), 1)
+    assert found.steady_state_error == pytest.approx(2 / math.pi, rel=0.01)
 
 
 def episode(steps, total=0.0, terminated=False):
