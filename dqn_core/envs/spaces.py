@@ -126,6 +126,8 @@ class Spaces:
     action: Space
     masked: bool = False
     """Whether each observation comes with a mask of the legal actions."""
+    logged: tuple[tuple[int, ...], ...] | None = None
+    """The discrete actions that a wholly offline run may pick, each as its elements, if its data lacks others."""
 
     def __post_init__(self) -> None:
         if not self.observation_parts or not all(part.field.nbytes for part in self.observation_parts.values()):
@@ -140,7 +142,7 @@ class Spaces:
                 raise InputError(f"Box actions must be floats with finite bounds, but the space is {action}.")
             if self.masked:
                 raise InputError(f"env.action_mask is for discrete actions, but the space is {one_line(action)}.")
-        elif not isinstance(action, spaces.Discrete) and math.prod(action_elements(action)[1]) > MOST_COMBINATIONS:
+        elif not isinstance(action, spaces.Discrete) and self.outputs > MOST_COMBINATIONS:
             raise InputError(
                 f"The actions {one_line(action)} have over {MOST_COMBINATIONS:,} combinations, the limit, since each "
                 "is an output of the Q-network. Offer fewer, or wrap the simulator to take a Box, and use sac."
@@ -149,6 +151,24 @@ class Spaces:
     @property
     def discrete(self) -> bool:
         return not isinstance(self.action, spaces.Box)
+
+    @property
+    def logged_outputs(self) -> tuple[tuple[int, ...], ...] | None:
+        """The logged actions, if a Q-network has outputs for them alone because the space is large.
+
+        In a small space it keeps one for every action, so that its weights suit an online run too.
+        """
+        is_large = self.logged and math.prod(action_elements(self.action)[1]) > MOST_COMBINATIONS
+        return self.logged if is_large and not self.masked else None
+
+    @property
+    def outputs(self) -> int:
+        """The number of discrete actions that a Q-network has outputs for."""
+        return len(self.logged_outputs or ()) or math.prod(action_elements(self.action)[1])
+
+    def suit(self, simulator: "Spaces") -> bool:
+        """Whether these spaces of a run or a policy are exactly those of a simulator."""
+        return self.to_json() | {"logged": None} == simulator.to_json() | {"logged": None}
 
     @cached_property
     def observation_parts(self) -> dict[str, Part]:
@@ -187,13 +207,19 @@ class Spaces:
         return arrays
 
     def to_json(self) -> Json:
-        declared = {"observation": space_to_json(self.observation), "action": space_to_json(self.action)}
-        return declared | {"masked": True} if self.masked else declared
+        declared: Json = {"observation": space_to_json(self.observation), "action": space_to_json(self.action)}
+        if self.masked:
+            declared["masked"] = True
+        if self.logged:
+            declared["logged"] = list(map(list, self.logged))
+        return declared
 
     @classmethod
     def from_json(cls, stored: Json) -> "Spaces":
         observation, action = (space_from_json(stored[key], key) for key in ("observation", "action"))
-        return cls(observation, action, stored.get("masked", False))
+        return cls(
+            observation, action, stored.get("masked", False), tuple(map(tuple, stored.get("logged", ()))) or None
+        )
 
 
 def _parts(space: Space, name: str, path: tuple[str | int, ...]) -> Iterator[tuple[str, Part]]:

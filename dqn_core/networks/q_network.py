@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
@@ -25,23 +26,34 @@ class QNetwork(PolicyNetwork):
     levels: Tensor | None
     """The evenly spaced quantile levels at which IQN acts, so that its policy needs no random numbers."""
     choices: Tensor | None
-    """The MultiDiscrete or MultiBinary action that each output stands for."""
+    """The action that each output stands for, unless the outputs simply count through a Discrete space."""
     flags: Tensor | None
     """The flags of the mask that each of those needs, shaped (choices, elements)."""
+    unlogged: Tensor | None
+    """For each output, whether the data of a wholly offline run lacks its action."""
     _origin: Tensor
-    _strides: Tensor
+    _strides: Tensor | None
 
     def __init__(self, spec: Spec, spaces: Spaces) -> None:
         super().__init__(spec, spaces)
         agent, samples = spec.agent, spec.agent.iqn.samples
         first, counts = action_elements(spaces.action)
-        choices = None if isinstance(spaces.action, Discrete) else combinations(spaces.action)
-        self.actions, self.first_action = math.prod(counts), first[0] if choices is None else 0
+        choices = None
+        strides, unlogged = [math.prod(counts[index + 1 :]) for index in range(len(counts))], None
+        if spaces.logged_outputs:
+            choices = np.reshape(spaces.logged_outputs, (-1, *spaces.action_field.shape))
+        elif not isinstance(spaces.action, Discrete):
+            choices = combinations(spaces.action)
+        if spaces.logged and not spaces.logged_outputs:
+            unlogged = np.ones(spaces.outputs, bool)
+            unlogged[np.subtract(spaces.logged, first) @ strides] = False
+        self.actions, self.first_action = spaces.outputs, first[0] if choices is None else 0
         for name, values in {
             "choices": choices,
             "flags": None if choices is None else flags_of(choices, spaces.action),
+            "unlogged": unlogged,
             "_origin": first,
-            "_strides": [math.prod(counts[index + 1 :]) for index in range(len(counts))],
+            "_strides": None if spaces.logged_outputs else strides,
         }.items():
             self.register_buffer(name, None if values is None else torch.tensor(values), persistent=False)
         self._dueling = spec.network.dueling
@@ -77,16 +89,25 @@ class QNetwork(PolicyNetwork):
         return outputs.mean(-1) if self._per_action else outputs
 
     def masked(self, values: Tensor, inputs: Tensors) -> Tensor:
-        """`values`, shaped (batch, actions), with those of illegal actions so low that no max or softmax sees them."""
+        """`values`, shaped (batch, actions), with illegal and unlogged actions so low that no max or softmax sees them.
+
+        Where no logged action is legal, the legal ones stay.
+        """
         if not self.preprocess.masked:
-            return values
+            return values if self.unlogged is None else values.masked_fill(self.unlogged, _FORBIDDEN)
         legal = inputs[MASK] if self.flags is None else inputs[MASK][:, self.flags].all(2)
+        if self.unlogged is not None:
+            none_logged = (~legal | self.unlogged).all(1, keepdim=True)
+            legal = legal & (none_logged | ~self.unlogged)
         return values.masked_fill(~legal, _FORBIDDEN)
 
     def index_of(self, actions: Tensor) -> Tensor:
         """The outputs that stand for actions as the simulator takes them."""
         if self.choices is None:
             return actions.long() - self.first_action
+        if self._strides is None:
+            matches = actions.reshape(len(actions), 1, -1) == self.choices.reshape(self.actions, -1)
+            return matches.all(2).byte().argmax(1)
         return ((actions.long().flatten(1) - self._origin) * self._strides).sum(1)
 
     def act(self, inputs: Tensors) -> Tensor:

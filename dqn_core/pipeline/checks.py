@@ -74,7 +74,7 @@ def check_stage_settings(spec: Spec, spaces: Spaces) -> None:
                 make_setup(found, spaces)
             if found.env not in checked:
                 checked.append(found.env)
-                if (theirs := EnvFactory(found.env).spaces()).to_json() != spaces.to_json():
+                if not spaces.suit(theirs := EnvFactory(found.env).spaces()):
                     raise InputError(
                         f"its simulator has the spaces {theirs.observation} and {theirs.action}, but all stages share "
                         f"the run's: {spaces.observation} and {spaces.action}."

@@ -50,7 +50,7 @@ class Policy:
     def with_spec(cls, file: PolicyFile, spec: Spec) -> Self:
         """The file's weights under a changed spec, such as one with a variant of the simulator."""
         spaces = Spaces.from_json(file.spaces)
-        if spec.env.name and (found := EnvFactory(spec.env).spaces()).to_json() != file.spaces:
+        if spec.env.name and not spaces.suit(found := EnvFactory(spec.env).spaces()):
             raise InputError(
                 f"'{spec.env.name}' has the spaces {found.observation} and {found.action}, but the policy "
                 f"was trained on {spaces.observation} and {spaces.action}."

@@ -36,6 +36,7 @@ def write_c(policy: Policy, path: Path, notes: Json) -> Json:
         raise InputError(f"The header would replace {header}, which dqnflow did not write. Choose another name.")
     names = _source(dense_policy(policy), policy.spec.env.stack) | layout(policy)
     names |= {"banner": _BANNER, "sha256": weights_sha256(weights_of(policy.network)), **notes}
+    names["logged"] = len(policy.spaces.logged or ())
     with atomic_file(header) as header_file, atomic_file(path) as source_file:
         header_file.write(_TEMPLATES.get_template("policy.h.jinja").render(names).encode())
         source_file.write(_TEMPLATES.get_template("policy.c.jinja").render(names).encode())

@@ -159,7 +159,12 @@ def _q_head(network: QNetwork, head: Dense, policy: Policy) -> dict[str, np.ndar
         rows = rows[1:] + rows[0] - rows[1:].mean(0)
     if network.atoms is None:
         rows = rows.mean(1, keepdims=True)
-    found = {"weight": rows[..., :-1], "bias": rows[..., -1], "choices": combinations(space)}
+    choices = combinations(space) if network.choices is None else to_array(network.choices)
+    if network.unlogged is not None:  # those come last, for a mask that leaves no other, or not at all
+        order = np.argsort(to_array(network.unlogged), stable=True)
+        order = order if policy.spaces.masked else order[: int((~network.unlogged).sum())]
+        rows, choices = rows[order], choices[order]
+    found = {"weight": rows[..., :-1], "bias": rows[..., -1], "choices": choices}
     if policy.spaces.masked:
         found["flags"] = flags_of(found["choices"], space)
     if network.atoms is not None:

@@ -95,12 +95,14 @@ def trace(policy: Policy) -> tuple[torch.export.ExportedProgram, Json]:
 
 def describe(policy: Policy, seen: Space, observation: Any, mask: str | None = None) -> Json:
     """What an export takes and gives. `observation` and `mask` are the forms of its arguments."""
+    logged = policy.spaces.logged
     return {
         "input": observation,
         **({"mask": mask} if mask else {}),
         "stack": policy.spec.env.stack,
         "observation_space": space_to_json(seen),
         "action_space": space_to_json(policy.spaces.action),
+        **({"logged_actions": np.reshape(logged, (-1, *policy.spaces.action_field.shape)).tolist()} if logged else {}),
     }
 
 
