@@ -10,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from dqn_core.config.merging import TUPLE, is_tuple, merge
-from dqn_core.config.messages import explain, explain_key
+from dqn_core.config.messages import OVERRIDE, explain, explain_key
 from dqn_core.config.pipeline import DEFAULT_PIPELINE
 from dqn_core.config.spec import Spec
 from dqn_core.config.storable import storable
@@ -68,7 +68,7 @@ def check_spec(document: Document, source: str, context: str | None = None) -> S
     try:
         return Spec.model_validate(storable(document, source), context=context)
     except ValidationError as error:
-        raise InputError(explain(error, document.places, source)) from None
+        raise InputError(explain(error, document, source)) from None
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
@@ -152,7 +152,7 @@ def apply_override(document: Document, key: str, value: Any) -> None:
         document.data["pipeline"] = {}
     document.places = {known: place for known, place in document.places.items() if known[: len(path)] != path}
     for length in range(len(path), 0, -1):
-        document.places.setdefault(path[:length], f"override {key}")
+        document.places.setdefault(path[:length], f"{OVERRIDE}{key}")
         value = {path[length - 1]: value}
     merge(document.data, value)
 

@@ -1,39 +1,43 @@
 """Turning pydantic's errors into messages with a file, a line, a cause and a suggestion."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import NoneType
-from typing import Any, get_origin
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from dqn_core.config.peer_names import peer_hint
+from dqn_core.config.key_hints import annotation_at, fields_of, key_hint
+from dqn_core.config.kinds import KINDS
 from dqn_core.config.section import COMMA_HINT, members, options, reworded
-from dqn_core.config.spec import Spec
-from dqn_core.config.yaml_text import KeyPath
+from dqn_core.config.yaml_text import Document, KeyPath
 from dqn_core.errors import suggest
+from dqn_core.safe_text import printable
 
-_MOST_PROBLEMS = 10
+OVERRIDE = "override "
+"""With the key after it, the place of a value that an override gave."""
+_MOST_PROBLEMS = 20
 _COMMA_NUMBER = re.compile(r"[-+]?[\d.]+(,[\d.]+)+([eE][-+]?\d+)?")
 
 
-def explain(error: ValidationError, places: Mapping[KeyPath, str], source: str) -> str:
+def explain(error: ValidationError, document: Document, source: str) -> str:
     problems: dict[KeyPath, ErrorDetails] = {}
     for problem in error.errors():
         # A union reports once per branch, and names the branch in the path.
         path = tuple(part for part in problem["loc"] if not re.search(r"\[.*\]$", str(part)))
         problems.setdefault(path, problem)
+    outer = {path[:length] for path in problems for length in range(1, len(path))}
+    innermost = [path for path in problems if path not in outer]
     lines = []
-    for path, problem in problems.items():
-        if path and any(other != path and other[: len(path)] == path for other in problems):
-            continue
-        cause = _cause(path, problem)
-        about = path or tuple(re.split(r"[ :]", cause)[0].split("."))
-        place = _place(about, places, source)
-        key = ".".join(map(str, path))
-        lines.append(f"{place}: {key}: {cause}" if key else f"{place}: {cause}")
-    return "\n".join(line if line[-1] in ".?" else f"{line}." for line in lines[:_MOST_PROBLEMS])
+    for path in innermost[:_MOST_PROBLEMS]:
+        cause = _cause(path, problems[path], _built_in_kind(document.data))
+        cause += "" if cause[-1] in ".?" else "."
+        about = (*path, *re.split(r"[ :]", cause)[0].split("."))  # a section's check begins with the key at fault
+        lines += _line(_place(about, document.places, source), path, cause).split("\n")
+    if len(innermost) > _MOST_PROBLEMS:
+        lines.append(f"And {len(innermost) - _MOST_PROBLEMS:,} more.")
+    return "\n".join(dict.fromkeys(lines))  # rl-zoo's files repeat their settings for each simulator
 
 
 def explain_section(error: ValidationError, model: type[BaseModel], key: str) -> str:
@@ -48,24 +52,46 @@ def explain_section(error: ValidationError, model: type[BaseModel], key: str) ->
 
 def explain_key(path: KeyPath, cause: str, places: Mapping[KeyPath, str], source: str) -> str:
     """For a problem that is found before the model sees the spec."""
-    return f"{_place(path, places, source)}: {'.'.join(map(str, path))}: {cause}"
+    return _line(_place(path, places, source), path, cause)
+
+
+def _line(place: str, path: KeyPath, cause: str) -> str:
+    """A message that names the key once, also if the place is an override, which is known by its key."""
+    key, overridden = ".".join(map(str, path)), place.removeprefix(OVERRIDE)
+    if overridden != place:
+        if f"{overridden}.".startswith(f"{key}."):
+            key = ""
+        elif key.startswith(f"{overridden}."):
+            place, key = OVERRIDE + key, ""
+        if not key and cause.startswith((f"{overridden}:", f"{overridden} ")):
+            return OVERRIDE + cause
+    return f"{printable(f'{place}: {key}' if key else place)}: {cause}"
+
+
+def _built_in_kind(data: Mapping[str, Any]) -> str | None:
+    """The built-in algorithm of a spec that has not been checked. Another library's file does not say."""
+    agent = data.get("agent")
+    if not isinstance(agent, Mapping):
+        return "dqn" if "env" in data else None
+    kind = str(agent.get("kind", "dqn")).strip().lower()
+    return kind if kind in KINDS else None
 
 
 def _place(path: KeyPath, places: Mapping[KeyPath, str], source: str) -> str:
     return next((places[path[:length]] for length in range(len(path), 0, -1) if path[:length] in places), source)
 
 
-def _cause(path: KeyPath, problem: ErrorDetails) -> str:
+def _cause(path: KeyPath, problem: ErrorDetails, algorithm: str | None) -> str:
     value, kind = problem["input"], problem["type"]
     if kind == "extra_forbidden":
-        return f"unknown key.{peer_hint(str(path[-1]), value) or _key_hint(path)}"
+        return f"unknown key.{key_hint(path, value, algorithm)}"
     if kind == "missing":
         return "is missing"
     if kind == "value_error":
         return reworded(problem["msg"])
     shown = f"{value!r:.60}" if value is not None else "empty"
     if kind == "literal_error":
-        return f"{shown} is not an option.{suggest(str(value), options(_annotation(path)))}"
+        return f"{shown} is not an option.{suggest(str(value), options(annotation_at(path)))}"
     if kind in ("model_type", "dict_type"):
         return f"must be a mapping of keys to values, but is {shown}.{_mapping_hint(path, value)}"
     if path == ("device",):
@@ -78,9 +104,9 @@ def _mapping_hint(path: KeyPath, value: Any) -> str:
         return " If it is to set nothing, remove the line."
     if value is True:
         return " To take its defaults, write {}."
-    if value is False and (path[:-1] == ("pipeline",) or NoneType in members(_annotation(path))):
+    if value is False and (path[:-1] == ("pipeline",) or NoneType in members(annotation_at(path))):
         return " To turn it off, write null."
-    keys = list(_fields(_annotation(path)))
+    keys = list(fields_of(annotation_at(path)))
     return f" Its keys are: {', '.join(keys)}." if keys else ""
 
 
@@ -90,38 +116,3 @@ def _value_hint(kind: str, value: Any) -> str:
     if kind == "string_type" and isinstance(value, int | float):
         return " Put it in quotes."
     return COMMA_HINT if isinstance(value, str) and _COMMA_NUMBER.fullmatch(value.strip()) else ""
-
-
-def _key_hint(path: KeyPath) -> str:
-    key = str(path[-1])
-    if "." in key:
-        outer, _, inner = key.partition(".")
-        return f" Only overrides have dotted keys. Here, nest them: {outer}: {{{inner}: ...}}."
-    siblings = list(_fields(_annotation(path[:-1])))
-    hint = suggest(key, siblings if len(path) > 1 else [*siblings, "extends"])
-    elsewhere = [known for known in _all_keys(Spec) if f".{known}".endswith(f".{key}")]
-    if elsewhere and not hint.startswith(" Did"):
-        return f" Did you mean '{elsewhere[0]}'?"
-    return hint
-
-
-def _fields(annotation: Any) -> dict[str, Any]:
-    models = (m for m in members(annotation) if isinstance(m, type) and issubclass(m, BaseModel))
-    return {field.alias or name: field.annotation for m in models for name, field in m.model_fields.items()}
-
-
-def _annotation(path: KeyPath) -> Any:
-    annotation: Any = Spec
-    for part in path:
-        if get_origin(annotation) is dict:
-            annotation = annotation.__args__[1]
-        elif isinstance(part, str):
-            annotation = _fields(annotation).get(part)
-    return annotation
-
-
-def _all_keys(annotation: Any) -> Iterator[str]:
-    for name, inner in _fields(annotation).items():
-        yield name
-        if get_origin(inner) is not dict:
-            yield from (f"{name}.{key}" for key in _all_keys(inner))

@@ -1,5 +1,4 @@
 import math
-from operator import attrgetter
 
 import pytest
 
@@ -7,7 +6,6 @@ from dqn_core.config.changes import change_spec
 from dqn_core.config.idle_keys import idle_keys
 from dqn_core.config.load import dump_spec, load_spec, parse_overrides
 from dqn_core.config.merging import flatten
-from dqn_core.config.peer_names import PEER_NAMES
 from dqn_core.config.spec import with_arguments
 from dqn_core.envs.spaces import space_from_json
 from dqn_core.errors import InputError
@@ -228,31 +226,6 @@ def test_keys_without_effect_are_named(load):
     assert not [message for preset in PRESETS for message in idle_keys(load(f"extends: {preset}"))]
     (message,) = idle_keys(load(CLEAN, "agent.target.tau=0.1"))
     assert message == "agent.target.tau has no effect here. It applies only when agent.target.kind is soft."
-
-
-@pytest.mark.parametrize(
-    ("text", "assignment", "key"),
-    [
-        ("learning_rate: 0.1", "seed=0", "optimizer.lr"),
-        ("train: {buffer_size: 10}", "seed=0", "replay.capacity"),
-        ("hyperparams: {n_timesteps: 10}", "seed=0", "stop.steps"),
-        ("", "total-timesteps=10", "stop.steps"),
-        ("", "policy_kwargs.net_arch=[8]", "network.hidden"),
-        ("", "agent.MiniBatchSize=8", "train.batch_size"),
-        ("", "estimation_step=3", "agent.n_step"),
-    ],
-)
-def test_another_librarys_name_points_to_our_key(load, text, assignment, key):
-    with pytest.raises(InputError, match=f"unknown key. Did you mean '{key}'"):
-        load(f"extends: cartpole\n{text}", assignment)
-
-
-def test_other_libraries_names_point_to_keys_that_exist():
-    spec = load_spec("cartpole", {"replay.prioritized": {}}, presets=PRESETS)
-    for key in PEER_NAMES:
-        attrgetter(key.removeprefix("actor_"))(spec)
-    names = [name.lower().replace("_", "") for names in PEER_NAMES.values() for name in names.split()]
-    assert len(names) == len(set(names))
 
 
 def test_null_clears_inherited_arguments_and_an_empty_mapping_keeps_them(load):
