@@ -1,19 +1,22 @@
 """Adam and RMSprop over plain tensors.
 
 `torch.optim`'s classes import the compiler stack, which takes seconds and tens of megabytes, and their
-bookkeeping is a large part of a small network's update. Adam's kernel is still torch's.
+bookkeeping is a large part of a small network's update. Adam's fused kernel is still torch's.
 """
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from dqn_core.config.agent import OptimizerSpec
 from dqn_core.networks.tensors import copy_tensors, to_array
+
+_FUSED_DEVICES = ("cpu", "cuda")
+_BETA1, _BETA2 = 0.9, 0.999
 
 
 class Optimizer:
@@ -25,10 +28,10 @@ class Optimizer:
         """A captured update keeps `gradients` only while this is set."""
         self._spec = spec
         device = self.parameters[0].device
-        self._fused = spec.kind == "adam" and device.type in ("cpu", "cuda")
+        self._fused = spec.kind == "adam" and device.type in _FUSED_DEVICES
         self._means = [torch.zeros_like(parameter) for parameter in self.parameters]
         self._squares = [torch.zeros_like(parameter) for parameter in self.parameters]
-        self._all_counts = torch.zeros(len(self.parameters), device=device if self._fused else "cpu")
+        self._all_counts = torch.zeros(len(self.parameters), device=device)
         self._counts = list(self._all_counts.unbind())
         self._weights = [parameter.detach() for parameter in self.parameters]
         # A tensor, so that a captured update follows it.
@@ -61,8 +64,10 @@ class Optimizer:
             excess = norm.div_(spec.max_grad_norm).clamp_(min=1.0)
             if not self._fused:
                 torch._foreach_div_(self.gradients, excess)
-        if spec.kind == "adam":
-            self._adam(excess)
+        if self._fused:
+            self._fused_adam(excess)
+        elif spec.kind == "adam":
+            self._adam()
         else:
             self._rmsprop()
 
@@ -76,21 +81,35 @@ class Optimizer:
     def _state(self) -> dict[str, list[Tensor]]:
         return {"means": self._means, "squares": self._squares, "counts": self._counts}
 
-    def _adam(self, divisor: Tensor | None) -> None:
+    def _fused_adam(self, divisor: Tensor | None) -> None:
         tensors: Any = (self._weights, self.gradients, self._means, self._squares, [], self._counts)
-        options: Any = {"beta1": 0.9, "beta2": 0.999, "eps": self._spec.eps}
+        options: Any = {"beta1": _BETA1, "beta2": _BETA2, "eps": self._spec.eps}
         options |= {"weight_decay": self._spec.weight_decay, "amsgrad": False, "maximize": False}
-        if self._fused:
-            self._all_counts += 1
-            # Clipping inside the kernel saves a pass over the gradients.
-            torch._fused_adam_(*tensors, lr=self._rate, grad_scale=divisor, **options)
-        else:
-            adam(*tensors, **options | {"lr": self._present_rate, "foreach": False})
+        self._all_counts += 1
+        # Clipping inside the kernel saves a pass over the gradients.
+        torch._fused_adam_(*tensors, lr=self._rate, grad_scale=divisor, **options)
+
+    def _adam(self) -> None:
+        """Take Adam's step in plain operations. torch's own reads the count and the rate, which a capture freezes."""
+        gradients = self._decayed_gradients()
+        self._all_counts += 1
+        # 1 − βⁿ, in a form that keeps its digits while βⁿ is near 1
+        mean_bias, square_bias = (-torch.expm1(self._counts[0] * math.log(beta)) for beta in (_BETA1, _BETA2))
+        torch._foreach_lerp_(self._means, gradients, 1 - _BETA1)
+        torch._foreach_mul_(self._squares, _BETA2)
+        torch._foreach_addcmul_(self._squares, gradients, gradients, 1 - _BETA2)
+        scales = torch._foreach_div(self._squares, square_bias)
+        torch._foreach_sqrt_(scales)
+        torch._foreach_add_(scales, self._spec.eps)
+        steps = torch._foreach_mul(self._means, self._rate.float() / mean_bias)
+        torch._foreach_addcdiv_(self._weights, steps, scales, -1)
+
+    def _decayed_gradients(self) -> list[Tensor]:
+        decay = self._spec.weight_decay
+        return list(torch._foreach_add(self.gradients, self._weights, alpha=decay)) if decay else self.gradients
 
     def _rmsprop(self) -> None:
-        spec, gradients = self._spec, self.gradients
-        if spec.weight_decay:
-            gradients = list(torch._foreach_add(gradients, self._weights, alpha=spec.weight_decay))
+        spec, gradients = self._spec, self._decayed_gradients()
         torch._foreach_mul_(self._squares, spec.decay)
         torch._foreach_addcmul_(self._squares, gradients, gradients, 1 - spec.decay)
         if spec.centered:

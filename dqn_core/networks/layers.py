@@ -60,4 +60,5 @@ def draw_noise(network: nn.Module, seed: int) -> None:
     for layer in network.modules():
         if isinstance(layer, NoisyDense):
             normal = torch.randn(layer.noise.shape, generator=generator)
-            layer.noise.copy_(normal.sign() * normal.abs().sqrt(), non_blocking=True)
+            # On MPS, a copy that does not block reads its source after that has been freed.
+            layer.noise.copy_(normal.sign() * normal.abs().sqrt(), non_blocking=layer.noise.is_cuda)

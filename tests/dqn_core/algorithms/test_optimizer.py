@@ -3,6 +3,15 @@ import torch
 
 from dqn_core.algorithms import Optimizer
 from dqn_core.config.agent import OptimizerSpec
+from dqn_core.networks.kernels.capture import Captured
+from tests.support.runs import TINY, finish, train
+
+
+@pytest.fixture
+def unfused(monkeypatch):
+    """Have the CPU take the branch of MPS."""
+    monkeypatch.setattr("dqn_core.algorithms.optimizer._FUSED_DEVICES", ())
+    monkeypatch.delattr(torch, "_fused_adam_")
 
 
 def test_adam_with_clipping_matches_torchs_own():
@@ -16,6 +25,32 @@ def test_adam_with_clipping_matches_torchs_own():
         torch.nn.utils.clip_grad_norm_(theirs, 2)
         reference.step()
     torch.testing.assert_close(ours, theirs)
+
+
+def test_unfused_adam_matches_torchs_own_when_captured_and_scheduled(unfused):
+    generator = torch.Generator().manual_seed(0)
+    ours = torch.randn(4, 3, generator=generator).requires_grad_()
+    theirs = ours.detach().clone().requires_grad_()
+    spec = OptimizerSpec(lr=0.1, lr_scale={"end": 0, "steps": 20}, eps=0.01, max_grad_norm=2, weight_decay=0.1)
+    optimizer, reference = Optimizer([ours], spec), torch.optim.Adam([theirs], eps=0.01, weight_decay=0.1)
+    update = Captured(lambda slope: optimizer.minimize((ours * slope).sum()))
+    for step in range(20):
+        slope = torch.randn(4, 3, generator=generator) * (10 if step % 2 else 0.01)
+        optimizer.schedule(step)
+        update(slope)
+        theirs.grad, reference.param_groups[0]["lr"] = slope.clone(), 0.1 * (1 - step / 20)
+        torch.nn.utils.clip_grad_norm_(theirs, 2)
+        reference.step()
+        torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("preset", ["cartpole", "pendulum-sac"])
+def test_a_preset_trains_and_resumes_exactly_with_unfused_adam(workspace, unfused, preset):
+    overrides = TINY | {"train.kernels": "torch"}
+    broken = train(workspace, preset, overrides | {"stop.steps": 300})
+    halfway = broken.status()["weights_sha256"]
+    whole = train(workspace, preset, overrides | {"stop.steps": 400}).status()["weights_sha256"]
+    assert finish(broken, {"stop.steps": 400}).status()["weights_sha256"] == whole != halfway
 
 
 @pytest.mark.parametrize(("centered", "root"), [(False, 3.0), (True, 7**0.5)])
