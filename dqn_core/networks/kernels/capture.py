@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from dqn_core.networks.kernels.cuda_graph import GraphProgram
+from dqn_core.networks.kernels.cuda_graph import GraphProgram, GraphRecorder, fresh_copies, one_at_a_time, run_eagerly
 from dqn_core.networks.kernels.native.builder import Unsupported
 from dqn_core.networks.kernels.native.program import NativeProgram
 from dqn_core.networks.kernels.recording import is_recording, refiller, tensors_in
@@ -59,6 +59,8 @@ class Captured(Generic[Argument, Result]):
         return result
 
     def _capture(self, argument: Argument) -> tuple[Callable[..., Result], Result]:
+        if self._kernels == "cuda_graphs":
+            return self._capture_for_graph(argument)
         tensors = tensors_in(argument)
         if self._kernels == "native":
             try:
@@ -69,12 +71,17 @@ class Captured(Generic[Argument, Result]):
                 return native, native(*tensors)
         with TorchRecorder(tensors) as recorder:
             result = self._function(argument)
+        return recorder.program(result), result
+
+    def _capture_for_graph(self, argument: Argument) -> tuple[Callable[..., Result], Result]:
+        tensors = fresh_copies(tensors_in(argument))
+        with one_at_a_time, GraphRecorder(tensors) as recorder:
+            result = self._function(refiller(argument)(iter(tensors)))
         program = recorder.program(result)
-        if self._kernels == "cuda_graphs" and len(recorder.devices) > 1:
+        if len(recorder.devices) > 1:
             _say_once("A captured function uses a tensor on the CPU, so it cannot be a CUDA graph, and is slower.")
-        elif self._kernels == "cuda_graphs":
-            return GraphProgram(program), result
-        return program, result
+            return functools.partial(run_eagerly, program), result
+        return GraphProgram(program, recorder.state()), result
 
 
 def _is_expanded(tensor: Tensor) -> bool:

@@ -7,7 +7,6 @@ import pytest
 import torch
 from gymnasium.spaces import Discrete
 
-from dqn_core.algorithms import Optimizer
 from dqn_core.networks.kernels import capture
 from tests.support.algorithms import FRAME, THREE, TORQUE, agent_for, always, prepared, update
 
@@ -83,8 +82,7 @@ def test_the_ddpg_actor_climbs_its_critic_at_its_own_rate():
 def test_updates_stay_on_the_device_and_never_wait_for_it(overrides, monkeypatch):
     """The meta device refuses both a tensor left on the CPU and any attempt to read a value."""
     graphs = []
-    monkeypatch.setattr(Optimizer, "_adam", lambda *_: None)  # CUDA's is fused, for which meta has no kernel
-    monkeypatch.setattr(capture, "GraphProgram", lambda program: graphs.append(program) or program)
+    monkeypatch.setattr(capture, "GraphProgram", lambda program, _: graphs.append(program) or program)
     monkeypatch.setattr(capture, "_say_once", pytest.fail)
     continuous = "agent.kind" in overrides
     overrides = {"env.stack": 4, "network.hidden": [8], **overrides}

@@ -105,7 +105,7 @@ def test_an_argument_may_be_expanded(kernels):
 def test_a_cuda_graph_gets_no_tensor_on_the_cpu(monkeypatch):
     """It would keep the first value. The meta device stands in for the GPU."""
     given, weight = [], torch.tensor(2.0)
-    monkeypatch.setattr(capture, "GraphProgram", lambda _: lambda *inputs: given.extend(inputs))
+    monkeypatch.setattr(capture, "GraphProgram", lambda *_: lambda *inputs: given.extend(inputs))
     argument = torch.ones(2, device="meta"), torch.tensor(0.5)
     for function in (lambda pair: pair[0] * pair[1], lambda pair: pair[0] * weight):
         captured = Captured(function, "cuda_graphs")
