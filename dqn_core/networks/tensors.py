@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dqn_core.networks.precision import keep_fp32_exact
 from dqn_core.networks.preprocess import Tensors, image_layout
 
 
@@ -55,6 +56,8 @@ def copy_tensors(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> N
 
 
 def move_network(network: nn.Module, device: torch.device) -> None:
+    """Put a network where it will compute, for training or as a policy."""
+    keep_fp32_exact(device)
     if image_layout(device) == torch.contiguous_format:
         for parameter in network.parameters():
             parameter.data = parameter.data.contiguous()
