@@ -6,6 +6,8 @@ from contextlib import closing
 
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
+from mlflow.store.db.db_types import DATABASE_ENGINES
+from mlflow.utils.uri import is_local_uri
 
 from dqn_core.runs.workspace import Workspace
 from dqn_core.training.stopping import BUDGET_SPENT
@@ -24,6 +26,12 @@ _STATUS = {"running": "RUNNING", "finished": "FINISHED", "stopped": "KILLED", "f
 def mlflow_status(state: str, reason: str | None) -> str:
     """MLflow has none for a run that is to go on. Keeping to a time budget is what was asked for."""
     return "FINISHED" if (state, reason) == ("stopped", BUDGET_SPENT) else _STATUS[state]
+
+
+def _is_server(uri: str) -> bool:
+    """Whether a tracking URI names neither a database nor a folder. Plugins add schemes, such as `azureml`."""
+    engine = uri.partition(":")[0].partition("+")[0].lower()
+    return engine not in DATABASE_ENGINES and not is_local_uri(uri)
 
 
 class MlflowStore:
@@ -45,8 +53,7 @@ class MlflowStore:
         """The experiment of that name, created or restored if need be."""
         experiment = self.client.get_experiment_by_name(name)
         if experiment is None:
-            # A server decides for itself where artifacts go.
-            location = None if self.uri.startswith(("http", "databricks")) else self.artifact_root
+            location = None if _is_server(self.uri) else self.artifact_root  # a server has its own place for them
             try:
                 return self.client.create_experiment(name, location, _EXPERIMENT_TAGS)
             except MlflowException:
