@@ -16,6 +16,10 @@ class FormatError(InputError):
     """Stored data has a newer format than this release reads."""
 
 
+class CardTaken(InputError):
+    """The GPU that was asked for works, but other processes hold it or its memory."""
+
+
 class RunError(DqnflowError):
     """A run failed. Its last checkpoint stands. The CLI exits with 1."""
 

@@ -32,7 +32,7 @@ from dqn_core.pipeline.sizes import MB, estimate, refuse_what_cannot_fit
 from dqn_core.pipeline.warm_start import initial_weights
 from dqn_core.policy.export import check_exportable
 from dqn_core.runs.workspace import Workspace
-from dqn_core.training.machine import Machine, probe_machine
+from dqn_core.training.machine import Machine, expected_machine
 
 _TRIAL_STEPS = 256
 _TRIAL_SECONDS = 1.0
@@ -99,7 +99,7 @@ def make_plan(spec: Spec, workspace: Workspace, folder: Path | None = None) -> P
         try_algorithm(spec, spaces)
     if spec.init.weights:
         initial_weights(spec.init.weights, workspace.runs_path, network, spec, spaces)
-    machine = probe_machine(spec, network)
+    machine = expected_machine(spec, network)
     parameters = sum(parameter.numel() for parameter in network.parameters())
 
     if spec.env.name:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import torch
 
 from dqn_core.algorithms.build import algorithm_class
+from dqn_core.algorithms.kernel_trial import can_run_natively
 from dqn_core.config.spec import Spec
 from dqn_core.cores import available_cores
 from dqn_core.documents import Json
@@ -18,7 +19,7 @@ from dqn_core.errors import InputError
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.kernels.capture import Kernels
 from dqn_core.networks.kernels.native.jit import processor
-from dqn_core.training.devices import pick_device
+from dqn_core.training.devices import expected_device, pick_device
 from dqn_core.training.provenance import Provenance
 
 logger = logging.getLogger(__name__)
@@ -60,7 +61,15 @@ class Machine:
 
 def probe_machine(spec: Spec, network: PolicyNetwork, recorded: Json | None = None) -> Machine:
     """Choose the device, precision, threads and kernels. On the same hardware, the `recorded` choices stand."""
-    device = pick_device(spec.device)
+    return _machine(spec, network, pick_device(spec.device), recorded)
+
+
+def expected_machine(spec: Spec, network: PolicyNetwork) -> Machine:
+    """What `probe_machine` chooses for a new run unless the card is taken. No CUDA context is opened."""
+    return _machine(spec, network, expected_device(spec.device), None)
+
+
+def _machine(spec: Spec, network: PolicyNetwork, device: str, recorded: Json | None) -> Machine:
     hardware = _hardware(device)
     earlier = Machine(**recorded) if recorded else None
     same = earlier if earlier and (earlier.device, earlier.hardware) == (device, hardware) else None
@@ -75,7 +84,7 @@ def probe_machine(spec: Spec, network: PolicyNetwork, recorded: Json | None = No
     precision: str = spec.train.precision
     if precision == "auto":
         precision = same.precision if same else _pick_precision(spec, network, device, threads)
-    kernels = _pick_kernels(spec, device, precision, threads, same.kernels if same else None)
+    kernels = _pick_kernels(spec, network, device, precision, threads, same.kernels if same else None)
     provenance = Provenance(spec, kernels)
     machine = Machine(device, precision, cores, threads, hardware, provenance.versions, provenance.code, [], kernels)
     return _following(earlier, machine) if earlier else machine
@@ -86,24 +95,35 @@ def _pick_precision(spec: Spec, network: PolicyNetwork, device: str, threads: in
     # bf16 holds a pixel exactly, but would round a vector beside the image to under three digits.
     only_images = len(network.preprocess.images) == len(network.preprocess.shapes)
     is_ours = not spec.network.module and type(network).__module__.startswith("dqn_core.")
-    is_native = _pick_kernels(spec, device, "fp32", threads, None) == "native"
-    return "bf16" if only_images and is_ours and has_bf16(device) and not is_native else "fp32"
+    suits_bf16 = only_images and is_ours and has_bf16(device) and spec.train.kernels != "native"
+    return "bf16" if suits_bf16 and _pick_kernels(spec, network, device, "fp32", threads, None) != "native" else "fp32"
 
 
-def _pick_kernels(spec: Spec, device: str, precision: str, threads: int, recorded: Kernels | None) -> Kernels:
+def _pick_kernels(
+    spec: Spec, network: PolicyNetwork, device: str, precision: str, threads: int, recorded: Kernels | None
+) -> Kernels:
+    """The kernels that will really run the updates."""
+    chosen = _preferred_kernels(spec, device, precision, threads, recorded)
+    if chosen == "native" and not can_run_natively(spec, network.preprocess.spaces, has_before=recorded == "native"):
+        return "torch"
+    return chosen
+
+
+def _preferred_kernels(spec: Spec, device: str, precision: str, threads: int, recorded: Kernels | None) -> Kernels:
     """Native kernels use one thread, so torch's serve a large network better where it has several."""
     possible: list[Kernels] = ["torch"]
     found = algorithm_class(spec)
     is_ours = found.__module__.startswith("dqn_core.") and not spec.network.module
     if not (is_ours or getattr(found, "capture", False)):
         return "torch"  # nothing is captured
-    if device.startswith("cuda") and not spec.train.compile:
+    # On ROCm, a capture that fails can end the process.
+    if device.startswith("cuda") and not torch.version.hip and not spec.train.compile:
         possible.append("cuda_graphs")
     elif device == "cpu" and precision == "fp32" and not spec.train.compile and processor():
         possible.append("native")
     if (wanted := spec.train.kernels) != "auto":
         if wanted not in possible:
-            needs = "the device cpu, an x86-64 processor with AVX2, fp32" if wanted == "native" else "a CUDA device"
+            needs = "the device cpu, an x86-64 processor with AVX2, fp32" if wanted == "native" else "an NVIDIA GPU"
             raise InputError(f"train.kernels: '{wanted}' needs {needs}, and train.compile off. Set it to auto.")
         return wanted
     if recorded and recorded in possible:

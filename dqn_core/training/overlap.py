@@ -47,5 +47,7 @@ class Overlap(Generic[Result]):
     def _on_stream(self, job: Callable[[], Result]) -> Result:
         if self._stream is None:
             return job()
+        # A new thread is on card 0, and going back there from the stream would open a context on it.
+        torch.cuda.set_device(self._stream.device)
         with torch.cuda.stream(self._stream):
             return job()

@@ -87,6 +87,9 @@ def create_run(
         name = workspace.new_name("run" if isinstance(source, Mapping) else Path(source).stem)
     workspace.require_free(name)
     plan = plan_run(workspace, source, overrides, folder)
+    from dqn_core.training.devices import pick_device
+
+    pick_device(plan.spec.device)  # a plan does not see that a card is taken
     for warning in plan.warnings:
         logger.warning(warning)
     if url := plan.spec.storage.mirror:

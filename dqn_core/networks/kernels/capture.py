@@ -37,6 +37,8 @@ class Captured(Generic[Argument, Result]):
     def __init__(self, function: Callable[[Argument], Result], kernels: Kernels = "torch") -> None:
         self._function, self._kernels = function, kernels
         self.programs: dict[tuple[Any, ...], Callable[..., Result]] = {}
+        self.fell_back = False
+        """Whether native kernels were asked for, and a program runs on torch's."""
 
     def __call__(self, argument: Argument) -> Result:
         if is_recording():  # it becomes a part of the function that calls it
@@ -66,6 +68,7 @@ class Captured(Generic[Argument, Result]):
             try:
                 native = NativeProgram(self._function, argument)
             except Unsupported as missing:
+                self.fell_back = True
                 _say_once(f"There is no native kernel for {missing}, so what uses it runs on torch's slower ones.")
             else:
                 return native, native(*tensors)

@@ -1,11 +1,11 @@
-"""What is chosen by probing the machine: the device, the kernels, and the number of environments."""
+"""What is chosen by probing the machine: the kernels, and the number of environments."""
 
 import pytest
 import torch
 
 from dqn_core.errors import InputError
 from dqn_core.networks.kernels.native import jit
-from dqn_core.training import devices, machine
+from dqn_core.training import machine
 from dqn_core.training.denormals import flushing_denormals
 from dqnflow.launch import create_run, find_or_create_run, read_spec
 from tests.support.runs import TINY, finish, opened, train
@@ -80,23 +80,6 @@ def test_a_requeued_job_keeps_its_count_on_a_larger_machine(workspace, monkeypat
     monkeypatch.setattr("dqn_core.config.env.available_cores", lambda: 64)
     run, changes = find_or_create_run(workspace, "cartpole", "job", overrides, resume_if_exists=True)
     assert (run.record()["spec"]["env"]["count"], changes) == (16, {})
-
-
-@pytest.mark.parametrize(
-    ("build", "available", "cause"), [(None, False, "built for the CPU only"), ("13.0", True, "no kernel image")]
-)
-def test_a_card_that_cannot_be_used_is_explained(monkeypatch, caplog, build, available, cause):
-    def fail(_):
-        raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nMore lines.")
-
-    monkeypatch.setattr(torch.version, "cuda", build)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
-    monkeypatch.setattr(devices.shutil, "which", lambda name: name)
-    monkeypatch.setattr(devices, "_try_a_kernel", fail)
-    assert devices.pick_device("auto") == "cpu"
-    assert cause in caplog.text
-    with pytest.raises(InputError, match=cause):
-        devices.pick_device("cuda")
 
 
 def test_denormals_are_flushed_on_every_thread_and_only_meanwhile():
