@@ -8,7 +8,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from dqn_core.errors import DqnflowError
+from dqn_core.errors import CardTaken, DqnflowError
 from dqn_core.helpers import Channel
 from dqn_core.retrying import wait_for
 from dqn_core.runs.workspace import Workspace
@@ -19,6 +19,9 @@ from dqnflow.launch import Launcher
 
 if TYPE_CHECKING:
     from dqn_core.training.monitor import Progress
+
+CARD_TAKEN = 75
+"""The exit code of a process that found the GPU held by others, and changed nothing."""
 
 _PROGRESS_SECONDS = 30.0
 _HANDOVER_SECONDS = 20.0
@@ -60,7 +63,7 @@ def main(sweep: Channel) -> int:
         except DqnflowError as error:
             print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
             sweep.send((logging.ERROR, str(error)))
-            return 1
+            return CARD_TAKEN if isinstance(error, CardTaken) else 1
     status = run.status()
     sweep.send((logging.INFO, f"{status['state']} at step {status['step']:,} ({status['reason']})."))
     return 0

@@ -92,12 +92,24 @@ def _in_pooled_flow(workspace: Workspace, control: StopControl) -> Iterator[Orch
         yield orchestrate
 
 
+def _require_own_gpu(workspace: Workspace, name: str, overrides: dict[str, Any]) -> None:
+    """Refuse the run if the worker's GPU is taken. With `auto`, it would train on the CPU, unlike the others."""
+    from dqn_core.training.devices import expected_device, pick_device
+
+    pick_device(expected_device(overrides.get("device") or workspace.run(name).record()["spec"]["device"]))
+
+
 @flow(name=FLOW_NAME, persist_result=False)
 def pooled_run(name: str, mirror: str, overrides: dict[str, Any], links: dict[str, str]) -> State[Any]:
     """Pull a run into the worker's own workspace, `DQNFLOW_HOME`, and go on with it."""
     try:
         require_shared_mlflow("in this worker's environment")
-        launcher = Launcher(Workspace(), owns_process=True, orchestrator=_in_pooled_flow)
+        launcher = Launcher(
+            workspace := Workspace(),
+            owns_process=True,
+            orchestrator=_in_pooled_flow,
+            on_start=lambda _: _require_own_gpu(workspace, name, overrides),
+        )
         with showing_notices():
             run = launcher.resume(name, overrides, mirror=mirror, links=links)
     except DqnflowError as error:

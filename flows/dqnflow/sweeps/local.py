@@ -2,7 +2,9 @@
 
 import logging
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Self
 
 import psutil
@@ -15,6 +17,8 @@ from dqn_core.helpers import Helper
 from dqn_core.runs.run import UNSTARTED_REASON
 from dqn_core.sweeps.sweep import SWEEP_STOPPED, Sweep
 from dqnflow.orchestration.prefect_link import EmbeddedServer, needs_embedded_server
+from dqnflow.sweeps.child import CARD_TAKEN
+from dqnflow.sweeps.device import SharedDevice
 from dqnflow.sweeps.members import Member
 
 logger = logging.getLogger(__name__)
@@ -37,6 +41,9 @@ class _Child:
             return f"{self._failure or f'Its process ended with code {code}.'} See {self._log_path}."
         return None
 
+    def found_card_taken(self) -> bool:
+        return self.helper.process.returncode == CARD_TAKEN
+
     def _show(self, level: int, message: str) -> None:
         if level == logging.ERROR:
             self._failure = message
@@ -54,6 +61,10 @@ class LocalExecutor:
         self.jobs = max(1, min(jobs, len(members), self._cores))
         self._children: dict[str, _Child] = {}
         self._unstarted: dict[str, str | None] = {}
+        self._device = SharedDevice(sweep)
+        self._restarts: dict[str, Callable[[], _Child]] = {}
+        """For each run that was started with room for others, which may take the GPU from it."""
+        self._waiting_for_card: dict[str, Callable[[], _Child]] = {}
         self._env: dict[str, str] | None = None
         self._server: EmbeddedServer | None = None
         self._stack = ExitStack()
@@ -84,13 +95,15 @@ class LocalExecutor:
             # What starts with two underscores would make each child the flow run that the sweep itself may be.
             self._env = {key: value for key, value in os.environ.items() if not key.startswith("PREFECT__")}
             self._env |= self._server.client_environment() if self._server else {}
-        order = {"home": str(workspace.home), "name": member.name, "overrides": member.changes, "links": links}
-        source = {"mirror": member.spec.storage.mirror if member.status and member.status.remote else None}
+        order: Json = {"home": str(workspace.home), "name": member.name, "links": links}
+        order["mirror"] = member.spec.storage.mirror if member.status and member.status.remote else None
         # NumPy's and OpenCV's pools are sized when they load, and not by `train.threads`.
         limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), str(threads))
         try:
+            device = self._device.override_for(member)
+            order["overrides"] = member.changes | device
             if member.status is None:
-                spec = member.spec.to_json()
+                spec = member.spec.to_json() | device
                 if self.jobs > 1:
                     spec["train"]["threads"] = threads
                     if member.has_auto_workers:
@@ -98,22 +111,45 @@ class LocalExecutor:
                 run = workspace.create(member.name, spec, member.plan.spaces.to_json())
                 run.set_state("stopped", UNSTARTED_REASON)
             env = (limits if threads < self._cores else {}) | self._env
-            self._children[member.name] = _Child(self._sweep, member.name, order | source, threads, env)
         except DqnflowError as error:
             self._unstarted[member.name] = str(error)
+        else:
+            self._launch(member.name, partial(_Child, self._sweep, member.name, order, threads, env))
 
     def collect(self) -> dict[str, str | None]:
         ended = [name for name, child in self._children.items() if child.helper.has_ended()]
         outcomes, self._unstarted = self._unstarted, {}
-        return outcomes | {name: self._children.pop(name).outcome() for name in ended}
+        for name in ended:
+            child, restart = self._children.pop(name), self._restarts.pop(name, None)
+            outcome = child.outcome()
+            if restart and child.found_card_taken():
+                self._waiting_for_card[name], self.jobs = restart, max(1, self.jobs - 1)
+                logger.info("%s waits for the GPU, which has no room for it. Runs at a time: %d.", name, self.jobs)
+            else:
+                outcomes[name] = outcome
+        while self._waiting_for_card and len(self._children) < self.jobs:
+            name = next(iter(self._waiting_for_card))
+            self._launch(name, self._waiting_for_card.pop(name))
+        return outcomes
 
     def stop(self, reason: str) -> None:
-        for child in self._children.values():
-            child.helper.send(reason)
+        for name in [*self._children, *self._waiting_for_card]:
+            self.cancel(name, reason)
 
     def cancel(self, name: str, reason: str) -> None:
+        self._restarts.pop(name, None)
         if child := self._children.get(name):
             child.helper.send(reason)
+        elif self._waiting_for_card.pop(name, None):
+            self._unstarted[name] = None
+
+    def _launch(self, name: str, start: Callable[[], _Child]) -> None:
+        try:
+            self._children[name] = start()
+        except DqnflowError as error:
+            self._unstarted[name] = str(error)
+        if self.jobs > 1:
+            self._restarts[name] = start
 
     def _threads(self, member: Member) -> int:
         """A run that has begun keeps its threads, since others could round differently."""

@@ -85,7 +85,9 @@ def prepare(workspace: Workspace, request: Request) -> tuple[Sweep, list[Member]
     for values, plan in zip(combinations, plans, strict=True):
         name = names.get(grids.canonical(values)) or grids.run_name(sweep.name, values, taken)
         taken.add(name.lower())
-        members.append(find_member(statuses, request, name, values, plan, known))
+        members.append(member := find_member(statuses, request, name, values, plan, known))
+        if member.status and member.status.state == "finished":
+            _check_finished_run(name, member.changes, member.status)
     warn_of_costs([member for member in members if not member.is_done], request)
     return sweep, members
 
@@ -126,8 +128,8 @@ def find_member(statuses: RunStatuses, request: Request, name: str, values: Json
         # A run that is only in the mirror is taken up if it fits, as on a notebook's next machine.
         first = (known.get(name) or status.record)["spec"] if status else spec.to_json()
         changes = _changes(name, first, spec, known.get(name, {}).get("changed", []))
-        if status and status.state == "finished":
-            changes = _for_finished_run(name, changes, status)
+        if spec.device == "auto" and not request.pool:  # then the sweep chooses it
+            changes.pop("device", None)
         has_auto_workers = is_left_to_machine("workers", request.spec, {**request.overrides, **values})
     return Member(name, values, plan, first, changes, status, has_auto_workers)
 
@@ -189,17 +191,17 @@ def _changes(name: str, first: Json, spec: Spec, earlier: list[str]) -> Json:
     return changes
 
 
-def _for_finished_run(name: str, changes: Json, status: RunStatus) -> Json:
-    """A run that trains no further must not be relabelled with settings that it never trained with."""
+def _check_finished_run(name: str, changes: Json, status: RunStatus) -> None:
+    """Refuse settings that a run which trains no further would be reported under, and never trained with."""
     spec, changed = change_spec(Spec.model_validate(status.record["spec"]), changes)
     if any(key.startswith("stop.") for key in changed) and (spec.stop.steps or math.inf) > status.step:
-        return changes
+        return
     sections = ("stop", "optimizer", "actor_optimizer", "eval")
     if unused := [key for key in changed if key.partition(".")[0] in sections]:
-        logger.warning(
-            "'%s' has finished, and keeps its %s. Raise stop.steps, or rename the sweep.", name, ", ".join(unused)
+        raise InputError(
+            f"'{name}' has finished with another {', '.join(unused)}, and is left as it is. Raise stop.steps, or "
+            "rename the sweep."
         )
-    return {key: value for key, value in changes.items() if key.partition(".")[0] not in sections}
 
 
 def warn_of_costs(members: list[Member], request: Request) -> None:

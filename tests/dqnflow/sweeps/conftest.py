@@ -2,7 +2,7 @@ from unittest import mock
 
 import pytest
 
-from dqn_core.errors import RunError
+from dqn_core.errors import CardTaken, RunError
 from dqnflow.sweeps import driver, local, tuning
 from tests.support.mirrors import Machine
 
@@ -14,7 +14,7 @@ class InProcess:
         self.started, self.live, self.most_threads, self.hooks = [], {}, 0, {}
 
     def __call__(self, sweep, name, order, threads, env):
-        child = mock.Mock(threads=threads)
+        child = mock.Mock(threads=threads, **{"found_card_taken.return_value": False})
         self.started.append(name)
         self.live[name] = threads
         self.most_threads = max(self.most_threads, sum(self.live.values()))
@@ -23,7 +23,8 @@ class InProcess:
             del self.live[name]
             try:
                 Machine(sweep.workspace).resume(order["overrides"], self.hooks.pop(name, None), name, order["mirror"])
-            except RunError as error:
+            except (CardTaken, RunError) as error:
+                child.found_card_taken.return_value = isinstance(error, CardTaken)
                 return str(error)
 
         child.outcome = outcome

@@ -88,12 +88,12 @@ def test_other_episodes_keep_an_evaluation_by_steps_that_is_still_asked_for(work
 
 
 @pytest.mark.parametrize("overrides", [{"optimizer.lr": 1e-4}, {"stop.steps": 100}])
-def test_a_finished_run_keeps_the_settings_that_it_trained_with(workspace, children, caplog, overrides):
+def test_a_finished_run_keeps_the_settings_that_it_trained_with(workspace, children, overrides):
     sweep(workspace, (0,))
     record = workspace.run("s-seed=0").record()
-    assert sweep(workspace, (0,), overrides)["state"] == "finished"
-    assert f"'s-seed=0' has finished, and keeps its {next(iter(overrides))}." in caplog.text
-    assert workspace.run("s-seed=0").record() == record
+    with pytest.raises(InputError, match=f"'s-seed=0' has finished with another {next(iter(overrides))}"):
+        sweep(workspace, (0, 1), overrides)
+    assert (workspace.names(), workspace.run("s-seed=0").record()) == (["s-seed=0"], record)
 
 
 def test_without_a_name_the_same_command_is_the_same_sweep(workspace, children):
