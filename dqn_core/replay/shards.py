@@ -43,7 +43,8 @@ class ChunkCodec:
     def __init__(self, threads: int = 1) -> None:
         self._compressor = zstandard.ZstdCompressor(level=ZSTD_LEVEL)
         self._decompressor = zstandard.ZstdDecompressor()
-        self._threads = threads
+        # A build on the system's libzstd, as conda-forge's is, cannot decompress on several threads.
+        self._threads = threads if "multi_decompress_to_buffer" in zstandard.backend_features else 1
 
     def encode(self, rows: np.ndarray) -> bytes:
         # zstandard's result holds on to a buffer as large as the raw rows, and a copy does not.

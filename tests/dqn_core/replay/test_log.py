@@ -4,10 +4,12 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import zarr
+import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -117,8 +119,12 @@ def test_plain_zarr_reads_the_store(filled):
     np.testing.assert_array_equal(group["last_observation"][1, len(lasts) - 1], lasts[-1])
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-def test_the_fast_reader_reads_what_zarr_writes(filled, threads):
+@pytest.mark.parametrize(("threads", "has_threaded_zstd"), [(1, True), (2, True), (2, False)])
+def test_the_fast_reader_reads_what_zarr_writes(filled, monkeypatch, threads, has_threaded_zstd):
+    if not has_threaded_zstd:  # as conda-forge builds it
+        reduced = SimpleNamespace(stream_reader=zstandard.ZstdDecompressor().stream_reader)
+        monkeypatch.setattr(zstandard, "ZstdDecompressor", lambda: reduced)
+        monkeypatch.setattr(zstandard, "backend_features", {"buffer_types"})
     log, _ = filled
     array = zarr.open(log.path, mode="r+")["observation"]
     values = np.random.default_rng(2).integers(1, 256, array.shape, np.uint8)
