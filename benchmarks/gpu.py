@@ -1,14 +1,17 @@
-"""All that a GPU must show, within eight minutes: exact resume, speed beside a plain loop, and Pong learned.
+"""All that a GPU must show, within ten minutes: exact resume, a stage, speed, and CartPole and Pong learned.
 
-It imports only `dqn_core` and its dependencies, so it runs where Prefect and MLflow are not installed.
+It needs only the libraries of `dqn_core`, so it runs from a bare checkout, without Prefect or MLflow.
 """
 
 import argparse
 import logging
+import math
+import os
+import sys
 import tempfile
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -18,14 +21,18 @@ from benchmarks import plain_dqn
 from dqn_core.config.load import load_spec
 from dqn_core.config.spec import EvalSpec
 from dqn_core.cores import available_cores
+from dqn_core.diagnostics.probe import average_max_q
+from dqn_core.pipeline.driver import drive
 from dqn_core.pipeline.plan import make_plan
 from dqn_core.pipeline.session import Session
 from dqn_core.policy.evaluation import evaluate
+from dqn_core.policy.policy import Policy
 from dqn_core.runs.workspace import Workspace
 from dqn_core.seeds import fresh_seed
 from dqn_core.training.stopping import StopControl
 
-PRESETS = {path.stem: path for path in (Path(__file__).parents[1] / "flows/dqnflow/presets").glob("*.yaml")}
+ROOT = Path(__file__).resolve().parents[1]
+PRESETS = {path.stem: path for path in (ROOT / "flows/dqnflow/presets").glob("*.yaml")}
 _SHORT = {"replay.prefill": 128, "train.overlap": True, "train.round_steps": 32, "train.batch_size": 16}
 _DOT = {"env": {"id": "MovingDot-v0", "count": 8, "stack": 2, "pixels": {}}, "network": {"conv": "mnih2013"}}
 ALGORITHMS = {
@@ -35,10 +42,13 @@ ALGORITHMS = {
     "munchausen-iqn": ("cartpole", {"agent": {"loss": "iqn", "munchausen": {}, "double": False}}),
     **{kind: (f"pendulum-{kind}", {}) for kind in ("ddpg", "td3", "sac")},
 }
+_TRAINING = {"train": {"task": "train_epoch"}}
+_EVALUATED = _TRAINING | {"evaluate": {"task": "evaluate", "needs": ["train"]}}
+_TRAINING_ENDS = 510  # seconds from the start, which leaves time to score Pong
 
 
-def create(home, source, overrides):
-    spec = load_spec(source, overrides | {"pipeline": {"train": {"task": "train_epoch"}}}, presets=PRESETS)
+def create(home, source, overrides, pipeline=_TRAINING):
+    spec = load_spec(source, overrides | {"pipeline": pipeline}, presets=PRESETS)
     workspace = Workspace(home)
     plan = make_plan(spec, workspace)
     return workspace.create(workspace.new_name("run"), plan.spec.to_json(), plan.spaces.to_json())
@@ -69,17 +79,66 @@ def resumes_exactly(home, device, name):
     return len(set(hashes)) == 1 and final != initial, f"{machine.kernels}, {machine.precision}, {' '.join(hashes)}"
 
 
-class Fallbacks(logging.Handler):
-    """Notes each function that was to be a CUDA graph, and is not."""
+class Notices(logging.Handler):
+    """Keeps the notices that hold `phrase`, those of stages' processes included."""
 
-    def __init__(self):
+    def __init__(self, phrase):
         super().__init__()
         self.messages = []
-        (logger := logging.getLogger("dqn_core.networks.kernels")).addHandler(self)
-        logger.setLevel(logging.INFO)
+        self._phrase = phrase
 
     def emit(self, record):
-        self.messages += [record.getMessage()] * ("CUDA graph" in record.getMessage())
+        if self._phrase in record.getMessage():
+            self.messages.append(record.getMessage())
+
+
+@contextmanager
+def noting(phrase):
+    logger, notices = logging.getLogger("dqn_core"), Notices(phrase)
+    level = logger.level
+    logger.addHandler(notices)
+    logger.setLevel(logging.INFO)
+    try:
+        yield notices.messages
+    finally:
+        logger.removeHandler(notices)
+        logger.setLevel(level)
+
+
+def run_pipeline(run, processes):
+    """Take a run through its stages, as the command does. Return its last metrics and its status."""
+    from dqn_tasks.stages import BuiltInTasks
+
+    processes.start()
+    with opened(run) as session:
+        drive(session, BuiltInTasks(processes))
+    return session.latest_metrics, run.status()
+
+
+def evaluates_in_a_stage(home, device, processes):
+    """A network for pixels is evaluated in another process while training holds the card."""
+    overrides = {"device": device, "train.epoch_steps": 240, "stop.steps": 480}
+    overrides |= {"eval": {"episodes": 2, "max_episode_steps": 50, "q_states": 64}}
+    run = create(home, _DOT, _SHORT | overrides, _EVALUATED)
+    with noting("runs on the CPU") as moved:
+        metrics, _ = run_pipeline(run, processes)
+    found = metrics["eval/avg_max_q"]
+    expected = average_max_q(run.probe_path, Policy.load(run.checkpoints.latest().policy_path))
+    figures = f"mean max Q {found:.7f} on {'cpu' if moved else device}, against {expected:.7f} on the CPU"
+    return math.isclose(found, expected, rel_tol=1e-5, abs_tol=1e-6), ". ".join([figures, *moved[:1]])
+
+
+def learns_cartpole(home, device, processes, seconds):
+    """The preset with its evaluations, and then its speed on the CPU, which a small network may suit better."""
+    overrides = {"device": device, "stop": {"eval_return": 475, "seconds": seconds}}
+    _, status = run_pipeline(create(home, "cartpole", overrides, _EVALUATED), processes)
+    speeds = []
+    for each in dict.fromkeys([device, "cpu"]):
+        with opened(create(home, "cartpole", {"device": each})) as session:
+            session.train_until(1500)
+            speeds.append(f"{train_for(session, seconds / 15):,.0f} steps/s on {each}")
+    score = status["eval_return"]
+    return score >= 475, f"{score:.0f} after {status['step']:,} steps; {', '.join(speeds)}"
 
 
 def train_for(session, seconds, enough=lambda: False):
@@ -97,42 +156,72 @@ def is_fast(home, device, seconds):
     with opened(create(home, "atari-zoo", overrides)) as session:
         session.train_until(2500)
         ours = train_for(session, seconds)
-    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = False, True  # its best, where ours must repeat
     torch.set_num_threads(available_cores())
-    plain = plain_dqn.steps_per_second(device, seconds)
+    # cuDNN at its fastest, where ours must repeat itself
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True, deterministic=False, allow_tf32=True):
+        plain = plain_dqn.steps_per_second(device, seconds)
     return ours >= 5 * plain, f"{ours:,.0f} steps/s against {plain:,.0f}: {ours / plain:.1f}×, of a target of 5×"
 
 
-def learns_pong(home, device, seconds):
+def learns_pong(home, device, seconds, deadline, episodes):
     start = time.perf_counter()
     with opened(create(home, "pong", {"device": device, "stop.eval_return": None})) as session:
+        seconds = min(seconds, deadline - time.perf_counter())
         speed = train_for(session, seconds, lambda: (session.scores.average_return or 0) >= 18)
         trained, policy = time.perf_counter() - start, session.policy()
-    score = evaluate(policy, EvalSpec(episodes=10, epsilon=0.001, max_episode_steps=5000), fresh_seed()).return_mean
+    options = EvalSpec(episodes=episodes, epsilon=0.001, max_episode_steps=5000)
+    score = evaluate(policy, options, fresh_seed()).return_mean
     return score >= 18, f"{score:+.1f} after {session.step:,} steps and {trained:.0f} s, at {speed:,.0f} steps/s"
+
+
+def use_this_checkout():
+    """Let this process, and those of simulators and stages, import the project where it is not installed."""
+    folders = [str(ROOT), str(ROOT / "tasks")]
+    sys.path[:0] = folders
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
+
+
+def report(name, check, device, is_judged):
+    """Run one check and print its line. Return whether it failed."""
+    start = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder, noting("CUDA graph") as fallbacks:
+        try:
+            passed, figures = check(Path(folder), device)
+            verdict = "ran" if not is_judged else "ok" if passed else "FAILED"
+        except Exception:  # the others may still tell something
+            verdict, figures = "FAILED", traceback.format_exc()
+    if fallbacks:
+        verdict, figures = "FAILED", f"{figures}. {fallbacks[0]}"
+    print(f"{verdict:<7}{name}: {figures} ({time.perf_counter() - start:.0f} s)", flush=True)
+    return verdict == "FAILED"
 
 
 def main(arguments):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--speed-seconds", type=float, default=15)
+    parser.add_argument("--cartpole-seconds", type=float, default=60)
     parser.add_argument("--pong-seconds", type=float, default=240)
+    parser.add_argument("--short", action="store_true", help="Train for a tenth as long, and judge no speed or score.")
     options = parser.parse_args(arguments)
-    logging.basicConfig(level=logging.WARNING)
-    checks = {f"{name} resumes exactly": partial(resumes_exactly, name=name) for name in ALGORITHMS}
-    checks["speed"] = partial(is_fast, seconds=options.speed_seconds)
-    checks["Pong"] = partial(learns_pong, seconds=options.pong_seconds)
-    failures, fallbacks = 0, Fallbacks().messages
-    for name, check in checks.items():
-        start = time.perf_counter()
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                passed, figures = check(Path(folder), options.device)
-            except Exception:  # the others may still tell something
-                passed, figures = False, traceback.format_exc()
-        if fallbacks:
-            passed, figures = False, f"{figures}. {fallbacks[0]}"
-            fallbacks.clear()
-        failures += not passed
-        print(f"{'ok' if passed else 'FAILED':<7}{name}: {figures} ({time.perf_counter() - start:.0f} s)", flush=True)
-    return int(failures > 0)
+    deadline, share = time.perf_counter() + _TRAINING_ENDS, 0.1 if options.short else 1
+    (warnings := logging.StreamHandler()).setLevel(logging.WARNING)
+    logging.basicConfig(handlers=[warnings])
+    use_this_checkout()
+    from dqn_tasks.processes.pool import StageProcesses
+
+    with closing(StageProcesses()) as processes:
+        exact = {f"{name} resumes exactly": partial(resumes_exactly, name=name) for name in ALGORITHMS}
+        exact["evaluation stage"] = partial(evaluates_in_a_stage, processes=processes)
+        timed = {
+            "CartPole": partial(learns_cartpole, processes=processes, seconds=share * options.cartpole_seconds),
+            "speed": partial(is_fast, seconds=share * options.speed_seconds),
+            "Pong": partial(
+                learns_pong, seconds=share * options.pong_seconds, deadline=deadline, episodes=round(share * 10)
+            ),
+        }
+        failures = [
+            report(name, check, options.device, is_judged=name in exact or not options.short)
+            for name, check in (exact | timed).items()
+        ]
+    return int(any(failures))
