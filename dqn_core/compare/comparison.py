@@ -10,7 +10,7 @@ import numpy as np
 from dqn_core.compare.baselines import baseline
 from dqn_core.compare.groups import Group, group_by, make_groups
 from dqn_core.compare.series import read_series
-from dqn_core.compare.statistics import iqm, iqm_interval
+from dqn_core.compare.statistics import iqm, iqm_interval, mean_by_seed
 from dqn_core.documents import Json
 from dqn_core.runs.workspace import Workspace
 
@@ -39,11 +39,17 @@ class Comparison:
     def title(self) -> str:
         return f"{self.metric}, each run's {self.score} value"
 
+    @property
+    def interval_kinds(self) -> list[str]:
+        summaries = (row[key] for row in self.rows for key in ("score", "human_normalized"))
+        return sorted({summary["interval"] for summary in summaries if summary and summary["interval"]})
+
     def to_json(self) -> Json:
         return {"metric": self.metric, "score": self.score, "rows": self.rows}
 
     def cells(self) -> list[list[str]]:
         """For people to read: a header, then the rows."""
+        kinds = self.interval_kinds
         lines = [
             [
                 "CONFIGURATION",
@@ -51,7 +57,7 @@ class Comparison:
                 "RUNS",
                 "STEPS",
                 "MEAN",
-                "IQM [95% CI]",
+                f"IQM [{' or '.join(kinds)}]" if kinds else "IQM",
                 "HUMAN-NORMALISED IQM",
                 "CODE CHANGED ON RESUME",
             ]
@@ -66,8 +72,8 @@ class Comparison:
                     str(len(row["runs"])) + (f" ({unfinished} unfinished)" if unfinished else ""),
                     f"{steps[0]:,}" + (f" to {steps[-1]:,}" if len(steps) > 1 else ""),
                     _number(row["score"]["mean"]) if row["score"] else "-",
-                    _estimate(row["score"]),
-                    _estimate(row["human_normalized"]),
+                    _estimate(row["score"], is_named=len(kinds) > 1),
+                    _estimate(row["human_normalized"], is_named=len(kinds) > 1),
                     changed_code(row) or "-",
                 ]
             )
@@ -85,7 +91,7 @@ def _row(group: Group, score: Score, is_return: bool) -> Json:
     runs = [
         {
             "name": run.name,
-            "seed": run.record["spec"]["seed"],
+            "seed": run.seed,
             "state": run.state,
             "step": run.step,
             "score": (value := run.best if score == "best" else run.last),
@@ -115,17 +121,19 @@ def _across(games: list[Json]) -> Json:
 
 
 def _summary(strata: list[list[Json]], key: str) -> Json:
-    scores = [np.array([run[key] for run in runs]) for runs in strata]
-    pooled, (low, high) = np.concatenate(scores), iqm_interval(scores) or (None, None)
-    return {"mean": float(pooled.mean()), "iqm": float(iqm(pooled)), "low": low, "high": high}
+    scores = [mean_by_seed([run["seed"] for run in runs], np.array([run[key] for run in runs])) for runs in strata]
+    pooled, (low, high, kind) = np.concatenate(scores), iqm_interval(scores) or (None, None, None)
+    return {"mean": float(pooled.mean()), "iqm": float(iqm(pooled)), "low": low, "high": high, "interval": kind}
 
 
 def _number(value: float) -> str:
     return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
-def _estimate(summary: Json | None) -> str:
+def _estimate(summary: Json | None, *, is_named: bool) -> str:
     if summary is None:
         return "-"
-    interval = "" if summary["low"] is None else f" [{_number(summary['low'])}, {_number(summary['high'])}]"
-    return _number(summary["iqm"]) + interval
+    if summary["interval"] is None:
+        return _number(summary["iqm"])
+    name = f" {summary['interval']}" if is_named else ""
+    return f"{_number(summary['iqm'])} [{_number(summary['low'])}, {_number(summary['high'])}]{name}"

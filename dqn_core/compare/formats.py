@@ -22,7 +22,19 @@ _STYLE = (
 def as_csv(comparison: Comparison) -> bytes:
     figures = [*_FIGURES, *(f"human_normalized_{name}" for name in _FIGURES)]
     lines: list[list[object]] = [
-        ["configuration", "env", "metric", "runs", "unfinished", "step", *figures, "names", "settings", "changed"]
+        [
+            "configuration",
+            "env",
+            "metric",
+            "runs",
+            "unfinished",
+            "step",
+            *figures,
+            "names",
+            "settings",
+            "changed",
+            "interval",
+        ]
     ]
     for row in comparison.rows:
         runs = row["runs"]
@@ -32,6 +44,7 @@ def as_csv(comparison: Comparison) -> bytes:
                 *(sum(run["state"] != "finished" for run in runs), min(run["step"] for run in runs)),
                 *((row[key] or {}).get(name) for key in ("score", "human_normalized") for name in _FIGURES),
                 *(" ".join(run["name"] for run in runs), canonical(row["settings"]), changed_code(row)),
+                (row["score"] or row["human_normalized"])["interval"],
             ]
         )
     file = io.BytesIO()

@@ -49,33 +49,34 @@ def make_groups(runs: Sequence[Series]) -> list[Group]:
         return {key: settings[run.name].get(key) for key in keys}
 
     def sample(run: Series) -> Hashable:
-        return _env(run), run.record["spec"]["seed"], canonical(chosen(run))
+        return _env(run), run.seed, canonical(chosen(run))
 
     every = differing(runs)
     keys = [key for key in every if not _is_incidental(key)]
+    # Runs that were trained with different code are no samples of one configuration.
+    for alike in group_by(runs, lambda run: (_env(run), canonical(chosen(run)))):
+        for module in _differing_code(alike):
+            keys += [] if (key := f"code of {module}") in keys else [key]
+            for run in runs:
+                settings[run.name][key] = run.code[module][:8] if module in run.code else None
     # One seed that was run twice with another incidental key is an experiment on that key.
     tested = {key for twins in group_by(runs, sample) for key in differing(twins)}
-    keys = [key for key in every if key in keys or key in tested]
+    keys = [key for key in dict.fromkeys([*every, *keys]) if key in keys or key in tested]
     for twins in group_by(runs, sample):
         if len(twins) > 1:
-            names = ", ".join(run.name for run in twins)
-            logger.warning("%s have the same settings and seed, which makes their interval too narrow.", names)
+            logger.info("%s have the same settings and seed, and count as one.", ", ".join(run.name for run in twins))
     groups = []
     for configuration in group_by(runs, lambda run: canonical(chosen(run))):
         label = describe(values := chosen(configuration[0])) or "all"
         if len(label) > _LONGEST_LABEL:
             label = f"as {configuration[0].name}"
         groups += [Group(label, _env(same[0]), values, same) for same in group_by(configuration, _env)]
-    for group in groups:
-        _warn_of_other_code(group.runs)
     return groups
 
 
-def _warn_of_other_code(runs: list[Series]) -> None:
+def _differing_code(runs: list[Series]) -> list[str]:
     modules = sorted({module for run in runs for module in run.code})
-    if differing := [name for name in modules if len({run.code[name] for run in runs if name in run.code}) > 1]:
-        names = ", ".join(run.name for run in runs)
-        logger.warning("%s share a row, but were not trained with the same %s.", names, ", ".join(differing))
+    return [name for name in modules if len({run.code[name] for run in runs if name in run.code}) > 1]
 
 
 def _env(run: Series) -> str:

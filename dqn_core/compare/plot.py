@@ -11,7 +11,8 @@ import numpy as np
 from dqn_core.compare.comparison import Comparison
 from dqn_core.compare.groups import group_by
 from dqn_core.compare.series import MOST_POINTS, Series
-from dqn_core.compare.statistics import iqm, iqm_interval
+from dqn_core.compare.statistics import MIN_BOOTSTRAP_SCORES, iqm, iqm_interval, mean_by_seed
+from dqn_core.safe_text import printable
 
 _STYLES = ("-", "--", ":", "-.")
 
@@ -30,8 +31,18 @@ def band(runs: Sequence[Series]) -> Band:
     if len(steps) > MOST_POINTS:
         steps = np.linspace(steps[0], steps[-1], MOST_POINTS)
     values = np.stack([np.interp(steps, run.steps, run.values) for run in runs], axis=1)
-    bounds = np.array([iqm_interval([point]) or (point[0], point[0]) for point in values]).reshape(-1, 2)
+    values = mean_by_seed([run.seed for run in runs], values)
+    bounds = np.array([(iqm_interval([point]) or (point[0], point[0]))[:2] for point in values]).reshape(-1, 2)
     return Band(steps, iqm(values), bounds[:, 0], bounds[:, 1])
+
+
+def legend_title(comparison: Comparison) -> str:
+    kinds = {row["score"]["interval"] for row in comparison.rows if row["score"]}
+    if {"range", "95% CI"} <= kinds:
+        bands = f" with its 95% CI, or their range if under {MIN_BOOTSTRAP_SCORES}"
+    else:
+        bands = " with their range" if "range" in kinds else " with its 95% CI" if "95% CI" in kinds else ""
+    return f"IQM across seeds{bands}; thin lines are single runs"
 
 
 def draw(comparison: Comparison, kind: Literal["png", "svg"]) -> bytes:
@@ -58,12 +69,16 @@ def draw(comparison: Comparison, kind: Literal["png", "svg"]) -> bytes:
                 axes.fill_between(found.steps, found.low, found.high, color=colour, alpha=0.18, linewidth=0)
                 marker = "o" if len(found.steps) == 1 else ""
                 (lines[group.label],) = axes.plot(found.steps, found.middle, c=colour, ls=style, lw=2, marker=marker)
-            axes.set(title=groups[0].env, xlabel="steps", ylabel=comparison.metric)
+            axes.set(title=printable(groups[0].env), xlabel="steps", ylabel=printable(comparison.metric))
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             axes.grid(alpha=0.3)
-        title = "IQM across seeds with its 95% interval; thin lines are single runs"
+        title = legend_title(comparison)
         figure.legend(
-            [lines[label] for label in labels], labels, loc="outside lower center", title=title, frameon=False
+            [lines[label] for label in labels],
+            list(map(printable, labels)),
+            loc="outside lower center",
+            title=title,
+            frameon=False,
         )
         image = io.BytesIO()
         figure.savefig(image, format=kind, dpi=110)

@@ -40,6 +40,10 @@ class Series:
     changed: list[str]
     """The modules and libraries that changed on a resume."""
 
+    @property
+    def seed(self) -> int:
+        return int(self.record["spec"]["seed"])
+
 
 def read_series(workspace: Workspace, names: Sequence[str], metric: str) -> list[Series]:
     found, lacking = [], []

@@ -1,10 +1,19 @@
 """The interquartile mean and its stratified bootstrap interval (Agarwal et al. 2021)."""
 
 from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+MIN_BOOTSTRAP_SCORES = 8
+"""From here on the bootstrap covers the truth about 93% of the time. With 3 normal scores it is 74%, with 6, 89%."""
 _RESAMPLES = 2000
+
+
+class Interval(NamedTuple):
+    low: float
+    high: float
+    kind: Literal["range", "95% CI"]
 
 
 def iqm(scores: np.ndarray) -> np.ndarray:
@@ -13,15 +22,30 @@ def iqm(scores: np.ndarray) -> np.ndarray:
     return np.asarray(np.sort(scores)[..., count // 4 : count - count // 4].mean(axis=-1))
 
 
-def iqm_interval(strata: Sequence[np.ndarray]) -> tuple[float, float] | None:
-    """The 95% percentile interval of the IQM of all scores. Each stratum, such as a game, is resampled on its own.
+def iqm_interval(strata: Sequence[np.ndarray]) -> Interval | None:
+    """An interval for the IQM of all scores. Each stratum, such as a game, is resampled on its own.
 
-    None if a stratum has a single score, since its spread is then unknown, and not zero.
+    It is the 95% percentile bootstrap. With too few scores for that, it is the range: from the IQM that each
+    stratum's least score would give, to that of its greatest. None if a stratum has a single score, since its spread
+    is then unknown, and not zero.
     """
     if min(map(len, strata)) < 2:
         return None
+    if sum(map(len, strata)) < MIN_BOOTSTRAP_SCORES:
+        low, high = (
+            iqm(np.concatenate([np.full(len(scores), end(scores)) for scores in strata]))
+            if strata[1:]
+            else end(strata[0])
+            for end in (np.min, np.max)
+        )
+        return Interval(float(low), float(high), "range")
     rng = np.random.default_rng(0)  # so that the same runs, in any order, give the same table
     ordered = sorted(np.sort(scores).tolist() for scores in strata)
     resampled = np.concatenate([rng.choice(scores, (_RESAMPLES, len(scores))) for scores in ordered], axis=1)
     low, high = np.percentile(iqm(resampled), [2.5, 97.5])
-    return float(low), float(high)
+    return Interval(float(low), float(high), "95% CI")
+
+
+def mean_by_seed(seeds: Sequence[int], values: np.ndarray) -> np.ndarray:
+    """One value for each seed, along the last axis. Runs that repeat a seed are one sample, not several."""
+    return np.stack([values[..., np.equal(seeds, seed)].mean(axis=-1) for seed in dict.fromkeys(seeds)], axis=-1)

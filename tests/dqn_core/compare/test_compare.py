@@ -11,7 +11,7 @@ from scipy.stats import trim_mean
 from dqn_core.compare import baselines
 from dqn_core.compare.comparison import Comparison
 from dqn_core.compare.formats import as_csv, as_html
-from dqn_core.compare.plot import band, draw
+from dqn_core.compare.plot import band, draw, legend_title
 from dqn_core.compare.statistics import iqm, iqm_interval
 from dqn_core.errors import InputError
 from dqn_core.runs.journal import Journal
@@ -24,13 +24,15 @@ METRIC = "eval/return_mean"
 def record(workspace):
     """Store a run whose evaluations, 100 steps apart, had these scores."""
 
-    def store(name, scores, settings=None, preset="cartpole", state="finished"):
+    def store(name, scores, settings=None, preset="cartpole", state="finished", code=None):
         run = workspace.create(name, read_spec(preset, settings).to_json(), {})
         journal = Journal(run.journal_path, None)
         for index, score in enumerate(scores, 1):
             journal.add(100 * index, {METRIC: score, "train/loss": 1})
         summary = {"step": 100 * len(scores), "replay": {}}
-        run.checkpoints.write(b"", {}, {"summary": summary, "journal": journal.commit()})
+        run.checkpoints.write(
+            b"", {}, {"summary": summary, "journal": journal.commit(), "machine": {"code": code or {}}}
+        )
         journal.add(10**9, {METRIC: 10**9})  # which no checkpoint covers
         journal.close()
         run.set_state(state)
@@ -50,12 +52,13 @@ def test_iqm_is_the_mean_trimmed_by_a_quarter(count):
 
 def test_intervals_cover_the_truth_about_as_often_as_they_say():
     samples = np.random.default_rng(0).normal(5, 1, (200, 20))
-    covered = [low < 5 < high for low, high in (iqm_interval([scores]) for scores in samples)]
+    covered = [low < 5 < high for low, high, _ in (iqm_interval([scores]) for scores in samples)]
     assert 0.88 < np.mean(covered) < 0.99
 
 
 def test_the_spread_between_games_is_not_uncertainty():
-    assert iqm_interval([np.zeros(4), np.ones(4)]) == (0.5, 0.5)
+    assert iqm_interval([np.zeros(4), np.ones(4)]) == (0.5, 0.5, "95% CI")
+    assert iqm_interval([np.zeros(2), np.array([10.0, 12.0])]) == (5, 6, "range")
     assert iqm_interval([np.array([0.0, 1.0]), np.array([3.0])]) is None
 
 
@@ -67,17 +70,50 @@ def test_seeds_of_one_configuration_are_one_row(workspace, record):
     first, second = comparison.rows
     assert (first["configuration"], first["settings"]) == ("agent.gamma=0.99", {"agent.gamma": 0.99})
     assert (first["score"]["mean"], first["score"]["iqm"]) == (257.75, 15)
-    assert 1 <= first["score"]["low"] < 15 < first["score"]["high"] <= 1000
-    assert second["score"] == {"mean": 7, "iqm": 7, "low": None, "high": None}
+    assert (first["score"]["low"], first["score"]["high"]) == (1, 1000)
+    assert second["score"] == {"mean": 7, "iqm": 7, "low": None, "high": None, "interval": None}
     assert comparison.cells()[2] == ["agent.gamma=0.5", "CartPole-v1", "1 (1 unfinished)", "100", "7", "7"]
     assert compare(workspace, "best").rows[0]["score"]["iqm"] == 5001.5
 
 
-def test_an_incidental_key_counts_when_it_is_what_was_varied(workspace, record, caplog):
+def test_the_interval_of_few_seeds_is_named_as_their_range(workspace, record):
+    for seed, score in enumerate([3, 1, 8]):
+        record(f"few{seed}", [score], {"seed": seed})
+    few = compare(workspace)
+    assert few.rows[0]["score"] == {"mean": 4, "iqm": 4, "low": 1, "high": 8, "interval": "range"}
+    assert [line[-1] for line in few.cells()] == ["IQM [range]", "4 [1, 8]"]
+    assert as_csv(few).splitlines()[1].endswith(b',"range"')
+    assert legend_title(few).startswith("IQM across seeds with their range;")
+
+    for seed in range(8):
+        record(f"many{seed}", [seed], {"seed": seed, "agent.gamma": 0.5})
+    both = compare(workspace)
+    header, first, second = (line[-1] for line in both.cells())
+    assert (header, first) == ("IQM [95% CI or range]", "4 [1, 8] range")
+    assert second.endswith("] 95% CI")
+    assert 0 < both.rows[1]["score"]["low"] < 3.5 < both.rows[1]["score"]["high"] < 7
+    assert "95% CI, or their range if under 8" in legend_title(both)
+
+
+def test_runs_that_repeat_a_seed_are_one_sample(workspace, record):
+    for name, seed, score in (("a", 0, 1), ("a-again", 0, 3), ("a-once-more", 0, 2), ("b", 1, 10)):
+        record(name, [score], {"seed": seed})
+    comparison = compare(workspace)
+    assert comparison.rows[0]["score"] == {"mean": 6, "iqm": 6, "low": 2, "high": 10, "interval": "range"}
+    assert [curve.item() for curve in band(comparison.groups[0].runs)] == [100, 6, 2, 10]
+
+
+def test_runs_of_different_code_are_different_rows(workspace, record):
+    for name, seed, code in (("a", 0, "1" * 64), ("b", 1, "1" * 64), ("edited", 0, "2" * 64)):
+        record(name, [1], {"seed": seed}, code={"reward": code})
+    rows = {row["configuration"]: [run["name"] for run in row["runs"]] for row in compare(workspace).rows}
+    assert rows == {"code of reward=11111111": ["a", "b"], "code of reward=22222222": ["edited"]}
+
+
+def test_an_incidental_key_counts_when_it_is_what_was_varied(workspace, record):
     for name, threads in (("one", 1), ("two", 2), ("two-again", 2)):
         record(name, [1], {"train.threads": threads})
     assert [row["configuration"] for row in compare(workspace).rows] == ["train.threads=1", "train.threads=2"]
-    assert "two, two-again have the same settings and seed" in caplog.text
 
 
 def test_atari_scores_are_human_normalized_and_pooled_over_games(workspace, record):
@@ -126,13 +162,13 @@ def test_runs_without_the_metric_are_left_out(workspace, record, caplog):
 
 
 def test_user_text_stays_text(workspace, record):
-    envs = ["=1+1", "@SUM(A1)", "<script>alert(1)</script>", '_$\\nosuch{$ "日本";=2,\n<b>']
+    envs = ["=1+1", "@SUM(A1)", "<script>alert(1)</script>", '_$\\nosuch{$ "日本";=2,\n<b>', "\x1b[2J"]
     for number, env in enumerate(envs):
         record(f"r{number}", [-1.5], {"env.id": env, "env.kwargs.note": env})
     comparison = compare(workspace)
 
     rows = list(csv.DictReader(io.StringIO(as_csv(comparison).decode(), newline="")))
-    assert [row["env"] for row in rows] == ["'=1+1", "'@SUM(A1)", envs[2], envs[3].replace(";=", ";'=")]
+    assert [row["env"] for row in rows] == ["'=1+1", "'@SUM(A1)", envs[2], envs[3].replace(";=", ";'="), envs[4]]
     assert {row["iqm"] for row in rows} == {"-1.5"}
 
     tags, texts, parser = set(), [], HTMLParser()

@@ -75,7 +75,8 @@ def test_an_edit_is_named_once_and_marks_the_run_for_good(workspace, folder, cap
     assert b"edited: lab_tables.gains" in as_csv(comparison)
     train(workspace, "cartpole", SPEC | {"seed": 2}, "later")
     assert "CODE" not in str(Comparison.of(workspace, ["same", "later"], "episode/return", "last").cells())
-    assert "same, later share a row, but were not trained with the same lab_tables.gains" in caplog.text
+    rows = Comparison.of(workspace, ["same", "later"], "episode/return", "last").rows
+    assert [list(row["settings"]) for row in rows] == [["code of lab_tables.gains"]] * 2
 
 
 def test_a_checkpoint_that_recorded_less_raises_no_alarm(workspace, folder, caplog):
