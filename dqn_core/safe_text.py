@@ -3,7 +3,7 @@
 import re
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-_LOGIN = re.compile(r"(?<=://)[^\s/:]*:[^\s/]*@")
+_LOGIN = re.compile(r"(?<=://)[^\s/:]*:[^\s/]*@|(?:(?<=http://)|(?<=https://))[^\s/]+@")
 
 
 def printable(text: str, *, keep: str = "") -> str:
@@ -12,5 +12,5 @@ def printable(text: str, *, keep: str = "") -> str:
 
 
 def without_passwords(text: str) -> str:
-    """Take `USER:PASSWORD@` out of every URL in the text."""
+    """Take `USER:PASSWORD@` out of every URL in the text, and `TOKEN@` out of a web address."""
     return _LOGIN.sub("", text)

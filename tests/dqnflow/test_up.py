@@ -1,5 +1,6 @@
 """`dqnflow up`: what it refuses, and how it ends."""
 
+import os
 import socket
 import sys
 
@@ -7,6 +8,8 @@ import httpx
 import psutil
 import pytest
 
+from dqnflow.serving import accounts
+from dqnflow.serving.addresses import Addresses
 from tests.support.cli import Cli
 from tests.support.serving import GATED, PATIENCE, QUICK, Served, alive, eventually, family, open_gate, wait_at_gate
 
@@ -49,6 +52,27 @@ def test_the_guard_lets_only_the_servers_own_pages_through(options, headers, sta
 
     client = TestClient(Guard(Response("in"), **{"any_host": False, **options}), "http://127.0.0.1:4200")
     assert client.post("/api/deployments", headers=headers).status_code == status
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says whose a connection is")
+def test_without_a_password_only_the_users_own_connections_are_taken():
+    with accounts.for_own_account(socket.create_server(("127.0.0.1", 0))) as listener:
+        with socket.create_connection(listener.getsockname()) as client, listener.accept()[0]:
+            ends = listener.getsockname(), client.getsockname()
+            assert accounts.is_from_account(*ends, {os.geteuid()})
+            assert not accounts.is_from_account(*ends, {os.geteuid() + 1})
+        socket.create_connection(listener.getsockname()).close()  # whose it was can no longer be told
+        with pytest.raises(ConnectionAbortedError):
+            listener.accept()
+
+
+def test_a_link_to_mlflow_has_no_password(workspace):
+    from dqnflow.orchestration.flow_page import mlflow_run_url
+
+    workspace.prefect_path.mkdir(parents=True)
+    with Addresses(mlflow="https://me:secret@tracker/").published(workspace):
+        url = mlflow_run_url(workspace, {"mlflow_experiment_id": "1", "mlflow_run_id": "a"})
+    assert url.startswith("https://tracker/#/experiments/1/runs/a")
 
 
 @pytest.mark.system

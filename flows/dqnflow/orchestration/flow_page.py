@@ -10,7 +10,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Self
-from urllib.parse import urlsplit
 from uuid import UUID
 
 from prefect import get_client
@@ -25,6 +24,7 @@ from prefect.states import Cancelled, Completed, Failed
 
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
+from dqn_core.safe_text import without_passwords
 from dqn_core.training.stopping import BUDGET_SPENT
 from dqnflow.serving.addresses import Addresses
 
@@ -74,17 +74,12 @@ def end_flow(run: Run, state: str, reason: str | None) -> State[Any]:
     return final_state(run, state, reason)
 
 
-def without_password(url: str) -> str:
-    parts = urlsplit(url)
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl().rstrip("/")
-
-
 def mlflow_run_url(workspace: Workspace, links: Mapping[str, str]) -> str | None:
     """`links` is a run's tracking record."""
     if "mlflow_experiment_id" not in links:
         return None
     uri = os.environ.get("MLFLOW_TRACKING_URI", "")
-    root = without_password(uri) if uri.startswith("http") else Addresses.last(workspace).mlflow
+    root = without_passwords(uri if uri.startswith("http") else Addresses.last(workspace).mlflow).rstrip("/")
     page = f"experiments/{links['mlflow_experiment_id']}/runs/{links['mlflow_run_id']}"
     return f"{root}/#/{page}?workflowType=machine_learning"  # else MLflow opens with its menu for language models
 

@@ -6,8 +6,9 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.settings import get_current_settings
 
 from dqn_core.runs.workspace import Workspace
+from dqn_core.safe_text import without_passwords
 from dqnflow.display import describe
-from dqnflow.orchestration.flow_page import FlowPage, label_flow_run, mlflow_run_url, without_password
+from dqnflow.orchestration.flow_page import FlowPage, label_flow_run, mlflow_run_url
 
 if TYPE_CHECKING:
     from dqn_core.pipeline.session import Session
@@ -22,7 +23,7 @@ class RunPage(FlowPage):
         self._progress: Progress | None = None
 
     def __enter__(self) -> Self:
-        session, root = self._session, without_password(get_current_settings().ui_url or "")
+        session, root = self._session, without_passwords(get_current_settings().ui_url or "").rstrip("/")
         # A start that finds nothing to do has an empty page, so the run keeps the link to the one where it trained.
         if not session.is_through() or "prefect_flow_run_id" not in session.run.tracking():
             url = f"{root}/runs/flow-run/{self.id}"

@@ -9,7 +9,8 @@ from dqnflow.serving.server import Serving
 
 
 def main(parent: Channel, home: str, host: str, port: str) -> None:
-    serving = Serving(parent, host, int(port))
+    password = os.environ.get("DQNFLOW_AUTH") or None
+    serving = Serving(parent, host, int(port), has_password=bool(password))
     os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
     os.environ["MLFLOW_ENABLE_AI_GATEWAY"] = "false"
     # It trusts every page on localhost, and no page on the server's own public address. `Guard` stands in.
@@ -23,5 +24,4 @@ def main(parent: Channel, home: str, host: str, port: str) -> None:
     os.environ["_MLFLOW_SERVER_ARTIFACT_ROOT"] = store.artifact_root
     from mlflow.server.fastapi_app import app
 
-    password = os.environ.get("DQNFLOW_AUTH") or None
     serving.run(Guard(app, any_host=bool(password), password=password), nullcontext())

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from dqn_core.errors import RunError
 from dqn_core.helpers import Channel, Helper
 from dqn_core.signals import ignore_signals
+from dqnflow.serving.accounts import for_own_account
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -53,11 +54,11 @@ class Server:
 class Serving:
     """The server's side. Create it before any slow import, so that it ends with its parent even then."""
 
-    def __init__(self, parent: Channel, host: str, port: int) -> None:
+    def __init__(self, parent: Channel, host: str, port: int, *, has_password: bool) -> None:
         gc.set_threshold(50_000)  # the default spends a second of start-up on searching imports for garbage
         threading.Thread(target=lambda: parent.receive() or os._exit(0), daemon=True).start()
         self._parent = parent
-        self._listener = listen(host, port)
+        self._listener = listen(host, port) if has_password else for_own_account(listen(host, port))
         self.port: int = self._listener.getsockname()[1]
 
     def run(self, app: "ASGIApp", starting: AbstractContextManager[object]) -> None:

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from dqn_core.errors import InputError
 from dqn_core.files import writing
 from dqn_core.runs.workspace import Workspace
+from dqn_core.safe_text import without_passwords
 from dqn_core.training.stopping import handling_signals
 from dqnflow.orchestration.prefect_link import PrefectServer, prepare_client
 from dqnflow.serving.addresses import LOOPBACK, PAGES, Addresses
@@ -103,8 +104,8 @@ class Up:
         from prefect.settings import get_current_settings
 
         addresses = Addresses(
-            prefect=(get_current_settings().ui_url or "").removesuffix(PAGES),
-            mlflow=http_url(public, mlflow.wait_for_port()) if mlflow else tracking,
+            prefect=without_passwords(get_current_settings().ui_url or "").removesuffix(PAGES),
+            mlflow=http_url(public, mlflow.wait_for_port()) if mlflow else without_passwords(tracking),
             api=api,
             auth=os.environ.get("PREFECT_API_AUTH_STRING"),
         )

@@ -12,6 +12,7 @@ from typing import NoReturn
 from dqn_core.helpers import Channel
 from dqn_core.runs.run import CRASH_REASON, Run, State
 from dqn_core.runs.workspace import Workspace
+from dqn_core.safe_text import without_passwords
 from dqn_tasks.tracking.quiet import prepare_process
 
 _REST_SECONDS = 5.0  # between syncs, so that a burst of checkpoints costs one upload
@@ -88,7 +89,7 @@ def _track(inbox: _Inbox, tell: Callable[[str], None], home: str, name: str, pid
                 syncer.sync(*message, None if is_last else lambda: inbox.message)
             except Exception as error:
                 if not failing:
-                    cause = " ".join(str(error).split())[:200]
+                    cause = " ".join(without_passwords(str(error)).split())[:200]
                     tell(f"MLflow cannot be written ({cause}). Training goes on, and the points will follow.")
                 syncer, failing = None, True
                 if message[0] != "running":
