@@ -83,7 +83,7 @@ class LayerStats:
         for number, (name, (counts, edges)) in enumerate(self._histograms.items(), 1):
             axes = figure.add_subplot(rows, _PANELS_PER_ROW, number)
             axes.stairs(counts, edges, fill=True, color="#d94801" if name.endswith("output") else "#08519c")
-            axes.set_title(name, fontsize=9)
+            axes.set_title(name, fontsize=9, parse_math=False)
             axes.tick_params(labelsize=7)
             axes.set_yticks([])
         with atomic_file(path, durable=False) as file:

@@ -59,7 +59,9 @@ def _draw_pictures(panel: SubFigure, name: str, part: Sample, captions: Sequence
     low, high = float(values.min()), float(values.max())
     order = "" if frames == 1 else f"; the last {values.shape[1]} of {frames} planes" if frames > _MOST_FRAMES else ""
     order += ", oldest on the left" if frames > 1 else ""
-    panel.suptitle(f"{name}, as the network sees it: from {low:.3g} to {high:.3g}{order}", fontsize=10)
+    panel.suptitle(
+        f"{name}, as the network sees it: from {low:.3g} to {high:.3g}{order}", fontsize=10, parse_math=False
+    )
     if part.kind == "matrix":
         low, high = -max(-low, high), max(-low, high)
     scaled = (values - low) / (high - low) if high > low else np.full_like(values, 0.5)
@@ -89,7 +91,9 @@ def _draw_vectors(panel: SubFigure, vectors: Mapping[str, np.ndarray], captions:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if len(vectors) > 1:
         edges = np.cumsum([0, *(part.shape[1] for part in vectors.values())]) - 0.5
-        axes.set_xticks((edges[1:] + edges[:-1]) / 2, list(vectors), fontsize=8, rotation=20, ha="right")
+        axes.set_xticks(
+            (edges[1:] + edges[:-1]) / 2, list(vectors), fontsize=8, rotation=20, ha="right", parse_math=False
+        )
         for edge in edges[1:-1]:
             axes.axvline(edge, color="black", linewidth=1)
 

@@ -10,6 +10,8 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
+from dqn_core.safe_text import printable, without_passwords
+
 if TYPE_CHECKING:
     from dqn_core.training.monitor import Progress
 
@@ -48,12 +50,17 @@ class _Output:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
+def for_terminal(message: str) -> str:
+    """A message may quote a user's keys, a file's cells or a server's address."""
+    return printable(without_passwords(message), keep="\n\t")
+
+
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         try:
             # Looked up each time, since the progress bar swaps it to keep lines above the bar.
-            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+            print(prefix + for_terminal(record.getMessage()), file=sys.stderr, flush=True)
         except OSError:  # a full disk must not end the run
             return
 

@@ -1,13 +1,17 @@
 """Drawing a pipeline, as text and as Mermaid."""
 
 import json
+import re
 
 from dqn_core.config.graph import Graph
 from dqn_core.config.merging import flatten
 from dqn_core.config.spec import Spec
 from dqn_core.config.stage_specs import phase_spec
+from dqn_core.safe_text import printable
 
-_ENTITIES = str.maketrans({'"': "#quot;", "<": "#lt;", ">": "#gt;"})
+_ENTITIES = {'"': "#quot;", "<": "#lt;", ">": "#gt;"}
+# Within a label Mermaid reads HTML, Markdown, KaTeX, icons (`fa:fa-user`), and its own comments and directives.
+_MARKUP = re.compile(r"""["<>#&`*~$%\\]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=\])\(|(?<=direction)\s""")
 
 
 def _timing(name: str, spec: Spec, graph: Graph) -> str:
@@ -40,7 +44,13 @@ def _details(name: str, spec: Spec) -> list[str]:
     if stage.for_each:
         grid = " × ".join(f"{len(values)} {key}" for key, values in stage.for_each.items())
         lines.append(f"for each of {len(stage.combinations)}: {grid}")
-    return lines + ["in the background"] * stage.background
+    if stage.background:
+        lines.append("in the background")
+    return [printable(line) for line in lines]
+
+
+def _as_label(text: str) -> str:
+    return _MARKUP.sub(lambda found: _ENTITIES.get(found[0], f"#{ord(found[0])};"), text)
 
 
 def as_text(spec: Spec) -> str:
@@ -63,7 +73,7 @@ def as_mermaid(spec: Spec) -> str:
     for name, node in ids.items():
         stage = spec.pipeline[name]
         left, right = ("{{", "}}") if stage.when else ("[[", "]]") if stage.for_each else ("[", "]")
-        lines = (line.translate(_ENTITIES) for line in (name, _timing(name, spec, graph), *_details(name, spec)))
+        lines = (_as_label(line) for line in (name, _timing(name, spec, graph), *_details(name, spec)))
         nodes.append(f'  {node}{left}"{"<br/>".join(lines)}"{right}')
     edges = [f"  {ids[need]} --> {node}" for name, node in ids.items() for need in graph.needs[name]]
     return "\n".join(["flowchart LR", *nodes, *edges])

@@ -10,6 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
+from dqn_core.safe_text import printable
+
 Home = Annotated[
     Path | None, typer.Option("--home", help="The workspace. Default: $DQNFLOW_HOME, or the current folder.")
 ]
@@ -53,6 +55,6 @@ def size(number: float) -> str:
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
-    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
+    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -179,7 +179,5 @@ def compare(
         comparison = Comparison.of(Workspace(home), names, metric, score)
         for path, render in formats.items():
             write_atomic(path, render(comparison), durable=False)
-        # A setting may hold line breaks, or codes that a terminal would obey.
-        cells = [[cell if cell.isprintable() else ascii(cell) for cell in line] for line in comparison.cells()]
-        lines = [comparison.title, table(cells), *(f"Wrote {path}." for path in formats)]
+        lines = [comparison.title, table(comparison.cells()), *(f"Wrote {path}." for path in formats)]
         report(comparison.to_json(), "\n".join(lines))
