@@ -32,21 +32,29 @@ def user_stage(call: Call) -> Result:
     context.artifacts.mkdir(exist_ok=True)
     with within_stage():
         returned = resolve(call.stage.task, f"pipeline.{call.name}.task")(context, **call.arguments)
-    try:
-        return Result(_as_outputs(returned), context.logged)
-    except ValueError as error:
-        logger.warning("Stage '%s' has no outputs: %s.", call.name, error)
-        return Result({}, context.logged)
-
-
-def _as_outputs(returned: Any) -> dict[str, Any]:
-    """Arrays and tensors become lists or numbers, and NaN and infinity null."""
     if not isinstance(returned, Mapping | None):
-        raise ValueError(f"it returned a {type(returned).__name__}, not a mapping")
-    text = to_json(dict(returned or {}), inf_nan_mode="null", fallback=_plain)
-    if len(text) > _MOST_OUTPUT_BYTES:
-        raise ValueError("what it returned is over 1 MB as JSON. Write a file to context.artifacts instead")
-    outputs: dict[str, Any] = json.loads(text)
+        logger.warning(
+            "Stage '%s' has no outputs: it returned a %s, not a mapping.", call.name, type(returned).__name__
+        )
+        returned = None
+    return Result(_as_outputs(returned or {}, call.name), context.logged)
+
+
+def _as_outputs(returned: Mapping[Any, Any], stage: str) -> dict[str, Any]:
+    """Arrays and tensors become lists or numbers, and NaN and infinity null. A value that cannot be kept costs
+    none of the others."""
+    outputs: dict[str, Any] = {}
+    room = _MOST_OUTPUT_BYTES
+    for key, value in returned.items():
+        try:
+            text = to_json({key: value}, inf_nan_mode="null", fallback=_plain)
+            if len(text) > room:
+                raise ValueError("outputs may take 1 MB as JSON. Write a file to context.artifacts instead")
+        except ValueError as error:
+            logger.warning("Stage '%s' has no outputs under '%s': %s.", stage, key, error)
+        else:
+            outputs |= json.loads(text)
+            room -= len(text)
     return outputs
 
 
