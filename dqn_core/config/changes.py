@@ -6,6 +6,7 @@ from typing import Any
 
 from dqn_core.config.load import load_spec
 from dqn_core.config.merging import flatten
+from dqn_core.config.secrets import refuse_secrets
 from dqn_core.config.spec import Spec
 from dqn_core.config.traits import CHANGEABLE, FIXED, has_trait, keys_with
 from dqn_core.errors import InputError
@@ -22,6 +23,7 @@ def change_spec(spec: Spec, overrides: Mapping[str, Any]) -> tuple[Spec, dict[st
             f"{', '.join(refused)} cannot change on resume. Start a new run, with init.weights to keep what "
             f"this one has learned. These can change: {', '.join(keys_with(CHANGEABLE, Spec))}."
         )
+    refuse_secrets({key: new for key, (_, new) in differences.items()})
     return changed, differences
 
 

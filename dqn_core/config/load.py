@@ -2,12 +2,14 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
+from pydantic_core import to_json
 
 from dqn_core.config.merging import TUPLE, is_tuple, merge
 from dqn_core.config.messages import OVERRIDE, explain, explain_key
@@ -16,8 +18,10 @@ from dqn_core.config.spec import Spec
 from dqn_core.config.storable import storable
 from dqn_core.config.yaml_text import Document, KeyPath, parse_yaml, read_yaml
 from dqn_core.errors import InputError, suggest
+from dqn_core.foreign import described, how_to_name, why_not_a_spec
 
 MAX_EXTENDS = 16
+_GYMNASIUM_ID = re.compile(r"[\w.:/-]+-v\d+")
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -36,8 +40,23 @@ def load_spec(
         # The run stores JSON, and must train on exactly what a resume will read back.
         resolved = spec.to_json()
     except ValueError as error:
+        for key, value in _leaves(spec.model_dump()):
+            try:
+                to_json(value)
+            except ValueError:
+                cause = f"{key} is {described(value)}.{how_to_name(value)}"
+                raise InputError(f"A spec holds plain values only, but {cause}") from None
         raise InputError(f"A spec holds plain values only: {error}.") from None
     return Spec.model_validate(resolved)
+
+
+def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is no mapping and no list, with its dotted key."""
+    if not isinstance(value, dict | list):
+        yield key.removeprefix("."), value
+        return
+    for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from _leaves(inner, f"{key}.{name}")
 
 
 def merged_document(
@@ -124,7 +143,14 @@ def _find(name: str, presets: Mapping[str, Path], folder: Path, place: str) -> P
         return presets[name.lower()]
     path = folder / os.path.expanduser(name)
     if os.path.isfile(path):
+        if cause := why_not_a_spec(path):
+            raise InputError(f"{place}{cause}")
         return path
+    if _GYMNASIUM_ID.fullmatch(name):
+        raise InputError(
+            f"{place}'{name}' is neither a preset nor a file. If it is a simulator's id, give it as env.id, in a spec "
+            f"or on top of a preset: `dqnflow train cartpole --set env.id={name}`."
+        )
     nearby = [str(Path(name).with_name(file.name)) for file in path.parent.glob("*.y*ml")] if Path(name).name else []
     raise InputError(f"{place}'{name}' is neither a preset nor a file.{suggest(name, [*presets, *nearby])}")
 

@@ -13,6 +13,7 @@ from dqn_core.config.kinds import KINDS
 from dqn_core.config.section import COMMA_HINT, members, options, reworded
 from dqn_core.config.yaml_text import Document, KeyPath
 from dqn_core.errors import suggest
+from dqn_core.foreign import described, how_to_name
 from dqn_core.safe_text import printable
 
 OVERRIDE = "override "
@@ -87,6 +88,9 @@ def _cause(path: KeyPath, problem: ErrorDetails, algorithm: str | None) -> str:
         return f"unknown key.{key_hint(path, value, algorithm)}"
     if kind == "missing":
         return "is missing"
+    takes_code = kind in ("string_type", "model_type", "dict_type") or path == ("agent", "kind")
+    if takes_code and (advice := how_to_name(value, as_simulator=path in (("env",), ("env", "id")))):
+        return f"cannot be {described(value)}.{advice}"
     if kind == "value_error":
         return reworded(problem["msg"])
     shown = f"{value!r:.60}" if value is not None else "empty"
@@ -106,6 +110,8 @@ def _mapping_hint(path: KeyPath, value: Any) -> str:
         return " To take its defaults, write {}."
     if value is False and (path[:-1] == ("pipeline",) or NoneType in members(annotation_at(path))):
         return " To turn it off, write null."
+    if path == ("env",) and isinstance(value, str):
+        return f" Write env: {{id: {printable(value):.60}}}."
     keys = list(fields_of(annotation_at(path)))
     return f" Its keys are: {', '.join(keys)}." if keys else ""
 

@@ -1,22 +1,22 @@
 """Starting a run from the weights of another."""
 
 import json
-import logging
 from pathlib import Path
 
 import numpy as np
 
+from dqn_core.config.agent import NetworkSpec
 from dqn_core.config.merging import flatten
 from dqn_core.config.spec import Spec
-from dqn_core.datasets.sources import is_file_reference, source_run
 from dqn_core.envs.spaces import Spaces, one_line
 from dqn_core.errors import CorruptError, InputError
+from dqn_core.foreign import why_not_a_policy
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.preprocess import Preprocess
 from dqn_core.networks.q_network import QNetwork
 from dqn_core.policy.file import PolicyFile, read_policy_file
-
-logger = logging.getLogger(__name__)
+from dqn_core.policy.policy import Policy
+from dqn_core.runs.workspace import Workspace
 
 _DECISIVE = ("network.activation", "network.channels")
 _OF_THE_HEAD = ("agent.loss", "agent.atoms", "agent.v_min", "agent.v_max")
@@ -29,13 +29,9 @@ def initial_weights(
 ) -> dict[str, np.ndarray]:
     """The weights that `init.weights` names, checked to fit `network`. With `spec` and `spaces`, also to act as
     they did, which their shapes do not show."""
-    name, _, which = reference.partition(":")
-    path = Path(reference)
-    if not is_file_reference(reference):
-        path = source_run(name, runs, "init.weights").policy_path(which or "best")
     try:
-        file = read_policy_file(path)
-    except CorruptError as error:
+        file = read_policy_file(_policy_path(reference, runs))
+    except (CorruptError, InputError) as error:
         raise InputError(f"init.weights: {error}") from None
     widened = _with_added_atoms(file, network)
     weights = widened or file.weights
@@ -50,6 +46,16 @@ def initial_weights(
     if spec and spaces:
         _require_same_meaning(reference, file, network, spec, spaces, is_widened=bool(widened))
     return weights
+
+
+def _policy_path(reference: str, runs: Path) -> Path:
+    if reference.lower().endswith(".safetensors"):
+        return Path(reference)
+    name, _, which = reference.partition(":")
+    workspace = Workspace(runs.parent)
+    if name not in workspace.names() and (cause := why_not_a_policy(reference)):
+        raise InputError(cause)
+    return workspace.run(name).policy_path(which or "best")
 
 
 def _with_added_atoms(file: PolicyFile, network: PolicyNetwork) -> dict[str, np.ndarray] | None:
@@ -92,8 +98,10 @@ def _require_same_meaning(
 ) -> None:
     """Weights of the right shapes still act otherwise if their inputs or outputs are scaled otherwise."""
     trained, their_spaces = Spec.model_validate(file.spec), Spaces.from_json(file.spaces)
-    changed = list(_changed(file, spec, ("network.", "env.pixels")))
+    changed = list(_changed(file, spec, ("network.",)))
     differences = [key for key in changed if key in _DECISIVE]
+    if trained.env.name == spec.env.name:  # on another simulator, the frames differ in any case
+        differences += _changed(file, spec, ("env.pixels",))
     if _input_scaling(Preprocess(their_spaces, trained.network, trained.env.stack)) != _input_scaling(
         network.preprocess
     ):
@@ -103,14 +111,34 @@ def _require_same_meaning(
         differences.append(f"the action space, {one_line(their_spaces.action)}")
     if "c51" in (trained.agent.loss, spec.agent.loss) and not is_widened:
         differences += _changed(file, spec, _OF_THE_HEAD)
+    if changed and not differences and not _computes_the_same(file, spec.network):
+        differences = changed
     if differences:
         raise InputError(
             f"init.weights: '{reference}' would act otherwise here, since it was trained with another value of "
             f"{' and of '.join(differences)}. Keep what it was trained with, or start without its weights."
             f"{_trained_with(file, spec)}"
         )
-    if changed:
-        logger.warning("init.weights: '%s' was trained with other values of %s.", reference, ", ".join(changed))
+    if spec.env.plant:
+        try:
+            spec.env.plant.require_interface_of(trained.env.plant)
+        except InputError as error:
+            raise InputError(f"init.weights: '{reference}' would act otherwise here: {error}") from None
+
+
+def _computes_the_same(file: PolicyFile, network: NetworkSpec) -> bool:
+    """Whether the weights give the same values in `network` as in their own, on random observations."""
+    trained, spaces = Spec.model_validate(file.spec), Spaces.from_json(file.spaces)
+    stacks = {name: np.ones((8, trained.env.stack, *field.shape), field.dtype) for name, field in spaces.fields.items()}
+    for name, part in spaces.observation_parts.items():  # all but the mask
+        part.space.seed(0)
+        stacks[name] = np.array([[part.space.sample() for _ in range(trained.env.stack)] for _ in range(8)])
+    try:
+        then = Policy(trained, spaces, file.weights)
+    except InputError:  # the user's module has been renamed, so only the shapes can be compared
+        return True
+    now = Policy(trained.model_copy(update={"network": network}), spaces, file.weights)
+    return np.allclose(now.values(stacks), then.values(stacks), rtol=1e-4, atol=1e-6, equal_nan=True)
 
 
 def _input_scaling(preprocess: Preprocess) -> list[object]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
+from dqnflow.arguments import require, require_if_given
 
 if TYPE_CHECKING:
     from dqn_core.policy.policy import Policy
@@ -29,7 +30,7 @@ class RunResult:
     eval_return: float | None
     """The mean return of the latest evaluation."""
     best_return: float | None
-    """That of the best one."""
+    """The mean return of the best evaluation."""
     weights_sha256: str | None
     mlflow_run_id: str | None
     path: Path
@@ -57,6 +58,8 @@ def train(
     spec goes on, whether it is in the workspace or only in its mirror. Within a stage that always holds for a named
     run, since a resume repeats a stage that was cut short.
     """
+    require("train", "spec", spec)
+    require_if_given("train", name=name, overrides=overrides, home=home, budget_seconds=budget_seconds)
     from dqn_tasks.stage_scope import is_within_stage
     from dqnflow.display import showing_progress
     from dqnflow.launch import Launcher, find_or_create_run
@@ -81,6 +84,8 @@ def resume(
 
     With `mirror`, the URL or folder that was the run's `storage.mirror`, the run is first pulled from there.
     """
+    require("resume", "name", name)
+    require_if_given("resume", overrides=overrides, mirror=mirror, home=home, budget_seconds=budget_seconds)
     from dqnflow.display import showing_progress
     from dqnflow.launch import Launcher
 
@@ -91,6 +96,8 @@ def resume(
 
 def load_policy(name: PathLike, checkpoint: str | int = "best", *, home: PathLike | None = None) -> "Policy":
     """A run's `best` or `last` policy, or the one saved at a step. `name` may be a `.safetensors` file."""
+    require("load_policy", "name", name, "policy")
+    require_if_given("load_policy", home=home)
     from dqn_core.policy.policy import Policy
 
     workspace = Workspace(home)

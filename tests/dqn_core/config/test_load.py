@@ -3,7 +3,7 @@ import math
 import pytest
 
 from dqn_core.config.changes import change_spec
-from dqn_core.config.idle_keys import idle_keys
+from dqn_core.config.idle_keys import idle_keys, refuse_idle_variation
 from dqn_core.config.load import dump_spec, load_spec, parse_overrides
 from dqn_core.config.merging import flatten
 from dqn_core.config.spec import with_arguments
@@ -226,6 +226,14 @@ def test_keys_without_effect_are_named(load):
     assert not [message for preset in PRESETS for message in idle_keys(load(f"extends: {preset}"))]
     (message,) = idle_keys(load(CLEAN, "agent.target.tau=0.1"))
     assert message == "agent.target.tau has no effect here. It applies only when agent.target.kind is soft."
+
+
+def test_varying_a_key_that_no_run_reads_is_refused(load):
+    specs = [load(CLEAN, f"agent.target.tau={tau}") for tau in (0.1, 0.2)]
+    with pytest.raises(InputError, match=r"agent\.target\.tau is varied, but has no effect in any run"):
+        refuse_idle_variation(specs)
+    refuse_idle_variation([*specs, load(CLEAN, "agent.target.kind=soft")])
+    refuse_idle_variation([specs[0], load(CLEAN, "agent.target.tau=0.1", "seed=1")])
 
 
 def test_null_clears_inherited_arguments_and_an_empty_mapping_keeps_them(load):

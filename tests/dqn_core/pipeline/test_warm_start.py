@@ -1,4 +1,4 @@
-"""`init.weights` from C51 with other atoms."""
+"""`init.weights` from a network with other settings, such as C51 with other atoms."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ import torch
 
 from dqn_core.errors import InputError
 from dqn_core.policy.policy import Policy
+from dqnflow.launch import plan_run
 from tests.support.own_code import SHORT, noise_spec
 from tests.support.runs import train
 
@@ -44,3 +45,16 @@ def test_other_atoms_are_refused(workspace, atoms, message):
     train(workspace, noise_spec(), NARROW | {"stop.steps": 8}, "source")
     with pytest.raises(InputError, match=message):
         train(workspace, noise_spec(), NARROW | atoms | UNTRAINED)
+
+
+def test_weights_of_the_right_shapes_must_compute_the_same(workspace):
+    def conv(**layer):
+        return {"network.conv": [{"channels": 2, "kernel": 3, "stride": 30} | layer]}
+
+    spec, pixels = noise_spec("grey"), {"env.pixels": {"size": [36, 36]}}
+    train(workspace, spec, SHORT | conv() | pixels | {"stop.steps": 8}, "source")
+    same = SHORT | conv() | pixels | UNTRAINED
+    assert not plan_run(workspace, spec, same | {"network.init": "normal", "stop.steps": 10**4}).findings
+    for change, key in ((conv(stride=20), "network.conv"), ({"env.pixels.crop": {"size": [9, 9]}}, "env.pixels.crop")):
+        with pytest.raises(InputError, match=f"would act otherwise here, .* another value of {key}"):
+            plan_run(workspace, spec, same | change)

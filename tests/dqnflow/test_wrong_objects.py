@@ -1,0 +1,100 @@
+"""A file or an object of another kind is told what it is, and what to do."""
+
+import dataclasses
+
+import gymnasium as gym
+import pytest
+import torch
+from gymnasium.envs.classic_control import CartPoleEnv
+
+import dqnflow
+from dqnflow.launch import plan_run
+
+RESULT = dqnflow.RunResult(**{field.name: "first" for field in dataclasses.fields(dqnflow.RunResult)})
+
+
+def make_env():
+    return gym.make("CartPole-v1")
+
+
+@pytest.fixture(autouse=True)
+def _leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            [make_env()],
+            r"spec must be .* Gymnasium environment \(CartPoleEnv\).*{'env': {'id': ID.*ID is 'CartPole-v1'",
+        ),
+        ([gym.make_vec("CartPole-v1", 2)], "is a Gymnasium environment"),
+        ([CartPoleEnv], r"is the class CartPoleEnv\..*gymnasium\.register"),
+        ([make_env], r"is the function make_env\..*gymnasium\.register"),
+        ([RESULT], "Pass its name, 'first', to dqnflow.resume"),
+        ([None], "spec must be a preset's name, .* but is None"),
+        (["CartPole-v1"], "--set env.id=CartPole-v1"),
+        (["cartpole", make_env()], "name must be a run's name, but is a Gymnasium environment"),
+        (["cartpole", {"seed": 1}], "Pass a mapping of settings as overrides="),
+        (["cartpole", None, ["seed=1"]], "overrides must be a mapping with dotted keys"),
+        ([{"env": make_env()}], "env: cannot be a Gymnasium environment.*ID is 'CartPole-v1'"),
+        ([{"env": "CartPole-v1"}], "Write env: {id: CartPole-v1}"),
+        (["cartpole", None, {"env.id": make_env}], r"env.id: cannot be the function make_env.*gymnasium\.register"),
+        (["cartpole", None, {"network.module": torch.nn.Linear}], "such as 'torch.nn.modules.linear:Linear'"),
+        (["cartpole", None, {"env.wrappers": [gym.wrappers.ClipAction]}], "such as 'gymnasium.*:ClipAction'"),
+        (["cartpole", None, {"env.kwargs.inner": [make_env]}], "env.kwargs.inner.0 is the function make_env"),
+    ],
+)
+def test_train_names_a_wrong_object(arguments, message):
+    with pytest.raises(dqnflow.InputError, match=message):
+        dqnflow.train(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: dqnflow.resume(RESULT), r"dqnflow.resume: name must be .* Pass its name, 'first'\."),
+        (lambda: dqnflow.load_policy(RESULT), "Pass its name"),
+        (lambda: dqnflow.load_policy(torch.nn.Linear(1, 1)), "safetensors file, but is an object of the class Linear"),
+        (lambda: dqnflow.resume("first", 5000), "overrides must be a mapping"),
+        (lambda: dqnflow.train("cartpole", budget_seconds="1h"), "must be a number of seconds, but is '1h'"),
+        (lambda: dqnflow.train("cartpole", home=3), "home must be the path of a folder"),
+    ],
+)
+def test_every_function_names_a_wrong_object(call, message):
+    with pytest.raises(dqnflow.InputError, match=message):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [("model.zip", "Stable-Baselines3"), ("my_env.py", "Python code"), ("room.fmu", "under env.plant.fmu")],
+)
+def test_a_file_that_is_no_spec_is_named(tmp_path, file, message):
+    (tmp_path / file).write_bytes(b"PK\x03\x04")
+    with pytest.raises(dqnflow.InputError, match=f"is not a spec, but .*{message}"):
+        dqnflow.train(file)
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        ("model.zip", "Stable-Baselines3.*cannot read another library's weights.*init.replay"),
+        ("logs/best_model", "Stable-Baselines3"),
+        ("logs/q.PT", "a torch checkpoint"),
+        ("q.pth", "a torch checkpoint"),
+        ("agent.mat", "a MATLAB file"),
+        ("policy.onnx", "an ONNX model, which dqnflow writes but does not read"),
+        ("logs/notes", "a file, but not a policy"),
+        ("logs", "a run's folder. Give its name, 'logs'"),
+    ],
+)
+def test_weights_of_another_library_are_named(workspace, tmp_path, reference, message):
+    (tmp_path / "logs").mkdir()
+    for name in ("best_model.zip", "notes", "run.json"):
+        (tmp_path / "logs" / name).touch()
+    with pytest.raises(dqnflow.InputError, match=f"^init.weights: .*{message}"):
+        plan_run(workspace, "cartpole", {"init.weights": reference})
