@@ -228,10 +228,11 @@ class Plant(Section):
     """Seconds per episode."""
     solver: Literal["lsoda", "rk4"] = "lsoda"
     """For `ode`. `lsoda` adapts its steps and suits stiff plants too. `rk4` takes fixed steps, and is faster."""
-    substeps: PositiveInt = 1
-    """Steps of `rk4`, or calls of an FMU, per sample."""
-    tolerance: Annotated[float, Field(ge=1e-13, lt=1)] = 1e-6
-    """The relative tolerance of `lsoda`. The absolute one is a thousandth of it."""
+    substeps: PositiveInt | None = None
+    """Steps of `rk4`, or calls of an FMU, per sample. Unset, 1, or as many as the step that an FMU declares needs."""
+    tolerance: Annotated[float, Field(ge=1e-13, lt=1)] | None = None
+    """The relative tolerance of `lsoda` or an FMU. Unset, 1e-6, or the FMU's own. The absolute one of `lsoda` is a
+    thousandth of it."""
     fmu_reset: Literal["new_instance", "reset"] = "new_instance"
     """How an FMU begins each episode. `reset` is faster, but fails or leaks in some FMUs."""
     parameters: dict[str, Distribution | Value] = Field(default_factory=dict)

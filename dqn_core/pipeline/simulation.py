@@ -14,6 +14,7 @@ from dqn_core.config.stage_specs import stage_spec
 from dqn_core.config.task_arguments import Simulate
 from dqn_core.documents import Json
 from dqn_core.errors import InputError, suggest
+from dqn_core.plants.checks import check_new_plant
 from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.runs.run import Run
 
@@ -80,6 +81,7 @@ def plan_simulation(
     trained, phase, scenarios = Spec.model_validate(policy.spec), _phase_of(run, spec, name), []
     for combination in spec.pipeline[name].combinations:
         found = stage_spec(spec, phase, name, settings | combination)
+        check_new_plant(found.env, stored.env)
         played = trained.model_copy(update={key: getattr(found, key) for key in ("seed", "env", "eval")})
         scenarios.append((combination, played))
     # No stage's name has a dot, so no stage's report is overwritten.

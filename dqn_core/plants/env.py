@@ -10,30 +10,27 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from dqn_core.config.plant import Plant
-from dqn_core.errors import InputError, SimulatorError, suggest
+from dqn_core.errors import InputError, SimulatorError
 from dqn_core.plants import logs
 from dqn_core.plants.fmu import fmu_builder
 from dqn_core.plants.instruments import Actuator, Integrator, Sensor, tracking_errors
-from dqn_core.plants.model import Matrices, Model
+from dqn_core.plants.model import Matrices, Model, Point
 from dqn_core.plants.objective import Objective
 from dqn_core.plants.ode import ode_builder
-from dqn_core.plants.parameters import Parameters
+from dqn_core.plants.parameters import Named, Parameters
 from dqn_core.plants.plot import Plot
 from dqn_core.plants.state_space import state_space_builder
+from dqn_core.plants.unused import refuse_unused_parameters
 from dqn_core.plants.waveforms import value_at
 
 
 def plant_builder(plant: Plant, kwargs: Mapping[str, Any]) -> Callable[[bool], gym.Env[Any, Any]]:
     """Functions are found and files are checked here, once. What is returned takes whether to render."""
-    plant = plant.with_parameters(kwargs)
+    declared, plant = plant, plant.with_parameters(kwargs)
     build_model = (ode_builder if plant.ode else fmu_builder if plant.fmu else state_space_builder)(plant)
     objective = Objective(plant)
-    if plant.state_space and not plant.references:
-        for name in plant.parameters.keys() - plant.named_parameters:
-            raise InputError(
-                f"env.plant.parameters: nothing uses '{name}'. The matrices of a file are fixed; "
-                f"to vary them, write the plant as an ode.{suggest(name, plant.named_parameters)}"
-            )
+    if not plant.references:  # with functions, only `check_new_plant` asks this, so that stored runs still open
+        refuse_unused_parameters(plant, plant.parameters.keys() - declared.named_parameters)
     return lambda render: PlantEnv(plant, build_model, objective, render)
 
 
@@ -44,6 +41,8 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
     _actuators: dict[str, Actuator]
     _sensors: dict[str, Sensor]
     _time: float
+    _asked: dict[str, float]
+    _signals: dict[str, float]
 
     def __init__(self, plant: Plant, build_model: Callable[[], Model], objective: Objective, render: bool) -> None:
         self.plant, self._build_model, self._objective = plant, build_model, objective
@@ -59,7 +58,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         self.metadata = {"render_modes": ["rgb_array"]}
         self.render_mode = "rgb_array" if render else None
         self._plot = Plot(plant) if render else None
-        self._last_step, self._changes = plant.steps, list(plant.changes)
+        self._last_step, self._changes = plant.steps, plant.changes
         self._set_up(Parameters(plant.parameters), np.random.default_rng(0))
         self.input_delays = [actuator.delay.samples for actuator in self._actuators.values()]
         self.output_delays = [sensor.delay.samples for sensor in self._sensors.values()]
@@ -77,6 +76,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         self._model.start(self._initial_states(self._p), u, self._p)
         if self._plot:
             self._plot.clear()
+        self._asked = self.asked_inputs()
         observation, info = self._sample(u)
         return observation, info | {"parameters": dict(self._p.values)}
 
@@ -85,14 +85,16 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         for actuator, value in zip(actuators.values(), np.ravel(action).tolist(), strict=True):
             actuator.set(float(value))
         u = self._held_inputs()
-        self._model.advance(self._time, u)
+        passed = self._model.advance(self._time, u)
+        before = self._signals
         self._steps += 1
         # Rounded, so that a step at 0.3 s comes at the third sample of 0.1 s, however the product falls.
         self._time = round(self._steps * self.sample_time, 12)
         observation, info = self._sample(u)
-        asked = {name: actuator.command for name, actuator in actuators.items()}
-        asked |= {name: actuator.change for name, actuator in zip(self._changes, actuators.values(), strict=True)}
-        reward, failed = self._objective(info["signals"] | asked, self._p)
+        last, self._asked = self._asked, self.asked_inputs()
+        asked = self._asked | {change: self._asked[name] - last[name] for change, name in self._changes.items()}
+        failed = any(self._objective.fails(self._between(before | asked, point), self._p) for point in passed)
+        reward, failed = self._objective(info["signals"] | asked, self._p, failed)
         return observation, reward, failed, self._steps >= self._last_step, info
 
     def render(self) -> Any:
@@ -101,8 +103,17 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
     def close(self) -> None:
         self._model.close()
 
+    def asked_inputs(self) -> dict[str, float]:
+        """The last action, within its limits, and rounded where the model's input is Boolean or whole."""
+        return self._received({name: actuator.command for name, actuator in self._actuators.items()})
+
     def operating_point(self) -> dict[str, float]:
         """The states, inputs and disturbances at which `linearize` works, with nominal parameters."""
+        p = Parameters(self.plant.parameters)
+        return self.initial_point() | {name: p[value] for name, value in self.plant.operating_point.items()}
+
+    def initial_point(self) -> dict[str, float]:
+        """The states, inputs and disturbances with which an episode begins, with nominal parameters."""
         plant, p = self.plant, Parameters(self.plant.parameters)
         held = {name: Actuator(name, plant, p).applied for name in plant.inputs}
         held |= {name: value_at(0.0, waveform, p) for name, waveform in plant.disturbances.items()}
@@ -110,7 +121,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         with closing(self._build_model()) as model:
             model.start(self._initial_states(p), u, p)
             states = dict(zip(self.state_names, model.read(0.0, u)[0], strict=True))
-        return states | held | {name: p[value] for name, value in plant.operating_point.items()}
+        return states | held
 
     def linearize(self) -> Matrices:
         """Discrete at `sample_time`, without delays or limits. B and D have a column for each of `input_names`."""
@@ -161,6 +172,17 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
     def _held_inputs(self) -> np.ndarray:
         return np.array([*(actuator.applied for actuator in self._actuators.values()), *self._disturbances.values()])
 
+    def _received(self, values: dict[str, float]) -> dict[str, float]:
+        """What the model makes of these inputs or disturbances."""
+        return values | {name: arrive(values[name]) for name, arrive in self._model.rounding.items() if name in values}
+
+    def _between(self, held: dict[str, float], point: Point) -> Named:
+        """The signals at a point between two samples. Inputs, disturbances and integrals are those in `held`."""
+        time, states, outputs = point
+        signals = held | dict(zip(self.state_names + self.output_names, states + outputs, strict=True), time=time)
+        signals |= {name: value_at(time, waveform, self._p) for name, waveform in self.plant.reference_signals.items()}
+        return Named(**signals | tracking_errors(self.plant, signals))
+
     def _sample(self, u: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
         plant, time, p = self.plant, self._time, self._p
         states, outputs = self._model.read(time, u)
@@ -173,8 +195,10 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         measured |= tracking_errors(plant, measured)
         integrals = {name: self._integrators[name](measured[error]) for name, error in self.integrals.items()}
         measured |= integrals | {name: actuator.command for name, actuator in self._actuators.items()}
-        signals |= references | {name: actuator.applied for name, actuator in self._actuators.items()}
-        signals |= self._disturbances | tracking_errors(plant, signals) | integrals
+        applied = {name: actuator.applied for name, actuator in self._actuators.items()}
+        signals |= references | self._received(applied | self._disturbances)
+        signals |= tracking_errors(plant, signals) | integrals
+        self._signals = signals
         observation = [measured.setdefault(name, signals[name]) for name in self.observation_names]
         if self._plot:
             self._plot.add(signals)

@@ -41,11 +41,9 @@ class Actuator:
         self.delay = Delay(spec.delay, f"inputs.{name}.delay", plant, p)
         self.command = self._position = clip(p[spec.initial], *self._limits)
         self.applied = self.delay(self.command)
-        self.change = 0.0
 
     def set(self, action: float) -> None:
-        command = clip(action, *self._limits)
-        self.change, self.command = command - self.command, command
+        self.command = command = clip(action, *self._limits)
         self._position = clip(command, self._position - self._largest_change, self._position + self._largest_change)
         self.applied = self.delay(self._position)
 

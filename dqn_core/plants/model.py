@@ -9,6 +9,8 @@ from dqn_core.plants.parameters import Parameters
 
 Initial = Sequence[float | None]
 """Initial states, with None for those that the spec leaves to the model."""
+Rounding = dict[str, Callable[[float], float]]
+"""For each Boolean or whole input or disturbance of an FMU, what arrives of a value."""
 
 
 class Matrices(NamedTuple):
@@ -18,22 +20,31 @@ class Matrices(NamedTuple):
     D: np.ndarray
 
 
+class Point(NamedTuple):
+    """Where a model was at one of its solver's steps."""
+
+    time: float
+    states: list[float]
+    outputs: list[float]
+
+
 class Model(Protocol):
     """Throughout, `u` is the inputs and then the disturbances."""
 
     state_names: list[str]
+    rounding: Rounding
 
     def start(self, initial: Initial, u: np.ndarray, p: Parameters) -> None:
         """Begin an episode at time 0."""
 
-    def advance(self, time: float, u: np.ndarray) -> None:
-        """Hold `u` for the sample that begins at `time`."""
+    def advance(self, time: float, u: np.ndarray) -> list[Point]:
+        """Hold `u` for the sample that begins at `time`. A plant that can fail returns the points within it."""
 
     def read(self, time: float, u: np.ndarray) -> tuple[list[float], list[float]]:
         """The states and the outputs, while `u` is still held."""
 
     def linearize(self, x: np.ndarray, u: np.ndarray, p: Parameters) -> Matrices:
-        """Discrete at the sample time, for deviations from this point."""
+        """Discrete at the sample time, for deviations from this point. Disturbances may have no columns."""
 
     def close(self) -> None: ...
 
@@ -45,16 +56,3 @@ def zero_order_hold(a: np.ndarray, b: np.ndarray, seconds: float) -> tuple[np.nd
     states, inputs = b.shape
     both = expm(np.block([[a, b], [np.zeros((inputs, states + inputs))]]) * seconds)
     return both[:states, :states], both[:states, states:]
-
-
-def jacobians(
-    function: Callable[[np.ndarray, np.ndarray], np.ndarray], x: np.ndarray, u: np.ndarray, step: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """The derivatives of `function(x, u)` by x and by u, from central differences of relative size `step`."""
-    point = np.concatenate([x, u])
-    columns = [
-        (function(*np.split(point + nudge, [len(x)])) - function(*np.split(point - nudge, [len(x)])))
-        / (2 * nudge.max())
-        for nudge in np.diag(step * np.maximum(np.abs(point), 1))
-    ]
-    return np.transpose(columns[: len(x)]), np.transpose(columns[len(x) :])

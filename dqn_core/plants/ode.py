@@ -11,13 +11,18 @@ import numpy as np
 
 from dqn_core.config.plant import Plant
 from dqn_core.errors import InputError, SimulatorError
-from dqn_core.plants.model import Initial, Matrices, Model, jacobians, zero_order_hold
+from dqn_core.plants.model import Initial, Matrices, Model, Point, Rounding, zero_order_hold
 from dqn_core.plants.parameters import Named, Parameters
+from dqn_core.plants.slopes import slopes
 from dqn_core.references import resolve
 
 Function = Callable[[float, np.ndarray, np.ndarray, Named], Any]
 
+Path = list[tuple[float, np.ndarray]]
+"""The times and states of a solver's steps, from a sample's start up to, but without, its end."""
+
 _MOST_SOLVER_STEPS = 20_000
+_LEAST_WATCHED_STEPS = 10  # in a sample of a plant that can fail. LSODA could pass over a whole parabola in one
 
 
 def ode_builder(plant: Plant) -> Callable[[], Model]:
@@ -39,6 +44,7 @@ def _function(reference: str, key: str) -> Function:
 class OdeModel:
     def __init__(self, plant: Plant, derivative: Function, output: Function | None) -> None:
         self.state_names = list(plant.states)
+        self.rounding: Rounding = {}
         self._plant, self._derivative, self._output = plant, derivative, output
         self._measured = [] if output else [self.state_names.index(name) for name in plant.sensors]
         self._solve = self._rk4 if plant.solver == "rk4" else self._lsoda
@@ -48,16 +54,20 @@ class OdeModel:
         _expect("ode", self._derivative(0.0, self._x.copy(), u.copy(), self._p), self.state_names)
         _expect("output", self._outputs(0.0, self._x, u), list(self._plant.sensors))
 
-    def advance(self, time: float, u: np.ndarray) -> None:
-        self._x = self._solve(time, self._x, u)
+    def advance(self, time: float, u: np.ndarray) -> list[Point]:
+        self._x, path = self._solve(time, self._x, u)
+        return [Point(t, x.tolist(), self._outputs(t, x, u).tolist()) for t, x in path[1:]] if self._plant.fail else []
 
     def read(self, time: float, u: np.ndarray) -> tuple[list[float], list[float]]:
         return self._x.tolist(), self._outputs(time, self._x, u).tolist()
 
     def linearize(self, x: np.ndarray, u: np.ndarray, p: Parameters) -> Matrices:
         self.start(x.tolist(), u, p)
-        a, b = jacobians(functools.partial(self._slope, 0.0), x, u, 1e-6)
-        c, d = jacobians(functools.partial(self._outputs, 0.0), x, u, 1e-6)
+
+        def respond(x: np.ndarray, u: np.ndarray) -> np.ndarray:
+            return np.concatenate([self._slope(0.0, x, u), self._outputs(0.0, x, u)])
+
+        a, b, c, d = slopes(respond, x, u, self._plant, 1e-6)
         return Matrices(*zero_order_hold(a, b, self._plant.sample_time), c, d)
 
     def close(self) -> None:
@@ -72,33 +82,46 @@ class OdeModel:
             return x[self._measured]
         return np.array(self._output(time, x.copy(), u.copy(), self._p), float).ravel()
 
-    def _rk4(self, time: float, x: np.ndarray, u: np.ndarray) -> np.ndarray:
-        h = self._plant.sample_time / self._plant.substeps
-        for substep in range(self._plant.substeps):
+    def _rk4(self, time: float, x: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, Path]:
+        substeps, path = self._plant.substeps or 1, []
+        h = self._plant.sample_time / substeps
+        for substep in range(substeps):
             t = time + substep * h
+            path.append((t, x))
             k1 = self._slope(t, x, u)
             k2 = self._slope(t + h / 2, x + h / 2 * k1, u)
             k3 = self._slope(t + h / 2, x + h / 2 * k2, u)
             k4 = self._slope(t + h, x + h * k3, u)
             x = x + h / 6 * (k1 + 2 * (k2 + k3) + k4)
-        return x
+        return x, path
 
-    def _lsoda(self, time: float, x: np.ndarray, u: np.ndarray) -> np.ndarray:
+    def _lsoda(self, time: float, x: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, Path]:
         """`odeint` starts LSODA in microseconds, where `solve_ivp` takes longer than the whole sample."""
         from scipy.integrate import ODEintWarning, odeint
 
-        end, tolerance = time + self._plant.sample_time, self._plant.tolerance
+        plant, path = self._plant, [(time, x)]
+        end, tolerance = time + plant.sample_time, plant.tolerance or 1e-6
+
+        def noting_steps(t: float, x: np.ndarray, u: np.ndarray) -> np.ndarray:
+            """`odeint` shows its steps only as calls. A step's first has its state, and it goes back on a bad step."""
+            while len(path) > 1 and path[-1][0] > t:
+                path.pop()
+            if path[-1][0] < t < end:
+                path.append((t, x.copy()))
+            return self._slope(t, x, u)
+
         with warnings.catch_warnings():
             warnings.simplefilter("error", ODEintWarning)  # it warns of a failure, and returns garbage
             try:
-                path: np.ndarray = odeint(
-                    self._slope,
+                solved: np.ndarray = odeint(
+                    noting_steps if plant.fail else self._slope,
                     x,
                     (time, end),
                     (u,),
                     rtol=tolerance,
                     atol=tolerance / 1000,
                     tcrit=(end,),
+                    hmax=plant.sample_time / _LEAST_WATCHED_STEPS if plant.fail else 0.0,
                     mxstep=_MOST_SOLVER_STEPS,
                     tfirst=True,
                 )
@@ -108,7 +131,7 @@ class OdeModel:
                     f"{str(warning).partition(' Run with')[0]} If dx/dt jumps, as with sign(speed), smooth it with "
                     "tanh or set env.plant.solver to rk4. If the plant runs away, end the episode with env.plant.fail."
                 ) from None
-        return np.array(path[1])
+        return np.array(solved[1]), path
 
 
 def _expect(key: str, returned: Any, names: list[str]) -> None:

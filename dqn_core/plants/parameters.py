@@ -47,6 +47,9 @@ class Parameters:
             self.values[str(value)] = self._draw(value)
         return self.values[value]
 
+    def replace(self, name: str, value: float) -> None:
+        self.values[name] = vars(self.named)[name] = value
+
     def get(self, value: float | str | None, default: float) -> float:
         return default if value is None else self[value]
 

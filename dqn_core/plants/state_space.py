@@ -1,45 +1,65 @@
 """A linear plant, from A, B, C and D in a `.mat` or `.npz` file."""
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dqn_core.config.plant import Plant
 from dqn_core.errors import InputError
 from dqn_core.extras import import_extra
-from dqn_core.plants.model import Initial, Matrices, Model, zero_order_hold
+from dqn_core.plants.model import Initial, Matrices, Model, Point, Rounding, zero_order_hold
 from dqn_core.plants.parameters import Parameters
 
 _KEY = "env.plant.state_space"
 _CAPITALS, _LOWER_CASE = ([*"ABCDE", "Ts"], [*"abcde", "ts"])
-_WANTED = [*_CAPITALS, *_LOWER_CASE, "dt"]
+_DELAYS = ["InputDelay", "OutputDelay", "IODelay", "ioDelay", "InternalDelay"]
+_WANTED = [*_CAPITALS, *_LOWER_CASE, "dt", *_DELAYS]
+_RECIPE = (
+    "if hasdelay(sys), if isct(sys), sys = c2d(sys, {:g}); end, sys = absorbDelay(sys); end, "
+    "[A,B,C,D,Ts] = ssdata(sys); save('{}.mat','A','B','C','D','Ts')"
+)
+
+
+class Substep(NamedTuple):
+    """The matrices for one of the equal parts of a sample, after each of which the plant's limits are checked."""
+
+    A: np.ndarray
+    B: np.ndarray
+    per_sample: int
 
 
 def state_space_builder(plant: Plant) -> Callable[[], Model]:
     assert plant.state_space
     path = Path(plant.state_space).expanduser()
     try:
-        matrices = _discrete(plant, _arrays(path))
+        matrices, substep = _discrete(plant, _arrays(path, plant))
     except InputError:
         raise
     except Exception as error:  # each reader has errors of its own for a damaged file
         raise InputError(f"{_KEY}: cannot use {path}: {error}") from error
-    return functools.partial(LinearModel, plant, matrices)
+    return functools.partial(LinearModel, plant, matrices, substep)
 
 
 class LinearModel:
-    def __init__(self, plant: Plant, matrices: Matrices) -> None:
+    def __init__(self, plant: Plant, matrices: Matrices, substep: Substep) -> None:
         self.state_names = list(plant.states) or [f"x{index + 1}" for index in range(len(matrices.A))]
-        self._matrices = matrices
+        self.rounding: Rounding = {}
+        self._plant, self._matrices, self._substep = plant, matrices, substep
 
     def start(self, initial: Initial, u: np.ndarray, p: Parameters) -> None:
         self._x = np.array([value or 0.0 for value in initial])
 
-    def advance(self, time: float, u: np.ndarray) -> None:
-        self._x = self._matrices.A @ self._x + self._matrices.B @ u
+    def advance(self, time: float, u: np.ndarray) -> list[Point]:
+        (a, b, c, d), substep, x, passed = self._matrices, self._substep, self._x, []
+        self._x = a @ x + b @ u
+        for number in range(1, substep.per_sample) if self._plant.fail else ():
+            x, now = substep.A @ x + substep.B @ u, time + self._plant.sample_time * number / substep.per_sample
+            passed.append(Point(now, x.tolist(), (c @ x + d @ u).tolist()))
+        return passed
 
     def read(self, time: float, u: np.ndarray) -> tuple[list[float], list[float]]:
         return self._x.tolist(), (self._matrices.C @ self._x + self._matrices.D @ u).tolist()
@@ -51,7 +71,7 @@ class LinearModel:
         pass
 
 
-def _arrays(path: Path) -> dict[str, np.ndarray]:
+def _arrays(path: Path, plant: Plant) -> dict[str, np.ndarray]:
     """Those of A, B, C, D, E and Ts that the file has."""
     if path.suffix.lower() not in (".mat", ".npz"):
         raise ValueError("it must be a .mat or a .npz file.")
@@ -67,12 +87,27 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
             if value.dtype.kind not in "biuf" or not np.isfinite(value).all():
                 raise ValueError(f"{name} must hold finite real numbers.")
             found[name] = value.astype(float)
+    recipe = _RECIPE.format(plant.sample_time, path.stem)
     if not {"A", "B"} <= found.keys():
-        raise ValueError(
-            "it has no arrays A and B. An ss object cannot be read; in MATLAB, write "
-            f"[A,B,C,D,Ts] = ssdata(sys); save('{path.stem}.mat','A','B','C','D','Ts')"
-        )
+        raise ValueError(f"it has no arrays A and B. An ss object cannot be read; in MATLAB, write {recipe}")
+    period = found.get("Ts", np.zeros(1)).item()
+    tick = plant.sample_time if period == -1 else period or 1  # a discrete system counts its delays in samples
+    for name in _DELAYS:
+        if name in stored and not _is_stated(name, np.ravel(stored[name]).astype(float) * tick, plant):
+            raise ValueError(
+                f"its {name} is not in the matrices. State it as the delay of env.plant's inputs or outputs, or in "
+                f"MATLAB write {recipe}"
+            )
     return found
+
+
+def _is_stated(name: str, seconds: np.ndarray, plant: Plant) -> bool:
+    """Whether the delays of the plant's actuators or sensors cover a delay that was saved beside the matrices."""
+    p = Parameters(plant.parameters)
+    inputs = [p[each.delay] for each in plant.inputs.values()] + [0.0] * len(plant.disturbances)
+    outputs = [p[each.delay] for each in plant.sensors.values()]
+    stated = np.array({"InputDelay": inputs, "OutputDelay": outputs}.get(name, [min(inputs) + min(outputs)]))
+    return bool(np.all((seconds if len(seconds) == len(stated) else seconds.max(initial=0)) <= stated * (1 + 1e-6)))
 
 
 def _read_npz(path: Path) -> dict[str, Any]:
@@ -92,7 +127,7 @@ def _read_mat(path: Path) -> dict[str, Any]:
         return {name: np.array(file[name]).T for name in _WANTED if name in file}
 
 
-def _discrete(plant: Plant, arrays: dict[str, np.ndarray]) -> Matrices:
+def _discrete(plant: Plant, arrays: dict[str, np.ndarray]) -> tuple[Matrices, Substep]:
     inputs, outputs = [*plant.inputs, *plant.disturbances], list(plant.sensors)
     order = len(plant.states) or len(np.atleast_2d(arrays["A"]))
 
@@ -123,7 +158,17 @@ def _discrete(plant: Plant, arrays: dict[str, np.ndarray]) -> Matrices:
     d = np.zeros((len(outputs), len(inputs)))
     if "D" in arrays and arrays["D"].any():  # `ss(A, B, C, 0)` is common for any size
         d = matrix("D", *d.shape, f"a row for each of {outputs}, and a column for each of {inputs}")
-    return Matrices(*_resampled(a, b, arrays.get("Ts", np.zeros(1)).item(), plant.sample_time), c, d)
+    period = arrays.get("Ts", np.zeros(1)).item()
+    return Matrices(*_resampled(a, b, period, plant.sample_time), c, d), _substep(a, b, period, plant.sample_time)
+
+
+def _substep(a: np.ndarray, b: np.ndarray, period: float, sample_time: float) -> Substep:
+    """A discrete plant's own step, or a quarter of a radian of a continuous one's fastest mode."""
+    if period:
+        return Substep(a, b, 1 if period == -1 else round(sample_time / period))
+    modes = 4 * sample_time * np.linalg.eigvals(a)
+    count = math.ceil(max(10, min(np.abs(modes).max(), 100), min(np.abs(modes.imag).max(), 2000)))
+    return Substep(*zero_order_hold(a, b, sample_time / count), count)
 
 
 def _resampled(a: np.ndarray, b: np.ndarray, period: float, sample_time: float) -> tuple[np.ndarray, np.ndarray]:

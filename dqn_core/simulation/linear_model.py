@@ -38,9 +38,12 @@ class LinearModel:
         for name, line in zip(plant.input_names, action_lines, strict=True):
             self.signals |= {name: line[0], f"{name}_change": line[0] - line[1]}
         lines = zip([*plant.input_names, *plant.output_names], [*actions, *output_lines], strict=True)
+        initial = plant.initial_point()
+        self._initial = np.array([initial[name] for name in plant.state_names]) @ x[:, : self.size]
         self._at_rest = [(name, row) for name, line in lines for row in line]
 
     def state_at_rest(self, measured: Any) -> np.ndarray:
-        """The least state that explains an episode's first readings."""
+        """The state that explains an episode's first readings, and is nearest to the plant's nominal initial one."""
         rows, values = np.array([row for _, row in self._at_rest]), [measured[name] for name, _ in self._at_rest]
-        return np.asarray(np.linalg.lstsq(rows[:, : self.size], values - rows[:, -1])[0])
+        unexplained = values - rows[:, -1] - rows[:, : self.size] @ self._initial
+        return np.asarray(self._initial + np.linalg.lstsq(rows[:, : self.size], unexplained)[0])

@@ -9,6 +9,7 @@ from gymnasium.spaces import Box
 from dqn_core.config.simulation import Pid
 from dqn_core.envs.factory import Env
 from dqn_core.errors import InputError
+from dqn_core.plants.env import PlantEnv
 from dqn_core.simulation.controllers import Controller, Reading, StartController
 from dqn_core.simulation.signals import look_up
 
@@ -19,13 +20,13 @@ class PidLoop:
     """Forward Euler for the integral, and backward Euler for the filter, which is then stable at any sample time.
 
     The derivative acts on the signal alone, so that a step of the reference gives no kick. The integral stops at the
-    value with which the output reaches a limit.
+    value with which the output reaches a limit. It starts at `initial`, so that a plant at rest stays there.
     """
 
-    def __init__(self, gains: Pid, low: float = -math.inf, high: float = math.inf) -> None:
+    def __init__(self, gains: Pid, low: float = -math.inf, high: float = math.inf, initial: float = 0.0) -> None:
         self._gains, self._low, self._high = gains, low, high
         self._tf = abs(gains.kd / gains.kp) / _FILTER_RATIO if gains.tf is None and gains.kp else gains.tf or 0.0
-        self._integral = self._derivative = 0.0
+        self._integral, self._derivative = initial, 0.0
         self._last: tuple[float, float, float] | None = None
 
     def __call__(self, time: float, reference: float, signal: float) -> float:
@@ -52,7 +53,8 @@ def pid_controller(gains: Pid, env: Env, key: str) -> StartController:
     low, high = np.clip(gains.limits or (-math.inf, math.inf), space.low.item(), space.high.item()).tolist()
 
     def start() -> Controller:
-        loop, calls = PidLoop(gains, low, high), itertools.count()
+        (initial,) = env.unwrapped.asked_inputs().values() if isinstance(env.unwrapped, PlantEnv) else [0.0]
+        loop, calls = PidLoop(gains, low, high, initial), itertools.count()
 
         def control(reading: Reading) -> np.ndarray:
             measured, output = reading.measured, min(max(0.0, low), high)

@@ -72,8 +72,7 @@ class Recorder:
 
     def __init__(self, env: Env, spaces: Spaces) -> None:
         self._spaces, self._sample_time = spaces, sample_time(env) or 1.0
-        plant = env.unwrapped.plant if isinstance(env.unwrapped, PlantEnv) else None
-        self._inputs = plant.inputs if plant else {}
+        self._plant = env.unwrapped if isinstance(env.unwrapped, PlantEnv) else None
         self._table = _Table()
         self._reported: set[str] = set()
         self._steps = 0
@@ -91,16 +90,16 @@ class Recorder:
         if self._has_row:
             parts = self._spaces.observation_parts.items()
             values = _numbers(reported or {name: part.pick(observation) for name, part in parts})
-            if self._inputs:
-                values |= self._acted(values, info.get("measured", values))
+            if self._plant:
+                values |= self._acted(self._plant, values)
             self._reported.update(values if reported else ())
             self.latest = {TIME: self._steps * self._sample_time} | values
             self._table.append(self.latest)
 
-    def _acted(self, true: Mapping[str, float], measured: Mapping[str, float]) -> dict[str, float]:
+    def _acted(self, env: PlantEnv, true: Mapping[str, float]) -> dict[str, float]:
         """A plant reports its inputs after the step. They belong to the row before, and the last row holds them."""
-        inputs = {name: measured[name] for name in self._inputs}
-        inputs |= {f"{name}_applied": true[name] for name, each in self._inputs.items() if each.delay or each.rate}
+        inputs, actuators = env.asked_inputs(), env.plant.inputs
+        inputs |= {f"{name}_applied": true[name] for name, each in actuators.items() if each.delay or each.rate}
         if self._table.rows:
             self._table.fill(inputs)
         return inputs
@@ -108,7 +107,7 @@ class Recorder:
     def note_step(self, action: Any, reward: float) -> None:
         self._steps += 1
         if self._has_row:
-            values = _numbers({"reward": reward} if self._inputs else {"action": action, "reward": reward})
+            values = _numbers({"reward": reward} if self._plant else {"action": action, "reward": reward})
             self._table.fill({name: value for name, value in values.items() if name not in self._reported})
 
     def signals(self) -> Signals:

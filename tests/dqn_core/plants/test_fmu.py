@@ -1,6 +1,8 @@
+import os
 import sys
 import tempfile
 
+import fmpy
 import numpy as np
 import pytest
 
@@ -80,3 +82,23 @@ def test_an_fmu_that_cannot_run_here_is_refused(tmp_path, library, monkeypatch):
     monkeypatch.setitem(sys.modules, "fmpy", None)
     with pytest.raises(InputError, match="extra 'fmu'"):
         make({"ode": None, "fmu": path})
+
+
+def test_an_fmu_for_arm_linux_runs_there_alone(tmp_path, library, monkeypatch):
+    with monkeypatch.context() as arm:
+        for module in (fmpy, fmpy.fmi3):
+            arm.setattr(module, "platform_tuple", "aarch64-linux")
+        plant = {**LAG, "ode": None, "fmu": lag_fmu(tmp_path / "lag.fmu", library, 3)}
+        assert response(plant=plant)["y"][-1] == pytest.approx(2 - 2 * np.exp(-4))
+    monkeypatch.setattr(fmpy, "platform_tuple", "x86_64-linux")
+    with pytest.raises(InputError, match="has no binary for x86_64-linux, only: aarch64-linux"):
+        make(plant=plant)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_binary_that_does_not_load_changes_nothing(tmp_path, monkeypatch, version):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=r"cannot load lag.fmu: .*lag.fmu/binaries"):
+        make({"ode": None, "fmu": lag_fmu(tmp_path / "lag.fmu", __file__, version)})
+    assert os.listdir() == ["lag.fmu"]

@@ -96,3 +96,20 @@ def test_other_variables_of_a_saved_workspace_are_no_matrices(tmp_path):
 def test_an_output_with_a_states_name_must_measure_that_state(tmp_path):
     with pytest.raises(InputError, match=r"output 'v' measures \['y'\]"):
         make({"states": ["y", "v"], "outputs": ["v", "y"]}, plant=save(tmp_path / "p.mat", A=A, B=B, C=np.eye(2)))
+
+
+@pytest.mark.parametrize(
+    ("arrays", "stated"),
+    [
+        ({"InputDelay": [0.3, 0]}, {"inputs.u.delay": 0.3}),
+        ({"OutputDelay": 2, "Ts": 0.1}, {"outputs": {"y": {"delay": 0.2}}}),
+        ({"InternalDelay": 0.3, "InputDelay": [0, 0]}, {"outputs": {"y": {"delay": 0.3}}}),
+    ],
+)
+def test_a_dead_time_beside_the_matrices_is_not_dropped(tmp_path, arrays, stated):
+    plant = save(tmp_path / "plant.mat", A=A, B=B, C=C, **arrays)
+    with pytest.raises(
+        InputError, match=rf"its {next(iter(arrays))} is not in the matrices.*c2d\(sys, 0.1\).*absorbDelay"
+    ):
+        make({"inputs.u.delay": 0.1}, plant=plant)
+    make(stated, plant=plant).close()

@@ -135,3 +135,18 @@ def test_the_error_on_a_last_ramp_counts():
 def test_what_is_left_of_an_error_at_start_is_no_step(start, steps):
     plant = MOTOR | {"references": {"target": {"step": {"time": 1, "size": 1}}}}
     assert play(plant, "lqr", start=start).figures["step_responses"] == steps
+
+
+def tanks(t, x, u, p):
+    """The upper tank drains into the lower one."""
+    return [np.sqrt(x[1]) - np.sqrt(x[0]), u[0] - np.sqrt(x[1])]
+
+
+@pytest.mark.parametrize("baseline", ["lqr", {"kind": "pid", "kp": 1, "ki": 1}, {"kind": "pid", "kp": 1}])
+@pytest.mark.parametrize("delay", [0, 0.2])
+def test_a_plant_at_rest_on_its_reference_stays_there(baseline, delay):
+    plant = MOTOR | {"ode": f"{__name__}:tanks", "sample_time": 0.1, "states": {"angle": 9, "upper": 9}}
+    plant |= {"inputs": {"volts": {"min": 0, "max": 10, "initial": 3, "delay": delay}}, "references": {"target": 9}}
+    signals = play(plant | {"outputs": {"angle": {"delay": delay}}}, baseline).signals
+    assert signals["volts"] == pytest.approx(3, abs=1e-5)
+    assert signals["angle"] == pytest.approx(9, abs=1e-5)
