@@ -13,12 +13,15 @@ from dqn_core.plants.parameters import Named, Parameters
 from dqn_core.plants.unused import names_in_code, refuse_unused_parameters
 from dqn_core.references import resolve
 
+_LARGEST_INPUT = 1e15  # a limit from here up stands for "none"
+
 
 def check_new_plant(env: EnvSpec, before: EnvSpec | None = None) -> None:
     """Refuse a plant that would not be what its spec says. `before` is the spec of which `env` is a variant."""
     if not env.plant or (before and (env.plant, env.kwargs) == (before.plant, before.kwargs)):
         return
     plant, signals = env.plant.with_parameters(env.kwargs), {}
+    _check_input_ranges(plant)
     try:
         with closing(plant_builder(env.plant, env.kwargs)(False)) as simulator:
             signals = simulator.reset(seed=0)[1]["signals"]  # an FMU's start values are read back here
@@ -34,6 +37,18 @@ def check_new_plant(env: EnvSpec, before: EnvSpec | None = None) -> None:
         names = {name for name in plant.parameters if not plant.ode or p.is_drawn(name) or name in env.kwargs}
     if names := names - env.plant.named_parameters:
         refuse_unused_parameters(plant, names - _read_by_functions(plant, signals))
+
+
+def _check_input_ranges(plant: Plant) -> None:
+    for name, actuator in plant.inputs.items():
+        low, high = actuator.min, actuator.max
+        if max(-low, high) >= _LARGEST_INPUT:
+            raise InputError(
+                f"env.plant.inputs.{name}: actions are spread over all of {low:g} to {high:g}, so min and max must be "
+                f"the actuator's real limits, within ±{_LARGEST_INPUT:g}."
+            )
+        if np.float32(low) == np.float32(high):
+            raise InputError(f"env.plant.inputs.{name}: min and max are one number in float32, the type of actions.")
 
 
 def _read_by_functions(plant: Plant, signals: dict[str, float]) -> set[str]:

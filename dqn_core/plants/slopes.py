@@ -53,7 +53,7 @@ def slopes(
         return value
 
     found = np.transpose([(moved(n, h) - moved(n, -h)) / (2 * h) for n, h in enumerate(step * sizes)])
-    is_still = ~found.any(axis=1)
+    is_still = [not row.any() for row in found]
     switches = np.zeros(found.shape, bool)
     for (row, column), slope in np.ndenumerate(found):
         f, size = line(row, column), sizes[column]
