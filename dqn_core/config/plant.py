@@ -24,6 +24,7 @@ from dqn_core.config.section import COMMA_HINT, Section, parse_number, reworded
 from dqn_core.errors import InputError, suggest
 
 _COLUMNS = ("reward", "controller", "scenario", "episode")
+_FIRST_RECORDED_KEYS = {"ode", "state_space", "fmu", "solver", "substeps", "tolerance", "fmu_reset"}
 
 
 class ParameterName(str):
@@ -259,6 +260,14 @@ class Plant(Section):
     """States, inputs and disturbances at which LQR linearises the plant. Others take their initial values."""
     units: dict[str, Unit] = Field(default_factory=dict)
     """By signal, such as `{speed: rad/s}`: for plots, the C header and the check of a log. Nothing is converted."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate_record(cls, data: Any) -> Any:
+        """A run from before `units` recorded every other key, with these two values for "unset"."""
+        if not isinstance(data, dict) or "units" in data or not data.keys() >= _FIRST_RECORDED_KEYS:
+            return data
+        return data | {key: None for key, unset in (("substeps", 1), ("tolerance", 1e-6)) if data[key] == unset}
 
     @field_validator("states", "outputs", mode="before")
     @classmethod

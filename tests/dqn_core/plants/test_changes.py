@@ -36,3 +36,12 @@ def test_slips_are_named():
         make({"references.reward": 1})
     with pytest.raises(AttributeError, match=r"env.plant has no 'gain'. Did you mean 'gains'"):
         make(plant=plant_spec().env.plant.model_dump() | {"parameters": {"gains": 2, "tau": 1}}).reset()
+
+
+def test_the_record_of_an_earlier_release_is_still_the_same_spec():
+    spec = plant_spec()
+    record = spec.to_json()
+    record["env"]["plant"] |= {"substeps": 1, "tolerance": 1e-6}
+    assert load_spec(record).env.plant.substeps == 1
+    del record["env"]["plant"]["units"]
+    assert load_spec(record) == spec
