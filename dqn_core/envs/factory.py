@@ -29,6 +29,7 @@ from dqn_core.envs.spaces import Env, Spaces, space_from_json
 from dqn_core.envs.vector import FirstOfVector, Vector
 from dqn_core.errors import DqnflowError, InputError, Stopped, suggest
 from dqn_core.extras import install_hint
+from dqn_core.own_code.pins import PINS
 from dqn_core.plants.env import plant_builder
 from dqn_core.references import import_module, resolve
 
@@ -42,6 +43,7 @@ class EnvFactory:
     process and still finds an env that was registered in a script or a notebook."""
 
     def __init__(self, spec: EnvSpec) -> None:
+        PINS.require_unchanged()
         self.spec = spec
         self._frame_skip: int | None = None
         self._limit = spec.max_episode_steps
@@ -90,6 +92,7 @@ class EnvFactory:
 
     def build(self, *, render: bool = False, count: int = 1, max_episode_steps: int | None = None) -> Env | Vector:
         """With the user's wrappers. `count` is the size to ask of a `VectorEnv`."""
+        PINS.require_unchanged()
         with self._building():
             self._call_register()
             env: Any = self._make_vector(render, count) if self._make_vector else self._build(render)

@@ -15,6 +15,7 @@ from dqn_core.envs.groups import Calls, Group, Recipe, Results
 from dqn_core.errors import DqnflowError, InputError, SimulatorError
 from dqn_core.guard import start_guard
 from dqn_core.helpers import Channel, Helper, exit_with
+from dqn_core.own_code.pins import PINS
 
 _CLOSING_SECONDS = 3.0
 
@@ -22,7 +23,7 @@ _CLOSING_SECONDS = 3.0
 class Worker:
     def __init__(self, recipe: Recipe, indices: Sequence[int]) -> None:
         try:
-            pickled = cloudpickle.dumps(recipe)
+            pickled = pickle.dumps(PINS.handover()), cloudpickle.dumps(recipe)
         except Exception as error:
             raise InputError(
                 f"The simulator cannot be sent to a worker ({error}). Set env.workers to 0, and env.timeout_seconds "
@@ -66,11 +67,13 @@ def main(parent: Channel, parent_pid: str) -> None:
     logging.basicConfig(format="Warning: %(message)s")
     if (order := parent.receive()) is None:
         return
-    (sys.path[:], recipe, indices), group = order, None
+    (sys.path[:], (handover, recipe), indices), group = order, None
     for method, calls in parent:
         reply: object
         try:
-            group = group or Group(pickle.loads(recipe), indices)
+            if not group:
+                pickle.loads(handover).adopt()
+                group = Group(pickle.loads(recipe), indices)
             results = group.call(method, calls)
             reply = {i: _with_traceback(r) if isinstance(r, Exception) else r for i, r in results.items()}
         except Exception as error:

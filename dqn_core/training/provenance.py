@@ -1,18 +1,17 @@
 """What a run's results depend on beside its spec: the versions of libraries, and the user's own code.
 
-Imports are read from the source and never run, so the same code gives the same record whatever else the process
-has loaded.
+Imports are read from the source, so the same code gives the same record whatever else the process has loaded.
 """
 
-import ast
 import functools
 import hashlib
 import importlib.util
 import platform
 import re
 import sys
+import textwrap
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
@@ -21,98 +20,183 @@ from typing import Any
 
 import gymnasium as gym
 
-from dqn_core.config.plant import Plant
 from dqn_core.config.spec import Spec
 from dqn_core.config.stage_specs import phase_specs
-from dqn_core.training.script_code import SCRIPT, Definition, names_used_by, source_of
+from dqn_core.errors import InputError
+from dqn_core.own_code.modules import OwnModule
+from dqn_core.own_code.pins import PINS
+from dqn_core.own_code.source import Source
+from dqn_core.own_code.values import OUR_PACKAGES, SCRIPT, Description, is_installed, is_own, members_of
+from dqn_core.references import allow_imports_from, import_module
+from dqn_core.training.script_code import Definition, names_used_by, source_of
 
 _LIBRARIES = ("dqnflow", "torch", "numpy", "gymnasium", "ale-py", "opencv-python-headless")
-_THEIR_PACKAGES = {"dqnflow", "dqn_tasks", "dqn_core", "torch", "numpy", "gymnasium", "ale_py", "cv2"}
+_THEIR_PACKAGES = {*OUR_PACKAGES, "torch", "numpy", "gymnasium", "ale_py", "cv2"}
 _ENGINES = {"gymnasium.envs.box2d": "Box2D", "gymnasium.envs.mujoco": "mujoco"}
-_INSTALLED = {"site-packages", "dist-packages"}
 _REFERENCE = re.compile(r"([\w.]+):([\w./-]+)")
 
 _distributions = functools.cache(packages_distributions)  # it takes half a second
 _version = functools.cache(version)  # an upgrade does not change what this process has loaded
 
 
+@contextmanager
+def pinned(spec: Spec) -> Iterator[None]:
+    """Hold the code that a spec reaches as it is now, for this process and for those that it starts in this block.
+
+    A module that was edited after this process imported it is refused.
+    """
+    with PINS.held():
+        _Reached(*_parts_with_code(spec))
+        yield
+
+
 def code_of(*parts: Any) -> dict[str, str]:
     """Digests of the user's code that these JSON-like parts of a spec reach, and versions of the packages they name."""
-    reached = _Reached(*parts)
+    with _holding():
+        reached = _Reached(*parts)
     return reached.code | reached.versions
 
 
+class Provenance:
+    def __init__(self, spec: Spec, kernels: str = "torch") -> None:
+        with _holding():
+            reached = _Reached(*_parts_with_code(spec))
+            for library in (*_LIBRARIES, "llvmlite") if kernels == "native" else _LIBRARIES:
+                reached.add_library(library)
+            for plant in filter(None, (phase.env.plant for phase in phase_specs(spec).values())):
+                reached.add_library("scipy")
+                for file in plant.files.values():
+                    reached.add_file(file, file)
+                    if file.lower().endswith(".fmu"):
+                        reached.add_library("fmpy")
+        self.versions = {"python": platform.python_version()} | reached.versions
+        self.code = reached.code
+        """The SHA-256 of each module of the user's, each value that one computes on import, each definition and
+        variable in a script, and each file of a plant."""
+
+
+def _holding() -> AbstractContextManager[None]:
+    return nullcontext() if PINS.is_held else PINS.held()
+
+
+def _parts_with_code(spec: Spec) -> list[Any]:
+    data = spec.to_json()
+    return [data["env"], data["network"], data["agent"], data["pipeline"]]
+
+
 class _Reached:
+    """A walk from the texts of a spec through all the code that they lead to, which it pins."""
+
     def __init__(self, *parts: Any) -> None:
         self.versions: dict[str, str] = {}
         self.code: dict[str, str] = {}
-        """The SHA-256 of each module of the user's, each definition in a script, and each file of a plant."""
-        self._seen: set[str] = set()
+        self._seen: set[tuple[str, bool]] = set()
+        self._modules: dict[OwnModule, bool] = {}
+        """Whether each is always imported. The values that any other computes are known only now and then."""
+        self._unread: list[OwnModule] = []
+        self._script_sources: list[str] = []
+        self._script_values: dict[str, object] = {}
+        allow_imports_from(Path.cwd())
         for text in _texts(parts):
             self._add_reference(text)
+        self._add_values()
 
-    def _add_library(self, name: str) -> None:
+    def add_library(self, name: str) -> None:
         with suppress(ImportError):  # the core also runs from a bare checkout
             self.versions[name] = _version(name)
+
+    def add_file(self, name: str, path: str) -> None:
+        with suppress(OSError):
+            self.code[name] = PINS.pin_file(path)
 
     def _add_reference(self, text: str) -> None:
         """Any text of a spec may be a `module:name`, or an id whose simulator is registered."""
         if found := _REFERENCE.fullmatch(text):
             if found[1] == SCRIPT:
                 self._add_global(found[2])
-            self._add_module(found[1])
+            self._add_named_module(found[1])
         if registration := gym.registry.get(text.rpartition(":")[2]):
             for entry_point in (registration.entry_point, registration.vector_entry_point):
                 if isinstance(entry_point, str):
                     self._add_reference(entry_point)
-                else:
-                    self._add_object(getattr(entry_point, "func", entry_point))  # that of a `functools.partial`
+                elif entry_point:
+                    self._add_object(creator := getattr(entry_point, "func", entry_point))  # of a `functools.partial`
+                    self._add_named_module(str(creator.__module__))
 
-    def _add_module(self, name: str) -> None:
+    def _add_named_module(self, name: str) -> None:
+        """A script may set a variable of an installed simulator too, or of a module beside it that it imports."""
+        self._add_module(name)
         package = name.partition(".")[0]
-        if name in self._seen or package == SCRIPT or package in sys.stdlib_module_names:
+        if module := PINS.modules.get(name) or self._pin_installed(name):
+            self._modules.setdefault(module, False)
+            if not module.is_installed and not module.module:
+                with suppress(InputError):  # the part of the run that needs the module reports this
+                    import_module(name, "")
+            for each in module.source.imports if module.is_installed and package not in _THEIR_PACKAGES else ():
+                for inner in (each.module, f"{each.module}.{each.name}") if each.module.startswith(package) else ():
+                    if found := PINS.modules.get(inner) or self._pin_installed(inner):
+                        self._modules.setdefault(found, False)
+
+    def _pin_installed(self, name: str) -> OwnModule | None:
+        if name.partition(".")[0] in {SCRIPT, *OUR_PACKAGES, *sys.stdlib_module_names} or name not in sys.modules:
+            return None
+        found = _find(name)
+        return self._pin(found) if found and str(found.origin).endswith(".py") else None
+
+    def _pin(self, found: ModuleSpec) -> OwnModule | None:
+        with suppress(OSError):  # importing it reports this
+            self._unread.append(PINS.pin_module(found, is_installed=is_installed(str(found.origin))))
+            return self._unread[-1]
+        return None
+
+    def _add_module(self, name: str, *, is_imported: bool = True) -> None:
+        package = name.partition(".")[0]
+        if (name, is_imported) in self._seen or package == SCRIPT or package in sys.stdlib_module_names:
             return
-        self._seen.add(name)
+        self._seen.add((name, is_imported))
         if name in _ENGINES:
             self._add_module(_ENGINES[name])
         if parent := name.rpartition(".")[0]:
-            self._add_module(parent)
-        if package in _THEIR_PACKAGES or not (module := _find(name)) or not module.has_location:
+            self._add_module(parent, is_imported=is_imported)
+        if package in _THEIR_PACKAGES:
             return
-        path = Path(str(module.origin))
-        if _INSTALLED & set(path.parts):
-            for distribution in _distributions().get(package, ()):
-                self._add_library(distribution)
-        elif path.suffix != ".py":
-            self._add_file(name, path)
-        else:
-            with suppress(OSError, SyntaxError, ValueError):  # importing it reports these
-                source = path.read_bytes().replace(b"\r\n", b"\n")
-                self.code[name] = hashlib.sha256(source).hexdigest()
-                self._add_imports(ast.parse(source), module.parent)
+        module = PINS.modules.get(name)
+        if (not module or module.is_installed) and (found := _find(name)) and found.has_location:
+            if is_installed(path := str(found.origin)):
+                for distribution in _distributions().get(package, ()):
+                    self.add_library(distribution)
+            elif path.endswith(".py"):
+                module = self._pin(found)
+            else:
+                self.add_file(name, path)
+        if module and not module.is_installed:
+            self._modules[module] = self._modules.get(module, False) or is_imported
+            for each in module.source.imports:  # what follows `from module import` may be a module itself
+                inner = f"{each.module}.{each.name}" if each.name else each.module
+                self._add_module(inner, is_imported=is_imported and not each.is_lazy)
 
-    def _add_file(self, name: str, path: Path) -> None:
-        with suppress(OSError), path.open("rb") as file:
-            self.code[name] = hashlib.file_digest(file, "sha256").hexdigest()
-
-    def _add_imports(self, tree: ast.AST, package: str | None) -> None:
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Import):
-                for alias in node.names:
-                    self._add_module(alias.name)
-            elif isinstance(node, ast.ImportFrom):
-                with suppress(ImportError):
-                    module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                    for alias in node.names:  # each may be a module itself
-                        self._add_module(f"{module}.{alias.name}")
+    def _add_values(self) -> None:
+        """A value that was set on a module may lead to further modules."""
+        count = None
+        while count != (count := len(self._modules)):
+            while self._unread:
+                self._unread.pop().read_variables()
+            variables = [each for module in self._modules for each in module.variables.values() if each.is_set]
+            for name in sorted({name for each in variables for name in each.modules if is_own(name)}):
+                self._add_module(name)
+        for module, is_imported in self._modules.items():
+            self.code |= module.digests(with_computed=is_imported)
+        state = Source("\n".join(self._script_sources).encode(), SCRIPT).state if self._script_values else ()
+        for name, value in self._script_values.items():
+            if name not in PINS.script:
+                PINS.script[name] = None if name.rpartition(".")[2] in state else _digest_of_setting(value)
+            if digest := PINS.script[name]:
+                self.code[f"{SCRIPT}:{name}"] = digest
 
     def _add_global(self, name: str) -> None:
-        """A script's variables change as it runs, so only numbers that are named as constants count."""
-        value = vars(sys.modules[SCRIPT]).get(name)
-        if isinstance(value, int | float) and name.isupper():
-            self.code[f"{SCRIPT}:{name}"] = hashlib.sha256(repr(value).encode()).hexdigest()
-        else:
-            self._add_object(value)
+        if name in (script := vars(sys.modules[SCRIPT])):
+            self._script_values[name] = script[name]
+            self._add_object(script[name])
 
     def _add_object(self, value: object) -> None:
         """A script also holds the lines that start and resume the run, so its definitions are hashed one by one."""
@@ -120,33 +204,29 @@ class _Reached:
             self._add_module(value.__name__)
         elif isinstance(value, Definition) and value.__module__ != SCRIPT:
             self._add_module(str(value.__module__))
-        elif isinstance(value, Definition) and (name := f"{SCRIPT}:{value.__qualname__}") not in self._seen:
-            self._seen.add(name)
+        elif isinstance(value, Definition) and (name := f"{SCRIPT}:{value.__qualname__}", True) not in self._seen:
+            self._seen.add((name, True))
+            if source := source_of(value):
+                self._script_sources.append(textwrap.dedent(source))
+                self.code[name] = hashlib.sha256(source.encode()).hexdigest()
+            if isinstance(value, type):
+                self._script_values |= {f"{value.__qualname__}.{key}": each for key, each in members_of(value)}
             for base in getattr(value, "__bases__", ()):
                 self._add_object(base)
-            if source := source_of(value):
-                self.code[name] = hashlib.sha256(source.encode()).hexdigest()
             for used in names_used_by(value):
                 self._add_global(used)
+        elif type(value).__module__ == SCRIPT or is_own(type(value).__module__):
+            self._add_object(type(value))
 
 
-class Provenance(_Reached):
-    def __init__(self, spec: Spec, kernels: str = "torch") -> None:
-        data = spec.to_json()
-        super().__init__(data["env"], data["network"], data["agent"], data["pipeline"])
-        self.versions["python"] = platform.python_version()
-        for library in (*_LIBRARIES, "llvmlite") if kernels == "native" else _LIBRARIES:
-            self._add_library(library)
-        for phase in phase_specs(spec).values():
-            if phase.env.plant:
-                self._add_plant(phase.env.plant)
-
-    def _add_plant(self, plant: Plant) -> None:
-        self._add_library("scipy")
-        for file in plant.files.values():
-            self._add_file(file, Path(file))
-            if file.lower().endswith(".fmu"):
-                self._add_library("fmpy")
+def _digest_of_setting(value: object) -> str | None:
+    """The digest of a script's variable, if it holds data and nothing that belongs to this process."""
+    if isinstance(value, int | float):
+        return hashlib.sha256(repr(value).encode()).hexdigest()
+    if callable(value) or isinstance(value, ModuleType) or hasattr(type(value), "__get__"):
+        return None
+    found = Description(value, with_paths=False)
+    return None if found.has_resource else found.digest
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -1,19 +1,25 @@
 """Reading the classes and functions that a script or a notebook has defined."""
 
-import dis
+import functools
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any
 
-SCRIPT = "__main__"
+from dqn_core.own_code.values import SCRIPT, globals_read_by
 
 Definition = type | FunctionType
 
 
 def source_of(definition: Definition) -> str:
     """A notebook keeps the source of methods, but not that of classes. Python's own prompt keeps neither."""
+    return _first_source_of(definition, *(function.__code__ for function in _functions(definition)))
+
+
+@functools.lru_cache(1024)
+def _first_source_of(definition: Definition, *_: CodeType) -> str:
+    """The source is read once for the same code, since a script may be edited while it runs."""
     with suppress(OSError, TypeError):
         return inspect.getsource(definition)
     sources = []
@@ -24,9 +30,9 @@ def source_of(definition: Definition) -> str:
 
 
 def names_used_by(definition: Definition) -> Iterator[str]:
-    """The globals that it reads."""
+    """The globals that a definition reads."""
     for function in _functions(definition):
-        yield from _names_in(function.__code__)
+        yield from globals_read_by(function.__code__)
 
 
 def _functions(definition: Definition) -> Iterator[FunctionType]:
@@ -38,10 +44,3 @@ def _functions(definition: Definition) -> Iterator[FunctionType]:
             function = inspect.unwrap(function)
         if isinstance(function, FunctionType) and function.__module__ == SCRIPT:
             yield function
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_in(inner)

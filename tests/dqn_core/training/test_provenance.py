@@ -91,11 +91,14 @@ def test_a_checkpoint_that_recorded_less_raises_no_alarm(workspace, folder, capl
 
 SCRIPT = """
     import gymnasium as gym
-    GAIN, calls = 2, 0
+    GAIN, calls, limits = 2, 0, {'top': 5}
     def reward(x):
-        return GAIN * x
+        return min(GAIN * x, limits['top'])
     class Own(gym.Env):
+        lag = 0.5
         def step(self, action):
+            global calls
+            calls += 1
             return [reward(a) + calls for a in action]
     def main():
         "train"
@@ -110,6 +113,8 @@ SCRIPT = """
         ("2, 0", "2, 7", []),
         ("    import", "    # moved down\n    import", []),
         ("2, 0", "3, 0", ["__main__:GAIN"]),
+        ("'top': 5", "'top': 6", ["__main__:limits"]),
+        ('"train"', '"train"\n    Own.lag = 0.25', ["__main__:Own.lag"]),
         ("GAIN * x", "GAIN - x", ["__main__:reward"]),
         ("+ calls", "- calls", ["__main__:Own"]),
     ],

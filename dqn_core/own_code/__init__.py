@@ -1,0 +1,1 @@
+"""Keeping the user's modules the same, in code and in values, for all processes of a run."""

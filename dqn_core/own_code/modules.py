@@ -1,0 +1,147 @@
+"""One of the user's modules, as this process runs it."""
+
+import hashlib
+import importlib.util
+import marshal
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+
+import psutil
+
+from dqn_core.errors import InputError
+from dqn_core.own_code.source import Source
+from dqn_core.own_code.values import Description
+from dqn_core.own_code.variables import Place, Variable, is_defined_in, name_of, read_variable, variables_of
+
+
+class OwnModule:
+    """The source that the module was imported from, and its variables as the user last left them.
+
+    What a run does to a variable is no setting of the user's, so the record keeps the value from before that run.
+    """
+
+    def __init__(self, spec: ModuleSpec, *, is_installed: bool) -> None:
+        self.name, self.is_installed = spec.name, is_installed
+        self.folders = spec.submodule_search_locations and list(spec.submodule_search_locations)
+        self.source = Source(Path(str(spec.origin)).read_bytes(), str(spec.origin), spec.parent)
+        self.variables: dict[Place, Variable] = {}
+        self._left: dict[Place, str] = {}
+        """The digest of each variable when the user's own code last had the turn."""
+        self._import = self.module and self.module.__spec__  # `importlib.reload` makes a new one
+        self._is_outdated = bool(self.module and not is_installed and self._differs_from_source(self.module))
+
+    @property
+    def module(self) -> ModuleType | None:
+        return sys.modules.get(self.name)
+
+    @property
+    def is_same_import(self) -> bool:
+        return bool(self.module and self.module.__spec__ is self._import)
+
+    def note_import(self) -> None:
+        """The module has just been imported from `source`."""
+        self._import = self.module and self.module.__spec__
+        self._left, self.variables = {}, {}
+        self.read_variables()
+
+    def require_current(self) -> None:
+        """Refuse a module whose file no longer says what Python has loaded."""
+        is_outdated = self._is_outdated
+        with suppress(OSError):
+            if not self.is_installed and (text := Path(self.source.path).read_bytes()) != self.source.text:
+                is_outdated |= not self.source.means_the_same_as(Source(text, self.source.path))
+        if is_outdated:
+            self._drop_bytecode()
+            raise InputError(
+                f"{self.source.path} has been edited, but this Python process still runs the '{self.name}' that it "
+                f"imported before. Restart Python or the notebook's kernel, or call "
+                f"importlib.reload(sys.modules['{self.name}']), and then reload the modules that import from it."
+            )
+
+    def read_variables(self) -> None:
+        """Take in what the user has changed since `note_values`."""
+        if not self.module:
+            return
+        earlier, left, self.variables, self._left = self.variables, self._left, {}, {}
+        for place, value in variables_of(self.module, self.source):
+            self._left[place] = (found := Description(value)).digest
+            if self._left[place] == left.get(place):
+                self.variables |= {key: each for key, each in earlier.items() if key[: len(place)] == place}
+            else:
+                self.variables |= read_variable(place, value, found, self.source)
+
+    def note_values(self) -> None:
+        """Remember the variables as a run leaves them."""
+        if self.module and self.is_same_import:
+            found = variables_of(self.module, self.source)
+            self._left = {place: Description(value).digest for place, value in found}
+
+    def digests(self, *, with_computed: bool) -> dict[str, str]:
+        """The module's own digest is that of its source, unless something was set on it."""
+        recorded = {name_of(place): each for place, each in self.variables.items() if each.record}
+        settings = sorted((name, each.record) for name, each in recorded.items() if each.is_set)
+        text = self.source.text.replace(b"\r\n", b"\n") + (repr(settings).encode() if settings else b"")
+        found = {self.name: hashlib.sha256(text).hexdigest()} if settings or not self.is_installed else {}
+        if with_computed and not self.is_installed:
+            found |= {f"{self.name}:{name}": str(each.record) for name, each in recorded.items() if not each.is_set}
+        return found
+
+    def _differs_from_source(self, module: ModuleType) -> bool:
+        """Python keeps no source of what it has imported, but it does keep the functions, and mostly the bytecode."""
+        if type(module.__spec__ and module.__spec__.loader) is not SourceFileLoader:
+            return False  # an import hook may have rewritten the code
+        try:
+            compiled = self.source.compiled()
+        except (SyntaxError, ValueError):
+            return True
+        if self._bytecode_differs(compiled):
+            return True
+        known = {(code.co_qualname, _digest(code)) for code in _code_within(compiled)}
+        for name in self.source.unconditional:
+            holder, _, last = name.rpartition(".")
+            scope: object = module
+            for step in holder.split(".") if holder else ():
+                scope = getattr(scope, step, None)
+            if holder and getattr(scope, "__module__", None) != self.name:
+                continue  # the class has been replaced
+            if last not in vars(scope):
+                return True
+            value = vars(scope)[last]
+            is_unpatched = self.source.is_plain_function(name) and is_defined_in(module, name, value)
+            if is_unpatched and (name, _digest(value.__code__)) not in known:
+                return True
+        return False
+
+    def _bytecode_differs(self, compiled: CodeType) -> bool:
+        with suppress(OSError, ValueError, EOFError, NotImplementedError):
+            cached = Path(importlib.util.cache_from_source(self.source.path)).read_bytes()
+            status = os.stat(self.source.path)
+            stamp = b"".join(
+                (number % 2**32).to_bytes(4, "little") for number in (int(status.st_mtime), status.st_size)
+            )
+            was_replaced = status.st_ctime > psutil.Process().create_time() and not sys.dont_write_bytecode
+            was_run = cached[:4] == importlib.util.MAGIC_NUMBER and (cached[8:16] == stamp or was_replaced)
+            return was_run and _digest(marshal.loads(cached[16:])) != _digest(compiled)
+        return False
+
+    def _drop_bytecode(self) -> None:
+        """Python takes a file's time in seconds and its size for its contents, so a reload could run old bytecode."""
+        with suppress(OSError, NotImplementedError):
+            os.unlink(importlib.util.cache_from_source(self.source.path))
+
+
+def _digest(code: CodeType) -> str:
+    """The digest of a piece of code, wherever in its file it stands."""
+    return Description(code).digest
+
+
+def _code_within(code: CodeType) -> Iterator[CodeType]:
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield inner
+            yield from _code_within(inner)

@@ -1,0 +1,197 @@
+"""Holding the user's code still while a run is open, and handing it over to the run's other processes.
+
+A pinned module is imported from the source that was read when it was pinned, never from its file or from bytecode.
+"""
+
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+from dqn_core.errors import RunError
+from dqn_core.own_code.modules import OwnModule
+from dqn_core.own_code.variables import Place, Variable, name_of, set_variables
+
+
+class PinnedSource(NamedTuple):
+    text: bytes
+    path: str
+    folders: list[str] | None
+    """Where its submodules lie, if it is a package."""
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, source: PinnedSource, finder: "_Finder") -> None:
+        super().__init__(name, source.path)
+        self._text, self._finder = source.text, finder
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self._text, self.path)
+
+    def exec_module(self, module: ModuleType) -> None:
+        with self._finder.importing(self.name):
+            super().exec_module(module)
+
+
+class _Finder(MetaPathFinder):
+    """Calls `on_import` with each module's name once the outermost import is through, and so all modules are whole."""
+
+    def __init__(self, sources: dict[str, PinnedSource], on_import: Callable[[str], None]) -> None:
+        self.sources, self._on_import = sources, on_import
+        self._depth, self._imported = 0, list[str]()
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if not (source := self.sources.get(name)):
+            return None
+        loader = _Loader(name, source, self)
+        return spec_from_file_location(name, source.path, loader=loader, submodule_search_locations=source.folders)
+
+    @contextmanager
+    def importing(self, name: str) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+            self._imported.append(name)
+        finally:
+            self._depth -= 1
+        while self._imported and not self._depth:
+            self._on_import(self._imported.pop(0))
+
+
+class PinnedFile(NamedTuple):
+    digest: str
+    stamp: tuple[int, int, int]
+
+    @classmethod
+    def read(cls, path: str) -> "PinnedFile":
+        with open(path, "rb") as file:
+            return cls(hashlib.file_digest(file, "sha256").hexdigest(), _stamp(path))
+
+
+def _stamp(path: str) -> tuple[int, int, int]:
+    status = os.stat(path)
+    return status.st_mtime_ns, status.st_ctime_ns, status.st_size
+
+
+class Handover(NamedTuple):
+    """What another process needs in order to run the user's code as this one does."""
+
+    sources: dict[str, PinnedSource]
+    variables: dict[str, dict[Place, Variable]]
+    files: dict[str, PinnedFile]
+
+    def adopt(self) -> None:
+        """Call it in the other process, before anything of the user's is imported or unpickled."""
+
+        def set_values(name: str) -> None:
+            set_variables(sys.modules[name], self.variables[name])
+
+        PINS.adopted, PINS.files = self, dict(self.files)
+        sys.meta_path.insert(0, _Finder(self.sources, set_values))
+        for name in self.sources.keys() & sys.modules.keys():
+            set_values(name)
+
+
+class Pins:
+    def __init__(self) -> None:
+        self.modules: dict[str, OwnModule] = {}
+        """The modules that are pinned now."""
+        self.files: dict[str, PinnedFile] = {}
+        self.script: dict[str, str | None] = {}
+        """The digests of a script's variables."""
+        self.adopted: Handover | None = None
+        self._holders = 0
+        self._known: dict[str, OwnModule] = {}
+        """The modules that have ever been pinned in this process."""
+        self._finder = _Finder({}, lambda name: self._known[name].note_import())
+
+    @property
+    def is_held(self) -> bool:
+        return self._holders > 0
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Whatever is pinned within this block stays so until its end. Blocks nest where a stage trains a run."""
+        tables: list[dict[str, Any]] = [self.modules, self.files, self.script, self._finder.sources]
+        earlier = [set(table) for table in tables]
+        self._read_variables()
+        if not self._holders:
+            sys.meta_path.insert(0, self._finder)
+        self._holders += 1
+        try:
+            yield
+        finally:
+            self._holders -= 1
+            if not self._holders:
+                sys.meta_path.remove(self._finder)
+            self._note_values()
+            for table, keys in zip(tables, earlier, strict=True):
+                for key in table.keys() - keys:
+                    del table[key]
+
+    @contextmanager
+    def open_to_changes(self) -> Iterator[None]:
+        """What a stage of the user's does to a module within this block is a setting, as if made before the run."""
+        self._note_values()
+        try:
+            yield
+        finally:
+            self._read_variables()
+
+    def pin_module(self, spec: ModuleSpec, *, is_installed: bool) -> OwnModule:
+        module = self._known.get(spec.name)
+        if not (module and module.is_same_import):
+            module = self._known[spec.name] = OwnModule(spec, is_installed=is_installed)
+        module.require_current()
+        self.modules[spec.name] = module
+        self._finder.sources[spec.name] = PinnedSource(module.source.text, module.source.path, module.folders)
+        return module
+
+    def pin_file(self, path: str) -> str:
+        """The file's digest. From now on `require_unchanged` compares the file with it."""
+        if (path := os.path.abspath(path)) not in self.files:
+            self.files[path] = PinnedFile.read(path)
+        return self.files[path].digest
+
+    def require_unchanged(self) -> None:
+        """Models and compiled modules are read from their files by each process, so those must stay as they were."""
+        for path, pinned in list(self.files.items()):
+            try:
+                now = pinned if _stamp(path) == pinned.stamp else PinnedFile.read(path)
+            except OSError:
+                now = None
+            if not now or now.digest != pinned.digest:
+                raise RunError(
+                    f"{path} was {'replaced' if now else 'removed'} while the run was under way, so this simulator "
+                    "would not be the one that training has. Put the file back and resume, or resume to go on with "
+                    "the new one."
+                )
+            self.files[path] = now
+
+    def handover(self) -> Handover:
+        """The pinned code for another process. A TypeError names a setting that cannot be pickled."""
+        sources, variables, _ = self.adopted or ({}, {}, {})
+        variables = dict(variables)
+        for name, module in self.modules.items():
+            variables[name] = module.variables
+            for place, each in variables[name].items():
+                if each.is_set and each.pickle is None:
+                    raise TypeError(f"{name}.{name_of(place)} has been set to a value that cannot be pickled")
+        return Handover(sources | self._finder.sources, variables, self.files)
+
+    def _read_variables(self) -> None:
+        for module in list(self.modules.values()):
+            module.read_variables()
+
+    def _note_values(self) -> None:
+        for module in list(self.modules.values()):
+            module.note_values()
+
+
+PINS = Pins()

@@ -1,0 +1,181 @@
+"""What a module's source says about the module, read without running it."""
+
+import ast
+import importlib.util
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from types import CodeType
+from typing import Any, NamedTuple
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_ACCUMULATORS = {"add", "append", "appendleft", "extend", "insert", "pop", "popleft", "remove", "setdefault"}
+_MUTATORS = _ACCUMULATORS | {"clear", "fill", "update"}
+_VOLATILE = {"time", "datetime", "perf_counter", "monotonic", "getpid", "gethostname", "uuid4", "empty", "empty_like"}
+_OPENER = re.compile("alloc|connect|create|fileno|getpid|init|load|new|open|start", re.IGNORECASE)
+
+
+class Import(NamedTuple):
+    module: str
+    name: str | None
+    """The name after `from module import`, which may be `*`."""
+    alias: str | None
+    is_lazy: bool
+    """Whether the statement is inside a function."""
+
+
+class Source:
+    """The names here are dotted where they belong to a class, as in `Boiler.volume`."""
+
+    def __init__(self, text: bytes, path: str, package: str | None = None) -> None:
+        self.text, self.path, self._package = text, path, package
+        try:
+            self._tree = ast.parse(text)
+        except (SyntaxError, ValueError):  # importing it reports these
+            self._tree = ast.Module([], [])
+        self.statements: dict[str, list[ast.stmt]] = {}
+        """For each name, the statements outside functions that bind it."""
+        self.unconditional: set[str] = set()
+        """The functions and classes that every import of the module defines."""
+        self._read(self._tree, "", True)
+
+    def _read(self, block: ast.AST, prefix: str, is_certain: bool) -> None:
+        for node in ast.iter_child_nodes(block):
+            if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
+                name = prefix + node.name
+                self.statements.setdefault(name, []).append(node)
+                if is_certain and not node.name.startswith("__"):
+                    self.unconditional.add(name)
+                if isinstance(node, ast.ClassDef):
+                    self._read(node, f"{name}.", is_certain and not node.decorator_list)
+            elif isinstance(node, ast.stmt | ast.excepthandler | ast.match_case):
+                for name in _bound_by(node) if isinstance(node, ast.stmt) else ():
+                    self.statements.setdefault(prefix + name, []).append(node)  # type: ignore[arg-type]
+                    self.unconditional.discard(prefix + name)
+                self._read(node, prefix, False)
+
+    def compiled(self) -> CodeType:
+        return compile(self.text, self.path, "exec", dont_inherit=True)
+
+    def means_the_same_as(self, other: "Source") -> bool:
+        """Whether the two differ only in comments and layout."""
+        return ast.dump(self._tree) == ast.dump(other._tree)
+
+    @cached_property
+    def imports(self) -> list[Import]:
+        lazy = {node for function in self._functions for node in ast.walk(function)}
+        found = []
+        for node in ast.walk(self._tree):
+            if isinstance(node, ast.Import):
+                found += [Import(alias.name, None, alias.asname, node in lazy) for alias in node.names]
+            elif isinstance(node, ast.Call) and _last_name(node.func) in ("import_module", "__import__"):
+                names = (each.value for each in node.args[:1] if isinstance(each, ast.Constant))
+                found += [Import(str(name), None, None, node in lazy) for name in names]
+            elif isinstance(node, ast.ImportFrom):
+                with suppress(ImportError):
+                    module = importlib.util.resolve_name("." * node.level + (node.module or ""), self._package)
+                    found += [Import(module, alias.name, alias.asname, node in lazy) for alias in node.names]
+        return found
+
+    def literal(self, name: str) -> tuple[Any] | None:
+        """The value, in a tuple, of a name that is bound once, to a constant that cannot be changed in place."""
+        if expression := self._expression(name):
+            with suppress(ValueError, TypeError):
+                hash(value := ast.literal_eval(expression))
+                return (value,)
+        return None
+
+    def is_plain_function(self, name: str) -> bool:
+        """Whether the name is bound only by `def`, with no decorator."""
+        nodes = self.statements.get(name, ())
+        return bool(nodes) and all(isinstance(node, _FUNCTIONS) and not node.decorator_list for node in nodes)
+
+    def is_definition(self, name: str) -> bool:
+        return any(isinstance(node, (*_FUNCTIONS, ast.ClassDef)) for node in self.statements.get(name, ()))
+
+    def is_volatile(self, name: str) -> bool:
+        """Whether each import gives the name another value of no meaning, such as the time."""
+        expression = self._expression(name)
+        return bool(expression and _VOLATILE.intersection(map(_last_name, ast.walk(expression))))
+
+    @cached_property
+    def handles(self) -> set[str]:
+        """The undotted names that get what a call such as `connect` returns. An integer there is of one process."""
+        return {
+            _last_name(target)
+            for node in ast.walk(self._tree)
+            if isinstance(node, ast.Assign | ast.AnnAssign)
+            and isinstance(node.value, ast.Call)
+            and _OPENER.search(_last_name(node.value.func))
+            for target in (node.targets if isinstance(node, ast.Assign) else [node.target])
+        }
+
+    @cached_property
+    def state(self) -> set[str]:
+        """The undotted names that the module changes as it works: counters, caches and flags.
+
+        What only a setter changes is not among them. A setter returns nothing, and the module never calls it.
+        """
+        mentioned = {_last_name(node) for function in self._functions for node in ast.walk(function)}
+        found: set[str] = set()
+        for function in self._functions:
+            nodes = list(ast.walk(function))
+            is_method = [argument.arg for argument in function.args.args[:1]] == ["self"]
+            returns = any(isinstance(node, ast.Return) and node.value for node in nodes)
+            is_setter = not (is_method or returns or function.name in mentioned)
+            found.update(name for name, accumulates in self._changes(nodes) if accumulates or not is_setter)
+        return found
+
+    def _changes(self, nodes: list[ast.AST]) -> Iterator[tuple[str, bool]]:
+        """The shared names that a function changes, and whether each change builds on the old value."""
+        declared = {name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
+        local = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        local = (local | {node.arg for node in nodes if isinstance(node, ast.arg)}) - declared
+        augmented = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
+        for node in nodes:
+            if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _MUTATORS:
+                target, accumulates = node.func.value, node.func.attr in _ACCUMULATORS
+            elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+                target, accumulates = node, node in augmented
+            else:
+                continue
+            if target is node and isinstance(node, ast.Attribute) and _last_name(node.value) == "self":
+                continue  # it binds an attribute of one instance
+            while isinstance(target, ast.Subscript | ast.Attribute):
+                if isinstance(target, ast.Attribute) and self._is_class(target.value):
+                    yield target.attr, accumulates
+                target = target.value
+            if isinstance(target, ast.Name) and target.id not in local and not self._is_class(target):
+                yield target.id, accumulates
+
+    def _is_class(self, node: ast.expr) -> bool:
+        name = _last_name(node.func if isinstance(node, ast.Call) else node)
+        return name in ("self", "cls", "type", "__class__") or self.is_definition(name)
+
+    @cached_property
+    def _functions(self) -> list[ast.FunctionDef | ast.AsyncFunctionDef]:
+        return [node for node in ast.walk(self._tree) if isinstance(node, _FUNCTIONS)]
+
+    def _expression(self, name: str) -> ast.expr | None:
+        """What the name is bound to, if that happens once."""
+        match self.statements.get(name):
+            case [ast.Assign(targets=[ast.Name()], value=value)] | [ast.AnnAssign(value=value)]:
+                return value
+            case [ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values))]:
+                pairs = zip(targets, values, strict=False) if len(targets) == len(values) else ()
+                return next((value for target, value in pairs if _last_name(target) == name.rpartition(".")[2]), None)
+        return None
+
+
+def _bound_by(statement: ast.stmt) -> list[str]:
+    """The names that the statement itself binds or deletes, without the blocks inside it."""
+    if isinstance(statement, ast.Import | ast.ImportFrom):
+        return [alias.asname or alias.name.partition(".")[0] for alias in statement.names]
+    parts = [part for part in ast.iter_child_nodes(statement) if isinstance(part, ast.expr | ast.withitem)]
+    nodes = (node for part in parts for node in ast.walk(part))
+    return [node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)]
+
+
+def _last_name(node: ast.AST) -> str:
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""

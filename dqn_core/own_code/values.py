@@ -1,0 +1,246 @@
+"""Comparing the values of a module's variables between processes, and pickling them for another."""
+
+import dis
+import functools
+import hashlib
+import io
+import marshal
+import numbers
+import os
+import random
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import Enum
+from pathlib import Path, PurePath
+from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+SCRIPT = "__main__"
+OUR_PACKAGES = {"dqnflow", "dqn_tasks", "dqn_core"}
+
+_DEEPEST = 16
+_ADDRESSES = range(1 << 40, 1 << 48, 8)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+
+
+def is_installed(path: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
+
+
+def is_own(module: str) -> bool:
+    """Whether a loaded module is a file of the user's, and no library's."""
+    package, path = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None)
+    return bool(path) and not (
+        package in {SCRIPT, *OUR_PACKAGES} or package in sys.stdlib_module_names or is_installed(str(path))
+    )
+
+
+class Description:
+    """A digest of a value that is the same in every process, and what was met inside the value on the way.
+
+    The functions and instances of the user's own modules count with all that they hold. A library's function counts by
+    its name, and its instance by the numbers and arrays among its attributes, since the rest is bookkeeping.
+    """
+
+    def __init__(self, value: object, *, with_paths: bool = True) -> None:
+        self.size = 0
+        self.has_script_code = False
+        self.has_resource = False
+        """Whether it holds what belongs to one process: a random generator, an address, or something to close."""
+        self.modules: set[str] = set()
+        """The modules of the functions and classes that it holds."""
+        self._with_paths = with_paths
+        self._hash, self._open = hashlib.sha256(), list[int]()
+        self._add(value)
+        self.digest = self._hash.hexdigest()
+
+    def _add(self, value: Any) -> None:
+        if isinstance(value, str | PurePath):
+            self._write("path" if not self._with_paths and os.path.isabs(value) else str(value))
+        elif isinstance(value, Enum) or value is None or isinstance(value, bytes | numbers.Number | np.generic | range):
+            self._write(value.item() if isinstance(value, np.generic) else value)
+        elif id(value) not in self._open and len(self._open) < _DEEPEST:
+            self._open.append(id(value))
+            self._write(type(value).__qualname__)
+            for part in self._parts(value):
+                self._add(part)
+            self._write(...)
+            self._open.pop()
+
+    def _write(self, value: object) -> None:
+        self.size += len(text := f"{value!r},".encode(errors="backslashreplace"))
+        self._hash.update(text)
+
+    def _parts(self, value: Any) -> Iterator[Any]:
+        if isinstance(value, CodeType):
+            yield from (value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_freevars)
+        elif isinstance(value, FunctionType):
+            yield from self._parts_of_function(value)
+        elif isinstance(value, type):
+            self.modules.add(value.__module__)
+            yield from (value.__module__, value.__qualname__)
+            if value.__module__ == SCRIPT:
+                self.has_script_code = True
+                yield from (value.__bases__, dict(members_of(value)))
+        elif isinstance(value, ModuleType):
+            self.modules.add(value.__name__)
+            yield value.__name__
+        elif isinstance(value, functools.partial):
+            yield from (value.func, value.args, value.keywords)
+        elif isinstance(value, MethodType):
+            yield from (value.__func__, value.__self__)
+        elif isinstance(value, property):
+            yield from (value.fget, value.fset)
+        elif isinstance(value, staticmethod | classmethod):
+            yield value.__func__
+        elif isinstance(value, dict | MappingProxyType):
+            yield from list(value.items())
+        elif isinstance(value, set | frozenset):
+            yield from sorted(Description(item).digest for item in value)
+        elif isinstance(value, list | tuple | deque | bytearray):
+            yield from list(value)
+        elif isinstance(value, (*_GENERATORS, np.memmap)) or _is_resource(type(value)):
+            self.has_resource = True
+        elif hasattr(type(value), "__array__"):
+            yield from self._parts_of_array(value)
+        else:
+            yield from self._parts_of_instance(value)
+
+    def _parts_of_function(self, function: FunctionType) -> Iterator[Any]:
+        self.modules.add(home := str(function.__globals__.get("__name__")))
+        if home == SCRIPT or is_own(home):
+            yield from (function.__code__, function.__defaults__, function.__kwdefaults__, _enclosed(function))
+        else:
+            yield from (home, function.__code__.co_qualname, vars(function).get("__wrapped__"))
+        if home == SCRIPT:
+            self.has_script_code = True
+            yield {name: function.__globals__.get(name) for name in globals_read_by(function.__code__)}
+
+    def _parts_of_array(self, value: Any) -> Iterator[Any]:
+        with suppress(Exception):  # a lazy or sparse array of some library
+            array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+            yield from (str(array.dtype), array.shape)
+            if array.dtype.hasobject:
+                yield array.tolist()
+            else:
+                self.size += array.nbytes
+                self._hash.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+    def _parts_of_instance(self, value: Any) -> Iterator[Any]:
+        kind, attributes = type(value), attributes_of(value)
+        self.has_resource |= any(map(is_address, attributes.values()))
+        if is_own(kind.__module__) or kind.__module__ == SCRIPT or kind is SimpleNamespace:
+            yield from (kind, attributes)
+        elif callable(value) and hasattr(value, "__name__"):  # a built-in, or a function that a library has wrapped
+            yield from (value.__name__, attributes.get("__wrapped__"))
+        elif kind.__module__ == "argparse":
+            yield attributes
+        elif kind.__module__.partition(".")[0] not in sys.stdlib_module_names:
+            yield {name: item for name, item in attributes.items() if _is_numeric(item) and name[0] != "_"}
+        if hasattr(kind, "state_dict") and hasattr(kind, "forward"):  # a torch module
+            yield dict(value.state_dict())
+
+
+def is_address(value: object) -> bool:
+    """Whether the value looks like a pointer that a C library has returned."""
+    return type(value) is int and value in _ADDRESSES
+
+
+def _is_resource(kind: type) -> bool:
+    is_generator = kind.__module__.startswith("torch") and kind.__name__ == "Generator"
+    return is_generator or kind.__module__.startswith("ctypes") or hasattr(kind, "close") or hasattr(kind, "__del__")
+
+
+def _is_numeric(value: object) -> bool:
+    return isinstance(value, numbers.Number) or hasattr(type(value), "__array__")
+
+
+def _enclosed(function: FunctionType) -> list[Any]:
+    values = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # it is empty
+            values.append(cell.cell_contents)
+    return values
+
+
+def attributes_of(instance: object) -> dict[str, Any]:
+    """An instance's attributes, whether it keeps them in a dict or in slots."""
+    state: Any = None
+    with suppress(Exception):
+        state = object.__getstate__(instance)
+    parts = state if isinstance(state, tuple) else [state or getattr(instance, "__dict__", None)]
+    return {str(name): value for part in parts if isinstance(part, dict) for name, value in part.items()}
+
+
+def members_of(namespace: type | ModuleType) -> Iterator[tuple[str, Any]]:
+    """The members of a class or a module, without those that Python keeps there for itself."""
+    for name, value in list(vars(namespace).items()):
+        if isinstance(value, FunctionType) or not (name.endswith("__") or name == "_abc_impl"):
+            yield name, value
+
+
+def globals_read_by(code: CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from globals_read_by(inner)
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler that fails where another process could not import what is pickled by name."""
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented and isinstance(value, type | FunctionType):
+            require_importable(value.__module__)
+        return reduced
+
+
+def require_importable(module: str) -> None:
+    package = module.partition(".")[0]
+    if not any(finder.find_spec(package, None) for finder in sys.meta_path if hasattr(finder, "find_spec")):
+        raise ImportError(f"'{module}' cannot be imported")
+
+
+class _PatchPickler(Pickler):
+    """A patch may carry the name of the function that it replaces, so the user's functions go by their code."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, FunctionType):
+            home = str(value.__globals__.get("__name__"))
+            parts = (value.__defaults__, value.__kwdefaults__, value.__closure__)
+            if home == SCRIPT and value.__module__ != SCRIPT:
+                return _same, (_function(value.__code__, value.__globals__, *parts),)
+            if is_own(home) and value.__globals__ is vars(sys.modules[home]):
+                return _function_of_module, (marshal.dumps(value.__code__), sys.modules[home], *parts)
+        return super().reducer_override(value)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _function(
+    code: CodeType, scope: dict[str, Any], defaults: Any, keywords: Any, cells: tuple[CellType, ...] | None
+) -> FunctionType:
+    function = FunctionType(code, scope, None, defaults, cells)
+    function.__kwdefaults__ = keywords
+    return function
+
+
+def _function_of_module(code: bytes, module: ModuleType, *parts: Any) -> FunctionType:
+    return _function(marshal.loads(code), vars(module), *parts)
+
+
+def pickled(value: object) -> bytes | None:
+    """The pickle of a module's variable, or None if it has none."""
+    try:
+        _PatchPickler(file := io.BytesIO()).dump(value)
+    except Exception:
+        return None
+    return file.getvalue()

@@ -1,0 +1,159 @@
+"""A loaded module's variables: which of them other processes get, and which the run's record holds.
+
+| A variable that is | Other processes | The record |
+|---|---|---|
+| set, patched or computed | get its value | has it |
+| a counter or a cache that the module keeps | get the value that it had before the run | leaves it out |
+| a generator, an engine, a handle, or a flag that the module keeps | make their own | leaves it out |
+"""
+
+import pickle
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import Enum
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dqn_core.errors import RunError
+from dqn_core.own_code.source import Source
+from dqn_core.own_code.values import Description, attributes_of, is_address, is_own, members_of, pickled
+
+_MOST_BYTES = 32 << 20  # a larger value that was computed on import is compared, but not copied
+
+
+class Item(NamedTuple):
+    key: Any
+
+
+Place = tuple[str | Item, ...]
+"""The attributes and items that lead from a module to a variable."""
+
+
+class Variable(NamedTuple):
+    digest: str
+    """The digest by which another process tells whether its own value differs."""
+    pickle: bytes | None
+    record: str | None
+    """The digest for the run's record, which does not depend on where files lie."""
+    is_set: bool
+    """Whether the source shows that an import alone would have given another value."""
+    modules: frozenset[str] = frozenset()
+
+
+def name_of(place: Place) -> str:
+    return "".join(f"[{step.key!r}]" if isinstance(step, Item) else f".{step}" for step in place)[1:]
+
+
+def variables_of(module: ModuleType, source: Source) -> Iterator[tuple[Place, Any]]:
+    """Its globals, the members of its classes, and the defaults of its functions. A library's names are left out."""
+    package = module.__name__.partition(".")[0]
+    imports = [
+        each
+        for each in source.imports
+        if each.name and each.module in sys.modules and not (is_own(each.module) or each.module.startswith(package))
+    ]
+    for name, value in members_of(module):
+        origins = (
+            vars(sys.modules[each.module]).get(name if each.name == "*" else str(each.name), module)
+            for each in imports
+            if (each.alias or each.name) in (name, "*")
+        )
+        is_import = isinstance(value, ModuleType) and not (source.literal(name) or source.is_definition(name))
+        if not is_import and not any(origin is value for origin in origins):
+            yield from _variables_in((name,), value, module, source)
+
+
+def _variables_in(place: Place, value: Any, module: ModuleType, source: Source) -> Iterator[tuple[Place, Any]]:
+    name = name_of(place)
+    if isinstance(value, type) and (value.__module__, value.__qualname__) == (module.__name__, name):
+        for member, item in () if issubclass(value, Enum) else members_of(value):
+            is_generated = f"{name}.{member}" not in source.statements and not _may_be_set(member, item)
+            if not is_generated:
+                yield from _variables_in((*place, member), item, module, source)
+    elif is_defined_in(module, name, value):
+        defaults = ("__defaults__", "__kwdefaults__")
+        yield from (((*place, key), getattr(value, key)) for key in defaults if getattr(value, key))
+    else:
+        yield place, value
+
+
+def _may_be_set(name: str, value: object) -> bool:
+    """Whether a member that its class's source lacks may be the user's work, and not a decorator's or a metaclass's."""
+    if isinstance(value, FunctionType):
+        return Description(value).has_script_code or not name.startswith("_")
+    return not name.startswith("_") and not hasattr(type(value), "__get__")
+
+
+def is_defined_in(module: ModuleType, name: str, value: object) -> bool:
+    """Whether the value is the function that a `def` of this name in the module has made."""
+    return isinstance(value, FunctionType) and value.__globals__ is vars(module) and value.__code__.co_qualname == name
+
+
+def read_variable(place: Place, value: Any, found: Description, source: Source) -> dict[Place, Variable]:
+    """What to keep of one variable, whose value `found` describes."""
+    name = name_of(place)
+    is_state = place[-1] in source.state
+    literal = source.literal(name)
+    if literal and Description(literal[0]).digest == found.digest:
+        return {place: Variable(found.digest, pickled(value), None, False)}
+    is_handle = isinstance(value, int) and (place[-1] in source.handles or (is_address(value) and not literal))
+    if is_handle or (is_state and isinstance(value, bool)):
+        return {}
+    is_set = not is_state and bool(literal or found.has_script_code or source.is_plain_function(name))
+    is_too_large = found.size > _MOST_BYTES and not is_set
+    data = None if is_too_large else pickled(value)
+    if not is_set and (found.has_resource or (data is None and not is_too_large)):
+        return dict(_numbers_in(place, value))
+    if is_too_large and (is_state or source.is_volatile(name)):
+        return {}
+    is_code = (callable(value) or source.is_definition(name)) and not is_set
+    is_code |= place[-1] in ("__defaults__", "__kwdefaults__")
+    is_recorded = not (is_state or is_code or source.is_volatile(name))
+    record = Description(value, with_paths=is_set).digest if is_recorded else None
+    return {place: Variable(found.digest, data, record, is_set, frozenset(found.modules))}
+
+
+def _numbers_in(place: Place, value: Any) -> Iterator[tuple[Place, Variable]]:
+    """An engine stays in its process, but the real numbers that it holds may be settings."""
+    members: dict[Any, Any] = {}
+    if isinstance(value, dict):
+        members = {Item(key): item for key, item in value.items() if isinstance(key, str)}
+    elif is_own(type(value).__module__) or type(value).__module__ == "types":
+        members = attributes_of(value)
+    for step, item in members.items():
+        if isinstance(item, float | np.floating) or (type(item) is np.ndarray and item.nbytes < _MOST_BYTES):
+            yield (*place, step), Variable(Description(item).digest, pickled(item), None, False)
+
+
+def set_variables(module: ModuleType, variables: dict[Place, Variable]) -> None:
+    """Give a module that this process has imported the values that it has in the training process."""
+    for place, variable in variables.items():
+        holder: Any = module
+        try:
+            for step in place[:-1]:
+                holder = holder[step.key] if isinstance(step, Item) else getattr(holder, step)
+        except (AttributeError, LookupError, TypeError):
+            continue  # an engine that this process has yet to build
+        last = place[-1]
+        with suppress(AttributeError, LookupError):
+            if Description(_value_at(holder, last)).digest == variable.digest:
+                continue
+        if variable.pickle is None:
+            raise RunError(
+                f"{module.__name__}.{name_of(place)} differs from what importing '{module.__name__}' gives, and cannot "
+                "be sent to another process. Have the simulator load it from a file that env.kwargs names."
+            )
+        value = pickle.loads(variable.pickle)
+        if isinstance(last, Item):
+            holder[last.key] = value
+        else:
+            (setattr if isinstance(holder, type) else object.__setattr__)(holder, last, value)
+
+
+def _value_at(holder: Any, step: str | Item) -> Any:
+    if isinstance(step, Item):
+        return holder[step.key]
+    return vars(holder)[step] if isinstance(holder, type | ModuleType) else getattr(holder, step)
