@@ -173,7 +173,8 @@ class BaseAlgorithm(ABC, Generic[Network]):
         if compiles := self.spec.train.compile:
             if optimizer not in self._compiled:
                 # Left to itself, Inductor picks among kernels by timing them.
-                options: Any = {"deterministic": True, "triton.cudagraphs": self.device.type == "cuda"}
+                has_graphs = self.device.type == "cuda" and not torch.version.hip
+                options: Any = {"deterministic": True, "triton.cudagraphs": has_graphs}
                 self._compiled[optimizer] = torch.compile(loss, options=options)
             loss = self._compiled[optimizer]
             torch.compiler.cudagraph_mark_step_begin()
@@ -196,4 +197,5 @@ class BaseAlgorithm(ABC, Generic[Network]):
     def _random(self, draw: Callable[..., Tensor], shape: tuple[int, ...], purpose: str) -> Tensor:
         """Random numbers for the present update. They are drawn on the CPU, so they are the same on every device."""
         generator = torch.Generator().manual_seed(derive_seed(self.spec.seed, purpose, self.updates))
-        return draw(shape, generator=generator).to(self.device, non_blocking=True)
+        # On MPS, a copy that does not block reads its source after that has been freed.
+        return draw(shape, generator=generator).to(self.device, non_blocking=self.device.type == "cuda")
