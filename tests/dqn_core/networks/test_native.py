@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Discrete
 from torch.nn import functional as F
 
 from dqn_core.networks.kernels.capture import Captured
-from dqn_core.networks.kernels.native import jit, program
+from dqn_core.networks.kernels.native import jit, pointwise, program
 from dqn_core.networks.kernels.native.program import NativeProgram
 from tests.support.algorithms import agent_for, random_batch, transitions
 from tests.support.toys import AGENTS, is_continuous
@@ -178,3 +178,19 @@ def test_code_is_cached_and_a_damaged_or_unwritable_cache_does_no_harm(tmp_path,
     triple(tmp_path)
     assert file.read_bytes() == code
     triple(file)
+
+
+def test_the_cache_never_serves_the_code_of_another_source(tmp_path, monkeypatch):
+    monkeypatch.setenv("DQNFLOW_CACHE", str(tmp_path))
+
+    def negated():
+        jit.compiled.cache_clear()
+        return native(torch.neg, torch.ones(())).item()
+
+    assert negated() == -1
+    (old,) = (tmp_path / "kernels").iterdir()
+    monkeypatch.setitem(pointwise.FORMULAS, "neg", lambda x: x * -2)  # as a new release might
+    assert negated() == -2
+    (new,) = set((tmp_path / "kernels").iterdir()) - {old}
+    new.write_bytes(old.read_bytes())
+    assert negated() == -2

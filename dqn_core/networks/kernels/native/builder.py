@@ -12,9 +12,12 @@ from dqn_core.networks.kernels.native.functions import maximum, minimum
 from dqn_core.networks.kernels.native.ir import TYPES, Vector
 from dqn_core.networks.kernels.native.loops import Formula, Reduction
 
-SUM = Reduction(0.0, Vector.__add__)
+SUM = Reduction(0.0, Vector.__add__, 512)
+GRADIENT_SUM = Reduction(0.0, Vector.__add__, 65_536)
+"""For two long sums of every update, which torch also adds in float32: a gradient's norm, and a filter's bias."""
 MAX = Reduction(-math.inf, maximum)
 MIN = Reduction(math.inf, minimum)
+_ANY_BUT_ZERO = Reduction(0, lambda left, right: left.differs(0).choose(left, right))
 
 
 class Unsupported(Exception):
@@ -25,7 +28,9 @@ class Call(NamedTuple):
     kernel: str
     tensors: list[Tensor]
     outputs: int
-    """How many of the first tensors it writes."""
+    """How many of the first tensors the kernel writes."""
+    fail: Callable[[int], object] | None = None
+    """Set for a check. If the kernel's one output is not 0, the program ends, and this raises the error for it."""
 
 
 def memory_of(tensor: Tensor) -> int:
@@ -89,12 +94,25 @@ class Builder:
         shape = inputs[0].shape
         dims = [dim % len(shape) for dim in dims] if dims and shape else range(len(shape))
         kept = [1 if dim in dims else size for dim, size in enumerate(shape)]
+        if output is None:
+            require_float32(inputs[0])
         output = self.empty(*kept) if output is None else output.view(kept)
         if output.dtype != torch.float32 and not math.isfinite(reduction.first):
             raise Unsupported(f"the extremes of {output.dtype}")
         tensors = _checked([output.expand(shape), *inputs])
         self.call(loops.reduce(reduction, formula, finish, tensors, dims), tensors)
         return output
+
+    def check(self, fail: Callable[[int], object], fault: Formula, tensor: Tensor) -> None:
+        """End the program here unless `fault` is 0 for every element. `fail` is then called with one that is not."""
+        self.reduce(_ANY_BUT_ZERO, None, tensor, formula=fault, output=torch.zeros((), dtype=torch.int64))
+        self.calls[-1] = self.calls[-1]._replace(fail=fail)
+
+
+def require_float32(*tensors: Tensor) -> None:
+    for tensor in tensors:
+        if tensor.dtype != torch.float32 or not tensor.numel():
+            raise Unsupported(f"this operation on {tensor.dtype}, shaped {tuple(tensor.shape)}")
 
 
 def _checked(tensors: list[Tensor]) -> list[Tensor]:

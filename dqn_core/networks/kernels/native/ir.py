@@ -26,7 +26,7 @@ Index = int | str
 
 
 class Function:
-    """It takes pointers, and returns nothing."""
+    """A function under construction, which takes pointers and returns nothing."""
 
     def __init__(self, dtypes: Sequence[torch.dtype]) -> None:
         self.pointers = [Pointer(self, dtype, f"%p{number}") for number, dtype in enumerate(dtypes)]
@@ -75,7 +75,7 @@ class Function:
         if dtype.is_floating_point:
             literal = "0x" + struct.pack(">d", torch.tensor(number, dtype=dtype).item()).hex()
         else:
-            literal = str(int(number))
+            literal = str(int(torch.tensor(number).to(dtype)))  # it wraps, as torch's scalars do
         return Vector(self, dtype, lanes, f"splat ({TYPES[dtype]} {literal})")
 
 
@@ -105,12 +105,19 @@ class Vector:
         if source.is_floating_point and dtype.is_floating_point:
             cast = "fpext" if grows else "fptrunc"
         elif source.is_floating_point:
-            cast = "fptoui" if dtype in _UNSIGNED else "fptosi"
+            # LLVM leaves NaN and numbers out of range undefined. torch's are those of x86: the lowest, then wrapped.
+            wide = torch.int64 if dtype in (torch.int64, torch.uint8) else torch.int32
+            lowest = torch.iinfo(wide).min
+            return (abs(self) < -lowest).choose(self.truncated(wide), lowest).to(dtype)
         elif dtype.is_floating_point:
             cast = "uitofp" if source in _UNSIGNED else "sitofp"
         else:
             cast = "trunc" if not grows else "zext" if source in _UNSIGNED else "sext"
         return self.derived(f"{cast} {self} to <{self.lanes} x {TYPES[dtype]}>", dtype)
+
+    def truncated(self, dtype: torch.dtype) -> "Vector":
+        """Convert floats to signed integers. Each must be within the range of `dtype`."""
+        return self.derived(f"fptosi {self} to <{self.lanes} x {TYPES[dtype]}>", dtype)
 
     def call(self, intrinsic: str, *others: "Vector | float") -> "Vector":
         arguments = ", ".join(str(self.like(value)) for value in (self, *others))
@@ -118,7 +125,7 @@ class Vector:
         return self.derived(f"call {self.type} @llvm.{intrinsic}.{suffix}({arguments})")
 
     def shuffle(self, lanes: Sequence[int], other: "Vector | None" = None) -> "Vector":
-        """Those lanes of the two, numbered through."""
+        """Pick lanes from two vectors by index, as LLVM's `shufflevector` does."""
         mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
         return self.derived(f"shufflevector {self}, {other or f'{self.type} poison'}, {mask}", lanes=len(lanes))
 

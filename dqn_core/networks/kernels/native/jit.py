@@ -43,7 +43,7 @@ def may_execute() -> bool:
 
 
 @functools.lru_cache(64)
-def compiled(source: str) -> Callable[[Any], None]:
+def compiled(source: str) -> Callable[[Any], int]:
     """The function releases the GIL while it runs."""
     import llvmlite.binding as llvm
 
@@ -70,7 +70,7 @@ def compiled(source: str) -> Callable[[Any], None]:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address(ENTRY))
+    function = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(engine.get_function_address(ENTRY))
     vars(function)["engine"] = engine  # it owns the code
     return function
 

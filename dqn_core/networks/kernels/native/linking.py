@@ -1,4 +1,8 @@
-"""Joining kernel calls into one function. It takes a table of addresses, the first of which is its scratch memory."""
+"""Joining kernel calls into one function.
+
+The function takes a table of addresses, the first of which is its scratch memory. It returns 0, or the number of the
+check that has ended it, counted from 1.
+"""
 
 import re
 from collections.abc import Sequence
@@ -18,6 +22,7 @@ class Linked(NamedTuple):
     scratch_bytes: int
     fixed: list[Tensor]
     """Weights and constants. Their storages' addresses end the table."""
+    checks: list[Call]
 
 
 def link(builder: Builder, passed: Sequence[Tensor]) -> Linked:
@@ -28,7 +33,7 @@ def link(builder: Builder, passed: Sequence[Tensor]) -> Linked:
     offsets, scratch_bytes = _place(calls, scratch)
     fixed: list[Tensor] = []
     kernels: dict[str, int] = {}
-    body = []
+    body, checks = [], []
     for number, call in enumerate(calls):
         for position, tensor in enumerate(call.tensors):
             memory, name = memory_of(tensor), f"%a{number}.{position}"
@@ -43,17 +48,25 @@ def link(builder: Builder, passed: Sequence[Tensor]) -> Linked:
             ]
         pointers = ", ".join(f"ptr %a{number}.{position}" for position in range(len(call.tensors)))
         body.append(f"call void @kernel{kernels.setdefault(call.kernel, len(kernels))}({pointers})")
+        if call.fail:
+            checks.append(call)
+            body += [
+                f"%fault{number} = load i64, ptr %a{number}.0",
+                f"%fails{number} = icmp ne i64 %fault{number}, 0",
+                f"br i1 %fails{number}, label %failed{number}, label %passed{number}",
+                f"failed{number}:\nret i32 {len(checks)}\npassed{number}:",
+            ]
     functions = "\n".join(f"define internal void @kernel{number}{text}" for text, number in kernels.items())
     declarations = [
         f"declare {vector} {name}({', '.join([vector] * (3 if kind == 'fma' else 1))})"
         for vector, name, kind in sorted(set(_INTRINSIC.findall(functions)))
     ]
-    entry = [f"define void @{ENTRY}(ptr %table) noinline nounwind optnone {{", *body, "ret void", "}"]
-    return Linked("\n".join([*declarations, functions, *entry]), scratch_bytes, fixed)
+    entry = [f"define i32 @{ENTRY}(ptr %table) noinline nounwind optnone {{", *body, "ret i32 0", "}"]
+    return Linked("\n".join([*declarations, functions, *entry]), scratch_bytes, fixed, checks)
 
 
 def _needed(calls: Sequence[Call], scratch: dict[int, Tensor]) -> list[Call]:
-    """Without those whose outputs nothing reads."""
+    """Leave out the calls whose outputs nothing reads."""
     read: set[int] = set()
     needed = []
     for call in reversed(calls):

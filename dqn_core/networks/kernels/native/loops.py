@@ -27,6 +27,8 @@ class Axis(NamedTuple):
 class Reduction(NamedTuple):
     first: float
     combine: Callable[[Vector, Vector], Vector]
+    most_in_float32: float = math.inf
+    """The most terms that a lane combines in float32. Rounding errors grow with them, so more are kept in float64."""
 
 
 def axes_of(tensors: Sequence[Tensor], dims: Sequence[int] | None = None, order_by: int | None = None) -> list[Axis]:
@@ -113,36 +115,39 @@ def reduce(
     function, dtype = Function([tensor.dtype for tensor in tensors]), tensors[0].dtype
     kept = axes_of(tensors, [dim for dim in range(tensors[0].ndim) if dim not in dims], order_by=1)
     reduced = axes_of(tensors, dims, order_by=1)
+    inner, terms = reduced[-1], math.prod(axis.size for axis in reduced)
+    has_output_per_lane = inner.size < 8 <= kept[-1].size or (kept[-1].size > 1 and kept[-1].strides[1] == 1)
+    width = _REDUCTION_LANES if max(inner.strides) <= 1 else _SCATTERED_LANES
+    terms_per_lane = terms if has_output_per_lane else terms // min(width, inner.size)
+    total_dtype = torch.float64 if dtype == torch.float32 and terms_per_lane > reduction.most_in_float32 else dtype
 
     def start(lanes: int) -> Variable:
-        return Variable(function.constant(reduction.first, dtype, lanes))
+        return Variable(function.constant(reduction.first, total_dtype, lanes))
 
     def add(total: Variable, pointers: Sequence[Pointer], axis: Axis, lanes: int) -> None:
-        total.set(reduction.combine(total.get(), formula(*_loaded(pointers, axis, lanes, 1)).to(dtype)))
+        term = formula(*_loaded(pointers, axis, lanes, 1)).to(dtype)
+        total.set(reduction.combine(total.get(), term.to(total_dtype)))
 
-    is_short = reduced[-1].size < 8 <= kept[-1].size
-    if is_short or (kept[-1].size > 1 and kept[-1].strides[1] == 1):  # each lane has an output of its own
+    if has_output_per_lane:
         for row in _nest(function.pointers, kept[:-1]):
             for pointers, lanes in _vectors(row, kept[-1], _REDUCTION_LANES):
                 total = start(lanes)
                 for place in _nest(pointers, reduced):
                     add(total, place, kept[-1], lanes)
-                pointers[0].store(finish(total.get()), kept[-1].strides[0])
+                pointers[0].store(finish(total.get().to(dtype)), kept[-1].strides[0])
         return function.text()
-    inner = reduced[-1]
-    width = _REDUCTION_LANES if max(inner.strides) <= 1 else _SCATTERED_LANES
     for row in _nest(function.pointers, kept):
         totals = {lanes: start(lanes) for lanes in (min(width, inner.size), inner.size % width) if lanes}
         for place in _nest(row, reduced[:-1]):
             for pointers, lanes in _vectors(place, inner, width):
                 add(totals[lanes], pointers, inner, lanes)
         folded = [_fold(reduction, total.get()) for total in totals.values()]
-        row[0].store(finish(functools.reduce(reduction.combine, folded)))
+        row[0].store(finish(functools.reduce(reduction.combine, folded).to(dtype)))
     return function.text()
 
 
 def _fold(reduction: Reduction, vector: Vector) -> Vector:
-    """Its lanes combined into one."""
+    """Combine a vector's lanes into one."""
     if spare := (1 << (vector.lanes - 1).bit_length()) - vector.lanes:
         vector = vector.shuffle([*range(vector.lanes), *[vector.lanes] * spare], vector.like(reduction.first))
     while half := vector.lanes // 2:

@@ -1,5 +1,6 @@
 """From a torch operation to kernel calls. Each function takes the builder, the result, and the schema's arguments."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,17 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dqn_core.networks.kernels.native import products
-from dqn_core.networks.kernels.native.builder import MAX, MIN, SUM, Builder, Unsupported
+from dqn_core.networks.kernels.native import indexing, normalization, products
+from dqn_core.networks.kernels.native.builder import GRADIENT_SUM, MAX, MIN, SUM, Builder, Unsupported, require_float32
 from dqn_core.networks.kernels.native.functions import exp, expm1, log
 from dqn_core.networks.kernels.native.ir import Vector
+from dqn_core.networks.kernels.native.loops import Reduction
 from dqn_core.networks.kernels.native.pointwise import COMPARISONS, FLOAT_FORMULAS, FORMULAS, LOSSES
 
 _NO_REDUCTION, _MEAN = 0, 1
 
 
 def can_lower(name: str) -> bool:
-    return any(name.removeprefix("_foreach_") in table for table in (_OPERATIONS, COMPARISONS, FORMULAS, LOSSES))
+    return name.removeprefix("_foreach_") in LOWERED
+
+
+def secretly_written(name: str, arguments: list[Any]) -> list[Tensor | None]:
+    """The arguments that an operation changes although its schema does not say so: a batch norm's statistics."""
+    return arguments[3:5] if name == "native_batch_norm" else []
 
 
 def lower(builder: Builder, name: str, result: Any, arguments: list[Any]) -> None:
@@ -25,13 +32,20 @@ def lower(builder: Builder, name: str, result: Any, arguments: list[Any]) -> Non
     if name in _OPERATIONS:
         _OPERATIONS[name](builder, result, *arguments)
     elif name.startswith("_foreach_"):
+        if name in ("_foreach_addcmul", "_foreach_addcdiv") and isinstance(arguments[3], Tensor):
+            raise Unsupported(f"{name} with its factors in a tensor")
         for number, output in enumerate(result):
             each = [value[number] if isinstance(value, list | tuple) else value for value in arguments]
             lower(builder, name.removeprefix("_foreach_"), output, each)
     elif name in COMPARISONS:
         _pointwise(builder, result, COMPARISONS[name], torch.result_type(*arguments), arguments)
-    elif name in FORMULAS and (name not in FLOAT_FORMULAS or result.dtype == torch.float32):
-        _pointwise(builder, result, FORMULAS[name], result.dtype, arguments)
+    elif name in FORMULAS:
+        # In place, torch too computes in the type of the widest operand.
+        operands = [value for value in arguments if isinstance(value, Tensor) and result is arguments[0]]
+        dtype = functools.reduce(torch.promote_types, (torch.result_type(result, x) for x in operands), result.dtype)
+        if name in FLOAT_FORMULAS and dtype != torch.float32:
+            raise Unsupported(f"{name} of {dtype}")
+        _pointwise(builder, result, FORMULAS[name], dtype, arguments)
     elif name in LOSSES:
         _loss(builder, name, result, arguments)
     else:
@@ -52,7 +66,7 @@ def _loss(builder: Builder, name: str, result: Tensor, arguments: list[Any]) -> 
     is_backward = name.endswith("backward")
     shape = torch.broadcast_tensors(*arguments[: 2 + is_backward])[0].shape
     reduction = arguments[2 + is_backward]
-    each = result if is_backward or reduction == _NO_REDUCTION else builder.empty(*shape)
+    each = result if is_backward or reduction == _NO_REDUCTION else builder.empty(*shape, dtype=result.dtype)
     _pointwise(builder, each, LOSSES[name], result.dtype, arguments)
     if each is not result:
         builder.reduce(SUM, None, each, output=result)
@@ -73,49 +87,16 @@ def _mean(builder: Builder, result: Tensor, x: Tensor, dims: Any = None, *_: Any
     builder.reduce(SUM, _axes(dims), x, finish=lambda total: total / (x.numel() // result.numel()), output=result)
 
 
-def _norm(builder: Builder, result: Tensor, x: Tensor, order: float, dims: Any = None, *_: Any) -> None:
+def _norm(
+    total: Reduction, builder: Builder, result: Tensor, x: Tensor, order: float, dims: Any = None, *_: Any
+) -> None:
     if order != 2:
         raise Unsupported("a norm other than the Euclidean")
-    builder.reduce(SUM, dims, x, formula=lambda x: x * x, finish=lambda total: total.call("sqrt"), output=result)
-
-
-def _positions(like: Tensor, dim: int, dtype: torch.dtype = torch.int64) -> Tensor:
-    """0, 1, 2 and so on along `dim`."""
-    return torch.arange(like.shape[dim], dtype=dtype).view(-1, *[1] * (like.ndim - 1 - dim % like.ndim))
-
-
-def _argmax(builder: Builder, result: Tensor, x: Tensor, dim: int | None, keepdim: bool) -> None:
-    """The first of the largest, or the first NaN."""
-    if dim is None or x.dtype != torch.float32:
-        raise Unsupported("an argmax of all axes, or not of float32")
-
-    def position(x: Vector, largest: Vector, here: Vector) -> Vector:
-        return (x.equals(largest) | x.differs(x)).choose(here, math.inf)
-
-    inputs = (x, builder.reduce(MAX, [dim], x), _positions(x, dim, torch.float32))
-    first = builder.reduce(MIN, [dim], *inputs, formula=position)
-    builder.copy(result.view(first.shape), first)
-
-
-def _only_at(x: Vector, index: Vector, here: Vector) -> Vector:
-    return index.equals(here).choose(x, 0)
-
-
-def _require_one_index(x: Tensor, dim: int, index: Tensor) -> None:
-    """Comparing each position with the index is quick for a row of actions, and cannot leave the tensor."""
-    if index.shape != x.narrow(dim, 0, 1).shape:
-        raise Unsupported("several indices to a row")
-
-
-def _gather(builder: Builder, result: Tensor, x: Tensor, dim: int, index: Tensor, sparse: bool) -> None:
-    _require_one_index(x, dim, index)
-    builder.reduce(SUM, [dim], x, index, _positions(x, dim), formula=_only_at, output=result)
-
-
-def _scatter_add(builder: Builder, result: Tensor, x: Tensor, dim: int, index: Tensor, source: Tensor) -> None:
-    _require_one_index(x, dim, index)
-    source = source[tuple(map(slice, index.shape))]  # torch ignores the rest
-    builder.map(result, lambda x, *others: x + _only_at(*others), x, source, index, _positions(x, dim))
+    require_float32(result, x)
+    if x.numel() == result.numel():  # the square of one number may overflow, and torch does not take it
+        builder.map(result, abs, x.view(result.shape))
+    else:
+        builder.reduce(total, _axes(dims), x, formula=lambda x: x * x, finish=lambda x: x.call("sqrt"), output=result)
 
 
 def _cat(builder: Builder, result: Tensor, parts: Sequence[Tensor], dim: int) -> None:
@@ -131,19 +112,20 @@ def _select_backward(builder: Builder, result: Tensor, gradient: Tensor, _: Any,
     builder.copy(builder.fill(result, 0).select(dim, index), gradient)
 
 
-def _log_sum_exp(builder: Builder, x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """As two terms: the largest element, and the logarithm of the sum without it."""
-    largest = builder.reduce(MAX, dims, x, finish=lambda x: abs(x).equals(math.inf).choose(0, x))
-    return largest, builder.reduce(SUM, dims, x, largest, formula=lambda x, largest: exp(x - largest), finish=log)
+def _log_of_rest(builder: Builder, x: Tensor, largest: Tensor, dims: Sequence[int]) -> Tensor:
+    """ln Σ exp(x − largest)"""
+    return builder.reduce(SUM, dims, x, largest, formula=lambda x, largest: exp(x - largest), finish=log)
 
 
 def _logsumexp(builder: Builder, result: Tensor, x: Tensor, dims: Sequence[int], keepdim: bool) -> None:
-    largest, rest = _log_sum_exp(builder, x, dims)
-    builder.map(result.view(rest.shape), Vector.__add__, largest, rest)
+    largest = builder.reduce(MAX, dims, x, finish=lambda x: abs(x).equals(math.inf).choose(0, x))
+    builder.map(result.view(largest.shape), Vector.__add__, largest, _log_of_rest(builder, x, largest, dims))
 
 
 def _log_softmax(builder: Builder, result: Tensor, x: Tensor, dim: int, _: bool) -> None:
-    builder.map(result, lambda x, largest, rest: x - largest - rest, x, *_log_sum_exp(builder, x, [dim]))
+    largest = builder.reduce(MAX, [dim], x)
+    rest = _log_of_rest(builder, x, largest, [dim])
+    builder.map(result, lambda x, largest, rest: x - largest - rest, x, largest, rest)
 
 
 def _log_softmax_backward(builder: Builder, result: Tensor, gradient: Tensor, y: Tensor, dim: int, _: Any) -> None:
@@ -161,52 +143,16 @@ def _softmax_backward(builder: Builder, result: Tensor, gradient: Tensor, y: Ten
     builder.map(result, lambda gradient, y, total: y * (gradient - total), gradient, y, total)
 
 
-def _layer_norm(
-    builder: Builder, results: Sequence[Tensor], x: Tensor, shape: Sequence[int], gain: Any, bias: Any, eps: float
-) -> None:
-    if len(shape) != 1 or gain is None or bias is None:
-        raise Unsupported("a LayerNorm of several axes, or without weights")
-    result, mean, scale = results
-    builder.reduce(SUM, [-1], x, finish=lambda total: total / shape[0], output=mean)
-    builder.reduce(
-        SUM,
-        [-1],
-        *(x, mean),
-        formula=lambda x, mean: (x - mean) * (x - mean),
-        finish=lambda total: 1 / (total / shape[0] + eps).call("sqrt"),
-        output=scale,
-    )
-    builder.map(result, lambda x, mean, scale, gain, bias: (x - mean) * scale * gain + bias, x, mean, scale, gain, bias)
-
-
-def _layer_norm_backward(
-    builder: Builder,
-    results: Sequence[Tensor | None],
-    gradient: Tensor,
-    x: Tensor,
-    shape: Sequence[int],
-    mean: Tensor,
-    scale: Tensor,
-    gain: Tensor,
-    *_: Any,
-) -> None:
-    to_x, to_gain, to_bias = results
-    normal = builder.map(builder.empty(*x.shape), lambda x, mean, scale: (x - mean) * scale, x, mean, scale)
-    if to_gain is not None:
-        builder.reduce(SUM, range(x.ndim - 1), gradient, normal, formula=Vector.__mul__, output=to_gain)
-    if to_bias is not None:
-        builder.reduce(SUM, range(x.ndim - 1), gradient, output=to_bias)
-    if to_x is not None:
-        builder.map(to_x, Vector.__mul__, gradient, gain)
-        shift = builder.reduce(SUM, [-1], to_x, finish=lambda total: total / shape[0])
-        slope = builder.reduce(SUM, [-1], to_x, normal, formula=Vector.__mul__, finish=lambda total: total / shape[0])
-        builder.map(to_x, lambda g, n, shift, slope, s: (g - shift - n * slope) * s, to_x, normal, shift, slope, scale)
-
-
 def _addmm(builder: Builder, result: Tensor, addend: Tensor, left: Tensor, right: Tensor, *factors: float) -> None:
     if factors != (1, 1) or result is addend:
         raise Unsupported("an addmm with factors, or in place")
     products.matmul(builder, result, left, right, addend)
+
+
+def _linear(builder: Builder, result: Tensor, x: Tensor, weight: Tensor, bias: Any, activation: str, *_: Any) -> None:
+    if activation != "none":
+        raise Unsupported("a product that is fused with an activation")
+    products.matmul(builder, result, x, weight.t(), bias)
 
 
 def _require_plain(images: Tensor, dilation: Sequence[int], transposed: bool, _: Any, groups: int) -> None:
@@ -266,26 +212,33 @@ _OPERATIONS: dict[str, Callable[..., object]] = {
     "stack": lambda builder, result, parts, dim: _cat(builder, result, [part.unsqueeze(dim) for part in parts], dim),
     "slice_backward": _slice_backward,
     "select_backward": _select_backward,
-    "gather": _gather,
-    "scatter_add": _scatter_add,
+    "gather": indexing.gather,
+    "scatter_add": indexing.scatter_add,
     "sum": _sum,
     "mean": _mean,
     "amax": lambda builder, result, x, dims, _: builder.reduce(MAX, dims, x, output=result),
     "amin": lambda builder, result, x, dims, _: builder.reduce(MIN, dims, x, output=result),
-    "argmax": _argmax,
-    "norm": _norm,
-    "linalg_vector_norm": _norm,
+    "argmax": indexing.argmax,
+    "norm": functools.partial(_norm, GRADIENT_SUM),
+    "linalg_vector_norm": functools.partial(_norm, SUM),
     "logsumexp": _logsumexp,
     "_softmax": _softmax,
     "_softmax_backward_data": _softmax_backward,
     "_log_softmax": _log_softmax,
     "_log_softmax_backward_data": _log_softmax_backward,
-    "native_layer_norm": _layer_norm,
-    "native_layer_norm_backward": _layer_norm_backward,
+    "native_layer_norm": normalization.layer_norm,
+    "native_layer_norm_backward": normalization.layer_norm_backward,
+    "native_batch_norm": normalization.batch_norm,
+    "native_batch_norm_backward": normalization.batch_norm_backward,
+    "var": normalization.variance(lambda x: x),
+    "std": normalization.variance(lambda x: x.call("sqrt")),
     "mm": products.matmul,
     "addmm": _addmm,
-    "_linear_pointwise": lambda builder, result, x, weight, *_: products.matmul(builder, result, x, weight.t()),
+    "_linear_pointwise": _linear,
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
     "_fused_adam": _adam,
 }
+
+LOWERED = frozenset({*_OPERATIONS, *COMPARISONS, *FORMULAS, *LOSSES})
+"""The names of all operations that have a native kernel."""

@@ -23,10 +23,37 @@ def _scaled(x: Any, alpha: float) -> Any:
     return x if alpha == 1 else x * alpha
 
 
+def _rsqrt(x: Vector) -> Vector:
+    return 1 / x.call("sqrt")
+
+
+_POWERS: dict[float, Callable[[Vector], Vector]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+    0.5: lambda x: x.call("sqrt"),
+    -0.5: _rsqrt,
+}
+
+
 def _power(x: Vector, exponent: float) -> Vector:
-    if not isinstance(x, Vector) or exponent not in (1, 2):
-        raise Unsupported("a power other than a square")
-    return x * x if exponent == 2 else x
+    if not isinstance(x, Vector) or isinstance(exponent, Vector) or exponent not in _POWERS:
+        raise Unsupported(f"a power other than {', '.join(map(str, _POWERS))}")
+    return _POWERS[exponent](x)
+
+
+def _lerp(x: Vector, end: Vector, weight: Vector | float) -> Vector:
+    """Start from the nearer end, as torch does, so that a weight of 1 gives `end` exactly."""
+    weight = x.like(weight)
+    is_near = abs(weight) < 0.5
+    return (end - x).call("fma", is_near.choose(weight, weight - 1), is_near.choose(x, end))
+
+
+def _xlogy(x: Vector, y: Vector | float) -> Vector:
+    y = x.like(y)
+    return (x.equals(0) & y.equals(y)).choose(0, x * log(y))
 
 
 def _divide(x: Vector, y: Vector | float, rounding: str | None = None) -> Vector:
@@ -54,11 +81,13 @@ FLOAT_FORMULAS: dict[str, Callable[..., Vector]] = {
     "div": _divide,
     "reciprocal": lambda x: 1 / x,
     "sqrt": lambda x: x.call("sqrt"),
+    "rsqrt": _rsqrt,
     "exp": exp,
     "log": log,
-    "xlogy": lambda x, y: x.equals(0).choose(0, x * log(x.like(y))),
+    "xlogy": _xlogy,
     "cos": lambda x: x.call("cos"),
     "sigmoid": sigmoid,
+    "sigmoid_backward": lambda gradient, y: gradient * (1 - y) * y,
     "tanh": tanh,
     "tanh_backward": lambda gradient, y: gradient * (1 - y * y),
     "elu": lambda x, alpha, scale, slope: (x > 0).choose(x * scale, expm1(x * slope) * (alpha * scale)),
@@ -67,10 +96,10 @@ FLOAT_FORMULAS: dict[str, Callable[..., Vector]] = {
     "silu_backward": _silu_backward,
     "softplus": lambda x, beta, limit: (x * beta > limit).choose(x, log1p(exp(x * beta)) / beta),
     "softplus_backward": lambda gradient, x, beta, limit: (x * beta > limit).choose(1, sigmoid(x * beta)) * gradient,
-    "lerp": lambda x, end, weight: (end - x).call("fma", weight, x),
+    "lerp": _lerp,
     "addcdiv": lambda x, y, z, value: x + _scaled(y, value) / z,
 }
-"""Those that are accurate only for float32."""
+"""The formulas that are lowered only for float32."""
 
 FORMULAS: dict[str, Callable[..., Vector]] = FLOAT_FORMULAS | {
     "add": lambda x, y, alpha=1: x + _scaled(y, alpha),
@@ -113,4 +142,4 @@ LOSSES: dict[str, Callable[..., Vector]] = {
     "huber_loss": _huber,
     "huber_loss_backward": lambda gradient, x, target, reduction, delta: clamp(x - target, -delta, delta) * gradient,
 }
-"""Before their reduction."""
+"""The losses of each element, before their reduction."""

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from dqn_core.networks.kernels.native import loops
-from dqn_core.networks.kernels.native.builder import SUM, Builder, Unsupported
+from dqn_core.networks.kernels.native.builder import GRADIENT_SUM, SUM, Builder, require_float32
 from dqn_core.networks.kernels.native.ir import Vector
 from dqn_core.networks.kernels.native.loops import Tile, axes_of
 
@@ -18,7 +17,7 @@ _THIN = 4  # with no more rows or columns than this, dot products are faster tha
 
 def matmul(builder: Builder, output: Tensor, left: Tensor, right: Tensor, addend: Tensor | None = None) -> None:
     """`left @ right + addend`, or the transposed product, whichever moves less memory."""
-    _require_float32(output, left, right)
+    require_float32(output, left, right)
     (rows, depth), columns = left.shape, right.shape[1]
     addend = None if addend is None else addend.expand_as(output)
     if min(rows, columns) <= _THIN and depth >= 32 and left.stride(1) == right.stride(0) == 1:
@@ -83,7 +82,7 @@ def convolution(
     stride: Sequence[int],
     padding: Sequence[int],
 ) -> None:
-    _require_float32(output, images, weight)
+    require_float32(output, images, weight)
     output, patches = _channels_last(output), _patches(_padded(builder, images, padding), weight, stride)
     _multiply(builder, output, patches, weight.permute(2, 3, 1, 0), None if bias is None else bias.expand_as(output))
 
@@ -98,11 +97,11 @@ def convolution_backward(
     padding: Sequence[int],
 ) -> None:
     """`outputs` are the gradients of the images, the weight and the bias, where they are wanted."""
-    _require_float32(gradient, images, weight)
+    require_float32(gradient, images, weight)
     to_images, to_weight, to_bias = outputs
     gradient = builder.contiguous(_channels_last(gradient))
     if to_bias is not None:
-        builder.reduce(SUM, [0, 1, 2], gradient, output=to_bias)
+        builder.reduce(GRADIENT_SUM, [0, 1, 2], gradient, output=to_bias)
     if to_weight is not None:
         patches = _patches(_padded(builder, images, padding), weight, stride)
         _multiply(builder, to_weight.permute(2, 3, 1, 0), patches.permute(3, 4, 5, 0, 1, 2), gradient, None)
@@ -140,8 +139,3 @@ def _padded(builder: Builder, images: Tensor, padding: Sequence[int]) -> Tensor:
 def _patches(images: Tensor, weight: Tensor, stride: Sequence[int]) -> Tensor:
     """A view shaped (batch, output height, output width, kernel height, kernel width, channels)."""
     return images.unfold(1, weight.shape[2], stride[0]).unfold(2, weight.shape[3], stride[-1]).movedim(3, 5)
-
-
-def _require_float32(*tensors: Tensor) -> None:
-    if any(tensor.dtype != torch.float32 or not tensor.numel() for tensor in tensors):
-        raise Unsupported("a product that is empty, or not of float32")

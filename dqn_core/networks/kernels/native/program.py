@@ -13,15 +13,15 @@ from dqn_core.errors import Stopped
 from dqn_core.networks.kernels.native.builder import Builder, Unsupported, memory_of
 from dqn_core.networks.kernels.native.jit import compiled, has_wide_vectors
 from dqn_core.networks.kernels.native.linking import link
-from dqn_core.networks.kernels.native.operations import can_lower, lower
+from dqn_core.networks.kernels.native.operations import can_lower, lower, secretly_written
 from dqn_core.networks.kernels.recording import Recording, empty_twin, refiller, tensors_in
 
 
 class NativeProgram:
-    """It takes the tensors of an argument that is laid out like the recorded one. Only one thread may call it."""
+    """A compiled function of tensors that are laid out like the recorded ones. Only one thread may call it."""
 
     def __init__(self, function: Callable[[Any], Any], argument: Any) -> None:
-        """It changes nothing, also when it raises `Unsupported`."""
+        """Recording changes no tensor, also when it raises `Unsupported`."""
         has_gradients = torch.is_grad_enabled()
         # In inference mode, operations reach a recorder before they are broken down.
         with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
@@ -34,7 +34,7 @@ class NativeProgram:
                 recorder.undo()
         with _or_unsupported("one of its operations"):
             outputs = _own_memory(recorder.builder, tensors_in(result))
-            source, scratch_bytes, self._fixed = link(recorder.builder, [*inputs, *outputs])
+            source, scratch_bytes, self._fixed, self._checks = link(recorder.builder, [*inputs, *outputs])
             self._run, self._refill = compiled(source), refiller(result)
         self._allocators = list(map(_allocator, outputs))
         self._scratch = torch.empty(scratch_bytes, dtype=torch.uint8)
@@ -45,7 +45,10 @@ class NativeProgram:
     def __call__(self, *inputs: Tensor) -> Any:
         outputs = [allocate() for allocate in self._allocators]
         self._table[self._passed] = list(map(Tensor.data_ptr, (*inputs, *outputs)))
-        self._run(self._table)
+        if number := self._run(self._table):
+            check = self._checks[number - 1]
+            assert check.fail
+            check.fail(int(check.tensors[0].flatten()[0]))
         return self._refill(iter(outputs))
 
 
@@ -92,7 +95,7 @@ class _Recorder(Recording):
             raise Unsupported(func)  # before it runs, since not every operation declares what it changes
         given = [*args, *(kwargs.get(each.name, each.default_value) for each in schema.arguments[len(args) :])]
         written = [value for value, each in zip(given, schema.arguments, strict=True) if each.is_write]
-        for tensor in tensors_in(written):
+        for tensor in tensors_in([written, secretly_written(name, given)]):
             if memory_of(tensor) not in builder.temporaries:
                 self._overwritten.append((tensor.detach(), tensor.detach().clone()))
         result = func(*args, **kwargs)
