@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dqn_core.algorithms.frozen_values import GuardedCapture
 from dqn_core.algorithms.optimizer import Optimizer
 from dqn_core.algorithms.protocol import Setup, Transitions, Update
 from dqn_core.envs.spaces import MASK
@@ -53,13 +54,13 @@ class BaseAlgorithm(ABC, Generic[Network]):
         self.spec, self.spaces, self.options, self.device = setup.spec, setup.spaces, setup.options, setup.device
         self.online = network
         self.acting_network = network.frozen_copy(setup.dtype)
-        """It stands still during a round, so acting can run beside the updates."""
+        """The acting network stands still during a round, so acting can run beside the updates."""
         kind = self.spec.agent.target.kind
         # Small steps of a moving average would be rounded away in bf16.
         target_dtype = setup.dtype if kind == "hard" else torch.float32
         self.target = network if kind == "none" else network.frozen_copy(target_dtype)
         self.optimizers: dict[str, Any] = {}
-        """Whatever is put here is saved, by its `state_dict`."""
+        """Each optimiser that is put here is saved, by its `state_dict`."""
         self.updates = 0
         self._prefill = setup.prefill
         self._is_built_in = type(self).__module__.startswith(f"{__package__}.")
@@ -144,7 +145,8 @@ class BaseAlgorithm(ABC, Generic[Network]):
         """`function`, which takes one argument, as a captured program if this class allows it."""
         if not self._kernels:
             return function
-        self._captured.append(captured := Captured(function, self._kernels))
+        captured = Captured(function, self._kernels) if self._is_ours else GuardedCapture(function, self._kernels, self)
+        self._captured.append(captured)
         return captured
 
     def run_update(self, learn: Callable[[Transitions], Update], batch: Transitions, step: int) -> Update:

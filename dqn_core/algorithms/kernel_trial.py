@@ -41,4 +41,4 @@ def _updates_compile(spec: Spec, spaces: Spaces) -> bool:
         for batch in transitions.split(spec.train.batch_size):
             algorithm.update(batch, spec.round_steps)
     of_updates = [each for each in algorithm.wrapped._captured if set(each.programs) != of_prepare.get(each, set())]
-    return bool(of_updates) and not any(getattr(each, "fell_back", False) for each in of_updates)
+    return bool(of_updates) and not any(each.fell_back for each in of_updates)

@@ -8,10 +8,11 @@ import difflib
 import inspect
 import logging
 import random
+import sys
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,8 @@ _LEAP = 10**7
 _UPDATES_PER_ROUND = 2
 _LARGEST_BATCH = 32
 _DEEPEST_ATTRIBUTE = 12
-_NOTES = ("unrestored", "reset", "doubts")
+_FUNCTIONS: Any = (FunctionType, classmethod, staticmethod)
+_NOTES = ("unrestored", "reset", "doubts", "mistakes")
 
 Snapshot = dict[str, Any]
 """Comparable values, by the Python expression that leads to each."""
@@ -73,17 +75,50 @@ def try_algorithm(spec: Spec, spaces: Spaces) -> None:
             f"{', '.join(list(attributes)[:4])} then differed. Return all that changes during training from state(), "
             "and restore it in load_state()."
         )
-    for doubt in (*first["doubts"], *_near_misses(algorithm_class(spec))):
+    if mistakes := [*_near_misses(algorithm_class(spec)), *first["mistakes"]]:
+        raise InputError(f"agent.kind: '{name}' {mistakes[0]}.")
+    for doubt in first["doubts"]:
         logger.warning("In a trial of '%s', %s.", name, doubt)
 
 
 def _near_misses(found: Any) -> Iterator[str]:
-    """Methods that look like a misspelt override."""
+    """Methods that look like a misspelt override, and that nothing in the class's module calls."""
     hooks = {hook for base in found.__mro__ if base.__module__.startswith("dqn_core.") for hook in vars(base)}
     hooks = {hook for hook in hooks | set(vars(Algorithm)) if not hook.startswith("_")}
-    for method in (name for name, value in vars(found).items() if inspect.isfunction(value) and name not in hooks):
-        for hook in difflib.get_close_matches(method, hooks - set(vars(found)), n=1, cutoff=0.85):
-            yield f"the method {method} overrode nothing; perhaps it is to be {hook}"
+    for method, value in vars(found).items():
+        if inspect.isfunction(value) and method not in hooks and not method.startswith("_"):
+            close = difflib.get_close_matches(method, hooks - set(vars(found)), n=1, cutoff=0.85)
+            if close and not _is_mentioned(method, found):
+                yield f"has a method {method} that nothing calls. Rename it to {close[0]}, or remove it"
+
+
+def _is_mentioned(method: str, found: Any) -> bool:
+    """Whether a function or a method, in the modules of a class and its bases, uses that name."""
+    modules = {sys.modules.get(base.__module__) for base in found.__mro__} - {None}
+    members = [found, *(member for module in modules for member in vars(module).values())]
+    members += [item for member in members if isinstance(member, type) for item in vars(member).values()]
+    functions: list[Any] = [member.fget if isinstance(member, property) else member for member in members]
+    functions = [inspect.unwrap(each) for each in functions if isinstance(each, _FUNCTIONS)]
+    codes = [function.__code__ for function in functions if inspect.isfunction(function)]
+    for code in codes:  # the list grows by the functions within functions
+        codes += filter(inspect.iscode, code.co_consts)
+    return any(method in (*code.co_names, *code.co_consts) for code in codes)
+
+
+def _mistakes(
+    algorithm: UserAlgorithm, network: PolicyNetwork, setup: Setup, initial: Snapshot, fresh: Snapshot
+) -> Iterator[str]:
+    """What would make a run end well with another result than its spec describes."""
+    if setup.spec.replay.prioritized and not algorithm.has_given_priorities:
+        yield (
+            "returns no Update.priorities, so replay.prioritized would sample uniformly. Return each transition's "
+            "error from update, or set replay.prioritized to null"
+        )
+    if dict(_snapshot(weights_of(network), "")) == initial:
+        changed = _differences(fresh, _attributes(algorithm))
+        for name, value in getattr(algorithm.wrapped, "__dict__", {}).items():
+            if isinstance(value, type(network)) and any(key.startswith(f"self.{name}.") for key in changed):
+                yield f"trains self.{name}, but not the network that it is given, which is the one saved and evaluated"
 
 
 def _doubts(algorithm: UserAlgorithm, network: PolicyNetwork, initial: Snapshot, fresh: Snapshot) -> Iterator[str]:
@@ -137,6 +172,7 @@ def _play(setup: Setup, *, resuming: bool) -> Snapshot:
             seen["reset"] += [key for key in unrestored if fresh.get(key, "None") != "None"]
     _check_policy(network, setup, rng)
     weights, doubts = dict(_snapshot(weights_of(network), "")), list(_doubts(algorithm, network, initial, fresh))
+    seen["mistakes"] = list(_mistakes(algorithm, network, setup, initial, fresh))
     return seen | {"the weights": weights, "doubts": doubts} | _attributes(algorithm)
 
 

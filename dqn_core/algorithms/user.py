@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dqn_core.algorithms.base import BaseAlgorithm
+from dqn_core.algorithms.optimizer import Optimizer
 from dqn_core.algorithms.protocol import AlgorithmClass, Setup, Transitions, Update
 from dqn_core.algorithms.user_state import decode_state, encode_state
 from dqn_core.envs.actions import within_bounds
@@ -20,6 +21,7 @@ from dqn_core.envs.spaces import MASK, Part
 from dqn_core.errors import DqnflowError, InputError, RunError, Stopped
 from dqn_core.metric_names import check_metric_name, joined_metrics
 from dqn_core.networks.base import PolicyNetwork
+from dqn_core.networks.kernels.recording import USE_OUR_OPTIMIZER
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import to_array
 from dqn_core.seeds import derive_seed
@@ -28,10 +30,7 @@ logger = logging.getLogger(__name__)
 
 _REQUIRED = ("build_network", "act", "update", "state", "load_state")
 _RUN_SIDE_BY_SIDE = ("act", "value", "end_episode", "prepare", "update")
-_NO_PRIORITIES = (
-    "'%s' returned no Update.priorities at step %s. Such a batch gets equal ones, and without any, "
-    "replay.prioritized will sample uniformly."
-)
+_NO_PRIORITIES = "'%s' returned no Update.priorities at step %s, so that batch gets equal ones."
 
 
 def require_methods(found: Any, name: str) -> None:
@@ -61,7 +60,14 @@ def blaming(name: str, method: str, kind: type[DqnflowError] = RunError) -> Iter
             if frame.f_globals.get("__name__", "").partition(".")[0] == package
         ]
         cause = f"{type(error).__name__}: {str(error).rstrip('.')}{''.join(places[-1:])}"
-        raise kind(f"agent.kind: {method} of '{name}' failed with {cause}.") from error
+        raise kind(f"agent.kind: {method} of '{name}' failed with {cause}.{_hint(error)}") from error
+
+
+def _hint(error: Exception) -> str:
+    """The remedy, if one of torch's optimisers was asked for a method of ours."""
+    if isinstance(error, AttributeError) and isinstance(error.obj, torch.optim.Optimizer):
+        return f" {USE_OUR_OPTIMIZER}" if hasattr(Optimizer, error.name or "") else ""
+    return ""
 
 
 class UserAlgorithm:
@@ -75,6 +81,7 @@ class UserAlgorithm:
             self._own |= {"act", "value", "prepare"}
         self._episodes = 0
         self._warns = warns
+        self.has_given_priorities = False
         self._of_updates: dict[str, None] = {}
         self._seed("__init__")
         with blaming(self._name, "__init__"):
@@ -136,10 +143,11 @@ class UserAlgorithm:
             if isinstance(self.wrapped, BaseAlgorithm):
                 metrics = joined_metrics(metrics, self.wrapped.take_logged())
             if priorities is not None:
+                self.has_given_priorities = True
                 priorities = self._tensor(priorities).flatten()
                 if priorities.shape != batch.reward.shape:
                     raise ValueError(f"it returned {len(priorities)} priorities for {len(batch.reward)} transitions")
-            elif self._setup.spec.replay.prioritized:  # no error, since a spec may just have inherited it
+            elif self._setup.spec.replay.prioritized:  # the trial refuses a class that never gives any
                 priorities = torch.ones_like(batch.reward)
                 if self._warns:
                     logger.warning(_NO_PRIORITIES, self._name, f"{step:,}")

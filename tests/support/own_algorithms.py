@@ -47,6 +47,66 @@ class FrozenUntilLater(DQN):
         return super().loss(batch, q, target) + (self.updates > 5000) * q.square().mean()
 
 
+class FrozenInAList(DQN):
+    capture = True
+
+    def update(self, batch, step):
+        self.steps = [step]
+        return super().update(batch, step)
+
+    def loss(self, batch, q, target):
+        return super().loss(batch, q, target) + (self.steps[0] > 5000) * q.square().mean()
+
+
+class FrozenPeriod(DQN):
+    capture = True
+
+    def loss(self, batch, q, target):
+        return super().loss(batch, q, target) + (self.updates % 100 == 0) * q.square().mean()
+
+
+class _Penalty:
+    weight = 0.0
+
+    def __call__(self, q):
+        return self.weight * q.square().mean()
+
+
+class FrozenForAWhile(DQN):
+    """Its weight changes only in updates that the trial does not make."""
+
+    capture = True
+
+    def __init__(self, network, setup):
+        super().__init__(network, setup)
+        self.penalty, network.scale, self.shift = _Penalty(), 1.0, torch.zeros(())
+
+    def update(self, batch, step):
+        if 20 < self.updates < 30:
+            owner = {"weight": self.penalty, "scale": self.online, "shift": self}[name := self.options["changes"]]
+            setattr(owner, name, getattr(owner, name) + 1)
+        return super().update(batch, step)
+
+    def loss(self, batch, q, target):
+        return super().loss(batch, q, target + self.shift) * self.online.scale + self.penalty(q)
+
+
+class FollowsASchedule(FrozenForAWhile):
+    """The right way: a tensor that changes in place. Setting a number to what it was is no change."""
+
+    def update(self, batch, step):
+        self.shift.fill_(step / 100)
+        self.penalty.weight = float("0")
+        return DQN.update(self, batch, step)
+
+    def state(self):
+        return {**super().state(), "shift": self.shift}
+
+    def load_state(self, state):
+        super().load_state(state)
+        self.shift, self.penalty.weight = state["shift"], 0.0
+
+
 class CapturedOnTheBase(BaseAlgorithm):
     capture = True
 
@@ -69,6 +129,82 @@ class CapturedOnTheBase(BaseAlgorithm):
         loss = (batch.taken(self.online(batch.inputs)) - target).square().mean()
         self.optimizers["q"].minimize(loss)
         self.log_metric("loss", loss)
+
+
+class MinimizesWithTorch(CapturedOnTheBase):
+    def __init__(self, network, setup):
+        super().__init__(network, setup)
+        self.optimizers["q"] = torch.optim.Adam(network.parameters())
+
+
+class StepsWithTorch(MinimizesWithTorch):
+    def learn(self, batch):
+        self.online(batch.inputs).square().mean().backward()
+        self.optimizers["q"].step()
+
+
+class _Normalised(QNetwork):
+    def __init__(self, spec, spaces):
+        super().__init__(spec, spaces)
+        self.norm = torch.nn.BatchNorm1d(self.actions)
+
+    def forward(self, inputs, levels=None):
+        q = self.norm(super().forward(inputs))
+        return q * (q.var(1, keepdim=True) + 1).rsqrt()
+
+
+class WithBatchNorm(DQN):
+    capture = True
+
+    @classmethod
+    def build_network(cls, setup):
+        return _Normalised(setup.spec, setup.spaces)
+
+
+class WithoutAKernel(DQN):
+    capture = True
+
+    def loss(self, batch, q, target):
+        return super().loss(batch, q, target) + q.cumsum(1).mean()
+
+
+class ActsWithoutAKernel(DQN):
+    capture = True
+
+    def __init__(self, network, setup):
+        super().__init__(network, setup)
+        self.choose = self.captured(lambda inputs: self.acting_network(inputs).cumsum(1).argmax(1))
+
+    def act(self, inputs, step, rng):
+        return self.choose(inputs)
+
+
+class OverrunsATable(DQN):
+    capture = True
+
+    def update(self, batch, step):
+        batch.extra["row"] = torch.full_like(batch.action[:, None], 50 if self.updates == 20 else 0)
+        return super().update(batch, step)
+
+    def td_target(self, batch):
+        return super().td_target(batch) * torch.ones(len(batch.reward), 10).gather(1, batch.extra["row"])[:, 0]
+
+
+class Breaks(DQN):
+    def td_target(self, batch):
+        breakpoint()
+        return super().td_target(batch)
+
+
+class SkipsAnUpdate(DQN):
+    def update(self, batch, step):
+        update = super().update(batch, step)
+        return None if self.updates in (20, 21) else update
+
+
+class WaitsToLearn(DQN):
+    def update(self, batch, step):
+        return super().update(batch, step) if step > 10_000 else None
 
 
 class Augmented(DQN):
@@ -122,6 +258,14 @@ class IdleOptimizer(DQN):
 class MisspeltOverride(DQN):
     def td_targets(self, batch):
         return batch.reward
+
+
+class HasAHelper(DQN):
+    def next_qs(self, batch):
+        return self.next_q(batch)
+
+    def td_target(self, batch):
+        return batch.reward + (lambda: self.next_qs(batch))().amax(1)
 
 
 class ReturnsNothing(DQN):

@@ -1,9 +1,14 @@
 """A user's own algorithm: what it gets for free, and what is refused before a run exists."""
 
+import pdb
+import sys
+
 import pytest
+import torch
 
 from dqn_core.errors import InputError, RunError
 from dqnflow.launch import create_run, read_spec
+from tests.support import own_algorithms
 from tests.support.children import copy_of
 from tests.support.own_algorithms import ALGORITHMS
 from tests.support.runs import TINY, finish, history, opened, train
@@ -73,8 +78,15 @@ def test_a_subclass_inherits_its_parents_default_target():
         ("ForgetsWhatItDrew", {}, "a load: self.bonus then"),
         ("ReturnsNothing", {}, "td_target must return a tensor"),
         ("SavesADeque", {}, r"state\(\)\['recent'\]\[0\] is a deque"),
-        ("Frozen", {}, "sets capture, but .* then differed"),
-        ("FrozenUntilLater", {}, "sets capture, but .* then differed"),
+        ("Frozen", {}, "sets capture, but self.updates has changed"),
+        ("FrozenUntilLater", {}, "sets capture, but self.updates has changed"),
+        ("FrozenPeriod", {}, "sets capture, but self.updates has changed"),
+        ("FrozenInAList", {}, "sets capture, but .* then differed"),
+        ("MinimizesWithTorch", {}, "no attribute 'minimize'.* Use dqn_core.algorithms.Optimizer"),
+        ("StepsWithTorch", {}, "cannot step a torch.optim optimiser. Use dqn_core.algorithms.Optimizer"),
+        ("MisspeltOverride", {}, "td_targets that nothing calls. Rename it to td_target"),
+        ("TrainsACopy", {}, "trains self.network, but not the network that it is given"),
+        ("OnTheBase", {"replay.prioritized": {}}, "returns no Update.priorities.* set replay.prioritized to null"),
         ("Unseeded", {}, "is not reproducible"),
         ("CountsInPrepare", {}, "prepare of .* changes its state"),
         ("Broadcasts", {}, r"the shape \(8, 1\), but must have \(8,\)"),
@@ -102,24 +114,56 @@ def test_a_later_failure_names_the_class_and_keeps_the_checkpoint(workspace):
 @pytest.mark.parametrize(
     ("name", "doubt"),
     [
-        ("TrainsACopy", "changed no weight of the network"),
+        ("WaitsToLearn", "changed no weight of the network"),
         ("IdleOptimizer", "self.optimizers['aux'] never took a step"),
-        ("MisspeltOverride", "perhaps it is to be td_target"),
     ],
 )
 def test_what_would_silently_do_nothing_is_pointed_out(workspace, caplog, name, doubt):
     create_run(workspace, "cartpole", "sound", using("OnTheBase"))
+    create_run(workspace, "cartpole", "helped", using("HasAHelper"))
     assert "In a trial" not in caplog.text
     create_run(workspace, "cartpole", "run", using(name))
     assert doubt in caplog.text
 
 
-def test_a_class_without_priorities_samples_uniformly_after_a_warning(workspace, caplog):
-    run = train(workspace, "cartpole", using("OnTheBase", **{"replay.prioritized": {}}))
-    assert caplog.text.count("replay.prioritized will sample uniformly") == 1
-    with opened(run) as session:
-        priorities = session.trainer.prefetcher.priorities.state()["leaves"]
-    assert priorities[priorities > 0] == pytest.approx(1, rel=0.01)
+def test_a_batch_without_priorities_is_pointed_out_once(workspace, caplog):
+    train(workspace, "cartpole", using("SkipsAnUpdate", **{"replay.prioritized": {}}))
+    assert caplog.text.count("that batch gets equal ones") == 1
+
+
+@pytest.mark.parametrize("attribute", ["_Penalty.weight", "QNetwork.scale", "self.shift"])
+def test_a_frozen_value_that_changes_late_ends_the_run(workspace, attribute):
+    overrides = using("FrozenForAWhile", **{"agent.options.changes": attribute.split(".")[1], "train.kernels": "torch"})
+    run = create_run(workspace, "cartpole", "run", overrides)
+    with pytest.raises(RunError, match=f"sets capture, but {attribute} has changed"):
+        finish(run)
+    assert "__getattribute__" not in vars(torch.nn.Module)
+
+
+def test_a_tensor_that_changes_in_place_is_followed(workspace, monkeypatch):
+    overrides = using("FollowsASchedule", **{"train.kernels": "torch"})
+    captured = train(workspace, "cartpole", overrides)
+    monkeypatch.setattr(own_algorithms.FollowsASchedule, "capture", False)
+    assert fingerprint(captured) == fingerprint(train(workspace, "cartpole", overrides))
+
+
+def test_an_index_out_of_range_ends_the_run_with_torchs_error(workspace):
+    with pytest.raises(RunError, match="index 50 is out of bounds for dimension 1 with size 10"):
+        train(workspace, "cartpole", using("OverrunsATable"))
+
+
+def test_a_breakpoint_in_the_trial_is_announced(workspace, monkeypatch, caplog):
+    stops = []
+    monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)
+    monkeypatch.setattr(pdb, "set_trace", lambda header="": stops.append((sys._getframe(1).f_code.co_name, header)))
+    with caplog.at_level("INFO", "dqn_core"):
+        run = create_run(workspace, "cartpole", "run", using("Breaks"))
+    assert "Its breakpoints and prints fire in this trial too" in caplog.text
+    ((place, header),) = set(stops)
+    assert place == "td_target"
+    assert "on random transitions, not your run" in header
+    finish(run)
+    assert stops[-1] == ("td_target", "")
 
 
 def test_a_run_stores_the_defaults_of_its_options(workspace):

@@ -1,0 +1,80 @@
+"""Noticing when an attribute changes after a capture has frozen its value."""
+
+import inspect
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dqn_core.errors import RunError
+from dqn_core.networks.kernels.capture import Argument, Captured, Kernels, Result
+
+_FROZEN = (bool, int, float, str, type(None), np.generic, Tensor)
+
+
+class GuardedCapture(Captured[Argument, Result]):
+    """A user's captured function, which fails rather than run with an old value of an attribute that it has read.
+
+    The attributes are those of the algorithm, of modules, and of the user's own objects that these lead to.
+    """
+
+    def __init__(self, function: Callable[[Argument], Result], kernels: Kernels, algorithm: Any) -> None:
+        super().__init__(self._watched, kernels)
+        self._unwatched, self._algorithm = function, algorithm
+        self._reads: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+
+    def __call__(self, argument: Argument) -> Result:
+        for owner, name, frozen in self._reads.values():
+            if (value := getattr(owner, name)) is not frozen and not _is_same(value, frozen):
+                where = "self" if owner is self._algorithm else type(owner).__name__
+                raise RunError(
+                    f"agent.kind: '{self._algorithm.spec.agent.kind}' sets capture, but {where}.{name} has changed "
+                    "since its captured code read it. Capture freezes Python values: pass this one as a tensor in "
+                    "batch.extra, keep it in a tensor that changes in place, or unset capture."
+                )
+        return super().__call__(argument)
+
+    def _watched(self, argument: Argument) -> Result:
+        """Run the function, as only a recording does, and note what it reads."""
+        thread, watched = threading.get_ident(), set()
+
+        def watch(kind: Any) -> None:
+            plain, is_own = kind.__getattribute__, "__getattribute__" in vars(kind)
+
+            def read(owner: Any, name: str) -> Any:
+                value = plain(owner, name)
+                if threading.get_ident() != thread or name.startswith("__") or name == "training":
+                    return value  # the function itself switches modes
+                if isinstance(value, _FROZEN):
+                    if inspect.getattr_static(owner, name, self) is value:  # and so no property's
+                        self._reads[id(owner), name] = owner, name, value
+                elif type(value) not in watched and _may_be_users(value):
+                    watch(type(value))
+                return value
+
+            watched.add(kind)
+            with suppress(TypeError):  # a class that is written in C
+                kind.__getattribute__ = read
+                if is_own:
+                    restoring.callback(setattr, kind, "__getattribute__", plain)
+                else:
+                    restoring.callback(delattr, kind, "__getattribute__")
+
+        with ExitStack() as restoring:
+            watch(type(self._algorithm))
+            watch(nn.Module)
+            return self._unwatched(argument)
+
+
+def _may_be_users(value: Any) -> bool:
+    return not isinstance(value, nn.Module | type) and not type(value).__module__.startswith(("dqn_core.", "torch."))
+
+
+def _is_same(value: Any, frozen: Any) -> bool:
+    if isinstance(value, Tensor) or isinstance(frozen, Tensor):
+        return isinstance(value, Tensor) and isinstance(frozen, Tensor) and torch.equal(value, frozen)
+    return isinstance(value, _FROZEN) and bool(value == frozen)
