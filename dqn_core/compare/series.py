@@ -85,8 +85,11 @@ def _read(run: Run, state: str, metric: str, metrics: set[str]) -> Series | None
     points = array("d")
     for entry in read_journal(run.journal_path, checkpoint.manifest["journal"]["bytes"]):
         metrics.update(entry.metrics)
-        if math.isfinite(value := entry.metrics.get(metric, math.nan)):
-            points.extend((entry.step, value))
+        if metric in entry.metrics:
+            if points and points[-2] == entry.step:  # a stage that ran again replaces its earlier point
+                del points[-2:]
+            if math.isfinite(value := entry.metrics[metric]):
+                points.extend((entry.step, value))
     if not points:
         return None
     curve = np.frombuffer(points).reshape(-1, 2)

@@ -57,11 +57,14 @@ class Objective:
         (stage, _, key), is_finished = self.name.partition("."), status.state == "finished"
         if key and stage in status.record["spec"]["pipeline"]:
             return [*[None] * (len(milestones) - 1), _output(status.summary, stage, key)] if is_finished else []
-        steps, values = [], []
+        steps: list[int] = []
+        values: list[float] = []
         names: set[str] = set()
         for entry in entries:
             names.update(entry.metrics)
             if self.name in entry.metrics:
+                if steps[-1:] == [entry.step]:  # a stage that ran again replaces its earlier point
+                    del steps[-1], values[-1]
                 steps.append(entry.step)
                 values.append(entry.metrics[self.name])
         # An evaluation may lag behind training, so a milestone is passed only once the metric has reached it.

@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -148,6 +149,14 @@ def test_the_band_ends_with_the_shortest_run_and_long_curves_are_thinned(workspa
     assert 99_000 < found.steps[-1] <= 100_000
     for curve, offset in ((found.low, 0), (found.middle, 5), (found.high, 10)):
         assert curve == pytest.approx(found.steps / 100 - 1 + offset)
+
+
+def test_a_later_point_of_a_step_replaces_the_earlier(workspace):
+    run = workspace.create("again", read_spec("cartpole").to_json(), {})
+    lines = [{"step": step, "time_ms": 0, "metrics": {METRIC: score}} for step, score in ((1, 2), (2, 99), (2, 5))]
+    size = run.journal_path.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    run.checkpoints.write(b"", {}, {"summary": {"step": 2, "replay": {}}, "journal": {"bytes": size}})
+    assert compare(workspace, "best").rows[0]["score"]["mean"] == 5
 
 
 def test_runs_without_the_metric_are_left_out(workspace, record, caplog):
