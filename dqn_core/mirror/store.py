@@ -13,6 +13,7 @@ from dqn_core.errors import InputError, StorageError
 from dqn_core.files import sync_folder, write_atomic
 
 _ANSWER_SECONDS = 15.0
+_COLAB_DRIVE = Path("/content/drive")
 
 
 class MirrorError(StorageError):
@@ -116,9 +117,19 @@ class Store:
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}"
 
+    def _require_colabs_drive(self) -> None:
+        """Unless Drive is mounted, its path would be made on the very disk that the mirror is to outlast."""
+        path = Path(self.url)
+        if (
+            _COLAB_DRIVE in path.parents
+            and not (top := _COLAB_DRIVE / path.relative_to(_COLAB_DRIVE).parts[0]).is_dir()
+        ):
+            raise MirrorError(f"The mirror {self.url} is not on Drive: {top} is missing. Call drive.mount first.")
+
     @contextmanager
     def _contact(self) -> Iterator[None]:
         try:
+            self._require_colabs_drive()
             self.guard()
             yield
         except MirrorError:

@@ -3,10 +3,25 @@
 import os
 import shutil
 
+import pytest
+
 from dqn_core.config.spec import StorageSpec
+from dqn_core.mirror import store
 from dqn_core.runs.workspace import Workspace
 from tests.support.mirrors import Machine, mirror_at, wait_until_mirrored
 from tests.support.runs import TINY
+
+
+def test_nothing_is_written_in_place_of_colabs_drive(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_COLAB_DRIVE", drive := tmp_path / "drive")
+    mirror = store.Store(str(drive / "MyDrive/runs"))
+    for contact in (lambda: mirror.write("a/b", b"x"), lambda: mirror.require_answer("a")):
+        with pytest.raises(store.MirrorError, match=r"Call drive\.mount first"):
+            contact()
+    assert not drive.exists()
+    (drive / "MyDrive").mkdir(parents=True)
+    mirror.write("a/b", b"x")
+    assert mirror.read("a/b") == b"x"
 
 
 def test_colabs_drive_is_paced_by_default():
