@@ -15,6 +15,7 @@ from dqn_core.envs.history import ACTION_HISTORY_BYTES
 from dqn_core.envs.pool import EnvPool
 from dqn_core.envs.simulator import Step
 from dqn_core.envs.spaces import Observation, Part, Spaces, as_array
+from dqn_core.plants.checks import check_new_plant
 from dqn_core.replay import Outcome
 
 _MOST_TWIN_STEPS = 1000
@@ -69,6 +70,7 @@ class EnvCheck:
 
 def check_env(spec: EnvSpec, steps: int, seconds: float = np.inf) -> EnvCheck:
     """Play for `steps` steps, or fewer if `seconds` run out. A simulator that fails raises as in training."""
+    check_new_plant(spec)
     factory = EnvFactory(spec.model_copy(update={"on_error": "fail"}))
     with EnvPool(factory, [0], make_env=factory) as used:
         found = EnvCheck(used.spaces, notices=used.notices())
