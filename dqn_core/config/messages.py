@@ -60,11 +60,9 @@ def _line(place: str, path: KeyPath, cause: str) -> str:
     """A message that names the key once, also if the place is an override, which is known by its key."""
     key, overridden = ".".join(map(str, path)), place.removeprefix(OVERRIDE)
     if overridden != place:
-        if f"{overridden}.".startswith(f"{key}."):
-            key = ""
-        elif key.startswith(f"{overridden}."):
+        if key and (f"{overridden}.".startswith(f"{key}.") or key.startswith(f"{overridden}.")):
             place, key = OVERRIDE + key, ""
-        if not key and cause.startswith((f"{overridden}:", f"{overridden} ")):
+        elif not key and cause.startswith((f"{overridden}:", f"{overridden} ")):
             return OVERRIDE + cause
     return f"{printable(f'{place}: {key}' if key else place)}: {cause}"
 

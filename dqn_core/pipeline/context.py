@@ -8,6 +8,7 @@ from typing import Any
 from dqn_core.config.graph import Graph
 from dqn_core.config.spec import Spec
 from dqn_core.errors import InputError
+from dqn_core.foreign import described
 from dqn_core.metric_names import EVALUATION_FIGURES, check_metric_name, is_built_in_metric
 from dqn_core.policy.policy import Policy
 
@@ -37,7 +38,13 @@ class StageContext:
                 f"Stage '{self.stage}' cannot log '{name}', which is a built-in metric. Give it another name, "
                 f"such as 'my_{name}'."
             )
-        self.logged[name] = float(value)
+        try:
+            self.logged[name] = float(value)
+        except (TypeError, ValueError):
+            raise InputError(
+                f"Stage '{self.stage}' cannot log '{name}': a point is one number, but this is {described(value)}. "
+                "Log its mean, or return it among the stage's outputs."
+            ) from None
 
 
 def _is_taken(name: str, spec: Spec) -> bool:

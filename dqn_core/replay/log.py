@@ -83,7 +83,13 @@ class ReplayLog:
         before the window stay on disk, for the frame stacks of its oldest steps.
         """
         path = Path(path)
-        parts = {OBSERVATION: observation} if isinstance(observation, Field) else dict(observation)
+        parts = dict(observation) if isinstance(observation, Mapping) else {OBSERVATION: observation}
+        for name, field in {**parts, "action": action}.items():
+            if not (isinstance(field, Field) and isinstance(field.shape, tuple | list)):
+                raise InputError(
+                    f"The {name} must be a Field of a shape and a dtype, but is {field!r:.80}. "
+                    "For a Gymnasium space, pass Field(space.shape, space.dtype.name)."
+                )
         if not parts or not all(map(_OBSERVATION_NAME.fullmatch, parts)):
             raise InputError("The parts of an observation must be named 'observation.NAME'.")
         if not 1 <= streams <= capacity:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dqn_core.errors import InputError
+from dqn_core.foreign import described
 from dqn_core.replay.log import LAST, Outcome, ReplayLog
 
 
@@ -35,6 +36,8 @@ class Sampler:
         clip_rewards: bool = False,
         life_loss: bool = False,
     ) -> None:
+        if not isinstance(log, ReplayLog):
+            raise InputError(f"A Sampler reads a ReplayLog, but got {described(log)}. Pass ReplayLog.open(FOLDER).")
         if n_step < 1 or not 1 <= stack <= log.history + 1:
             raise InputError(f"n_step must be at least 1, and stack from 1 to {log.history + 1} for this log.")
         self.log = log

@@ -8,9 +8,15 @@ import torch
 from gymnasium.envs.classic_control import CartPoleEnv
 
 import dqnflow
-from dqnflow.launch import plan_run
+from dqn_core.replay import ReplayLog, Sampler
+from dqnflow.launch import plan_run, read_spec
 
 RESULT = dqnflow.RunResult(**{field.name: "first" for field in dataclasses.fields(dqnflow.RunResult)})
+SPACE = gym.spaces.Box(0, 1)
+
+
+def context():
+    return dqnflow.StageContext("run", "stage", 0, read_spec("cartpole"), None, {}, None)
 
 
 def make_env():
@@ -62,6 +68,10 @@ def test_train_names_a_wrong_object(arguments, message):
         (lambda: dqnflow.resume("first", 5000), "overrides must be a mapping"),
         (lambda: dqnflow.train("cartpole", budget_seconds="1h"), "must be a number of seconds, but is '1h'"),
         (lambda: dqnflow.train("cartpole", home=3), "home must be the path of a folder"),
+        (lambda: ReplayLog.create("log", observation=SPACE, action=SPACE, capacity=9), r"pass Field\(space.shape"),
+        (lambda: Sampler("log"), "reads a ReplayLog, but got 'log'"),
+        (lambda: context().log_metric("mine", [1, 2]), r"one number, but this is \[1, 2\]"),
+        (lambda: context().log_metric({"mine": 1}, 1), "cannot name a metric"),
     ],
 )
 def test_every_function_names_a_wrong_object(call, message):

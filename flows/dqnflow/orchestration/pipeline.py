@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from prefect import get_run_logger
 
 from dqn_core.runs.workspace import Workspace
+from dqn_core.safe_text import without_passwords
 from dqn_core.training.stopping import StopControl
 from dqnflow.display import LOGGERS
 from dqnflow.orchestration.run_page import RunPage
@@ -55,7 +56,7 @@ class _Forward(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         # Other threads log too. Outside the flow's context Prefect knows no server, and would start one.
-        self._context.copy().run(self._flow_logger.log, record.levelno, "%s", record.getMessage())
+        self._context.copy().run(self._flow_logger.log, record.levelno, "%s", without_passwords(record.getMessage()))
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -115,7 +115,8 @@ def test_each_name_has_one_meaning_for_an_algorithm_whose_keys_it_reads(kind):
     [
         ("agent.gama=1", "override agent.gama: unknown key."),
         ("agent={gama: 1}", "override agent.gama: unknown key."),
-        ("agnt.gamma=1", "override agnt.gamma: unknown key."),
+        ("agnt.gamma=1", "override agnt: unknown key."),
+        ("agent.v_min=50", "override agent: v_min must be below v_max."),
         ("agent.gamma=2", "override agent.gamma: must be"),
         ("env.kwargs.a=.inf", "override env.kwargs.a: must be"),
         ("replay.capacity=1", "override replay.capacity must be"),

@@ -5,6 +5,7 @@ from PIL import Image
 
 from dqn_core.diagnostics import replay_stats
 from dqn_core.diagnostics.inspection import inspect_run, network_inputs
+from dqn_core.diagnostics.replay_figure import Sample, draw_replay_figure
 from dqn_core.envs.spaces import MASK
 from dqn_core.errors import InputError
 from dqn_core.policy.file import read_policy_file
@@ -95,6 +96,17 @@ def test_a_live_run_of_images_matrices_and_vectors_is_drawn_and_its_replay_left_
     assert (found["steps"], ends["terminated"] + ends["truncated"]) == (48, run.status()["episodes"])
     with Image.open(found["path"]) as sheet:
         assert sheet.height > sheet.width == 1200
+
+
+def test_dollar_signs_in_a_parts_name_are_no_mathematics(tmp_path):
+    parts = {
+        r"$\nosuch$": Sample("image", np.zeros((1, 1, 4, 4, 1))),
+        **{name: Sample("vector", np.ones((1, 2))) for name in (r"$_$", "plain")},
+    }
+    stats = {"steps": 1, "rewards": {"counts": {"0": 1}}, "actions": {"counts": {"0": 1}}, "episode_ends": {"cut": 0}}
+    draw_replay_figure(tmp_path / "sheet.png", "$^$", parts, ["caption"], stats)
+    with Image.open(tmp_path / "sheet.png") as sheet:
+        assert sheet.width == 1200
 
 
 def test_a_run_without_steps_is_refused(workspace, tmp_path):

@@ -37,6 +37,10 @@ def test_a_milestone_counts_once_the_metric_has_reached_it_or_the_run_has_finish
     assert curve(Objective("m"), [(40, 2)], "running") == [None] * 3
 
 
+def test_a_later_point_of_a_step_replaces_the_earlier():
+    assert curve(Objective("m", score="best"), [(10, 1), (40, 9), (40, 2)])[-1] == 2
+
+
 def test_an_output_is_scored_at_the_end_and_averaged_over_combinations():
     nested = {"state": "done", "outputs": {"pid": {"cost": 2}}}
     assert curve(Objective("test.pid.cost"), test=nested) == [None, None, None, 2]
