@@ -12,7 +12,7 @@ DecimalMark = Literal[".", ","]
 
 class ImportData(Section):
     file: Annotated[str, Field(min_length=1)]
-    """A `.csv`, `.npz`, `.mat`, `.h5` or `.hdf5` file, `minari:DATASET_ID`, or the name of a run."""
+    """A `.csv`, `.tsv`, `.txt`, `.xlsx`, `.npz`, `.mat` or `.h5` file, `minari:DATASET_ID`, or the name of a run."""
     columns: ColumnNames = Field(default_factory=dict)
     """Which column or columns hold `observation`, `action`, `reward`, `episode`, a plant's signal, and so on."""
     decimal: DecimalMark | None = None

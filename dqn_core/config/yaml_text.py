@@ -34,7 +34,7 @@ _WORDS: dict[str, Any] = {
 
 class _Loader(yaml.SafeLoader):
     # U+0080 to U+009F are let through: a comment in an Asian code page decodes to some of them, and does no harm.
-    NON_PRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
+    NON_PRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff\ufffe\uffff]")  # type: ignore[misc]
 
 
 @dataclass

@@ -13,7 +13,7 @@ from typing import IO, Literal
 import numpy as np
 
 from dqn_core.datasets import table
-from dqn_core.datasets.table import NEXT, Rows, Selection, Table, names_in
+from dqn_core.datasets.table import NEXT, Rows, Selection, Table, is_filled, names_in
 from dqn_core.errors import InputError
 from dqn_core.replay.log import OBSERVATION
 
@@ -23,7 +23,6 @@ _MARKERS = {
     "full": ("full", "is_full"),
 }
 _ONE_NUMBER_A_STEP = ("reward", "terminated", "truncated")
-_SUSPICIOUS_ZERO_ROWS = 10  # a few rows of zeros are common enough in a grid world
 _DAMAGE = (OSError, EOFError, RuntimeError, ValueError, KeyError, struct.error, zipfile.BadZipFile, zlib.error)
 
 Index = tuple[slice, ...]
@@ -36,6 +35,7 @@ class Array:
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[Index], np.ndarray]
+    unit: str | None = None
 
     def transpose(self, axes: Sequence[int]) -> "Array":
         def read(index: Index) -> np.ndarray:
@@ -60,6 +60,7 @@ class ArrayTable(Table):
         self._environments = 1
         with self._open() as arrays:
             super().__init__(str(path), {name: array.dtype for name, array in arrays.items() if array.shape})
+            self.units = {name: [array.unit] for name, array in arrays.items() if array.unit}
             self._markers = {
                 marker: (name, array.read(()).item())
                 for name, array in arrays.items()
@@ -69,26 +70,16 @@ class ArrayTable(Table):
 
     def read(self, roles: Mapping[str, Selection]) -> Iterator[Rows]:
         with self._open() as found:
-            arrays = self._time_first({name: found[name] for name in names_in(roles)})
+            arrays = self._time_first({name: _in_numbers(found[name]) for name in names_in(roles)})
             self._check_lengths(arrays, roles)
             has_environments = self._has_environment_axis(arrays, roles)
             if has_environments and not self._markers and self._time_is_second(arrays, roles):
                 arrays = {name: a.transpose([1, 0, *range(2, len(a.shape))]) for name, a in arrays.items()}
             self._environments = next(iter(arrays.values())).shape[1] if has_environments else 1
-            spans, zero_rows = self._filled_spans(arrays, roles), 0
+            spans = self._filled_spans(arrays, roles)
             for stream in range(self._environments):
-                zero_tail = 0
                 for span in spans:
-                    for rows in _blocks(arrays, span, stream if has_environments else None):
-                        filled = np.flatnonzero(_is_filled(rows))
-                        zero_tail = len(rows.numbers) + (-1 - filled[-1] if filled.size else zero_tail)
-                        yield rows
-                zero_rows += zero_tail if zero_tail >= _SUSPICIOUS_ZERO_ROWS else 0
-            if zero_rows:
-                self.warnings.add(
-                    f"{self.label} ends in {zero_rows:,} rows of zeros, which are learned from. If they are the "
-                    "unfilled part of a buffer, cut them off, or store the number of filled rows as 'size'."
-                )
+                    yield from _blocks(arrays, span, stream if has_environments else None)
 
     def place(self, row: int, stream: int, name: str) -> str:
         return super().place(row, stream, name) + f" in environment {stream}" * (self._environments > 1)
@@ -142,6 +133,7 @@ class ArrayTable(Table):
         length = next(iter(arrays.values())).shape[0]
         values = {marker: value for marker, (_, value) in self._markers.items()}
         marker = "size" if values.get("size", length) != length and "full" not in values else "position"
+        self.states_its_length = marker in values or "size" in values
         if marker not in values:
             return [range(length)]
         name, value = self._markers[marker]
@@ -153,18 +145,23 @@ class ArrayTable(Table):
                 return [range(mark + (not has_next and "full" in values), length), range(mark)]
             if "full" in values or values.get("position") == values.get("size"):
                 return [range(mark)]
-            if not any(_is_filled(rows).any() for rows in _blocks(arrays, range(mark, length), None)):
+            if not any(is_filled(rows).any() for rows in _blocks(arrays, range(mark, length), None)):
                 return [range(mark)]
             if mark == 0:
+                self.states_its_length = False
                 return [range(length)]
-        doubt = (
+        raise InputError(
             f"{self.label}: '{name}' is {value}, but that is not where the filled rows end. If it is a ring buffer's "
-            "position, store 'full' beside it; otherwise rename it."
+            "position, store 'full' beside it; if the rows after it are unused, cut them off; otherwise rename it."
         )
-        if not has_next:
-            raise InputError(doubt)
-        self.warnings.add(f"{doubt} All {length:,} rows are read.")
-        return [range(length)]
+
+
+def _in_numbers(array: Array) -> Array:
+    """The array itself, or for NumPy's dates and durations, the seconds since the first."""
+    if array.dtype.kind not in "mM" or not math.prod(array.shape):
+        return array
+    first = array.read((slice(0, 1),)).flat[0]
+    return Array(array.shape, np.dtype(float), lambda index: (array.read(index) - first) / np.timedelta64(1, "s"))
 
 
 def _blocks(arrays: dict[str, Array], span: range, environment: int | None) -> Iterator[Rows]:
@@ -178,8 +175,3 @@ def _blocks(arrays: dict[str, Array], span: range, environment: int | None) -> I
         else:
             columns = {name: a.read((rows, slice(environment, environment + 1)))[:, 0] for name, a in arrays.items()}
         yield Rows(columns, np.arange(rows.start, rows.stop), environment or 0)
-
-
-def _is_filled(rows: Rows) -> np.ndarray:
-    filled: np.ndarray = np.any([values.reshape(len(values), -1).any(1) for values in rows.columns.values()], 0)
-    return filled

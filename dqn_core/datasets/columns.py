@@ -2,18 +2,19 @@
 
 import math
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from dqn_core.datasets.table import NEXT, Selection, Table, names_in
+from dqn_core.datasets.units import BRACKETED
 from dqn_core.envs.spaces import MASK
 from dqn_core.errors import InputError, suggest
 from dqn_core.replay.log import OBSERVATION
 
 SIGNAL = "signal:"  # the prefix of a role that is one of a plant's signals
-CLOCKS = ("step", "time")
 _OBSERVATIONS = ("observations", "observation", "obs", "states", "state")
 _MASKS = ("action_masks", "action_mask")
 _SPELLINGS = {
@@ -30,7 +31,8 @@ _SPELLINGS = {
     NEXT + MASK: tuple(NEXT + spelling for spelling in _MASKS),
 }
 _BY_SPELLING = {spelling.replace("_", ""): role for role, spellings in _SPELLINGS.items() for spelling in spellings}
-_UNIT = re.compile(r"\s*[\[(](?![\d_]+[\])])[^\[\]()]*[\])]$")
+_OTHER_TIMES = ("timems", "tms", "timeus", "timens", "timemin", "elapsed", "elapsedtime", "timestamp", "datetime")
+"""Without underscores. The first that a file has is its time, if no column has one of the names above."""
 _INDEXED = re.compile(r"(\D+?)[_ \[(]?(\d+(?:_\d+)*)[\])]?")
 _INDICES = re.compile(r"(_\d+)+$")
 
@@ -64,10 +66,13 @@ class Columns:
         for signal in signals:
             self._found[SIGNAL + signal] = [((), name) for name in _matches(signal, table.dtypes, [*signals, "t"])]
         # A plant may call a signal `state` or `step`.
-        taken |= {name for signal in signals if signal != "time" for _, name in self._found[SIGNAL + signal]}
+        taken |= {name for signal in signals for _, name in self._found[SIGNAL + signal]}
         for name in table.dtypes:
             if name not in taken and (element := self._element(name, parts)):
                 self._found[element[0]].append((element[1], name))
+        others = [name for name in table.dtypes if name not in taken and _plain(name) in _OTHER_TIMES]
+        if others and not self._found["time"]:
+            self._found["time"] = [((), min(others, key=lambda name: _OTHER_TIMES.index(_plain(name))))]
         for role in self._chosen:
             self._check_order(role)
 
@@ -114,7 +119,8 @@ class Columns:
     def select(self, roles: Iterable[str]) -> dict[str, Selection]:
         table, selected = self._table, {role: self[role] for role in roles}
         for name in () if table.is_flat else names_in(selected):  # a CSV's cells are refused one by one
-            if (dtype := table.dtypes[name]).kind not in "biuf":
+            is_time = "time" in selected and name in selected["time"].names
+            if (dtype := table.dtypes[name]).kind not in ("iufmM" if is_time else "biuf"):
                 raise InputError(f"{table.label}: '{name}' holds {dtype} values, not numbers.{table.hint}")
         return selected
 
@@ -136,7 +142,7 @@ class Columns:
 
     def _element(self, name: str, parts: Collection[str]) -> tuple[str, tuple[int, ...]] | None:
         """The role of a column, and its index if it is one number of several, as `obs_2` is."""
-        bare = _UNIT.sub("", name)
+        bare = BRACKETED.sub("", name)
         role, digits = _role(bare), ""
         if self._table.is_flat and not role and (match := _INDEXED.fullmatch(bare)):
             role, digits = _role(match[1]), match[2]
@@ -160,12 +166,28 @@ class Columns:
         )
 
 
+def name_test(mapping: Mapping[str, str | list[str] | None], signals: Iterable[str]) -> Callable[[str], bool]:
+    """A test of whether a cell names a column that would be read, which tells a header from the text around it."""
+    mapped = [name for value in mapping.values() for name in ([value] if isinstance(value, str) else value or [])]
+    wanted = {*map(_plain, [*mapped, *(signal for signal in signals if signal not in mapping)])}
+    if "time" not in mapping:
+        wanted.update(_OTHER_TIMES)
+    replaced = set(map(_role, mapping))
+
+    def is_needed(name: str) -> bool:
+        bare = BRACKETED.sub("", name)
+        role = _role(bare) or ((match := _INDEXED.fullmatch(bare)) and _role(match[1]))
+        return _plain(name) in wanted or bool(role and role not in replaced)
+
+    return is_needed
+
+
 def _usual(role: str) -> str:
     return _SPELLINGS[role][0] if role in _SPELLINGS else role.removeprefix(SIGNAL)
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]", "", _UNIT.sub("", name)).lower()
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", BRACKETED.sub("", name))).lower()
 
 
 def _role(name: str) -> str | None:
@@ -182,5 +204,5 @@ def _matches(wanted: str, names: Collection[str], others: Iterable[str] = ()) ->
     if wanted in names:
         return [wanted]
     if any(other != wanted and _plain(other) == _plain(wanted) for other in others):
-        return [name for name in names if _UNIT.sub("", name) == wanted]
+        return [name for name in names if BRACKETED.sub("", name) == wanted]
     return [name for name in names if _plain(name) == _plain(wanted)]

@@ -1,29 +1,31 @@
 """Numbers as a spreadsheet writes them, with a decimal point or a decimal comma."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 _TRUE = ("true", "yes", "wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro")
 _FALSE = ("false", "no", "falsch", "faux", "falso", "onwaar")
-_WORDS = dict.fromkeys(_TRUE, 1.0) | dict.fromkeys(_FALSE, 0.0) | {"": np.nan}
+_MISSING = ("", "-", "--", "nan", "-nan", "na", "n/a", "#n/a", "#nv", "<na>", "nat", "null", "none")
+_WORDS = dict.fromkeys(_TRUE, 1.0) | dict.fromkeys(_FALSE, 0.0) | dict.fromkeys(_MISSING, np.nan)
 _OTHER = {".": ",", ",": "."}
 _MARK_NAMES = {".": "point", ",": "comma"}
 _SPACED = re.compile(r"[-+]?[1-9]\d{0,2}(?:[ \u00a0\u202f'\u2019]\d{3})+(?:[.,]\d*)?")
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{_OTHER[mark]}]\d{{3}})+(?:[{mark}]\d*)?") for mark in _OTHER}
+_PLAIN = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?")
 _TWO_WAYS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
-def parse_cell(cell: str, mark: str, *, groups: bool = False) -> float:
-    """An empty cell is NaN. `1.234` among decimal commas is refused, unless the file is known to group thousands."""
+def parse_cell(cell: str, mark: str, *, groups: Callable[[], bool]) -> float:
+    """A missing value is NaN. `1.234` among decimal commas is refused, unless the file groups thousands."""
     text = cell.strip().lower().replace("\u2212", "-")
     if text in _WORDS:
         return _WORDS[text]
     if _SPACED.fullmatch(text):
         text = re.sub(r"[^-+\d.,]", "", text)
     elif _GROUPED[mark].fullmatch(text):
-        if _TWO_WAYS.fullmatch(text) and not groups:
+        if _TWO_WAYS.fullmatch(text) and not groups():
             raise ValueError(
                 f"holds '{cell.strip()}', which could be {re.sub('[.,]', '', text)} or {text.replace(',', '.')}. "
                 "Set `decimal` to the file's decimal mark, '.' or ','"
@@ -38,13 +40,13 @@ def parse_cell(cell: str, mark: str, *, groups: bool = False) -> float:
     return number
 
 
-def parse_plain(cells: Sequence[str], mark: str) -> np.ndarray | None:
+def parse_plain(cells: np.ndarray, mark: str) -> np.ndarray | None:
     """All the cells at once, which is far faster, or None if one needs `parse_cell`."""
     text = "\0".join(cells)
     if _OTHER[mark] in text or "_" in text:
         return None
     try:
-        return np.fromiter(map(float, text.replace(",", ".").split("\0")), float, len(cells))
+        return np.array(text.replace(",", ".").split("\0"), float)
     except ValueError:
         return None
 
@@ -59,9 +61,17 @@ def marks_that_fit(cell: str) -> str:
 
     def fits(mark: str) -> bool:
         try:
-            parse_cell(cell, mark, groups=True)
+            parse_cell(cell, mark, groups=lambda: True)
         except ValueError:
             return False
         return True
 
-    return "".join(filter(fits, _OTHER)) if cell.strip() else ""
+    return "".join(filter(fits, _OTHER)) if not is_missing(cell) else ""
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in _MISSING
+
+
+def is_number(cell: str) -> bool:
+    return bool(_PLAIN.fullmatch(cell) or marks_that_fit(cell))

@@ -26,4 +26,9 @@ def open_datasets(path: Path) -> Iterator[dict[str, Any]]:
 @contextmanager
 def open_hdf5(path: Path) -> Iterator[dict[str, Array]]:
     with open_datasets(path) as datasets:
-        yield {name: Array(dataset.shape, dataset.dtype, dataset.__getitem__) for name, dataset in datasets.items()}
+        yield {name: Array(data.shape, data.dtype, data.__getitem__, _unit(data)) for name, data in datasets.items()}
+
+
+def _unit(dataset: Any) -> str | None:
+    unit = dataset.attrs.get("units", dataset.attrs.get("unit"))
+    return unit.decode(errors="replace") if isinstance(unit, bytes) else unit if isinstance(unit, str) else None

@@ -31,12 +31,13 @@ def infer_spaces(
         for part, v in values.items()
         if part in parts
     }
+    logged = None
     if not action:
-        action = _action_range(table, roles, values["action"].dtype.kind != "f" if discrete is None else discrete)
+        action, logged = _actions(table, roles, values["action"].dtype.kind != "f" if discrete is None else discrete)
         if masked and isinstance(action, Discrete):  # it also counts the actions that were never taken
             count = values[MASK][0].size
             action = Discrete(count, start=0 if 0 <= action.start <= count - action.n else action.start)
-    spaces = Spaces(_nest(boxes, OBSERVATION), action, masked)
+    spaces = Spaces(_nest(boxes, OBSERVATION), action, masked, logged)
     for part in boxes.keys() - spaces.parts.keys():
         raise InputError(
             f"{table.label}: '{roles[part].names[0]}' cannot be a part of the observation. Name every part "
@@ -45,30 +46,37 @@ def infer_spaces(
     return spaces
 
 
-def _action_range(table: Table, roles: dict[str, Selection], discrete: bool) -> Space:
-    """Values that are not finite are passed over here, and refused with their row later."""
+def _actions(
+    table: Table, roles: dict[str, Selection], discrete: bool
+) -> tuple[Space, tuple[tuple[int, ...], ...] | None]:
+    """The range of the actions, and the discrete ones that occur. Values that are not finite are passed over."""
     low, high, whole = np.nan, np.nan, True
+    taken: set[tuple[int, ...]] = set()
     for rows in table.read(roles):
         actions = gather(rows, roles["action"]).astype(float)
         actions[np.isinf(actions)] = np.nan
         whole = whole and not (actions % 1 > 0).any()
         low, high = np.fmin(low, np.fmin.reduce(actions)), np.fmax(high, np.fmax.reduce(actions))
+        if discrete and len(taken) <= _MOST_INFERRED_ACTIONS:
+            flat = actions.reshape(len(actions), -1)
+            taken.update(tuple(map(int, row)) for row in np.unique(flat[~np.isnan(flat).any(1)], axis=0))
     least, most = np.nan_to_num(low), np.nan_to_num(high)
     if not discrete:
-        return Box(np.atleast_1d(np.float32(least)), np.atleast_1d(np.float32(most)))
+        return Box(np.atleast_1d(np.float32(least)), np.atleast_1d(np.float32(most))), None
     if not whole:
         raise InputError(
             f"{table.label} has actions that are no integers. For those, set agent.kind to sac, td3 or ddpg."
         )
     first, last = int(np.min(least)), int(np.max(most))
-    if last - first >= _MOST_INFERRED_ACTIONS:
+    if len(taken) > _MOST_INFERRED_ACTIONS or max(-first, last) > 1 << 53:
         raise InputError(
-            f"{table.label} has actions from {first:,} to {last:,}, and each number between would get an output. "
-            "Number the actions without gaps, or declare init.action_space."
+            f"{table.label} has too many or too large actions, from {first:,} to {last:,}, for each to get an output. "
+            "Number them from 0, or set agent.kind to sac, td3 or ddpg."
         )
+    logged = tuple(sorted(taken))
     if np.size(least) > 1:
-        return MultiDiscrete(np.asarray(most - least + 1, np.int64), start=np.asarray(least, np.int64))
-    return Discrete(last - first + 1, start=first)
+        return MultiDiscrete(np.asarray(most - least + 1, np.int64), start=np.asarray(least, np.int64)), logged
+    return Discrete(last - first + 1, start=first), logged
 
 
 def _nest(boxes: dict[str, Box], name: str) -> Space:

@@ -1,32 +1,23 @@
-"""The arrays of a MATLAB `.mat` file, and those in its structs.
-
-SciPy reads a variable only in one piece, so files before v7.3 are walked here, by MathWorks' "MAT-File Format".
-"""
+"""The arrays of a MATLAB `.mat` file, and those in its structs. SciPy reads files before v7.3, and h5py later ones."""
 
 import math
-import struct
 import tempfile
-import zlib
+import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 
-from dqn_core.datasets.arrays import Array, ArrayTable, Index, read_mapped
+from dqn_core.datasets.arrays import Array, ArrayTable, read_mapped
 from dqn_core.datasets.hdf5 import open_datasets
 from dqn_core.errors import InputError
 
-_HEADER_BYTES = 128
-_PIECE_BYTES = 1 << 16
-_BYTE_ORDERS = {b"\x00\x01IM": "<", b"\x01\x00MI": ">"}
-_VERSION_7_3 = b"\x00\x02IM"
-_COMPRESSED = 15
-_STORED_TYPES = {1: "i1", 2: "u1", 3: "i2", 4: "u2", 5: "i4", 6: "u4", 7: "f4", 9: "f8", 12: "i8", 13: "u8"}
-_NUMERIC_CLASSES = dict(enumerate(("f8", "f4", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"), 6))
-_STRUCT, _OBJECT = 2, 17
-_COMPLEX, _LOGICAL = 0x800, 0x200
+_MAX_ELEMENTS = 1 << 28  # 2 GiB of doubles, which is the most that MATLAB itself saves before v7.3
+_STRUCT_CLASS, _NUMERIC_CLASSES = 2, range(6, 16)
 _NUMERIC_NAMES = (b"double", b"single", b"logical", b"int", b"uint")
 _NO_NUMBERS = Array((0,), np.dtype(object), lambda _: np.empty(0))
 
@@ -35,7 +26,24 @@ class MatTable(ArrayTable):
     hint = " MATLAB's tables, timeseries, cells and struct arrays cannot be read: save their columns as arrays."
 
     def __init__(self, path: Path) -> None:
-        super().__init__(path, _open_mat)
+        self._unpacked: dict[str, Array] | None = None
+        super().__init__(path, self._open_variables)
+
+    @contextmanager
+    def _open_variables(self, path: Path) -> Iterator[dict[str, Array]]:
+        from scipy.io.matlab import MatReadError, matfile_version
+
+        with path.open("rb") as file, ExitStack() as cleanup:
+            try:
+                if (version := matfile_version(file)[0]) == 0:
+                    raise ValueError("it lacks the header that `save -v7` and `save -v7.3` write")
+                if version == 1 and self._unpacked is None:
+                    unpacked = tempfile.TemporaryFile()  # noqa: SIM115
+                    weakref.finalize(self, unpacked.close)
+                    self._unpacked = dict(_unpack_variables(file, unpacked))
+            except (MatReadError, IndexError, TypeError, MemoryError) as error:
+                raise ValueError(str(error) or "a variable does not fit in memory") from None
+            yield _without_outer_struct(self._unpacked or {} if version == 1 else dict(_hdf5_variables(path, cleanup)))
 
     def _time_first(self, arrays: dict[str, Array]) -> dict[str, Array]:
         """Time is the first axis or the last: Simulink and the RL toolbox log a vector as n × 1 × steps."""
@@ -55,22 +63,13 @@ class MatTable(ArrayTable):
         return arrays | turned
 
 
-@contextmanager
-def _open_mat(path: Path) -> Iterator[dict[str, Array]]:
-    with path.open("rb") as file, ExitStack() as cleanup:
-        version = file.read(_HEADER_BYTES)[_HEADER_BYTES - 4 :]
-        if version == _VERSION_7_3:
-            arrays = dict(_hdf5_variables(path, cleanup))
-        elif version in _BYTE_ORDERS:
-            arrays = dict(_variables(file, _BYTE_ORDERS[version], path.stat().st_size, cleanup))
-        else:
-            raise ValueError("it lacks the header that `save -v7` and `save -v7.3` write")
-        # A struct that holds all the data, as `save log.mat log` leaves it, needs no naming.
-        names = [name for name, array in arrays.items() if math.prod(array.shape) > 1]
-        if len(outer := {name.partition(".")[0] for name in names}) == 1:
-            prefix = f"{outer.pop()}."
-            arrays = {name.removeprefix(prefix): array for name, array in arrays.items()}
-        yield {name: Array((), a.dtype, a.read) if math.prod(a.shape) == 1 else a for name, a in arrays.items()}
+def _without_outer_struct(arrays: dict[str, Array]) -> dict[str, Array]:
+    """A struct that holds all the data, as `save log.mat log` leaves it, needs no naming."""
+    names = [name for name, array in arrays.items() if math.prod(array.shape) > 1]
+    if len(outer := {name.partition(".")[0] for name in names}) == 1:
+        prefix = f"{outer.pop()}."
+        arrays = {name.removeprefix(prefix): array for name, array in arrays.items()}
+    return {name: Array((), a.dtype, a.read) if math.prod(a.shape) == 1 else a for name, a in arrays.items()}
 
 
 def _hdf5_variables(path: Path, cleanup: ExitStack) -> Iterator[tuple[str, Array]]:
@@ -84,78 +83,58 @@ def _hdf5_variables(path: Path, cleanup: ExitStack) -> Iterator[tuple[str, Array
             yield name, _NO_NUMBERS
 
 
-class _Element(NamedTuple):
-    file: IO[bytes]
-    order: str
-    kind: int
-    start: int
-    size: int
+def _unpack_variables(file: IO[bytes], target: IO[bytes]) -> Iterator[tuple[str, Array]]:
+    """Copy the variables' arrays to `target`, so that only one variable is ever in memory, and only once."""
+    # This is the reader behind `loadmat`, which needs the names beforehand. `whosmat` fails on any file with an object.
+    from scipy.io.matlab._mio5 import MatFile5Reader
 
-    def content(self) -> bytes:
-        self.file.seek(self.start)
-        return self.file.read(self.size)
-
-    def integers(self) -> list[int]:
-        return list(struct.unpack(f"{self.order}{self.size // 4}i", self.content()))
-
-
-def _elements(file: IO[bytes], order: str, start: int, stop: int) -> Iterator[_Element]:
-    while start < stop:
-        file.seek(start)
-        kind, size = struct.unpack(f"{order}II", file.read(8))
-        if kind >> 16:  # up to four bytes share the tag
-            yield _Element(file, order, kind & 0xFFFF, start + 4, kind >> 16)
-            start += 8
-        elif start + 8 + size > stop:
+    size = file.seek(0, 2)
+    reader = MatFile5Reader(file, mat_dtype=True)  # MATLAB stores whole doubles in a smaller type
+    file.seek(0)
+    reader.initialize_read()
+    reader.read_file_header()
+    while not reader.end_of_stream():
+        start = file.tell()
+        header, end = reader.read_var_header()
+        if end > size:
             raise ValueError("it is cut short")
-        else:
-            yield _Element(file, order, kind, start + 8, size)
-            start += 8 + size + (0 if kind == _COMPRESSED else -size % 8)
+        name, count = (header.name or b"").decode("latin-1"), math.prod(header.dims or ())
+        if name and (header.mclass in _NUMERIC_CLASSES or (header.mclass == _STRUCT_CLASS and count == 1)):
+            if count > _MAX_ELEMENTS:
+                raise ValueError(f"'{name}' has more than {_MAX_ELEMENTS:,} elements. Save it with -v7.3")
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                arrays = dict(_unpack(name, reader.read_var_array(header), target))
+            if any(warning.category is np.exceptions.ComplexWarning for warning in caught):
+                arrays |= dict.fromkeys(_complex_arrays(name, MatFile5Reader(file), start), _NO_NUMBERS)
+            yield from arrays.items()
+        elif name:
+            yield name, _NO_NUMBERS
+        file.seek(end)
 
 
-def _variables(file: IO[bytes], order: str, size: int, cleanup: ExitStack) -> Iterator[tuple[str, Array]]:
-    unpacked = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    for element in _elements(file, order, _HEADER_BYTES, size):
-        yield from _matrix(_inflate(element, unpacked) if element.kind == _COMPRESSED else element)
+def _complex_arrays(name: str, reader: Any, start: int) -> list[str]:
+    """`mat_dtype` drops imaginary parts, so a second reading tells which of a variable's arrays had them."""
+    reader.initialize_read()
+    reader.mat_stream.seek(start)
+    value = reader.read_var_array(reader.read_var_header()[0])
+    return [name for name, leaf in _leaves(name, value) if np.iscomplexobj(leaf)]
 
 
-def _inflate(element: _Element, target: IO[bytes]) -> _Element:
-    start, inflater = target.seek(0, 2), zlib.decompressobj()
-    element.file.seek(element.start)
-    for done in range(0, element.size, _PIECE_BYTES):
-        packed = element.file.read(min(_PIECE_BYTES, element.size - done))
-        while target.write(inflater.decompress(packed, _PIECE_BYTES)):
-            packed = inflater.unconsumed_tail
-    if not inflater.eof:
-        raise ValueError("a variable is cut short")
-    target.flush()
-    matrix, *_ = _elements(target, element.order, start, target.tell())
-    return matrix
-
-
-def _matrix(element: _Element, name: str | None = None) -> Iterator[tuple[str, Array]]:
-    if not element.size:
-        return
-    inner = _elements(element.file, element.order, element.start, element.start + element.size)
-    flags = next(inner).integers()[0]
-    kind = flags & 0xFF
-    shape = () if kind == _OBJECT else tuple(next(inner).integers())
-    own_name = next(inner).content().decode("latin-1")
-    if not (name := name or own_name):  # the contents of objects
-        return
-    if kind == _STRUCT and math.prod(shape) == 1:
-        width, fields = next(inner).integers()[0], next(inner).content().decode("latin-1")
-        for start, field in zip(range(0, len(fields), width), inner, strict=True):
-            yield from _matrix(field, name + "." + fields[start : start + width].partition("\0")[0])
-    elif kind in _NUMERIC_CLASSES and not flags & _COMPLEX:
-        data, dtype = next(inner), np.dtype(bool if flags & _LOGICAL else _NUMERIC_CLASSES[kind])
-        stored = np.dtype(data.order + _STORED_TYPES[data.kind])  # MATLAB stores whole doubles in a smaller type
-        if data.size != math.prod(shape) * stored.itemsize:
-            raise ValueError(f"'{name}' is damaged")
-
-        def read(index: Index) -> np.ndarray:
-            return read_mapped(data.file, data.start, shape, stored, "F", index).astype(dtype, copy=False)
-
-        yield name, Array(shape, dtype, read)
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if type(value) is np.ndarray and value.dtype.names and value.size == 1:
+        for field in value.dtype.names:
+            yield from _leaves(f"{name}.{field}", value[field].item())
     else:
-        yield name, _NO_NUMBERS
+        yield name, value
+
+
+def _unpack(variable: str, value: Any, target: IO[bytes]) -> Iterator[tuple[str, Array]]:
+    for name, leaf in _leaves(variable, value):
+        if type(leaf) is np.ndarray and leaf.dtype.kind in "biuf":
+            read = partial(read_mapped, target, target.seek(0, 2), leaf.shape, leaf.dtype, "F")
+            target.write(leaf.ravel("F").view(np.uint8).data)
+            target.flush()
+            yield name, Array(leaf.shape, leaf.dtype, read)
+        else:
+            yield name, _NO_NUMBERS

@@ -13,9 +13,12 @@ from dqn_core.errors import InputError, suggest
 from dqn_core.extras import import_extra
 
 MINARI = "minari:"
+_STEP_ARRAYS = ("actions", "rewards", "terminations", "truncations")
 
 
 class MinariTable(Table):
+    states_its_length = True
+
     def __init__(self, reference: str) -> None:
         super().__init__(reference, {})
         minari, name = import_extra("minari", "minari", reference), reference.removeprefix(MINARI).strip()
@@ -46,13 +49,17 @@ class MinariTable(Table):
         seen = {name: np.asarray(part.pick(episode.observations)) for name, part in self._parts.items()}
         if len(masks := (episode.infos or {}).get("action_mask", ())) == len(episode) + 1:
             seen.setdefault(MASK, np.asarray(masks))
+        steps = {name: np.asarray(getattr(episode, name)) for name in _STEP_ARRAYS}
+        for name, values in (seen | steps).items():
+            if len(values) != (wanted := len(episode) + (name in seen)):
+                raise InputError(
+                    f"{self.label}: episode {episode.id} has {len(episode)} rewards, so '{name}' needs {wanted} rows, "
+                    f"but has {len(values)}." + " An episode ends with its final observation." * (name in seen)
+                )
         return {
             **{name: values[:-1] for name, values in seen.items()},
             **{NEXT + name: values[1:] for name, values in seen.items()},
-            **{
-                name: np.asarray(getattr(episode, name))
-                for name in ("actions", "rewards", "terminations", "truncations")
-            },
+            **steps,
         }
 
     @contextmanager
@@ -61,7 +68,7 @@ class MinariTable(Table):
             yield
         except InputError:
             raise
-        except (AssertionError, ImportError, KeyError, OSError, ValueError) as error:
+        except (AssertionError, ImportError, LookupError, OSError, TypeError, ValueError) as error:
             raise InputError(f"{self.label} cannot be read: {type(error).__name__}: {error}") from None
 
 

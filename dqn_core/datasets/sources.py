@@ -1,7 +1,7 @@
 """The transitions that a new run can start from: another run's replay, or recorded data. Sources are only read."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing
+import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, pairwise
 from pathlib import Path
@@ -10,32 +10,33 @@ from typing import NamedTuple
 import numpy as np
 
 from dqn_core.config.env import EnvSpec
+from dqn_core.config.plant import Plant
 from dqn_core.config.recorded import ImportData
 from dqn_core.datasets.arrays import ArrayTable
-from dqn_core.datasets.csv_table import CsvTable
+from dqn_core.datasets.cells import text_sheets, workbook_sheets
+from dqn_core.datasets.columns import name_test
 from dqn_core.datasets.episodes import FIRST
 from dqn_core.datasets.hdf5 import open_hdf5
 from dqn_core.datasets.mat import MatTable
 from dqn_core.datasets.minari_table import MINARI, MinariTable
 from dqn_core.datasets.npz import open_npz
 from dqn_core.datasets.recording import Recording
+from dqn_core.datasets.sheet_table import SheetTable
 from dqn_core.datasets.table import NEXT, Table
-from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Observation, Spaces
 from dqn_core.errors import CorruptError, InputError
-from dqn_core.plants.env import PlantEnv
+from dqn_core.plants.logs import loggable_names
 from dqn_core.replay import ReplayLog
 from dqn_core.replay.log import LAST
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
 
+logger = logging.getLogger(__name__)
+
 _BLOCK_BYTES = 4 << 20
-_READERS: dict[str, Callable[[Path, ImportData], Table]] = {
-    **dict.fromkeys((".csv", ".tsv"), lambda path, given: CsvTable(path, given.decimal)),
-    ".npz": lambda path, _: ArrayTable(path, open_npz),
-    ".mat": lambda path, _: MatTable(path),
-    **dict.fromkeys((".h5", ".hdf5"), lambda path, _: ArrayTable(path, open_hdf5)),
-}
+_TEXTS = (".csv", ".tsv", ".txt")
+_SUFFIXES = (*_TEXTS, ".xlsx", ".npz", ".mat", ".h5", ".hdf5")
+_ACTION_ROWS = 1 << 15
 _PICKLES = (".pkl", ".pickle", ".p", ".pt", ".pth", ".joblib")
 
 
@@ -49,7 +50,7 @@ class _Row(NamedTuple):
 
 
 def is_file_reference(reference: str) -> bool:
-    return reference.lower().endswith((*_READERS, ".safetensors"))
+    return reference.lower().endswith((*_SUFFIXES, ".safetensors"))
 
 
 def source_run(name: str, runs: Path, key: str) -> Run:
@@ -84,6 +85,18 @@ class RunReplay:
                 f"{self.spaces.action}, but this spec has {spaces.observation} and {spaces.action}."
             )
         return self.rows
+
+    def actions(self) -> set[tuple[int, ...]]:
+        """The discrete actions that were taken, each as its elements."""
+        taken: set[tuple[int, ...]] = set()
+        with self._open() as log:
+            for stream in range(log.streams if self.spaces.discrete else 0):
+                rows = self._rows_of(log, stream)
+                for start in rows[::_ACTION_ROWS]:
+                    at = np.arange(start, min(start + _ACTION_ROWS, rows.stop))
+                    actions = log.columns["action"].read(np.full_like(at, stream), at)
+                    taken.update(map(tuple, actions.reshape(len(at), -1).tolist()))
+        return taken
 
     def read(self, count: int) -> Iterator[_Row]:
         """The newest `count` transitions, one stream after another."""
@@ -159,28 +172,32 @@ def open_source(given: ImportData, env: EnvSpec, runs: Path, key: str = "init.re
     suffix = path.suffix.lower()
     if given.file.startswith(MINARI):
         table: Table = MinariTable(given.file)
-    elif suffix in _READERS and (path.exists() or not (runs / path.name).is_dir()):
-        table = _READERS[suffix](path, given)
+    elif suffix in _SUFFIXES and (path.exists() or not (runs / path.name).is_dir()):
+        table = _open_file(path, given, _plant_of(env))
     elif not (runs / path.name).is_dir() and (path.is_file() or suffix[1:2].isalpha()):
         why = "Loading a pickle can run any code, so none is read." if suffix in _PICKLES else "Its format is not read."
         raise InputError(
             f"{key}: '{given.file}' is no run, so it is taken for a file. {why} "
-            f"Save the data as one of these: {', '.join(_READERS)}."
+            f"Save the data as one of these: {', '.join(_SUFFIXES)}."
         )
     elif given.columns:
         raise InputError(f"{section}.columns is for a file, but '{given.file}' names a run.")
     else:
-        return RunReplay(source_run(path.name if suffix in _READERS else given.file, runs, key), key)
+        return RunReplay(source_run(path.name if suffix in _SUFFIXES else given.file, runs, key), key)
     return Recording(table, given.columns, f"{section}.columns", _plant_of(env))
 
 
-def _plant_of(env: EnvSpec) -> PlantEnv | None:
+def _open_file(path: Path, given: ImportData, plant: Plant | None) -> Table:
+    suffix = path.suffix.lower()
+    if suffix in (*_TEXTS, ".xlsx"):
+        sheets = text_sheets(path) if suffix in _TEXTS else workbook_sheets(path)
+        return SheetTable(path, sheets, name_test(given.columns, loggable_names(plant) if plant else ()), given.decimal)
+    return MatTable(path) if suffix == ".mat" else ArrayTable(path, open_npz if suffix == ".npz" else open_hdf5)
+
+
+def _plant_of(env: EnvSpec) -> Plant | None:
     """A wrapper may change observations and rewards, so a wrapped plant cannot say what a log's would be."""
-    if not env.plant or env.wrappers:
-        return None
-    with closing(EnvFactory(env)()) as made:
-        assert isinstance(made.unwrapped, PlantEnv)
-        return made.unwrapped
+    return env.plant.with_parameters(env.kwargs) if env.plant and not env.wrappers else None
 
 
 def import_replay(source: Source, spaces: Spaces, log: ReplayLog) -> None:
@@ -188,6 +205,8 @@ def import_replay(source: Source, spaces: Spaces, log: ReplayLog) -> None:
     available = source.count(spaces) if isinstance(source, Recording) else source.rows
     share = min(available, log.capacity) // log.streams
     count = share * log.streams
+    if available > log.capacity:
+        logger.warning("replay.capacity holds the newest %s of %s transitions.", f"{count:,}", f"{available:,}")
     if isinstance(source, Recording):
         rows: Iterator[_Row] = islice(_recorded_rows(source, spaces), available - count, None)
     else:

@@ -40,15 +40,19 @@ class Table(ABC):
     """What to do about a column that is missing or holds no numbers."""
     spaces: Spaces | None = None
     """Those that the file declares."""
+    states_its_length = False
+    """Whether the file says how many of its rows are filled, so that rows of zeros at its end are data."""
 
     def __init__(self, label: str, dtypes: dict[str, np.dtype]) -> None:
         self.label = label
         self.dtypes = dtypes
+        self.units: dict[str, list[str]] = {}
+        """By column, the units that the file states elsewhere than in the column's name."""
         self.warnings: set[str] = set()
 
     @abstractmethod
     def read(self, roles: Mapping[str, Selection]) -> Iterator[Rows]:
-        """The selected columns, oldest row first."""
+        """The selected columns, oldest row first. A missing value is NaN, and a column of dates is in seconds."""
 
     def place(self, row: int, stream: int, name: str) -> str:
         return f"row {row} of '{name}'"
@@ -67,3 +71,14 @@ def gather(rows: Rows, selection: Selection) -> np.ndarray:
 def equal_rows(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     equal: np.ndarray = (left == right).all(tuple(range(1, left.ndim)))
     return equal
+
+
+def rows_of(block: Block, rows: slice | np.ndarray) -> Block:
+    return {role: values[rows] for role, values in block.items()}
+
+
+def is_filled(rows: Rows) -> np.ndarray:
+    """Whether each row holds anything but zeros."""
+    columns = [values.reshape(len(values), -1) for values in rows.columns.values() if values.dtype != object]
+    filled: np.ndarray = np.any([values.any(1) for values in columns], 0)
+    return filled

@@ -3,11 +3,13 @@
 from dqn_core.config.edges import referenced_stages
 from dqn_core.config.kinds import built_in_kind
 from dqn_core.config.recorded import ImportData
-from dqn_core.config.spec import Spec
+from dqn_core.config.spec import ReplaySpec, Spec
+from dqn_core.config.stage_specs import phase_specs
 from dqn_core.datasets.recording import Recording
 from dqn_core.datasets.sources import open_source
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces, space_from_json
+from dqn_core.pipeline.logged_actions import with_logged_actions
 from dqn_core.runs.workspace import Workspace
 
 
@@ -24,6 +26,12 @@ def _data_of(spec: Spec) -> dict[str, ImportData]:
     return found
 
 
+def keeps_all_imports(spec: Spec) -> bool:
+    """Whether replay has to hold all that is imported. Only an online run with a capacity of its own takes less."""
+    is_offline = any(phase.init.offline for phase in phase_specs(spec).values())
+    return is_offline or spec.replay.capacity == ReplaySpec().capacity
+
+
 def spaces_and_rows(spec: Spec, workspace: Workspace) -> tuple[Spaces, int]:
     """The run's spaces, and how many transitions it imports."""
     sources = [open_source(data, spec.env, workspace.runs_path, key) for key, data in _data_of(spec).items()]
@@ -36,4 +44,9 @@ def spaces_and_rows(spec: Spec, workspace: Workspace) -> tuple[Spaces, int]:
         spaces = first.infer_spaces(discrete=discrete, action=declared or None, masked=spec.env.action_mask)
     else:
         spaces = first.spaces
-    return spaces, sum(source.check(spaces) for source in sources)
+    rows = sum(source.check(spaces) for source in sources)
+    # Data that a stage has yet to name may hold any action of the simulator.
+    is_all_known = len(sources) == bool(spec.init.data) + sum(s.task == "import_data" for s in spec.pipeline.values())
+    if is_all_known or not spec.env.name:
+        spaces = with_logged_actions(spec, spaces, sources)
+    return spaces, rows

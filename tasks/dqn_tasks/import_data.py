@@ -1,12 +1,11 @@
 """Append recorded transitions to replay."""
 
-import logging
-
 from dqn_core.datasets.sources import open_source
+from dqn_core.errors import InputError
 from dqn_core.pipeline.calls import Call, Result
+from dqn_core.pipeline.logged_actions import require_logged
+from dqn_core.pipeline.recorded import keeps_all_imports, sources_of
 from dqn_core.pipeline.session import Session
-
-logger = logging.getLogger(__name__)
 
 
 def import_data(session: Session, call: Call) -> Result:
@@ -14,9 +13,14 @@ def import_data(session: Session, call: Call) -> Result:
     source = open_source(call.checked_arguments(), session.spec.env, session.run.path.parent, key)
     with session.control.interruptible():
         rows = source.check(session.spaces)
+        require_logged(key, session.spaces, source)
     log = session.trainer.log
-    if rows > log.capacity:
-        logger.warning("Of %s transitions, '%s' imports the newest that fit replay.capacity.", rows, call.name)
+    # The plan has made room for every file that it knew of.
+    if rows > log.capacity and key not in sources_of(session.spec) and keeps_all_imports(session.spec):
+        raise InputError(
+            f"{key} has {rows:,} transitions, but replay holds {log.capacity:,}. The file was not known when the run "
+            "was planned, so start again with a replay.capacity that is large enough."
+        )
     before = log.window.stop
     session.import_transitions(source)
     return Result({"transitions": log.window.stop - before})

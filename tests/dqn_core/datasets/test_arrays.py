@@ -64,7 +64,41 @@ def test_every_format_gives_the_same_transitions(saved, any_block_size, name):
     assert_is_walk(read(saved(walk() | {"other": np.ones(5), "gamma": 0.9}, name)))
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", ["v6.mat", "v7.mat"])
+def test_an_old_mat_file_is_in_memory_one_variable_at_a_time(saved, name):
+    others = {f"signal{number}": np.ones(20_000) for number in range(30)}
+    path = saved(walk() | others, name)
+    tracemalloc.start()
+    try:
+        assert_is_walk(read(path))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * others["signal0"].nbytes
+
+
+def test_a_mat_file_that_claims_a_huge_variable_is_refused(saved):
+    path = saved(walk(), "v6.mat")
+    with path.open("r+b") as file:
+        file.seek(128 + 32)  # the shape of the first variable
+        file.write(struct.pack("=ii", 1 << 20, 1 << 20))
+    with pytest.raises(InputError, match=r"'observations' has more than 268,435,456 elements.*-v7\.3"):
+        read(path)
+
+
+def test_an_object_in_a_mat_file_hides_no_array(saved):
+    def element(kind, content):
+        return struct.pack("=II", kind, len(content)) + content + bytes(-len(content) % 8)
+
+    names = b"".join(element(1, text) for text in (b"results", b"MCOS", b"table"))
+    path = saved(walk(), "v6.mat")
+    whole = path.read_bytes()
+    opaque = element(14, element(6, struct.pack("=II", 17, 0)) + names + element(14, b""))
+    path.write_bytes(whole[:128] + opaque + whole[128:])
+    assert_is_walk(read(path))
+
+
+@pytest.mark.parametrize("name", ["a.npz", "zipped.npz", "a.hdf5", "v73.mat"])
 def test_a_file_is_read_in_bounded_memory(saved, monkeypatch, name):
     monkeypatch.setattr(table, "BLOCK_BYTES", 1 << 17)
     data = walk(4000) | {"observations": np.ones((4000, 200)), "next_observations": None}
@@ -117,9 +151,16 @@ def test_a_buffer_of_one_environment_has_no_axis_for_it(saved):
     assert found["observation"] == walk()["observations"].tolist()
 
 
-def test_rows_of_zeros_without_a_marker_are_warned_of(saved, any_block_size, caplog):
-    assert len(read(saved(padded(walk(), 20)))["action"]) == 32
-    assert "ends in 20 rows of zeros" in caplog.text
+@pytest.mark.parametrize("rows", [1, 20])
+def test_rows_of_zeros_without_a_marker_are_refused_with_the_remedy(saved, any_block_size, rows):
+    with pytest.raises(InputError, match=f"ends in {rows} rows? of zeros.*as 'size': 12, or {12 + rows} if they are"):
+        read(saved(padded(walk(), rows)))
+    assert len(read(saved(padded(walk(), rows) | {"size": 12 + rows}))["action"]) == 12 + rows
+
+
+def test_a_grid_world_may_end_in_a_few_rows_of_zeros(saved):
+    rows = dict.fromkeys(("obs", "next_obs", "actions", "rewards"), np.array([1, 2, 0, 0]))
+    assert read(saved(rows))["action"] == [1, 2, 0, 0]
 
 
 @pytest.mark.parametrize("markers", [{"pos": 5, "full": True}, {"ptr": 5, "size": 12}])
@@ -133,9 +174,9 @@ def test_a_wrapped_buffer_without_next_observations_joins_its_ends_but_not_its_s
     assert (found["observation"], found["next_observation"]) == ([2, 3, 4], [3, 4, 5])
 
 
-def test_a_number_that_marks_no_end_of_the_data_cuts_nothing(saved, caplog):
-    assert_is_walk(read(saved(walk() | {"size": 8})))
-    assert "'size' is 8" in caplog.text
+def test_a_number_that_marks_no_end_of_the_data_is_refused(saved):
+    with pytest.raises(InputError, match=r"'size' is 8.*cut them off"):
+        read(saved(walk() | {"size": 8}))
     with pytest.raises(InputError, match=r"'pos' is 5.*store 'full'"):
         read(saved(walk() | {"pos": 5, "next_observations": None}))
 
@@ -199,7 +240,9 @@ def test_a_mapping_picks_and_joins_arrays(saved):
         read(path, columns=columns)
 
 
-@pytest.mark.parametrize(("name", "message"), [("log.pkl", "pickle can run any code"), ("log.xlsx", "format is not")])
+@pytest.mark.parametrize(
+    ("name", "message"), [("log.pkl", "pickle can run any code"), ("log.parquet", "format is not")]
+)
 def test_other_formats_are_refused_as_formats(tmp_path, name, message):
     (tmp_path / name).write_bytes(b"cos\nabort\n(tR.")
     with pytest.raises(InputError, match=rf"{message}.*\.csv"):

@@ -1,11 +1,12 @@
 import tracemalloc
 
 import numpy as np
+import pandas  # noqa: F401  # before memory is traced
 import pytest
 
 from dqn_core.config.env import EnvSpec
 from dqn_core.config.recorded import ImportData
-from dqn_core.datasets import table
+from dqn_core.datasets import cells, table
 from dqn_core.datasets.sources import open_source
 from dqn_core.errors import InputError
 from tests.support.own_code import SHORT
@@ -48,6 +49,9 @@ def saved(tmp_path):
         EUROPEAN.replace("1200,5", "1\u202f200,5").replace("-1", "\u22121"),
         LOG.replace("1200.5", '"1,200.5"').replace("\n1,", "\nrun A,").replace(",", ", ").replace("1, 200", "1,200"),
         LOG.replace("obs_0,obs_1,action,reward,done", "Obs1 [m],Obs2 (m/s),ACTION, Reward ,IsDone"),
+        LOG.replace(",", "  ").replace("obs_0", "obs_0 [m]").replace("episode", "# episode"),
+        LOG.replace("done\n", "done,note\n").replace("0\n", '0,"a 5"" pipe,\nwarm"\n').replace("1\n", '1,5" pipe\n'),
+        LOG + "Total,9.625,1212.5,2,4.25,1\n",
     ],
 )
 def test_a_file_as_a_spreadsheet_saves_it_needs_no_option(saved, any_block_size, text):
@@ -67,7 +71,7 @@ def test_a_file_as_a_spreadsheet_saves_it_needs_no_option(saved, any_block_size,
         (EUROPEAN.replace("0,25", "0.25"), "row 3 of column 'reward' holds '0.25', but .* is a comma"),
         (LOG.replace("0.25", "0,25"), "row 3 has 7 cells.*Decimal commas need quotes"),
         (LOG.replace("3,4,", "3,"), "row 4 has 5 cells"),
-        (LOG.replace("3,4,", "3,,"), "row 4 of column 'obs_1' is empty"),
+        (LOG.replace("1.125,2,", "1.125,,"), "row 3 of column 'obs_1' is empty"),
         (LOG.replace("3,4,1", "3,4,"), "row 4 of column 'action' is empty"),
         (LOG.replace("3,4,", "3,#DIV/0!,"), "row 4 of column 'obs_1' holds '#DIV/0!', which is not a number"),
         (LOG.replace("3,4,", "3,1_0,"), "row 4 of column 'obs_1' holds '1_0'"),
@@ -84,7 +88,9 @@ def test_a_file_as_a_spreadsheet_saves_it_needs_no_option(saved, any_block_size,
         ("", "is empty"),
         ("episode,obs,action,reward\n1,0,0,0\n2,0,1,0\n", "no transition"),
         ("time,obs,action,reward\n0,0,0,0\n2,0,1,0\n1,0,1,0\n", "row 4 of column 'time' goes from 2 to 1"),
-        ("step,obs,action,reward\n0,0,0,0\n1,0,1,0\n3,0,1,0\n", "row 4 of column 'step' goes from 1 to 3, not on by 1"),
+        ("step,obs,action,reward\n0,0,0,0\n4,0,1,0\n8,0,1,0\n", "row 3 of column 'step' .* 4 steps apart, not 1"),
+        (LOG.replace("3,4,", '3,"4,'), "a quote is left open"),
+        ("obs,action,reward\n0.5,1,1\n0,0,0\n0.5,1,1\n" + "0,0,0\n" * 10, "ends in 10 rows of zeros"),
     ],
 )
 def test_what_is_wrong_or_could_be_read_in_two_ways_is_refused_with_its_place(saved, any_block_size, text, message):
@@ -101,10 +107,25 @@ def test_a_column_that_plainly_groups_thousands_does_so_throughout(saved, any_bl
     assert read(saved("obs;action;reward\n2.500;0;1\n1;1;1\n1.200,5;1;1\n"))["observation"] == [2500, 1]
 
 
-def test_other_encodings_matter_only_in_what_is_read(saved):
-    assert read(saved("obs,action,reward,T in °C\n1,0,1,warm ±2\n2,0,1,\n", "cp1252"))["next_observation"] == [2]
-    with pytest.raises(InputError, match="not UTF-8"):
-        read(saved(LOG, "utf-16"))
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("utf-8", "Δp"), ("utf-8-sig", "Δp"), ("utf-16", "Δp"), ("cp1252", "µ")]
+)
+def test_a_name_is_read_as_itself_in_each_encoding(saved, encoding, name):
+    path = saved(f"{name},action,reward\n1,0,1\n2,0,1\n", encoding)
+    assert read(path, columns={"observation": name})["next_observation"] == [2]
+
+
+@pytest.mark.parametrize("sample", range(30, 38))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_large_file_has_the_encoding_of_its_start_wherever_that_ends(saved, monkeypatch, encoding, sample):
+    monkeypatch.setattr(cells, "_SAMPLE_BYTES", sample * (1 + (encoding == "utf-16")))
+    path = saved("Δp,action,reward,note\n1,0,1,🚀温度🚀温度\n2,0,1,\n", encoding)
+    assert read(path, columns={"observation": "Δp"})["next_observation"] == [2]
+
+
+def test_bytes_that_are_no_text_are_refused_with_the_remedy(saved):
+    with pytest.raises(InputError, match="save it as 'CSV UTF-8'"):
+        read(saved(LOG, "utf-16-le"))
 
 
 def test_a_mapping_names_the_columns_and_their_order(saved, caplog):
@@ -133,7 +154,7 @@ def test_a_last_row_may_hold_only_the_observation(saved, any_block_size):
 
 
 def test_it_is_read_in_bounded_memory(saved, monkeypatch):
-    monkeypatch.setattr(table, "BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr(table, "BLOCK_BYTES", 1 << 17)
     path = saved("obs,action,reward,note\n" + f"0.5,1,2,{'x' * 400}\n" * 5000)
     tracemalloc.start()
     try:
@@ -187,9 +208,9 @@ def test_a_logged_failure_is_terminal(saved):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("time,r,y,u\n0,1,0,0\n0.2,1,0,0\n", r"row 3 of column 'time' goes from 0 to 0\.2, not on by 0\.1"),
+        ("time,r,y,u\n0,1,0,0\n0.2,1,0,0\n", r"0\.2 s apart, but env.plant.sample_time is 0\.1 s"),
         ("r,y,u\n1,0,0\n1,0,5.5\n1,0,0\n", r"row 3 of column 'u' holds a value outside Box.* is 5\.5"),
-        ("time,r,y,u\n12:00:00,1,0,0\n12:00:01,1,0,0\n", "'time' must hold seconds as numbers"),
+        ("time,r,y,u\nnoon,1,0,0\nlater,1,0,0\n", "'time' must hold numbers, dates or times of day"),
         ("tout,r,y,u\n0,1,0,0\n1,1,0,0\n", "column 'tout'"),
         ("r,speed,u\n1,0,0\n1,0,0\n", "no 'y' column, a signal of env.plant. It has: r, speed, u"),
     ],

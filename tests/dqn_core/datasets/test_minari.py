@@ -70,6 +70,19 @@ def test_without_a_simulator_its_own_spaces_are_the_runs(workspace, masked):
         assert following["observation.action_mask"][:, 0].tolist() == [[0, 1, 1, 0], [0, 0, 0, 1]]
 
 
+@pytest.mark.parametrize("lengths", [(6, 5, 6), (5, 6, 6), (6, 6, 7)])
+def test_an_episode_with_the_wrong_number_of_observations_is_named(lengths):
+    steps = {"actions": np.arange(5) % 2, "rewards": np.ones(5), "terminations": np.zeros(5, bool)}
+    episodes = [
+        EpisodeBuffer(observations=np.ones((length, 1), np.float32), truncations=np.arange(5) == 4, **steps)
+        for length in lengths
+    ]
+    minari.create_dataset_from_buffers("cut-v0", episodes, observation_space=Box(0, 9, (1,)), action_space=Discrete(2))
+    (wrong,) = (number for number, length in enumerate(lengths) if length != 6)
+    with pytest.raises(InputError, match=f"episode {wrong} has 5 rewards, .* needs 6 rows, but has {lengths[wrong]}"):
+        read("minari:cut-v0")
+
+
 def test_a_bad_value_or_a_missing_data_set_is_named():
     create(rewards=(1.0, np.nan))
     with pytest.raises(InputError, match="row 1 of 'rewards' in episode 0 holds NaN"):

@@ -154,7 +154,7 @@ def test_dotted_names_make_a_nested_observation(offline):
         (with_value("terminated", 2, 2), {}, "row 2 of 'terminated'"),
         (with_value("actions", 5, np.nan), {}, "row 5 of 'actions' holds NaN"),
         (with_value("actions", 5, 0.5), {}, "no integers.*td3"),
-        (with_value("actions", 5, 1e9), {}, "from 0 to 1,000,000,000"),
+        (with_value("actions", 5, 1e17), {}, "too large actions, from 0 to 100,000,"),
         ({"actions": np.ones((ROWS, 2))}, noise_spec(), r"'actions' has shape \(2,\), but must have \(\)"),
         (with_value("actions", 5, 3), noise_spec(), r"row 5 of 'actions' holds a value outside Discrete\(3\)"),
         ({"actions": np.tile([5, 91, 2], (ROWS, 1))}, noise_spec(action="uneven"), "row 0 of 'actions' .* outside Box"),

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from dqn_core.errors import InputError
+from dqn_core.plants.logs import PlantLog, required_names
 from tests.support.plant_models import HERE, TRACKING, episode, make
 
 
@@ -15,18 +16,14 @@ def played(env, seed):
 def test_a_log_gives_the_simulators_observations_in_blocks_of_any_size(block):
     env = make(TRACKING).unwrapped
     episodes, logs = zip(*(played(env, seed) for seed in (1, 2)), strict=True)
-    assert env.logged_names == ["y", "r", "u"]
-    columns = {name: np.concatenate([log[name] for log in logs]) for name in env.logged_names}
-    first, carry = np.arange(42) % 21 == 0, {}
+    assert required_names(env.plant) == ["y", "r"]
+    columns = {name: np.concatenate([log[name] for log in logs]) for name in "yru"}
+    first, log = np.arange(42) % 21 == 0, PlantLog(env.plant, columns)
     found = [
-        env.observations_of(
-            {name: column[at : at + block] for name, column in columns.items()}, first[at : at + block], carry
-        )
-        for at in range(0, 42, block)
+        log.signals({name: column[rows] for name, column in columns.items()}, first[rows], np.full(42, -1)[rows])[0]
+        for rows in (slice(at, at + block) for at in range(0, 42, block))
     ]
     assert (np.concatenate(found) == np.concatenate([each["observation"] for each in episodes])).all()
-    with pytest.raises(InputError, match="no column 'r'"):
-        env.observations_of({"y": columns["y"]}, first, {})
 
 
 @pytest.mark.parametrize(
@@ -34,28 +31,25 @@ def test_a_log_gives_the_simulators_observations_in_blocks_of_any_size(block):
     [
         {},
         {"observe": ["y", "r", "u"], "inputs.u.delay": 0.2},
+        {"observe": ["y"]},
+        {"observe": ["e"], "reward.function": f"{HERE}:distance"},
         {"reward.weights.r": 2},
         {"reward.function": f"{HERE}:distance", "observe": ["e", "r", "u"]},
         {"fail": {"limits": {"y": {"max": 1}}, "reward": -70}},
+        {"fail": {"limits": {"y": {"max": 1}}, "reward": -70}, "observe": ["e"]},
     ],
 )
 def test_a_log_gives_the_simulators_rewards(changes):
     env = make(TRACKING | changes, {"noise": 0}).unwrapped
-    found, log = played(env, 1)
-    rewards, failed = env.rewards_of(found["observation"][:-1], log["u"][:-1], found["observation"][1:])
+    found, columns = played(env, 1)
+    log, first = PlantLog(env.plant, columns), np.arange(len(columns["u"])) == 0
+    signals = np.hstack(log.signals(columns, first, np.full(len(first), -1)))
+    rewards, failed = log.outcomes(signals[:-1], columns["u"][:-1], signals[1:], with_rewards=True)
     assert rewards == pytest.approx(found["reward"], rel=1e-5)
     assert failed.tolist() == [False] * (len(failed) - 1) + ["fail" in changes]
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"observe": ["y", "u"]}, "needs 'e'"),
-        ({"observe": ["e"]}, "needs 'u_change'.* add 'u' to"),
-        ({"observe": ["e", "u"], "reward.function": f"{HERE}:distance"}, "needs 'y'"),
-    ],
-)
-def test_a_reward_that_needs_an_unobserved_signal_names_it(changes, message):
-    rows = np.zeros((3, len(changes["observe"])))
-    with pytest.raises(InputError, match=message):
-        make(TRACKING | changes).unwrapped.rewards_of(rows, np.zeros((3, 1)), rows)
+def test_a_reward_that_needs_an_unlogged_signal_names_it():
+    log, rows = PlantLog(make(TRACKING | {"observe": ["y", "u"]}).unwrapped.plant, ["y", "u"]), np.zeros((3, 2))
+    with pytest.raises(InputError, match="needs 'e'"):
+        log.outcomes(rows, np.zeros((3, 1)), rows, with_rewards=True)

@@ -1,0 +1,175 @@
+"""A CSV file or a workbook as a table, as a program or a spreadsheet saves it."""
+
+import functools
+import re
+import sys
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from dqn_core.datasets import table
+from dqn_core.datasets.cells import Cells, Sheet
+from dqn_core.datasets.decimals import is_missing, is_number, marks_that_fit, parse_cell, parse_plain, shows_grouping
+from dqn_core.datasets.header import find_header
+from dqn_core.datasets.table import Rows, Selection, Table, names_in
+from dqn_core.datasets.timestamps import Timestamps, is_timestamp
+from dqn_core.errors import InputError
+
+_SUMMARY = re.compile(r"(?i)\s*((grand |sub)?totals?|sum|summe|gesamt|mean|average|avg|median|min|max|std|stdev):?\s*")
+_DECIMALS = re.compile(r"\s*[-+]?\d*(?:[.,](\d*))?\s*")
+_ROWS_THAT_SHOW_A_FORMAT = 200
+
+
+class SheetTable(Table):
+    is_flat = True
+    noun = "column"
+
+    def __init__(
+        self, path: Path, sheets: Sequence[Sheet], is_needed: Callable[[str], bool], decimal: str | None = None
+    ) -> None:
+        self._header, self._stated_mark = find_header(path, sheets, is_needed), decimal
+        self._names = self._header.names
+        self._width = max(at for at, name in enumerate(self._names) if name) + 1
+        super().__init__(str(path), {name: _dtype_of(cell) for name, cell in self._header.first_values.items()})
+        self.units = self._header.units
+
+    def read(self, roles: Mapping[str, Selection]) -> Iterator[Rows]:
+        positions = self._positions(names_in(roles))
+        labels = roles["episode"].names if "episode" in roles else ()
+        times = roles["time"].names if "time" in roles else ()
+        dates = {name: self._timestamps(name) for name in times if self.dtypes[name].kind == "M"}
+        numeric = [at for name, at in positions.items() if name not in labels and name not in dates]
+        mark = functools.cache(lambda: self._stated_mark or self._decimal_mark(numeric))
+
+        @functools.cache
+        def groups(name: str) -> bool:
+            return bool(self._stated_mark) or any(
+                shows_grouping(cell, mark()) for cells in self._data() for cell in cells.text[:, positions[name]]
+            )
+
+        # A line of text may stand where samples are missing. A clock shows whether it does.
+        for cells in self._data(keep_text_lines=not times and "step" not in roles):
+            columns = {}
+            for name, position in positions.items():
+                text = cells.text[:, position]
+                if name in labels:  # episodes may be named by any text
+                    columns[name] = np.array([" ".join(cell.split()) for cell in text], object)
+                elif name in dates:
+                    columns[name] = self._seconds(text, cells.numbers, name, dates[name])
+                else:
+                    columns[name] = self._parse(text, cells.numbers, name, mark, groups)
+            yield Rows(columns, cells.numbers)
+
+    def place(self, row: int, stream: int, name: str) -> str:
+        return f"row {row} of column '{name}'"
+
+    def _positions(self, names: list[str]) -> dict[str, int]:
+        counts, where = Counter(self._names), {name: index for index, name in enumerate(self._names)}
+        for name in names:
+            if counts[name] > 1:
+                first = self._names.index(name)
+                raise InputError(
+                    f"{self.label}: columns {first + 1} and {where[name] + 1} are both named '{name}'. Rename one."
+                )
+        return {name: where[name] for name in names}
+
+    def _data(self, *, keep_text_lines: bool = False) -> Iterator[Cells]:
+        """The rows below the header, without empty ones and comments. A line of text that is kept is made empty."""
+        last_cells: deque[str] = deque(maxlen=_ROWS_THAT_SHOW_A_FORMAT)
+        short: InputError | None = None  # only the last row may be cut off
+        for cells in self._header.sheet.read(table.BLOCK_BYTES, sys.maxsize):
+            text = np.hstack([cells.text, np.full((len(cells.text), max(self._width - cells.text.shape[1], 0)), "")])
+            keep = cells.numbers >= self._header.first_row
+            for index, row in zip(np.flatnonzero(keep).tolist(), text[keep].tolist(), strict=True):
+                width = self._width if cells.widths is None else int(cells.widths[index])
+                first = next(filter(None, map(str.strip, row)), "")
+                is_long = any(map(str.strip, row[self._width :]))
+                is_comment = first.startswith("#") and not is_missing(first)
+                if not first or (is_comment and (is_long or width < self._width or not any(map(is_number, row[1:])))):
+                    keep[index] = False
+                elif not any(map(is_number, row)) or self._is_summary(row, first):
+                    text[index], keep[index] = "", keep_text_lines
+                elif short or is_long:
+                    raise short or self._wrong_width(cells.numbers[index], row, width)
+                elif width < self._width:
+                    text[index], short = "", self._wrong_width(cells.numbers[index], row, width)
+                elif cells.is_open and index == len(text) - 1 and _is_cut(row[self._width - 1], last_cells):
+                    text[index] = ""
+                else:
+                    last_cells.append(row[self._width - 1])
+            if keep.any():
+                yield Cells(text[keep], cells.numbers[keep])
+
+    def _is_summary(self, row: list[str], first: str) -> bool:
+        """Whether it is a spreadsheet's row of totals. In a column of text, such a word may be an ordinary value."""
+        if not _SUMMARY.fullmatch(first):
+            return False
+        name = next((name for name, cell in zip(self._names, row, strict=False) if cell.strip()), "")
+        return "total" in first.lower() or not name or self.dtypes[name].kind != "U"
+
+    def _wrong_width(self, number: int, row: list[str], width: int) -> InputError:
+        width = max(width, *(at + 1 for at, cell in enumerate(row) if cell.strip()))
+        return InputError(
+            f"{self.label}: row {number} has {width} cells, but the header names {self._width} columns, up to "
+            f"'{self._names[self._width - 1]}'."
+            + " Decimal commas need quotes, or semicolons between the cells."
+            * (self._header.sheet.delimiter == "," and width > self._width)
+        )
+
+    def _decimal_mark(self, positions: list[int]) -> str:
+        """The mark of the first number that can be read in one way only, or else the usual one for the delimiter."""
+        for cells in self._data():
+            for cell in cells.text[:, positions].flat:
+                if ("." in cell or "," in cell) and len(fit := marks_that_fit(cell)) == 1:
+                    return fit
+        return "," if self._header.sheet.delimiter == ";" else "."
+
+    def _timestamps(self, name: str) -> Timestamps:
+        column = self._names.index(name)
+        return Timestamps(self._header.first_values[name], (cells.text[:, column] for cells in self._data()))
+
+    def _seconds(self, cells: np.ndarray, rows: np.ndarray, name: str, timestamps: Timestamps) -> np.ndarray:
+        seconds = timestamps.seconds(cells)
+        for index in np.flatnonzero(np.isnan(seconds)):
+            if not is_missing(cells[index]):
+                raise InputError(
+                    f"{self.label}: {self.place(rows[index], 0, name)} holds {cells[index]!r:.60}, which cannot be "
+                    "read as a time. Write times as seconds, or as in 2026-03-01T12:00:00.010."
+                )
+        return seconds
+
+    def _parse(
+        self,
+        cells: np.ndarray,
+        rows: np.ndarray,
+        name: str,
+        find_mark: Callable[[], str],
+        groups: Callable[[str], bool],
+    ) -> np.ndarray:
+        text = "".join(cells)
+        mark = find_mark() if "." in text or "," in text else "."
+        if (values := parse_plain(cells, mark)) is None:
+            values = np.empty(len(cells))
+            for index, cell in enumerate(cells):
+                try:
+                    values[index] = parse_cell(cell, mark, groups=functools.partial(groups, name))
+                except ValueError as error:
+                    raise InputError(f"{self.label}: {self.place(rows[index], 0, name)} {error}.") from None
+        return values
+
+
+def _dtype_of(cell: str) -> np.dtype:
+    return np.dtype(float if not cell or is_number(cell) else "datetime64" if is_timestamp(cell) else str)
+
+
+def _is_cut(cell: str, above: Sequence[str]) -> bool:
+    """Whether the cell that a file ends in is cut off: it is no number, or lacks decimals that all above it have."""
+    if not cell.strip() or not above or not all(map(is_number, above)):
+        return False
+    if not is_number(cell):
+        return True
+    *before, digits = [len(match[1] or "") if (match := _DECIMALS.fullmatch(c)) else -1 for c in [*above, cell]]
+    is_padded = len(set(before)) == 1 and any(c.rstrip().endswith("0") for c in above)
+    return is_padded and len(above) >= 8 and 0 <= digits < before[0]
