@@ -46,7 +46,7 @@ class QNetwork(PolicyNetwork):
             choices = combinations(spaces.action)
         if spaces.logged and not spaces.logged_outputs:
             unlogged = np.ones(spaces.outputs, bool)
-            unlogged[np.subtract(spaces.logged, first) @ strides] = False
+            unlogged[(np.array(spaces.logged, np.int64) - first) @ np.array(strides)] = False
         self.actions, self.first_action = spaces.outputs, first[0] if choices is None else 0
         for name, values in {
             "choices": choices,

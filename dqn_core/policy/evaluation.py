@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dqn_core.algorithms.exploration import epsilon_greedy
+from dqn_core.config.env import EnvSpec
 from dqn_core.config.spec import EvalSpec
 from dqn_core.documents import Json
 from dqn_core.envs.actions import newest_masks
@@ -123,12 +124,19 @@ def _start_of_one_that_ignores_seeds(pool: EnvPool, first: list[Observation]) ->
     return pool.restore(pool.state())[0] if is_alike else None
 
 
+def step_limit(env: EnvSpec, options: EvalSpec) -> int:
+    """The step at which an episode is truncated. By default, it is never before the end that the spec gives it."""
+    if options.max_episode_steps != EvalSpec().max_episode_steps:
+        return options.max_episode_steps
+    return max(options.max_episode_steps, env.max_episode_steps or (env.plant.steps if env.plant else 0))
+
+
 def evaluate(
     policy: Policy, options: EvalSpec, seed: int, watch: Callable[[Transition], None] = lambda _: None
 ) -> Evaluation:
     """Returns are the simulator's own, unclipped, and a lost life ends nothing. `watch` sees every step."""
     env = policy.spec.env
-    make_env = functools.partial(policy.env_factory, max_episode_steps=options.max_episode_steps)
+    make_env = functools.partial(policy.env_factory, max_episode_steps=step_limit(env, options))
     # A budget of steps spread over many environments would end before their episodes do.
     count = 1 if options.steps else min(options.episodes, env.count)
     count = 1 if count > 1 and policy.env_factory.fixed_size() else count

@@ -17,7 +17,7 @@ from dqn_core.envs.simulator import blaming_simulator
 from dqn_core.envs.spaces import as_array
 from dqn_core.errors import InputError
 from dqn_core.files import atomic_file
-from dqn_core.policy.evaluation import Transition, play
+from dqn_core.policy.evaluation import Transition, play, step_limit
 from dqn_core.policy.policy import Policy
 
 logger = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ def record_gif(
     name, frames = policy.spec.env.name, list[Any]()
 
     def make_env() -> Env:
-        env = policy.env_factory(render=True, max_episode_steps=playing.max_episode_steps)
+        env = policy.env_factory(render=True, max_episode_steps=step_limit(policy.spec.env, playing))
         return _KeepFrame(env, name, options.stride, frames)
 
     one_episode = playing.model_copy(update={"episodes": 1, "steps": None})

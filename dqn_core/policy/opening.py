@@ -19,8 +19,11 @@ def open_policy(path: Path, run_spec: Json, overrides: dict[str, Any]) -> tuple[
     spec = load_spec(run_spec, overrides)
     import torch
 
+    from dqn_core.plants.checks import check_new_plant
     from dqn_core.policy.policy import Policy
 
+    if overrides:
+        check_new_plant(spec.env, load_spec(run_spec).env)
     # The batches are tiny, and beside a training run, threads would spend their time waiting for each other.
     torch.set_num_threads(1)
     return Policy.with_spec(file, spec), file.step

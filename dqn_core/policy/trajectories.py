@@ -1,7 +1,5 @@
 """Saving whole episodes as `.npz` or CSV. They wait on disk meanwhile, so their length costs no memory."""
 
-import csv
-import io
 import tempfile
 import zipfile
 from contextlib import ExitStack
@@ -12,6 +10,7 @@ from typing import IO, Any, BinaryIO
 import numpy as np
 
 from dqn_core.config.spec import EvalSpec
+from dqn_core.csv_cells import write_csv_rows
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
 from dqn_core.files import atomic_file
@@ -78,14 +77,11 @@ class Trajectories:
                         member.write(self._read(name, piece))
 
     def write_csv(self, file: BinaryIO) -> None:
-        text = io.TextIOWrapper(file, "utf-8", newline="")
-        writer = csv.writer(text)
-        writer.writerow(_csv_header(self.fields))
+        write_csv_rows(file, [_csv_header(self.fields)])
         for piece in self._pieces():
             arrays = [np.frombuffer(self._read(name, piece), f.dtype) for name, f in self.fields.items()]
             arrays = [(a.view(np.uint8) if a.dtype == bool else a).reshape(len(piece), -1) for a in arrays]
-            writer.writerows([str(value) for values in row for value in values] for row in zip(*arrays, strict=True))
-        text.detach()
+            write_csv_rows(file, ([value for values in row for value in values] for row in zip(*arrays, strict=True)))
 
     def _pieces(self) -> list[range]:
         """Those of the episodes that are scored: an unfinished one counts only if it is the only one."""

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
+from dqn_core.config.env import EnvSpec
 from dqn_core.config.spec import EvalSpec, GifSpec
 from dqn_core.diagnostics.curve import Curve
 from dqn_core.diagnostics.probe import average_max_q
-from dqn_core.policy.evaluation import evaluate
+from dqn_core.policy.evaluation import evaluate, step_limit
 from dqn_core.policy.gif import GifWriter, record_gif
 from dqn_core.policy.policy import Policy
 from tests.support.runs import TINY, history, train
@@ -30,6 +31,15 @@ def test_evaluation_by_episodes_and_by_steps(workspace):
             "truncated": [True],
             "logged": {},
         }
+
+
+def test_the_default_limit_cuts_no_episode_before_the_end_that_the_spec_gives_it():
+    plant = {"ode": "a:b", "states": ["x"], "inputs": {"u": {"min": 0, "max": 1}}, "reward": {"weights": {"x": 1}}}
+    long_plant = EnvSpec(plant=plant | {"sample_time": 0.001, "duration": 150})
+    assert step_limit(long_plant, EvalSpec()) == 150_000
+    assert step_limit(EnvSpec(id=COUNTER, max_episode_steps=200_000), EvalSpec()) == 200_000
+    assert step_limit(EnvSpec(id=COUNTER), EvalSpec()) == 100_000
+    assert step_limit(long_plant, EvalSpec(max_episode_steps=7)) == 7
 
 
 def test_evaluation_has_its_own_epsilon_and_a_fixed_set_of_states(workspace):
