@@ -18,13 +18,14 @@ from dqn_core.envs.actions import within_bounds
 from dqn_core.envs.factory import Env, EnvFactory
 from dqn_core.envs.masks import as_mask, has_legal_action, require_legal
 from dqn_core.envs.pixels import is_channels_first, shrink
-from dqn_core.envs.spaces import MASK, MASK_KEY, Observation, Part, Spaces, as_array
+from dqn_core.envs.spaces import MASK, MASK_KEY, Observation, Part, Spaces
 from dqn_core.envs.stacks import Stacks
 from dqn_core.errors import InputError
 from dqn_core.networks.kernels.capture import Captured
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import load_weights, move_network, observation_to_device, to_array
 from dqn_core.policy.file import PolicyFile, read_policy_file
+from dqn_core.policy.named_inputs import Leading, NamedInputs
 
 
 class Policy:
@@ -38,6 +39,7 @@ class Policy:
         load_weights(self.network, weights)
         move_network(self.network, self._device)
         self._stacks = Stacks(spaces.fields, 1, spec.env.stack)
+        self._named = NamedInputs(spec, spaces)
         self._first = True
 
     @classmethod
@@ -78,12 +80,12 @@ class Policy:
     def act(self, observation: Any, mask: Any = None) -> Any:
         """The action for an episode's next observation. The policy keeps the frame stack itself.
 
-        One that was trained with `env.action_mask` needs the `mask`, unless that is a part of the observation.
+        Inputs that have names may come by name, in a mapping, a Series or a DataFrame of one row. A policy
+        that was trained with `env.action_mask` needs the `mask`, unless that is a part of the observation.
         """
-        parts = {
-            name: self._frames(name, part, observation, ()) for name, part in self.spaces.observation_parts.items()
-        }
-        self._stacks.push(0, parts | self._masks(observation, mask, ()), first=self._first)
+        given, own_mask = self._named.split(observation, ())
+        parts = {name: self._frames(name, values, ()) for name, values in given.items()}
+        self._stacks.push(0, parts | self._masks(mask, own_mask, ()), first=self._first)
         self._first = False
         action = self.greedy(self._stacks.batch())[0]
         return int(action) if isinstance(self.spaces.action, Discrete) else action
@@ -91,18 +93,21 @@ class Policy:
     def predict(self, observations: Any, mask: Any = None) -> np.ndarray:
         """Actions for a batch, shaped (batch, ...), or (batch, stack, ...) if `env.stack` is above 1.
 
-        For Dict and Tuple spaces, pass a dict or tuple of such arrays. `mask` is shaped (batch, flags).
+        For Dict and Tuple spaces, pass a dict or tuple of such arrays. Inputs that have names may come by name, as
+        the columns of a DataFrame or a mapping. `mask` is shaped (batch, flags).
         """
         stack = self.spec.env.stack
+        leading: Leading = ("batch", stack) if stack > 1 else ("batch",)
+        given, own_mask = self._named.split(observations, leading)
         batch = {}
         for name, part in self.spaces.observation_parts.items():
-            values = self._frames(name, part, observations, ("batch", stack) if stack > 1 else ("batch",))
+            values = self._frames(name, given[name], leading)
             batch[name] = values.reshape(len(values), stack, *part.field.shape)
         if len(sizes := {len(values) for values in batch.values()}) > 1:
             raise InputError(f"The parts of the observations have different numbers of rows: {sorted(sizes)}.")
         if sizes == {0}:
             return np.zeros((0, *self.spaces.action_field.shape), self.spaces.action_field.dtype)
-        masks = self._masks(observations, mask, tuple(sizes))
+        masks = self._masks(mask, own_mask, tuple(sizes))
         return self.greedy(batch | {name: flags[:, None] for name, flags in masks.items()})
 
     def greedy(self, stacks: Observation) -> np.ndarray:
@@ -136,16 +141,16 @@ class Policy:
         inputs: Tensors = self.network.preprocess(observation_to_device(stacks, self._device))
         return inputs
 
-    def _masks(self, observation: Any, given: Any, batch: tuple[int, ...]) -> Observation:
+    def _masks(self, given: Any, own: Any, batch: tuple[int, ...]) -> Observation:
+        """The mask that was `given` as an argument, or else the observation's `own`."""
         if not self.spaces.masked:
             if given is not None:
                 raise InputError("This policy takes no mask, since it was trained without env.action_mask.")
             return {}
-        if given is None and isinstance(observation, Mapping):
-            given = observation.get(MASK_KEY)
-        if given is None:
+        if given is None and (given := own) is None:
             raise InputError(
-                f"This policy was trained with env.action_mask, so pass mask=, such as info['{MASK_KEY}']."
+                f"This policy was trained with env.action_mask, so pass mask=, such as info['{MASK_KEY}'], "
+                f"or a dict of the observation and {MASK_KEY}."
             )
         try:
             flags = as_mask(given, self.spaces.action, batch)
@@ -155,12 +160,9 @@ class Policy:
             raise InputError("The mask leaves no legal action.")
         return {MASK: flags}
 
-    def _frames(self, name: str, part: Part, observation: Any, leading: tuple[int | str, ...]) -> np.ndarray:
+    def _frames(self, name: str, values: np.ndarray, leading: Leading) -> np.ndarray:
         """One part as replay would store it. Frames that are already shrunk pass through."""
-        try:
-            values = as_array(part.pick(observation))
-        except (LookupError, TypeError, ValueError) as error:
-            raise InputError(f"The {name} does not fit {self.spaces.observation}: {error!r}.") from None
+        part = self.spaces.observation_parts[name]
         outer, frame = values.shape[: len(leading)], values.shape[len(leading) :]
         pixels = self.spec.env.pixels
         if pixels and frame != part.field.shape and _is_image(frame):

@@ -2,15 +2,24 @@
 
 import shutil
 import tempfile
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import mlflow
+import numpy as np
+from gymnasium.spaces import Dict, Discrete
 from mlflow.exceptions import MlflowException
+from mlflow.models import ModelSignature
+from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
 
 import dqn_core
-from dqn_core.policy.file import read_policy_file
+from dqn_core.config.spec import Spec
+from dqn_core.envs.spaces import MASK_KEY, Spaces
+from dqn_core.policy.file import PolicyFile, read_policy_file
+from dqn_core.policy.named_inputs import column_names
+from dqn_core.replay.log import OBSERVATION
 from dqn_tasks.tracking.mlflow_store import MlflowStore
 
 _MODEL_NEEDS = (
@@ -21,7 +30,7 @@ _MODEL_NEEDS = (
     "opencv-python-headless",
     "pydantic",
     "pyyaml",
-    "charset-normalizer",
+    "ftfy",
     "pillow",
     "safetensors",
     "psutil",
@@ -33,13 +42,42 @@ _MODEL_NEEDS = (
 
 def model_options(policy: Path, folder: Path) -> dict[str, Any]:
     """The arguments of `log_model` and `save_model`. `folder` must last until they return."""
+    # MLflow asks for an example beside a signature, and would then load the model to try it.
+    warnings.filterwarnings("ignore", ".*An input example was not provided", UserWarning)
     return {
         "loader_module": "dqn_core.policy.pyfunc",
         "data_path": shutil.copyfile(policy, str(folder / "policy.safetensors")),
+        "signature": _signature(read_policy_file(policy)),
         "code_paths": [str(Path(dqn_core.__file__).parent)],
         # Inferring these takes 7 s, and pins a `+cpu` torch that an index may not have.
         "pip_requirements": [f"{name}=={version(name).partition('+')[0]}" for name in _MODEL_NEEDS],
     }
+
+
+def _signature(file: PolicyFile) -> ModelSignature:
+    spec, spaces = Spec.model_validate(file.spec), Spaces.from_json(file.spaces)
+    action = spaces.action_field
+    dtype = np.dtype("int64" if isinstance(spaces.action, Discrete) else action.dtype)
+    inputs = _input_columns(spec, spaces)
+    return ModelSignature(Schema([*inputs]) if inputs else None, Schema([TensorSpec(dtype, (-1, *action.shape))]))
+
+
+def _input_columns(spec: Spec, spaces: Spaces) -> list[ColSpec]:
+    """The inputs that MLflow can be told of. It enforces them before the policy sees a call.
+
+    A schema of tensors would refuse lists and float64, and read a table by position. One of columns refuses an array
+    of three axes. So where the observation has no names, or is a stack, the policy alone checks its input.
+    """
+    space, names = spaces.observation, column_names(spec, spaces)
+    if isinstance(space, Dict) and not names and all(len(part.path) == 1 for part in spaces.observation_parts.values()):
+        return [ColSpec(AnyType(), name) for name in [*space, *[MASK_KEY] * spaces.masked]]
+    signals = names.get(OBSERVATION, [])
+    if spec.env.stack > 1 or spaces.masked or not signals or space.shape != (len(signals),):
+        return []
+    # An array arrives as numbered columns, so each input may come by its position or by its name. MLflow drops other
+    # columns, so one position more lets the policy see that an array is too wide. It finds column 0 only if first.
+    labels: list[Any] = [*range(len(signals) + 1), *dict.fromkeys(signals)]
+    return [ColSpec("double", label, required=False) for label in labels]
 
 
 def register_policy(store: MlflowStore, run_id: str, path: Path, name: str, alias: str) -> int:

@@ -61,5 +61,5 @@ def test_a_mask_comes_beside_the_observations_in_a_dict_or_a_data_frame(tmp_path
     columns = columns | {"action_mask": np.int8([[0, 1, 0, 0, 1], [1, 0, 0, 1, 0]])}
     for given in (columns, pd.DataFrame({name: values.tolist() for name, values in columns.items()})):
         assert model.predict(given).tolist() == [[1, 2], [0, 1]]
-    with pytest.raises(InputError, match=r"pass a dict of .*, action_mask"):
+    with pytest.raises(InputError, match="a dict of the observation and action_mask"):
         model.predict(batch)
