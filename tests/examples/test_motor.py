@@ -1,14 +1,13 @@
 import numpy as np
 import pytest
-from gymnasium.wrappers import FrameStackObservation
 
 from benchmarks import motor as tuning
 from dqn_core.config.load import load_spec
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.policy.policy import Policy
 from tests.support.cli import ROOT
-from tests.support.exports import CompiledPolicy
 from tests.support.fmus import python_fmu
+from tests.support.header_loop import HeaderLoop, response
 from tests.support.runs import train
 
 FOLDER = ROOT / "examples" / "motor"
@@ -64,20 +63,11 @@ def _in_the_examples_folder(monkeypatch):
     monkeypatch.syspath_prepend(FOLDER)
 
 
-def speeds(env, act):
-    observation, _ = env.reset(seed=7)
-    found = []
-    for _ in range(env.unwrapped.plant.steps):
-        observation, *_, info = env.step(act(observation))
-        found.append(info["signals"]["speed"])
-    return np.array(found)
-
-
 def assert_the_c_code_gives_the_policys_response(run):
     policy = Policy.load(run.policy_path("last"))
-    compiled = CompiledPolicy(run.artifacts_path / run.status()["stages"]["export"]["outputs"]["file"])
-    expected = speeds(policy.make_env(), policy.act)
-    found = speeds(FrameStackObservation(policy.make_env(), policy.spec.env.stack), compiled.act)
+    loop = HeaderLoop(run.artifacts_path / run.status()["stages"]["export"]["outputs"]["file"])
+    expected = response(policy.make_env(), lambda observation, _: policy.act(observation), "speed")
+    found = response(policy.make_env(), lambda _, readings: loop(readings), "speed")
     print(f"The C code's speed differs by at most {np.abs(found - expected).max():.1e} rad/s")
     assert expected[-1] > 60
     np.testing.assert_allclose(found, expected, atol=0.01)
@@ -107,7 +97,7 @@ def test_it_runs_from_an_fmu_as_from_the_ode(workspace, tmp_path):
 
     specs = load_spec("motor.yaml"), load_spec("motor.yaml", from_fmu)
     with EnvFactory(specs[0].env)() as ode, EnvFactory(specs[1].env)() as fmu:
-        assert speeds(fmu, lambda _: [9]) == pytest.approx(speeds(ode, lambda _: [9]), abs=0.3)
+        assert response(fmu, lambda *_: [9], "speed") == pytest.approx(response(ode, lambda *_: [9], "speed"), abs=0.3)
         np.testing.assert_allclose(fmu.unwrapped.linearize().A, ode.unwrapped.linearize().A, atol=1e-3)
 
 

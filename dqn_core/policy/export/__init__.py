@@ -10,6 +10,7 @@ from dqn_core.errors import InputError
 from dqn_core.networks.tensors import weights_of
 from dqn_core.policy.export.c_source import write_c
 from dqn_core.policy.export.dense import check_dense, dense_policy
+from dqn_core.policy.export.instructions import require_one_controller
 from dqn_core.policy.export.onnx_graph import require_onnx, to_onnx, write_onnx
 from dqn_core.policy.export.program import DESCRIPTION, has_own_code, trace, write_pt2
 from dqn_core.policy.export.shrink import Shrink
@@ -32,7 +33,8 @@ def export_policy(policy: Policy, path: Path, format: str = "pt2", *, caution: s
 
 
 def check_exportable(spec: Spec, spaces: Spaces, format: str) -> None:
-    """Refuse before training what `export_policy` would refuse after it."""
+    """Refuse before training what `export_policy` would refuse after it, or could not describe."""
+    require_one_controller(spec)
     if format == "onnx":
         require_onnx()
     if format == "c":

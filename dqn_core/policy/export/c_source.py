@@ -19,6 +19,7 @@ from dqn_core.policy.export.dense import DensePolicy, Input, Layer, dense_policy
 from dqn_core.policy.export.program import describe
 from dqn_core.policy.file import weights_sha256
 from dqn_core.policy.policy import Policy
+from dqn_core.safe_text import printable
 
 _BANNER = "A trained policy, written by `dqnflow export`."
 _INDICES = ("count", "flags")
@@ -36,19 +37,19 @@ def write_c(policy: Policy, path: Path, notes: Json) -> Json:
         raise InputError(f"The header would replace {header}, which dqnflow did not write. Choose another name.")
     names = _source(dense_policy(policy), policy.spec.env.stack) | layout(policy)
     names |= {"banner": _BANNER, "sha256": weights_sha256(weights_of(policy.network)), **notes}
+    mask = f"unsigned char[{names['mask_size']}]" if policy.spaces.masked else None
+    description = describe(policy, policy.spaces.observation, f"float[{names['observation_size']}]", mask)
+    names |= {"instructions": description["instructions"], "wrapped": bool(policy.spec.env.wrappers)}
     names["logged"] = len(policy.spaces.logged or ())
     with atomic_file(header) as header_file, atomic_file(path) as source_file:
         header_file.write(_TEMPLATES.get_template("policy.h.jinja").render(names).encode())
         source_file.write(_TEMPLATES.get_template("policy.c.jinja").render(names).encode())
-    mask = f"unsigned char[{names['mask_size']}]" if policy.spaces.masked else None
-    description = describe(policy, policy.spaces.observation, f"float[{names['observation_size']}]", mask)
     return notes | description | {"header": str(header)}
 
 
 def _comment(text: str) -> str:
     """Text for one line of a C comment, with backslashes that break up comment marks, trigraphs and control codes."""
-    printable = "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
-    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", r"\\", printable)
+    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", r"\\", printable(text))
 
 
 def _paragraph(text: str) -> str:

@@ -18,7 +18,9 @@ from dqn_core.documents import Json
 from dqn_core.envs.spaces import MASK, Part, Space, action_elements, space_to_json
 from dqn_core.errors import InputError
 from dqn_core.files import atomic_file
+from dqn_core.policy.export.instructions import instructions
 from dqn_core.policy.export.shrink import Shrink
+from dqn_core.policy.named_inputs import column_names
 from dqn_core.policy.policy import Policy
 from dqn_core.replay import Field
 
@@ -56,7 +58,10 @@ class _Program(nn.Module):
             flags = mask.float()  # ONNX Runtime compares no int8
             stacks[MASK] = flags.unsqueeze(1)
             legal = [each.amax(1) for each in flags.abs().split(action_elements(self._action)[1], 1)]
-            torch._assert_async(torch.stack(legal).bool().all(), "The mask leaves no legal action.")  # ONNX drops it
+            has_legal = torch.stack(legal).bool().all(0)
+            torch._assert_async(has_legal.all(), "The mask leaves no legal action.")
+            # ONNX drops assertions, but its runtimes refuse an index that is out of range.
+            stacks[MASK] = stacks[MASK] * flags.new_ones(1)[(~has_legal).long()].reshape(-1, 1, 1)
         actions = self.network.act(self.network.preprocess(stacks))
         if not isinstance(self._action, Discrete):
             actions = actions.to(getattr(torch, np.dtype(self._action.dtype).name))
@@ -95,15 +100,23 @@ def trace(policy: Policy) -> tuple[torch.export.ExportedProgram, Json]:
 
 def describe(policy: Policy, seen: Space, observation: Any, mask: str | None = None) -> Json:
     """What an export takes and gives. `observation` and `mask` are the forms of its arguments."""
-    logged = policy.spaces.logged
-    return {
+    spec, spaces = policy.spec, policy.spaces
+    found = {
         "input": observation,
         **({"mask": mask} if mask else {}),
-        "stack": policy.spec.env.stack,
+        "stack": spec.env.stack,
         "observation_space": space_to_json(seen),
-        "action_space": space_to_json(policy.spaces.action),
-        **({"logged_actions": np.reshape(logged, (-1, *policy.spaces.action_field.shape)).tolist()} if logged else {}),
+        "action_space": space_to_json(spaces.action),
+        "instructions": instructions(spec),
     }
+    if spaces.logged:
+        found["logged_actions"] = np.reshape(spaces.logged, (-1, *spaces.action_field.shape)).tolist()
+    if not (plant := spec.env.plant):
+        return found | ({"input_names": names} if (names := column_names(spec, spaces)) else {})
+    if not spec.env.wrappers:
+        found |= {"input_names": column_names(spec, spaces), "action_names": list(plant.inputs)}
+    units = {name: unit for name in plant.signal_names if (unit := plant.unit_of(name))}
+    return found | {"sample_time": plant.sample_time, "units": units}
 
 
 def has_own_code(spec: Spec) -> bool:

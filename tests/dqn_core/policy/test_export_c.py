@@ -95,30 +95,6 @@ def test_masks_running_statistics_and_combined_actions_are_inside(tmp_path, acti
     assert f"#define POLICY_MASK_SIZE {masks.shape[1]}\n" in (tmp_path / "policy.h").read_text()
 
 
-def test_the_header_of_a_plant_names_its_signals_and_says_how_to_integrate(tmp_path):
-    np.savez(tmp_path / "lag.npz", A=[[-1.0]], B=[[1.0]], C=[[1.0]], D=[[0.0]])
-    plant = {
-        "state_space": str(tmp_path / "lag.npz"),
-        "sample_time": 0.02,
-        "duration": 1,
-        "inputs": {"volts": {"min": -12, "max": 24}},
-        "outputs": ["speed"],
-        "references": {"target": 1},
-        "errors": {"error": {"reference": "target", "output": "speed", "integral_limit": 3}},
-        "observe": ["error_integral", "error", "speed"],
-        "reward": {"weights": {"error": 1}},
-    }
-    export_policy(untrained({"env": {"plant": plant}, "agent": {"kind": "td3"}}), tmp_path / "policy.c", "c")
-    header = (tmp_path / "policy.h").read_text()
-    assert "once every 0.02 seconds" in header
-    assert re.findall(r" \*   (.*)", header) == [
-        "observation[0]  error_integral: starts at 0; after each call, add 0.02 * error, and clip to +/-3.0",
-        "observation[1]  error: target - speed",
-        "observation[2]  speed: as measured",
-        "action[0]  volts: -12 to 24",
-    ]
-
-
 def test_the_header_serves_cpp_and_the_code_needs_only_libm_and_no_writable_memory(tmp_path):
     policy = scrambled(noise_spec("tuple", "uneven"), {"network.layer_norm": True})
     export_policy(policy, tmp_path / "policy.c", "c")

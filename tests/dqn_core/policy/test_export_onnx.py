@@ -55,6 +55,9 @@ def test_the_mask_follows_the_parts_of_the_observation(tmp_path):
     session = session_of(policy, tmp_path / "policy.onnx")
     assert [put.name for put in session.get_inputs()] == ["observation.0", "observation.1", "mask"]
     np.testing.assert_array_equal(actions_of(session, (batch, masks)), policy.predict(batch, masks), strict=True)
+    masks[7, :2] = 0
+    with pytest.raises(Exception, match=r"invalid index found|out of data bounds"):
+        actions_of(session, (batch, masks))
 
 
 def test_an_operator_that_onnx_lacks_is_refused_before_training():

@@ -1,0 +1,229 @@
+"""What the caller of an export must compute around it, as lines of text for the C header and for descriptions.
+
+An indented line is a formula or an item of a list. Any other is a paragraph.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+
+from dqn_core.config.env import EnvSpec
+from dqn_core.config.graph import Graph
+from dqn_core.config.plant import Plant
+from dqn_core.config.spec import Spec
+from dqn_core.config.stage_specs import phase_specs, stage_spec
+from dqn_core.envs.factory import EnvFactory
+from dqn_core.errors import InputError
+from dqn_core.plants.fmu import read_fmu
+from dqn_core.plants.fmu_variables import Variables
+from dqn_core.plants.instruments import clip
+from dqn_core.plants.parameters import Parameters
+
+
+def instructions(spec: Spec) -> list[str]:
+    env = spec.env
+    lines = list(_Loop(env.plant, env).lines()) if env.plant else []
+    lines += [f"Stage '{name}' used other values than these: {values}." for name, values in _departures(spec)]
+    lines += _simulator(env)
+    if env.stack > 1:
+        lines.append(
+            f"The policy takes the last {env.stack} observations, oldest first, and your code keeps them. At each "
+            "start, fill them all with the first one. After that, drop the oldest and append the new one."
+        )
+    return lines
+
+
+def require_one_controller(spec: Spec) -> None:
+    """Refuse a spec whose stages would train or test another controller than the one that its export describes."""
+    for name, values in _departures(spec):
+        raise InputError(
+            f"stage '{name}' has {values}, unlike env.plant. The code that calls an export computes with these, so "
+            "every stage needs the same. Set them in env.plant alone."
+        )
+
+
+def number(value: float) -> str:
+    return f"{value:.15g}"
+
+
+def with_unit(plant: Plant, signal: str) -> str:
+    return f"{signal} [{unit}]" if (unit := plant.unit_of(signal)) else signal
+
+
+class _Loop:
+    """The instruments of `dqn_core.plants.instruments`, in words and with a plant's nominal numbers."""
+
+    def __init__(self, plant: Plant, env: EnvSpec) -> None:
+        self._plant = plant = plant.with_parameters(env.kwargs)
+        self._p, self._is_wrapped = Parameters(plant.parameters), bool(env.wrappers)
+        self._integrals = {name: error for name, error in plant.integrals.items() if name in plant.observed}
+        self._errors = {
+            name: error for name, error in plant.errors.items() if name in (*plant.observed, *self._integrals.values())
+        }
+        self._period = number(plant.sample_time)
+
+    def settings(self) -> dict[str, str]:
+        """The values that the controller itself computes with, by their keys under `env.plant`."""
+        plant, found = self._plant, {"sample_time": self._period}
+        for name, error in self._errors.items():
+            found[f"errors.{name}"] = f"{error.reference} - {error.output}"
+        for name in self._integrals.values():
+            for key in ("integral_band", "integral_limit"):
+                value = getattr(plant.errors[name], key)
+                found[f"errors.{name}.{key}"] = "null" if value is None else number(self._p[value])
+        return found | {
+            f"inputs.{name}.initial": self._initial(name) for name in plant.inputs if name in plant.observed
+        }
+
+    def lines(self) -> Iterator[str]:
+        plant = self._plant
+        yield f"Call the policy once every {self._period} seconds, the sample time that it was trained with."
+        yield "It keeps no state, so your code must. Before the first sample, and whenever the loop starts again, set:"
+        yield from (f"  {line}" for line in self._start())
+        yield "At each sample, in this order:"
+        steps = {
+            "Read these signals.": list(self._readings()),
+            "Work out the errors.": [f"{name} = {e.reference} - {e.output}" for name, e in self._errors.items()],
+            "Call the policy, with the values as they are now.": [
+                f"observation = [{', '.join(plant.observed)}]" + "  (before the wrappers)" * self._is_wrapped,
+                f"[{', '.join(plant.inputs)}] = action" + "  (after the wrappers)" * self._is_wrapped,
+            ],
+            "Only then update these, for the next sample.": list(self._updates()),
+            "Set the actuators, and hold them until the next sample.": list(self._actuators()),
+        }
+        for index, (title, formulas) in enumerate((step for step in steps.items() if step[1]), 1):
+            yield f"  {index}. {title}"
+            yield from (f"     {formula}" for formula in formulas)
+        if delays := list(self._delays()):
+            yield (
+                "It was trained and tested with these delays, which stand for those of your hardware. "
+                "Add in your code only what the hardware lacks:"
+            )
+            yield from (f"  {line}" for line in delays)
+
+    def _start(self) -> Iterator[str]:
+        plant = self._plant
+        yield from (f"{name} = 0" for name in self._integrals)
+        if "time" in plant.observed:
+            yield "time = 0"
+        for name, actuator in plant.inputs.items():
+            for each in [name, f"limited({name})"] if actuator.rate is not None else [name]:
+                yield f"{each} = {self._initial(name)}{self._source(initial=actuator.initial)}"
+
+    def _readings(self) -> Iterator[str]:
+        plant = self._plant
+        computed = {"time", *plant.inputs, *plant.errors, *plant.integrals}
+        for_errors = [name for error in self._errors.values() for name in (error.reference, error.output)]
+        for name in dict.fromkeys(name for name in (*plant.observed, *for_errors) if name not in computed):
+            if name in plant.sensors:
+                meaning = "as measured, with no filter"
+            elif name in plant.reference_signals:
+                meaning = "the reference"
+            else:
+                meaning = "no output of the plant; training saw its true value, so measure or estimate it"
+            yield f"{with_unit(plant, name)}: {meaning}"
+
+    def _updates(self) -> Iterator[str]:
+        for name, error in self._integrals.items():
+            band, limit = self._plant.errors[error].integral_band, self._plant.errors[error].integral_limit
+            total = f"{name} + {self._period} * {error}"
+            if limit is not None:
+                total = f"clip({total}, -{number(self._p[limit])}, {number(self._p[limit])})"
+            condition = "" if band is None else f"if abs({error}) <= {number(self._p[band])}: "
+            yield f"{condition}{name} = {total}{self._source(integral_band=band, integral_limit=limit)}"
+        if "time" in self._plant.observed:
+            yield f"time = time + {self._period}"
+
+    def _actuators(self) -> Iterator[str]:
+        types = _input_types(self._plant)
+        for name, actuator in self._plant.inputs.items():
+            value = name
+            if self._is_wrapped:
+                yield f"{name} = clip({name}, {number(actuator.min)}, {number(actuator.max)})"
+            if actuator.rate is not None:
+                value, most = f"limited({name})", f"{number(self._p[actuator.rate])} * {self._period}"
+                yield f"{value} = clip({name}, {value} - {most}, {value} + {most}){self._source(rate=actuator.rate)}"
+            if types.get(name) == "Boolean":
+                value = f"({value} > 0.5)"
+            elif types.get(name):
+                value = f"round({value})"
+            elif name in types:
+                value += "  (rounded if it is a Boolean or an integer in the FMU, which this export could not read)"
+            yield f"actuator({name}) = {value}"
+
+    def _delays(self) -> Iterator[str]:
+        plant = self._plant
+        for name, instrument in (plant.inputs | plant.sensors).items():
+            if samples := round(self._p[instrument.delay] / plant.sample_time):
+                late = f"{samples} sample{'s' * (samples > 1)} late ({number(samples * plant.sample_time)} s)"
+                if name in plant.inputs:
+                    rule = f"actuator({name}) reaches the plant {late}, and is {self._initial(name)} until then"
+                else:
+                    rule = f"{name} is read {late}, and its first value repeats until then"
+                yield rule + self._source(delay=instrument.delay)
+
+    def _initial(self, name: str) -> str:
+        actuator = self._plant.inputs[name]
+        return number(clip(self._p[actuator.initial], actuator.min, actuator.max))
+
+    def _source(self, **values: float | str | None) -> str:
+        """A remark that names the keys of the spec behind a formula."""
+        keys = [
+            key + ": the middle of what training drew" * self._p.is_drawn(value)
+            for key, value in values.items()
+            if value is not None
+        ]
+        return f"  ({', '.join(keys)})" if keys else ""
+
+
+def _input_types(plant: Plant) -> dict[str, str]:
+    """The FMI type of each input that is no real number, and is therefore rounded. It is empty if unknown."""
+    if not plant.fmu:
+        return {}
+    try:
+        variables = Variables(read_fmu(plant).description)
+    except InputError:  # an export can be written where its simulator cannot be built
+        return dict.fromkeys(plant.inputs, "")
+    return {name: each.variable.type for name in plant.inputs if (each := variables.find(name)) and not each.is_real}
+
+
+def _departures(spec: Spec) -> Iterator[tuple[str, str]]:
+    """Each stage that never plays the spec's own controller, and the values that it has instead."""
+    if not spec.env.plant:
+        return
+    ours, last_phase = _Loop(spec.env.plant, spec.env).settings(), Graph(spec.pipeline).phases[-1]
+    variants = {name: [phase.env] for name, phase in phase_specs(spec).items()}
+    for name, stage in spec.pipeline.items():
+        if not (stage.is_phase or stage.is_users) and (stage.settings or stage.for_each):
+            variants[name] = [stage_spec(spec, last_phase, name, each).env for each in stage.combinations]
+    for name, envs in variants.items():
+        theirs = [_Loop(env.plant, env).settings() for env in envs if env.plant]
+        if theirs and ours not in theirs:
+            yield name, ", ".join(f"{key} = {value}" for key, value in theirs[0].items() if ours.get(key) != value)
+
+
+def _simulator(env: EnvSpec) -> Iterator[str]:
+    """Wrappers and Atari's frame skip, which lie between a simulator and its policy but are in no export."""
+    spaces = frame_skip = None
+    if env.name and (env.wrappers or env.pixels or "obs_type" in env.kwargs):
+        with suppress(InputError):  # an export can be written where its simulator cannot be built
+            factory = EnvFactory(env.model_copy(update={"wrappers": [], "leave_out": [], "action_mask": False}))
+            with factory.opened(raw=True) as bare:
+                spaces = " ".join(f"{bare.observation_space} and takes {bare.action_space}".split())
+            frame_skip = factory._frame_skip
+    if frame_skip:
+        pools = env.atari.max_pool and frame_skip > 1 and env.kwargs.get("obs_type") != "ram"
+        yield f"Repeat each action for {frame_skip} frames{', and observe the maximum of the last two' * pools}."
+        if env.atari.fire:
+            yield "If the game has FIRE, hold it for as many frames when a game starts, and after a lost life."
+    if env.wrappers:
+        yield (
+            f"The policy was trained through these wrappers of '{env.name}', which are NOT in this export. Your code "
+            "must do what each does: to an observation from the first to the last, and to an action from the last to "
+            "the first."
+        )
+        for wrapper in env.wrappers:
+            arguments = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in wrapper.kwargs.items())
+            yield f"  {wrapper.name}({', '.join(arguments)})"
+        if spaces:
+            yield f"Without them, the simulator gives {spaces}."
