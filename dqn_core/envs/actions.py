@@ -3,8 +3,23 @@
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from dqn_core.envs.spaces import MASK, Observation, Space, Spaces, action_elements
-from dqn_core.errors import DivergedError
+from dqn_core.envs.spaces import MASK, Observation, Space, Spaces, action_elements, one_line
+from dqn_core.errors import DivergedError, InputError
+
+HUGE_BOUND = 1e9
+"""No actuator reaches a billion in SI units, and float32 holds such a number only to the nearest 64."""
+
+
+def refuse_huge_bounds(space: Space) -> None:
+    """Refuse action bounds that stand for "no limit". Exploration and the actor's output are spread over them."""
+    if isinstance(space, Box) and np.dtype(space.dtype).kind == "f":
+        limit = min(HUGE_BOUND, float(np.finfo(space.dtype).max) / 2)
+        if max(np.abs(space.low).max(), np.abs(space.high).max()) >= limit:
+            raise InputError(
+                f"Box actions must be floats with finite bounds, but the space is {one_line(space)}, and a bound of "
+                f"{limit:g} or more counts as infinite: the agent spreads its actions over the whole range. State the "
+                "range that the simulator really takes, in a larger unit if need be."
+            )
 
 
 def random_actions(space: Space, count: int, rng: np.random.Generator, mask: np.ndarray | None = None) -> np.ndarray:

@@ -26,6 +26,7 @@ from dqn_core.envs.pixels import PixelObservation
 from dqn_core.envs.silence import SilenceWatch
 from dqn_core.envs.simulator import Simulator, close_simulator, describe
 from dqn_core.envs.spaces import Env, Spaces, space_from_json
+from dqn_core.envs.stateful import SCALE_OBSERVATIONS
 from dqn_core.envs.vector import FirstOfVector, Vector
 from dqn_core.errors import DqnflowError, InputError, Stopped, suggest
 from dqn_core.extras import install_hint
@@ -45,7 +46,8 @@ class EnvFactory:
     def __init__(self, spec: EnvSpec) -> None:
         PINS.require_unchanged()
         self.spec = spec
-        self._frame_skip: int | None = None
+        self.frame_skip: int | None = None
+        """The frames of one step, if the simulator is an Atari game."""
         self._limit = spec.max_episode_steps
         self._wrappers = [(_wrapper_class(wrapper.name), wrapper.kwargs) for wrapper in spec.wrappers]
         self._register = resolve(spec.registration, "env.register") if spec.registration else None
@@ -65,7 +67,7 @@ class EnvFactory:
 
     @property
     def has_time_limit(self) -> bool:
-        return bool(self._limit or self._frame_skip or self.spec.plant)
+        return bool(self._limit or self.frame_skip or self.spec.plant)
 
     def fixed_size(self) -> int | None:
         """The number of environments of a `VectorEnv` that cannot be asked for another."""
@@ -101,8 +103,8 @@ class EnvFactory:
                     raise InputError(_NO_LIMIT.format(self.spec.name))
             else:
                 env.observation_space, env.action_space  # noqa: B018  a missing one is told here, by name
-                if self._frame_skip:
-                    env = atari.AtariGame(env, self.spec.atari, self._frame_skip)
+                if self.frame_skip:
+                    env = atari.AtariGame(env, self.spec.atari, self.frame_skip)
                 if limit := min(filter(None, (self._limit, max_episode_steps)), default=None):
                     env = gym.wrappers.TimeLimit(env, limit)
             for wrapper, kwargs in self._wrappers:
@@ -181,7 +183,7 @@ class EnvFactory:
         is_known = str(registration.entry_point).startswith(("gymnasium.", "ale_py", "dqn_core."))
         self.may_share_state = not (self._make_vector or (is_known and not spec.wrappers))
         if atari.is_atari(registration):
-            self._frame_skip = spec.atari.frame_skip or frame_skip
+            self.frame_skip = spec.atari.frame_skip or frame_skip
             grayscale = bool(spec.pixels and spec.pixels.grayscale and not spec.wrappers)
             kwargs = atari.emulator_kwargs(spec.atari, kwargs, grayscale)
         if str(registration.entry_point).startswith("__main__:"):
@@ -215,8 +217,17 @@ _NO_LIMIT = (
 
 def _wrapper_class(name: str) -> Any:
     found = resolve(name, "env.wrappers")
+    _refuse_vec_env(found, f"env.wrappers: '{name}'")
     is_for_vectors = isinstance(found, type) and issubclass(found, VectorWrapper)
     return found if is_for_vectors else resolve(name, "env.wrappers", gym.Wrapper)
+
+
+def _refuse_vec_env(kind: object, subject: str) -> None:
+    if any(base.__name__ == "VecEnv" for base in getattr(kind, "__mro__", ())):
+        raise InputError(
+            f"{subject} belongs to Stable-Baselines3's VecEnv, not to Gymnasium. Give one gymnasium.Env, and set "
+            f"env.count for several. {SCALE_OBSERVATIONS} It takes the place of VecNormalize."
+        )
 
 
 def _creator(entry_point: Any) -> Any:
@@ -269,6 +280,7 @@ def _make(registration: Registration, name: str, kwargs: dict[str, Any], render:
     def create(**arguments: Any) -> Env:
         if isinstance(env := creator(**arguments), VectorEnv):
             raise _IsVector(env)
+        _refuse_vec_env(type(env), f"'{name}', a {type(env).__name__},")
         if not isinstance(env, gym.Env):
             raise InputError(
                 f"'{name}' is a {type(env).__name__}, not a gymnasium.Env. If it has the old Gym API, subclass "

@@ -16,7 +16,7 @@ Tensors = dict[str, Tensor]
 """A batch of observations, by the name of each part."""
 
 _NAMED_STACKS = {"none": [], "mnih2013": [(16, 8, 4), (32, 4, 2)], "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)]}
-_UNBOUNDED = 1e30  # simulators write the largest float32 for "no bound"
+UNBOUNDED = 1e30  # simulators write the largest float32 for "no bound"
 
 
 def conv_layers(spec: NetworkSpec) -> list[ConvLayer]:
@@ -106,7 +106,7 @@ class Numbers(nn.Module):
             self.statistics, self.limit = RunningStatistics(shape), RunningStatistics.LIMIT
         elif isinstance(space, Box) and spec.normalize:
             low, high = space.low.astype(np.float64), space.high.astype(np.float64)
-            bounded = (low > -_UNBOUNDED) & (high < _UNBOUNDED) & (low < high)
+            bounded = (low > -UNBOUNDED) & (high < UNBOUNDED) & (low < high)
             low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
             centre, radius = (torch.tensor(x / 2, dtype=torch.float32) for x in (high + low, high - low))
         self.register_buffer("centre", centre, persistent=False)

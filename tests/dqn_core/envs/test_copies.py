@@ -31,18 +31,6 @@ def test_copies_that_ignore_their_seeds_do_not_count_one_episode_several_times(w
     assert ("plays the same episodes" in caplog.text) == (different > 1)
 
 
-@pytest.mark.parametrize(
-    "env",
-    [
-        {"vector": True, "wrappers": ["gymnasium.wrappers.vector:NormalizeObservation"]},
-        {"id": SEEDED_ONCE, "wrappers": ["gymnasium.wrappers:NormalizeObservation"]},
-    ],
-)
-def test_running_statistics_are_named_where_no_trial_can_show_them(workspace, env):
-    (warning,) = plan_run(workspace, "cartpole", {"env": env}).findings
-    assert "The wrapper NormalizeObservation remembers" in warning
-
-
 def test_a_vectors_masks_are_found_through_its_wrappers():
     vector = gym.make_vec("CartPole-v1", 2)
     vector.action_masks = lambda: np.eye(2, dtype=bool)

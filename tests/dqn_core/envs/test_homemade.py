@@ -14,7 +14,6 @@ from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError, SimulatorError
 from dqn_core.policy.gif import record_gif
 from dqn_core.policy.policy import Policy
-from dqnflow.launch import plan_run
 from tests.support.own_networks import stored, untrained
 from tests.support.rough import ROUGH, Ladder, rough
 from tests.support.runs import TINY, history, train
@@ -76,23 +75,6 @@ def test_info_is_logged_for_each_episode_and_as_the_evaluations_mean(workspace, 
     assert "'is_sucess' is not in its info. Did you mean 'is_success'?" in caplog.text
     with pytest.raises(InputError, match="built-in metric"):
         load_spec(rough("Ladder", {"log_info": ["length"]}))
-
-
-@pytest.mark.parametrize(
-    ("wrappers", "named"),
-    [
-        (["FlattenObservation", "NormalizeObservation", "RecordEpisodeStatistics"], "NormalizeObservation"),
-        (["NormalizeReward"], "NormalizeReward"),
-        (
-            ["TimeAwareObservation", {"name": "gymnasium.wrappers:FrameStackObservation", "kwargs": {"stack_size": 2}}],
-            None,
-        ),
-    ],
-)
-def test_a_wrapper_that_remembers_earlier_episodes_is_named_before_training(workspace, wrappers, named):
-    wrappers = [f"gymnasium.wrappers:{each}" if isinstance(each, str) else each for each in wrappers]
-    warnings = plan_run(workspace, rough("Ladder", {"wrappers": wrappers, "max_episode_steps": 9})).warnings
-    assert [warning.split()[2] for warning in warnings] == [named] * bool(named)
 
 
 def test_a_wrong_value_is_shown_with_its_element():

@@ -1,0 +1,137 @@
+"""Finding wrappers that remember earlier episodes. No checkpoint or policy holds what they remember."""
+
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
+
+from dqn_core.envs.actions import random_actions
+from dqn_core.envs.masks import as_mask, find_mask
+from dqn_core.envs.spaces import Env, as_array
+from dqn_core.envs.vector import FirstOfVector
+from dqn_core.errors import InputError
+from dqn_core.own_code.values import Description, attributes_of
+
+SCALE_OBSERVATIONS = "To scale observations, set network.normalize to running, which becomes part of the policy."
+_SCALE_REWARDS = "To scale rewards, multiply them by a constant in the simulator."
+_STATISTICS = {"obs_rms": SCALE_OBSERVATIONS, "return_rms": _SCALE_REWARDS, "ret_rms": _SCALE_REWARDS}
+"""The attributes in which Gymnasium, Gym, Stable-Baselines3 and their imitators keep running statistics."""
+_TRIAL_STEPS = 16
+_KNOWN_TO_FORGET = ("dqn_core.", "gymnasium.wrappers.common")
+
+
+def refuse_running_statistics(env: Env, masked: bool) -> None:
+    """Refuse statistics that playing moves, wherever they lie inside `env`. Frozen ones are a fixed scaling."""
+    if before := dict(_statistics_in(env)):
+        _play(env, masked, 0)
+        for (name, attribute, place), digest in _statistics_in(env):
+            if digest != before.get((name, attribute, place)):
+                raise InputError(_refusal(name, f"Remove it. {_STATISTICS[attribute]}"))
+
+
+def refuse_memory(env: Env, masked: bool) -> str | None:
+    """Refuse a wrapper under which the same seed and actions give another episode after others have been played.
+
+    A wrapper that may only draw unseeded random numbers is not refused, and its name is returned.
+    """
+    for wrapper in reversed([part for part in _parts_of(env, within=False) if _may_remember(part)]):
+        outer, inner = (FirstOfVector(each) if isinstance(each, VectorEnv) else each for each in (wrapper, wrapper.env))
+        generators = _global_generators()
+        first, before = _play(outer, masked, 0), _contents(wrapper)
+        _play(outer, masked, 1)  # statistics of one observation alone would be the same again
+        if first == _play(outer, masked, 0):
+            continue
+        is_random = before.has_resource or generators != _global_generators()
+        has_changed = before.digest != _contents(wrapper).digest
+        if not _repeats(inner, masked):
+            return None
+        if is_random or not has_changed:
+            return type(wrapper).__name__
+        remedy = f"Have it forget in reset, or remove it. {SCALE_OBSERVATIONS} For a curriculum, use phases."
+        raise InputError(_refusal(type(wrapper).__name__, remedy))
+    return None
+
+
+def _refusal(wrapper: str, remedy: str) -> str:
+    return (
+        f"The wrapper {wrapper} remembers earlier episodes, and no checkpoint or policy holds what it remembers. "
+        "Evaluation, a resumed run and an export would get other numbers than training did. " + remedy
+    )
+
+
+def _may_remember(part: object) -> bool:
+    return isinstance(part, gym.Wrapper | VectorWrapper) and not type(part).__module__.startswith(_KNOWN_TO_FORGET)
+
+
+def _is_simulator(value: object) -> bool:
+    return not isinstance(value, type) and hasattr(type(value), "step") and hasattr(type(value), "reset")
+
+
+def _parts_of(env: object, *, within: bool) -> list[Any]:
+    """The layers of `env` from the outside in. `within` adds the simulators that a layer holds in any attribute."""
+    found: list[Any] = [env]
+    for part in found:
+        if within:
+            values = attributes_of(part).values()
+            inner = [item for value in values for item in (value[:64] if type(value) is list else [value])]
+        elif isinstance(part, SyncVectorEnv):
+            inner = [part.envs[0]]
+        else:
+            inner = [part.env] if isinstance(part, gym.Wrapper | VectorWrapper) else [vars(part).get("vector")]
+        found += [item for item in inner if _is_simulator(item) and not any(item is known for known in found)]
+    return found
+
+
+def _statistics_in(env: Env) -> Iterator[tuple[tuple[str, str, int], str]]:
+    """The digest of each set of running statistics, by its holder's class, its attribute and its holder's place."""
+    for place, part in enumerate(_parts_of(env, within=True)):
+        for attribute in _STATISTICS:
+            if isinstance(part, AsyncVectorEnv) and part.call("has_wrapper_attr", attribute)[0]:
+                name, value = f"with {attribute} inside AsyncVectorEnv", part.get_attr(attribute)
+            elif (value := attributes_of(part).get(attribute)) is not None:
+                name = type(part).__name__
+            else:
+                continue
+            if not isinstance(value, float | np.number | np.ndarray):  # those are a root mean square
+                yield (name, attribute, place), Description(value).digest
+
+
+def _contents(wrapper: object) -> Description:
+    return Description({name: value for name, value in attributes_of(wrapper).items() if not _is_simulator(value)})
+
+
+def _global_generators() -> str:
+    return Description((random.getstate(), np.random.get_state())).digest
+
+
+def _repeats(env: Env, masked: bool) -> bool:
+    first = _play(env, masked, 0)
+    _play(env, masked, 1)  # statistics of one observation alone would be the same again
+    return first == _play(env, masked, 0)
+
+
+def _play(env: Env, masked: bool, seed: int) -> list[object]:
+    rng, space = np.random.default_rng(seed), env.action_space
+    observation, info = env.reset(seed=seed)
+    seen = [_snapshot(observation)]
+    for _ in range(_TRIAL_STEPS):
+        if not isinstance(space, gym.spaces.Box) and masked and (mask := find_mask(env, observation, info)) is not None:
+            action = random_actions(space, 1, rng, as_mask(mask, space)[None])[0]
+        else:
+            space.seed(int(rng.integers(2**31)))
+            action = space.sample()
+        observation, reward, terminated, truncated, info = env.step(action)
+        seen.append(_snapshot((observation, reward)))
+        if terminated or truncated:
+            break
+    return seen
+
+
+def _snapshot(value: object) -> object:
+    if isinstance(value, dict | tuple):
+        return [_snapshot(item) for item in (value.values() if isinstance(value, dict) else value)]
+    array = as_array(value)
+    return None if array.dtype.hasobject else hash(array.tobytes())
