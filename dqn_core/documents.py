@@ -8,7 +8,7 @@ from typing import Any
 from dqn_core.errors import CorruptError, FormatError
 from dqn_core.files import read_failure, write_atomic
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 Json = dict[str, Any]
 

@@ -42,11 +42,16 @@ def look_up(outputs: Outputs, stage: str, key: str) -> Any:
     return [find(each, key) for each in found] if isinstance(found, list) else find(found, key)
 
 
+def texts_in(value: Any) -> list[str]:
+    """The strings anywhere within a JSON value."""
+    if isinstance(value, dict | list):
+        return [text for item in (value.values() if isinstance(value, dict) else value) for text in texts_in(item)]
+    return [value] if isinstance(value, str) else []
+
+
 def references(value: Any) -> list[str]:
     """What stands in the place of STAGE in each `${STAGE.KEY}`, anywhere within `value`."""
-    if isinstance(value, dict | list):
-        return [name for item in (value.values() if isinstance(value, dict) else value) for name in references(item)]
-    return [match[1] for match in _REFERENCE.finditer(value)] if isinstance(value, str) else []
+    return [match[1] for text in texts_in(value) for match in _REFERENCE.finditer(text)]
 
 
 def referenced_stages(value: Any, stages: Collection[str]) -> list[str]:

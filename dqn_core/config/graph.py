@@ -21,8 +21,12 @@ class Graph:
         self.needs = {name: self._needs_of(name) for name in stages}
         """A stage also needs those that its `when` and its `with` name."""
         self.ancestors: dict[str, set[str]] = {}
+        self.sources: dict[str, set[str]] = {}
+        """The ancestors that are reached without passing through a stage that fills replay, and do not fill it."""
         for name in self._sorted(self.needs):
             self.ancestors[name] = {found for need in self.needs[name] for found in (need, *self.ancestors[need])}
+            direct = (need for need in self.needs[name] if not stages[need].fills_replay)
+            self.sources[name] = {found for need in direct for found in (need, *self.sources[need])}
         self.main_evaluation = self._main_evaluation()
         """It logs to `eval/`, picks the best policy, and is what rules mean by `eval_return`."""
         self.order = self._sorted({name: [*needs, *self._picker_of_best(name)] for name, needs in self.needs.items()})
@@ -41,15 +45,6 @@ class Graph:
             elif self.timing[need] == "loop" and need not in self.phases:
                 phases = [phase for phase in phases if phase in self.phases_of(need)]
         return phases
-
-    def testers_of(self, name: str) -> list[str]:
-        """The earlier stages that should have taken the same policy as a stage that ships one: its gates, other
-        than the evaluation that picks the best, the simulations that run with it, and what shipped before it."""
-        path = [other for other in self.order if other == name or other in self.ancestors[name]]
-        last = [self.stages[other] for other in path if self.timing[other] == self.timing[name]]
-        gates = {condition.stage for stage in last if not stage.is_phase for condition in stage.conditions}
-        gates |= {other for other in path if self.stages[other].simulates and self.timing[other] == self.timing[name]}
-        return [o for o in path if o not in (name, self.main_evaluation) and (o in gates or self.stages[o].ships)]
 
     def _needs_of(self, name: str) -> list[str]:
         stage = self.stages[name]
@@ -72,8 +67,9 @@ class Graph:
 
     def _picker_of_best(self, name: str) -> list[str]:
         """Whatever tests or ships a kept policy comes after the evaluation that may still replace the best one."""
-        main = self.main_evaluation
-        return [main] if main and self.stages[name].checkpoint and name not in self.ancestors[main] else []
+        main, stage = self.main_evaluation, self.stages[name]
+        may_take_best = stage.checkpoint or (stage.is_users and stage.at == "end")
+        return [main] if main and may_take_best and name not in self.ancestors[main] else []
 
     def _sorted(self, needs: Mapping[str, list[str]]) -> list[str]:
         """Each after its needs, and otherwise in the order of the spec."""

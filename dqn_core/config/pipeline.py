@@ -116,7 +116,7 @@ class Stage(Section):
             raise ValueError(f"{self.task} cannot be retried or passed over; resume the run instead")
         if self.until and self.until.is_empty:
             raise ValueError("until has no rule")
-        plays = self.is_users or self.task in _PLAYING_TASKS
+        plays = self.is_users or self.plays
         for key, is_given, is_allowed in (
             ("with", self.arguments, not (self.trains or self.task == "report")),
             ("set", self.settings, plays or self.is_phase),
@@ -151,6 +151,15 @@ class Stage(Section):
         return self.task in _SHIPPING_TASKS
 
     @property
+    def plays(self) -> bool:
+        return self.task in _PLAYING_TASKS
+
+    @property
+    def takes_a_policy(self) -> bool:
+        """Whether it is a built-in task that plays or ships one."""
+        return self.plays or self.ships
+
+    @property
     def simulates(self) -> bool:
         return self.task == "simulate"
 
@@ -161,9 +170,7 @@ class Stage(Section):
     @property
     def has_process(self) -> bool:
         """Whether it runs in a process of its own."""
-        if self.is_users:
-            return self.background or bool(self.for_each)
-        return self.task in (*_PLAYING_TASKS, *_SHIPPING_TASKS)
+        return (self.background or bool(self.for_each)) if self.is_users else self.takes_a_policy
 
     @property
     def is_foreground(self) -> bool:
@@ -172,7 +179,8 @@ class Stage(Section):
 
     @property
     def checkpoint(self) -> str | None:
-        """The policy that a built-in task takes, if that is not simply the present one."""
+        """The policy that a built-in task takes, if that is not simply the present one. A task that ships takes the
+        best only where no test says otherwise."""
         default = "best" if self.ships or self.simulates else None
         found = None if self.is_users else self.arguments.get("checkpoint", default)
         return None if found is None else str(found).strip().lower().replace("_", "")

@@ -6,6 +6,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from dqn_core.config.section import Section
 
+DEFAULT_STEPS = 100_000
 EPISODE_RULES = ("episodes", "episode_return", "average_return", "average_length")
 
 
@@ -33,8 +34,8 @@ class Rules(Section):
 
 
 class StopRules(Rules):
-    steps: PositiveInt | None = 100_000
-    """Steps, prefill included, rounded up to a multiple of `env.count`."""
+    steps: PositiveInt | None = DEFAULT_STEPS
+    """Steps, prefill included, rounded up to a multiple of `env.count`. The default never cuts a phase short."""
     window: Annotated[int, Field(ge=1, le=10_000)] = 20
     """Episodes in the running averages, `episode/return_avg` among them."""
 

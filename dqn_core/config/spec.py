@@ -1,6 +1,7 @@
 """The whole spec. The YAML schema and the reference page derive from this model."""
 
 import copy
+import math
 import re
 from collections.abc import Collection
 from operator import attrgetter
@@ -26,7 +27,7 @@ from dqn_core.config.kinds import KINDS, Kind, readers_of
 from dqn_core.config.merging import merge
 from dqn_core.config.pipeline import DEFAULT_PIPELINE, Stage
 from dqn_core.config.recorded import ColumnNames, DecimalMark, ImportData
-from dqn_core.config.rules import EPISODE_RULES, SaveRules, StopRules
+from dqn_core.config.rules import DEFAULT_STEPS, EPISODE_RULES, SaveRules, StopRules, Until
 from dqn_core.config.section import BACKSLASH_CAUSE, Section, reworded
 from dqn_core.config.task_arguments import TASK_ARGUMENTS, OfPolicy
 from dqn_core.config.traits import CHANGEABLE, FIXED, INCIDENTAL, PER_PHASE, PER_STAGE
@@ -88,11 +89,11 @@ class TrainSpec(Section):
     """The longest time between checkpoints. Each epoch, and each stage that training waits for, ends with one too."""
     precision: Annotated[Literal["auto", "fp32", "bf16"], CHANGEABLE] = "auto"
     """`auto` is `bf16` for convolutions on hardware that has it, unless `kernels` are `native`. Weights and outputs
-    are always fp32."""
+    are always fp32, and `fp32` allows no TF32."""
     threads: Annotated[PositiveInt | None, CHANGEABLE, INCIDENTAL] = None
     """Cores to use. Unset, all that are available."""
     kernels: Annotated[Literal["auto", "native", "cuda_graphs", "torch"], CHANGEABLE, INCIDENTAL] = "auto"
-    """What runs the updates. `auto` is `native` wherever torch would use one CPU thread, and `cuda_graphs` on CUDA."""
+    """What runs the updates. `auto` is `native` where torch would use one CPU thread, and `cuda_graphs` on NVIDIA."""
     compile: Annotated[bool, CHANGEABLE, INCIDENTAL] = False
     """Compile the loss with `torch.compile`, with CUDA graphs on a GPU."""
 
@@ -105,7 +106,8 @@ class EvalSpec(Section):
     epsilon: Probability = 0.0
     """The chance of a random action."""
     max_episode_steps: PositiveInt = 100_000
-    """Truncate an episode here, so that evaluation always ends."""
+    """Truncate an episode here, so that evaluation always ends. The default gives way to a longer
+    `env.max_episode_steps` or plant's `duration`."""
     q_states: Annotated[NonNegativeInt, FIXED] = 256
     """States drawn once, after prefill, for `eval/avg_max_q`."""
 
@@ -256,6 +258,24 @@ class Spec(Section):
     def _runnable(cls, stages: dict[str, Stage]) -> dict[str, Stage]:
         Graph(stages)
         return stages
+
+    @model_validator(mode="after")
+    def _phases_set_the_length(self) -> Self:
+        """Where `stop.steps` is not stated, its default never cuts a phase short. A last phase with no `until`
+        then gets that many steps of its own, unless the default surely leaves it half of them."""
+        *earlier, last = Graph(self.pipeline).phases
+        lengths = [(until.steps if (until := self.pipeline[name].until) else None) or math.inf for name in earlier]
+        has_room = not self.pipeline[last].until and sum(lengths) <= DEFAULT_STEPS / 2
+        if "steps" in self.stop.model_fields_set or has_room:
+            return self
+        ending = self.pipeline[last].model_copy(
+            update={"until": self.pipeline[last].until or Until(steps=DEFAULT_STEPS)}
+        )
+        stop = self.stop.model_copy(update={"steps": None})
+        spec = self.model_copy(update={"stop": stop, "pipeline": self.pipeline | {last: ending}})
+        if spec.most_steps or self.train.epoch_steps:
+            return spec
+        return spec.model_copy(update={"train": self.train.model_copy(update={"epoch_steps": self.epoch_steps})})
 
     @model_validator(mode="after")
     def _sections_agree(self, info: ValidationInfo) -> Self:

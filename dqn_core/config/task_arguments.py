@@ -29,7 +29,7 @@ class Simulate(OfPolicy):
     episodes: PositiveInt | None = None
     """For each controller in each scenario. Unset, `eval.episodes`."""
     max_episode_steps: PositiveInt | None = None
-    """Unset, `eval.max_episode_steps`."""
+    """Unset, a plant's whole duration, or else `eval.max_episode_steps`."""
     step_response: StepResponse | None = None
     baselines: dict[str, Baseline] = Field(default_factory=dict)
     plot: list[str] = Field(default_factory=list)
@@ -53,11 +53,16 @@ class Simulate(OfPolicy):
         return {name: parse_baseline(name, each, defaults) for name, each in (given or {}).items() if each is not None}
 
 
-class Export(OfPolicy):
+class OfShipping(OfPolicy):
+    checkpoint: str = "best"
+    """`best`, `last`, or a saved step. Unset, the policy that the stage's gates tested, or else the best."""
+
+
+class Export(OfShipping):
     format: Literal["pt2", "onnx", "c"] = "pt2"
 
 
-class Register(OfPolicy):
+class Register(OfShipping):
     name: str | None = None
     """That of the registered model. Unset, the run's."""
     alias: str = "champion"

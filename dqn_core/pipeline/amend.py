@@ -15,6 +15,7 @@ from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import CorruptError, InputError, suggest
 from dqn_core.pipeline.checks import check_stage_settings, check_stages
+from dqn_core.pipeline.logged_actions import after_change
 from dqn_core.pipeline.plan import check_algorithm
 from dqn_core.pipeline.sizes import refuse_what_cannot_fit
 from dqn_core.runs.checkpoints import Checkpoint
@@ -46,21 +47,21 @@ def amend(run: Run, overrides: Mapping[str, Any]) -> Checkpoint | None:
     check_algorithm(spec)
     if spec.env.name:
         found, stored = EnvFactory(spec.env).spaces(), Spaces.from_json(record["spaces"])
-        if found.to_json() != stored.to_json():
+        if not stored.suit(found):
             raise InputError(
                 f"'{spec.env.name}' now has the spaces {found.observation} and {found.action}, but run "
                 f"'{run.name}' was trained on {stored.observation} and {stored.action}."
             )
     checkpoint = None
     if changed:
-        spaces = Spaces.from_json(record["spaces"])
+        spaces = after_change(spec, Spaces.from_json(record["spaces"]))
         check_stage_settings(spec, spaces)
         refuse_what_cannot_fit(spec, spaces)
         checkpoint = choose_checkpoint(run)
         if checkpoint:
             _check_begun_phases(before, spec, checkpoint.manifest["state"]["schedule"].get("phase", 0))
         change = {"time": now(), "step": checkpoint.step if checkpoint else 0, "keys": changed}
-        record |= {"spec": spec.to_json(), "changes": [*record["changes"], change]}
+        record |= {"spec": spec.to_json(), "spaces": spaces.to_json(), "changes": [*record["changes"], change]}
     write_document(run.record_path, record)
     return checkpoint
 

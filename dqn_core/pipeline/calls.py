@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
+from dqn_core.config.edges import texts_in
 from dqn_core.config.pipeline import Stage
 from dqn_core.config.spec import Spec
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import RunError
-from dqn_core.policy.file import read_policy_file
+from dqn_core.pipeline.data_files import noting_data_files
+from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.policy.policy import Policy
 from dqn_core.runs.run import Run
+from dqn_core.training.devices import stage_device
 
 if TYPE_CHECKING:
     from dqn_core.pipeline.session import Session
@@ -26,8 +29,9 @@ class Result:
     outputs: Any = field(default_factory=dict)
     """A mapping. Merging the combinations of `for_each` may make it a list of them."""
     metrics: dict[str, float] = field(default_factory=dict)
-    policy_step: int | None = None
-    """That of the policy which the task took, if it took one."""
+    policies: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    """The policies and data files that the task read, for its `Fingerprint`."""
 
 
 @dataclass
@@ -54,6 +58,9 @@ class Call:
     on_progress: Callable[[], None] = field(default=lambda: None, compare=False)
     """A long task calls it often: it obeys a request to stop, and shows that the task does not hang."""
     policy_step: int | None = None
+    """The step of the policy that the task took last."""
+    taken: dict[str, str] = field(default_factory=dict)
+    """The weights' SHA-256 of each policy that the task took, by the keys of `policies`."""
 
     @property
     def stage(self) -> Stage:
@@ -65,27 +72,42 @@ class Call:
 
     @property
     def file_stem(self) -> str:
-        return f"{self.name}{'' if self.index is None else f'-{self.index}'}-{self.step:09d}"
+        """The name of a file that shows or holds the policy which the task has taken."""
+        return f"{self.name}{'' if self.index is None else f'-{self.index}'}-{self.policy_step:09d}"
 
-    def policy_path(self, checkpoint: str | int) -> Path:
+    def policy_file(self, checkpoint: str | int) -> PolicyFile:
         which = str(checkpoint).strip().lower().replace("_", "")
         if which not in self.policies:
             choices = ", ".join(self.policies)
             raise RunError(f"Stage '{self.name}' finds no checkpoint '{checkpoint}'. The run has: {choices}.")
-        return self.policies[which]
+        file = read_policy_file(self.policies[which])
+        self.policy_step, self.taken[which] = file.step, file.sha256
+        return file
 
     def policy(self, checkpoint: str | int = "last") -> Policy:
         """A copy of the present policy, or of the `best` or a saved one, with this stage's simulator."""
-        file = read_policy_file(self.policy_path(checkpoint))
+        file = self.policy_file(checkpoint)
         spec = self.trained.model_copy(update={key: getattr(self.spec, key) for key in ("seed", "env", "eval", "gif")})
-        policy = Policy(spec, Spaces.from_json(file.spaces), file.weights, self.device)
+        policy = Policy(spec, Spaces.from_json(file.spaces), file.weights, stage_device(self.device))
         if self.env_factory:
             policy.env_factory = self.env_factory
-        self.policy_step = file.step
         return policy
 
     def checked_arguments(self) -> Any:
         return self.spec.arguments_of(self.name, self.arguments)
+
+    def perform(self, task: Callable[["Call"], Result]) -> Result:
+        """The task's result, with the policies and data files that it read."""
+        named = texts_in([self.spec.env.model_dump(mode="json"), self.arguments]) if not self.stage.ships else ()
+        with noting_data_files(named, self.run.home) as files:
+            result = task(self)
+        return replace(result, policies=dict(self.taken), files=files)
+
+    @property
+    def alias_uri(self) -> str:
+        """The alias that a `register` stage sets."""
+        options = self.checked_arguments()
+        return f"models:/{options.name or self.run.name}@{options.alias}"
 
 
 class Tasks(Protocol):
@@ -100,6 +122,9 @@ class Tasks(Protocol):
 
     def merge(self, call: Call, results: Sequence[Result]) -> Result:
         """A stage's one result, from those of its combinations. `call` is that of the first."""
+
+    def move_alias(self, run: Run, uri: str, version: int | None) -> None:
+        """Point an alias that the run has set at another of its versions, or delete it."""
 
     def cancel(self) -> None:
         """End the processes of all attempts, which then raise `Stopped`."""

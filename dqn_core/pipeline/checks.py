@@ -8,6 +8,7 @@ from dqn_core.algorithms.build import make_setup
 from dqn_core.config.edges import referenced_stages, references
 from dqn_core.config.graph import Graph
 from dqn_core.config.rules import EPISODE_RULES
+from dqn_core.config.shipping import untested_shipments
 from dqn_core.config.spec import Spec
 from dqn_core.config.stage_specs import phase_specs, stage_spec
 from dqn_core.config.task_arguments import STEP_FIGURES, output_keys
@@ -27,6 +28,9 @@ def check_stages(spec: Spec, before: Spec | None = None) -> None:
             f"pipeline.{min(clashing)}: this stage logs under its own name, but '{min(clashing)}/' holds built-in "
             "metrics. Give the stage another name."
         )
+    known = set(edge_problems(before)) if before else set()  # a stored run goes on, and meets these when they are due
+    if problems := [problem for problem in edge_problems(spec) if problem not in known]:
+        raise InputError("\n".join(problems))
     for name, stage in spec.pipeline.items():
         if stage.is_users:
             function = resolve(stage.task, f"pipeline.{name}.task")
@@ -40,6 +44,20 @@ def check_stages(spec: Spec, before: Spec | None = None) -> None:
             raise InputError(f"pipeline.{name}.with.checkpoint names a step, but no rule of `save` keeps any.")
     for name, phase in phase_specs(spec).items():
         _check_phase(graph, name, phase)
+
+
+def edge_problems(spec: Spec) -> Iterator[str]:
+    """What is wrong with the values and conditions that pass between stages."""
+    for name, stage in spec.pipeline.items():
+        if referenced_stages([stage.settings, stage.for_each], spec.pipeline):
+            yield f"pipeline.{name}: ${{…}} is filled in only in 'with', not in 'set' or 'for_each'."
+        for condition in stage.conditions:
+            if (keys := output_keys(spec.pipeline[condition.stage], spec.env.log_info)) and condition.key not in keys:
+                hint = suggest(condition.key, keys)
+                if condition.key in STEP_FIGURES and spec.pipeline[condition.stage].simulates:
+                    hint = " Give it `with: {step_response: {signal: ..., reference: ...}}`."
+                yield f"pipeline.{name}.when: '{condition.stage}' has no output '{condition.key}'.{hint}"
+    yield from untested_shipments(Graph(spec.pipeline))
 
 
 def _named_like_built_in_metrics(spec: Spec) -> set[str]:
@@ -108,24 +126,9 @@ def stage_warnings(spec: Spec) -> Iterator[str]:
         for other in set(references(stage.arguments)) - set(spec.pipeline):
             if (hint := suggest(other, spec.pipeline)).startswith(" Did"):
                 yield f"pipeline.{name}.with: ${{{other}.…}} names no stage, and stays text.{hint}"
-        if referenced_stages([stage.settings, stage.for_each], spec.pipeline):
-            yield f"pipeline.{name}: ${{…}} is filled in only in 'with'. In 'set' and 'for_each' it stays text."
-        for condition in stage.conditions:
-            if (keys := output_keys(spec.pipeline[condition.stage], spec.env.log_info)) and condition.key not in keys:
-                hint = suggest(condition.key, keys)
-                if condition.key in STEP_FIGURES and spec.pipeline[condition.stage].simulates:
-                    hint = " Give it `with: {step_response: {signal: ..., reference: ...}}`."
-                yield f"Stage '{name}' will fail: '{condition.stage}' has no output '{condition.key}'.{hint}"
-        for tester in graph.testers_of(name) if stage.ships else ():
-            taken = spec.pipeline[tester].checkpoint or "last"
-            if spec.pipeline[tester].has_process and not spec.pipeline[tester].is_users and taken != stage.checkpoint:
-                yield (
-                    f"Stage '{name}' ships the checkpoint {stage.checkpoint}, but '{tester}' takes {taken}. To ship "
-                    f"what was tested, give both the same `with: {{checkpoint: ...}}`."
-                )
-    main = graph.main_evaluation
-    if main and graph.timing[main] == "loop" and graph.phases[-1] not in graph.phases_of(main):
-        yield f"Stage '{main}' picks the best policy, but does not run during the last phase, '{graph.phases[-1]}'."
     lengths = [until.steps or 0 for name in graph.phases if (until := spec.pipeline[name].until)]
     if spec.stop.steps and sum(lengths) > spec.stop.steps:
         yield f"The phases may take {sum(lengths):,} steps, but stop.steps ends the run at {spec.stop.steps:,}."
+    for name in graph.phases if spec.stop.steps is spec.stop.seconds is spec.stop.episodes is None else ():
+        if (until := spec.pipeline[name].until) and until.steps is until.seconds is until.episodes is None:
+            yield f"Phase '{name}' trains until it reaches its score, however long that takes. until.steps limits it."

@@ -7,7 +7,7 @@ from functools import partial
 
 from dqn_core.errors import CorruptError, DqnflowError, Stopped, failing_stage
 from dqn_core.pipeline.calls import Orchestrator, TaskRun, Tasks
-from dqn_core.pipeline.gates import skip_reason
+from dqn_core.pipeline.gates import skip_reason, why_training_is_over
 from dqn_core.pipeline.queue import JobQueue
 from dqn_core.pipeline.session import Session
 from dqn_core.runs.run import Run
@@ -27,6 +27,8 @@ def drive(session: Session, tasks: Tasks, orchestrator: Orchestrator | None = No
     session.between_rounds = driver.queue.poll
     try:
         with session.clock.charging("orchestration"):
+            session.shipments.withdraw_the_rest(tasks.move_alias)
+            session.commit_what_was_outdated()
             driver.wait_if_needed()
             while name := session.schedule.next(session.step, is_over=session.is_over()):
                 driver.handle(name)
@@ -48,11 +50,8 @@ class _Driver:
         is_later_phase = name in graph.phases[session.schedule.phase_number + 1 :]
         if (is_later_phase or graph.timing[name] == "between") and name != graph.phases[0]:
             self.drain("stages")
-            if reason := session.stop_reason():
-                return self._skip(name, f"the run {reason} first")
-            passed_over = graph.phases[session.schedule.phase_number + 1]
-            if is_later_phase and name != passed_over:
-                return self._skip(name, f"it needs '{passed_over}', which was skipped")
+            if reason := why_training_is_over(session, name):
+                return self._skip(name, reason)
         if is_later_phase:
             return self._begin_phase(name)
         if name in graph.phases:
@@ -91,7 +90,7 @@ class _Driver:
     def _skip(self, name: str, reason: str) -> None:
         session = self._session
         task_run = self._task_run(name, f"{name} at {session.step:,}")
-        session.stages.records[name] = self.queue.skip(task_run, session.step, reason)
+        session.stages.put(name, self.queue.skip(task_run, session.step, session.schedule.phase_number, reason))
         session.schedule.done[name] = session.step
         session.checkpoint()
 
@@ -100,7 +99,7 @@ class _Driver:
         with session.clock.charging("stages"):
             self.queue.wait_until(lambda: not any(job.name in ancestors for job in self.queue.jobs))
         try:
-            if reason := skip_reason(session.graph, name, session.upstream_of(name)):
+            if reason := skip_reason(session, name, session.upstream_of(name)):
                 return self._skip(name, reason)
             with session.clock.charging("stages"):
                 return session.begin_phase()

@@ -1,20 +1,23 @@
 """The runs of one job, one for each combination: working out their calls, and keeping their results on disk."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 from dqn_core.config.edges import substitute
 from dqn_core.config.stage_specs import stage_spec
 from dqn_core.documents import read_document, write_document
 from dqn_core.errors import CorruptError, RunError
 from dqn_core.pipeline.calls import Call, Result, TaskRun
+from dqn_core.pipeline.data_files import are_unchanged
+from dqn_core.pipeline.fingerprints import Fingerprint
 from dqn_core.pipeline.gates import outputs_of
-from dqn_core.pipeline.records import Job, digest
+from dqn_core.pipeline.records import Job, inputs_digest
 from dqn_core.pipeline.session import Session
-from dqn_core.policy.file import read_policy_file
+from dqn_core.pipeline.shipments import checkpoint_to_ship
 
 
 @dataclass
@@ -23,6 +26,7 @@ class JobRun:
 
     call: Call
     task_run: TaskRun
+    saved: "SavedResult"
     future: Future[Result] | None = None
 
 
@@ -36,6 +40,23 @@ def labels_of(session: Session, job: Job) -> list[str]:
     return [f"{job.name}[{index}] at {job.step:,}" for index in range(len(stage.combinations))]
 
 
+def policies_of(session: Session, job: Job) -> dict[str, Path]:
+    """The files of the policies that the job may take."""
+    is_kept = session.spec.pipeline[job.name].has_process
+    present = session.run.saved_policy_path(job.step, "pending") if is_kept else session.last_checkpoint.policy_path
+    return session.saved_policies.paths(present, job.saved)
+
+
+def fingerprint_of(session: Session, job: Job, results: Sequence[Result] = ()) -> Fingerprint:
+    """What the job depends on, with what the `results` of its runs say that they read."""
+    return Fingerprint(
+        session.methods.of(job.name, job.phase_number),
+        inputs_digest(session.graph, job.name, job.step, job.upstream),
+        {which: weights for result in results for which, weights in result.policies.items()},
+        {path: found for result in results for path, found in result.files.items()},
+    )
+
+
 def calls_of(session: Session, job: Job) -> list[Call]:
     spec, graph, run = session.spec, session.graph, session.run
     stage, inputs = spec.pipeline[job.name], outputs_of(job.upstream)
@@ -43,7 +64,10 @@ def calls_of(session: Session, job: Job) -> list[Call]:
         arguments = substitute(stage.arguments, spec.pipeline, inputs)
     except RunError as error:
         raise RunError(f"Stage '{job.name}' cannot fill in its 'with': {error}") from None
-    present = run.saved_policy_path(job.step, "pending") if stage.has_process else session.last_checkpoint.policy_path
+    policies = policies_of(session, job)
+    if stage.ships:
+        stated = spec.arguments_of(job.name, arguments).checkpoint if "checkpoint" in arguments else None
+        arguments["checkpoint"] = checkpoint_to_ship(graph, job, stated, policies)
     # A small network plays faster on a CPU than a GPU starts.
     stays_on_cpu = stage.has_process and not session.trainer.network.preprocess.images
     return [
@@ -58,7 +82,7 @@ def calls_of(session: Session, job: Job) -> list[Call]:
             is_main_evaluation=job.name == graph.main_evaluation,
             inputs=copy.deepcopy(inputs),
             metrics=dict(job.metrics),
-            policies=session.saved_policies.paths(present, job.saved),
+            policies=policies,
             has_probe=job.has_probe,
             device="cpu" if stays_on_cpu else session.machine.device,
         )
@@ -67,22 +91,23 @@ def calls_of(session: Session, job: Job) -> list[Call]:
 
 
 class SavedResult:
-    """A run that has finished is not repeated after a kill, although no checkpoint has taken its result up yet."""
+    """A run that has finished is not repeated after a kill, although no checkpoint has taken its result up yet.
 
-    def __init__(self, call: Call) -> None:
+    A stage that ships is, since a resume withdraws what no checkpoint's verdict vouches for.
+    """
+
+    def __init__(self, call: Call, fingerprint: Fingerprint) -> None:
+        self._call, self._fingerprint = call, fingerprint
         self._path = call.run.results_path / f"{call.name}.{call.step}.{call.index or 0}.json"
-        settings = [call.spec.to_json()[section] for section in ("seed", "env", "eval", "gif")]
-        weights = read_policy_file(call.policies["last"]).sha256
-        combination = call.stage.combinations[call.index or 0]
-        self._key = digest(
-            [call.stage.task, call.stage.settings, combination, call.arguments, call.inputs, settings, weights]
-        )
+        self._key = [fingerprint.method, fingerprint.inputs]
 
     def read(self) -> Result | None:
-        """None unless it came from the same policy and settings."""
+        """None unless its fingerprint still holds."""
         with suppress(CorruptError):
-            if (stored := read_document(self._path))["key"] == self._key:
-                return Result(**stored["result"])
+            if not self._call.stage.ships and (stored := read_document(self._path))["key"] == self._key:
+                result = Result(**stored["result"])
+                took = replace(self._fingerprint, policies=result.policies).took(self._call.policies)
+                return result if took and are_unchanged(result.files, self._call.run.home) else None
         return None
 
     def saving(self, work: Callable[[], Result]) -> Result:

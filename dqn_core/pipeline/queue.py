@@ -15,7 +15,7 @@ import psutil
 from dqn_core.errors import CorruptError, DqnflowError, failing_stage
 from dqn_core.pipeline.calls import Orchestrator, Result, TaskRun, Tasks
 from dqn_core.pipeline.gates import skip_reason
-from dqn_core.pipeline.job_runs import JobRun, SavedResult, calls_of, labels_of
+from dqn_core.pipeline.job_runs import JobRun, SavedResult, calls_of, fingerprint_of, labels_of, policies_of
 from dqn_core.pipeline.records import Job, Record
 from dqn_core.pipeline.session import Session
 from dqn_core.pipeline.stage_metrics import record_stage_metrics
@@ -162,14 +162,21 @@ class JobQueue:
         session = self._session
         stage, labels, after = session.spec.pipeline[job.name], labels_of(session, job), self._after[id(job)]
         try:
-            if reason := skip_reason(session.graph, job.name, job.upstream):
+            if reason := skip_reason(session, job.name, job.upstream):
                 return reason
             calls = calls_of(session, job)
+            if stage.task == "register":
+                shipped = calls[0].policy_file(calls[0].arguments["checkpoint"])
+                session.shipments.note_alias(calls[0].alias_uri, shipped.sha256)
         except DqnflowError as error:
             return error
-        runs = [JobRun(call, TaskRun(job.name, stage, label, after)) for call, label in zip(calls, labels, strict=True)]
+        fingerprint = fingerprint_of(session, job)
+        runs = [
+            JobRun(call, TaskRun(job.name, stage, label, after), SavedResult(call, fingerprint))
+            for call, label in zip(calls, labels, strict=True)
+        ]
         for run in runs if stage.has_process else ():
-            if result := SavedResult(run.call).read():
+            if result := run.saved.read():
                 run.future = Future()
                 run.future.set_result(result)
         return runs
@@ -179,7 +186,7 @@ class JobQueue:
             return False
         has_process = run.call.stage.has_process
         if has_process and (work := self._tasks.in_own_process(run.call)):
-            run.future = self._orchestrator.submit(run.task_run, partial(SavedResult(run.call).saving, work))
+            run.future = self._orchestrator.submit(run.task_run, partial(run.saved.saving, work))
             return True
         self._needs_this_process |= has_process
         if not (self._is_waiting and is_first):
@@ -187,7 +194,7 @@ class JobQueue:
         work = partial(self._tasks.run_here, self._session, run.call)
         future: Future[Result] = Future()
         try:
-            saving = partial(SavedResult(run.call).saving, work) if has_process else work
+            saving = partial(run.saved.saving, work) if has_process else work
             future.set_result(self._orchestrator.call(run.task_run, saving))
         except DqnflowError as error:
             future.set_exception(error)
@@ -217,12 +224,16 @@ class JobQueue:
             if not (stage.optional and isinstance(error, DqnflowError)):
                 raise failing_stage(error, job.name)
             logger.warning("The run goes on without stage '%s' at step %s. %s", job.name, f"{job.step:,}", error)
-            record = Record("failed", job.step, reason=str(error))
+            record = Record("failed", job.step, {}, str(error), job.phase_number, fingerprint_of(session, job))
         elif isinstance(outcome, list):
             record, logged = self._apply(job, outcome)
         else:
-            record = self.skip(task_run, job.step, str(outcome))
-        session.stages.records[job.name], self.is_committed = record, False
+            record = self.skip(task_run, job.step, job.phase_number, str(outcome))
+        if stage.ships:
+            session.shipments.add(job, record, policies_of(session, job))
+            session.shipments.withdraw_the_rest(self._tasks.move_alias)
+        session.stages.put(job.name, record)
+        self.is_committed = False
         session.control.has_progressed = True
         del self.jobs[0], self._outcomes[id(job)], self._after[id(job)]
         for later in self.jobs:
@@ -230,27 +241,18 @@ class JobQueue:
             if job.name in session.graph.ancestors[later.name]:
                 later.upstream[job.name] = record
 
-    def skip(self, task_run: TaskRun, step: int, reason: str) -> Record:
+    def skip(self, task_run: TaskRun, step: int, phase_number: int, reason: str) -> Record:
         logger.info("Step %s: stage '%s' is skipped, because %s.", f"{step:,}", task_run.name, reason)
         self._orchestrator.skip(task_run, reason)
-        return Record("skipped", step, reason=reason)
+        return Record("skipped", step, {}, reason, phase_number)
 
     def _apply(self, job: Job, runs: list[JobRun]) -> tuple[Record, dict[str, float]]:
         """Return the job's record, and the metrics that it logged."""
         session = self._session
-        result = self._tasks.merge(runs[0].call, [run.future.result() for run in runs if run.future])
+        results = [run.future.result() for run in runs if run.future]
+        result = self._tasks.merge(runs[0].call, results)
         if job.name == session.graph.main_evaluation and "return_mean" in result.outputs:
             session.add_evaluation(job.step, result.metrics["eval/return_mean"])
-        self._warn_if_untested(job, result.policy_step)
-        record = Record("done", job.step, result.outputs, policy_step=result.policy_step)
+        fingerprint = fingerprint_of(session, job, results)
+        record = Record("done", job.step, result.outputs, None, job.phase_number, fingerprint)
         return record, record_stage_metrics(session, job, result.metrics)
-
-    def _warn_if_untested(self, job: Job, shipped: int | None) -> None:
-        graph = self._session.graph
-        for name, record in job.upstream.items() if graph.stages[job.name].ships else ():
-            if record.policy_step not in (None, shipped) and name in graph.testers_of(job.name):
-                logger.warning(
-                    "Stage '%s' shipped the policy of step %s, but '%s' took that of step %s. Give both the same "
-                    "checkpoint.",
-                    *(job.name, f"{shipped:,}", name, f"{record.policy_step:,}"),
-                )

@@ -1,6 +1,5 @@
 """What a checkpoint holds of the stages: how each last ended, and the runs of them that are still open."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,9 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dqn_core.config.graph import Graph
-from dqn_core.config.spec import Spec
-
-_WHAT_A_STAGE_DOES = ("task", "with", "set", "for_each")
+from dqn_core.pipeline.fingerprints import Fingerprint, digest
 
 
 @dataclass
@@ -21,7 +18,9 @@ class Record:
     outputs: Any = field(default_factory=dict)
     """A mapping, or a list of them after `for_each`, whose results only `simulate` merges."""
     reason: str | None = None
-    policy_step: int | None = None
+    phase_number: int = 0
+    fingerprint: Fingerprint | None = None
+    """None for a phase, for a stage that was skipped, and in a run of format 3 or earlier."""
 
     def to_status(self) -> dict[str, Any]:
         return {"state": self.state, "outputs": self.outputs} | ({"reason": self.reason} if self.reason else {})
@@ -43,15 +42,25 @@ class Job:
     updated with the results of the jobs before it."""
 
 
+def inputs_digest(graph: Graph, name: str, step: int, upstream: Mapping[str, Record]) -> str:
+    """A stage's `Fingerprint.inputs`. Phases that were skipped do not count, since that is decided after it ran."""
+    wanted = graph.sources[name] | set(graph.phases)
+    inputs = [
+        [other, record.outputs, record.fingerprint and asdict(record.fingerprint)]
+        for other, record in sorted(upstream.items())
+        if other in wanted and record.state != "skipped"
+    ]
+    return digest([step, inputs])
+
+
 class StageRecords:
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.records: dict[str, Record] = {}
         self.jobs: list[Job] = []
         """In the order in which they were due, which is also that in which their results are taken up."""
-        self._stages = spec.pipeline
-        stages = spec.to_json()["pipeline"]
-        self._rules = digest([stages, spec.to_json()["stop"]])
-        self._work = {name: digest([stage[key] for key in _WHAT_A_STAGE_DOES]) for name, stage in stages.items()}
+        self.outdated: dict[str, int] = {}
+        """The step of each record that a resume has dropped. The stage's new metrics replace those of that step."""
+        self._stages = graph.stages
 
     @property
     def pending_steps(self) -> list[int]:
@@ -62,6 +71,15 @@ class StageRecords:
     def saved_steps(self) -> list[int]:
         """Those of the saved policies that an open job may ask for."""
         return sorted({step for job in self.jobs for step in job.saved})
+
+    def outdate(self, name: str) -> None:
+        if record := self.records.pop(name, None):
+            self.outdated[name] = record.step
+
+    def put(self, name: str, record: Record) -> None:
+        self.records[name] = record
+        if self.outdated.get(name, record.step) <= record.step:
+            self.outdated.pop(name, None)
 
     def prune_results(self, folder: Path, handed_out: Mapping[str, int]) -> None:
         """Delete the saved results that have been taken up. Call it once a checkpoint holds that."""
@@ -74,31 +92,19 @@ class StageRecords:
 
     def state(self) -> str:
         """As text, so that no key of a user's outputs can pass for one of the checkpoint's own."""
-        state = {"records": self.records, "jobs": self.jobs, "rules": self._rules, "work": self._work}
-        return json.dumps(state, default=asdict)
+        return json.dumps({"records": self.records, "jobs": self.jobs, "outdated": self.outdated}, default=asdict)
 
-    def load_state(self, text: str, step: int) -> list[str]:
-        """Return the stages that a resume's changes make due again at `step`: those that were skipped, and those
-        before them that now do something else, with all that followed from these."""
+    def load_state(self, text: str) -> None:
+        """Stages that have left the pipeline are forgotten."""
         state = json.loads(text)
 
         def records(stored: dict[str, Any]) -> dict[str, Record]:
-            return {name: Record(**record) for name, record in stored.items() if name in self._stages}
+            return {
+                name: Record(**record | {"fingerprint": record["fingerprint"] and Fingerprint(**record["fingerprint"])})
+                for name, record in stored.items()
+                if name in self._stages
+            }
 
-        self.records = records(state["records"])
+        self.records, self.outdated = records(state["records"]), state["outdated"]
         jobs = (job for job in state["jobs"] if job["name"] in self._stages)
         self.jobs = [Job(**job | {"upstream": records(job["upstream"])}) for job in jobs]
-        if state["rules"] == self._rules:
-            return []
-        graph = Graph(self._stages)
-        latest = {name: record for name, record in self.records.items() if record.step == step}
-        skipped = {name for name, record in latest.items() if record.state == "skipped"}
-        tests = {name for gated in skipped for name in graph.ancestors[gated] if not self._stages[name].fills_replay}
-        changed = {name for name in tests & latest.keys() if state["work"].get(name) != self._work[name]}
-        again = [n for n in latest if n in skipped | changed or (n in tests and graph.ancestors[n] & changed)]
-        self.records = {name: record for name, record in self.records.items() if name not in again}
-        return again
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

@@ -15,9 +15,10 @@ class Scoring(NamedTuple):
 
 
 def scoring_of(spec: Spec, phase_number: int) -> Scoring | None:
-    """None without a main evaluation."""
+    """None if there is no main evaluation, or if it runs in neither this phase nor a later one."""
     graph = Graph(spec.pipeline)
-    if not (main := graph.main_evaluation):
+    main, ahead = graph.main_evaluation, graph.phases[max(0, phase_number) :]
+    if not main or (graph.timing[main] == "loop" and set(ahead).isdisjoint(graph.phases_of(main))):
         return None
     found = stage_spec(spec, graph.phases[max(0, phase_number)], main, {})
     simulator = found.env.model_dump(mode="json", exclude=set(keys_with(INCIDENTAL, EnvSpec)))

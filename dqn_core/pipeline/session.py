@@ -19,11 +19,14 @@ from dqn_core.diagnostics.watches import release_freed_memory
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import SimulatorError, Stopped, StorageError, require_finite
 from dqn_core.networks.tensors import load_weights, weights_of
+from dqn_core.pipeline.fingerprints import Methods
+from dqn_core.pipeline.outdating import drop_outdated_results
 from dqn_core.pipeline.phase import Phase
 from dqn_core.pipeline.records import Job, Record, StageRecords
 from dqn_core.pipeline.replay import open_replay
 from dqn_core.pipeline.schedule import Schedule
 from dqn_core.pipeline.scoring import scoring_of
+from dqn_core.pipeline.shipments import Shipments
 from dqn_core.pipeline.trainers import Trainers
 from dqn_core.pipeline.warm_start import initial_weights
 from dqn_core.policy.file import PolicyFile, read_policy_file
@@ -68,7 +71,9 @@ class Session:
         self.spaces = Spaces.from_json(self._record["spaces"])
         self.graph = Graph(self.spec.pipeline)
         self.schedule = Schedule(self.graph)
-        self.stages = StageRecords(self.spec)
+        self.stages = StageRecords(self.graph)
+        self.methods = Methods(self.spec, self.graph, run.home)
+        self.shipments = Shipments(run, self.graph, self.methods)
         self.phase = Phase(self.spec, self.schedule.phase)
         self.saved_policies = SavedPolicies(run, self.spec.save, self.policy_file)
         self.scores = Scores(self.spec.stop.window)
@@ -108,6 +113,7 @@ class Session:
             self._start_trainer(state["trainer"])
             self.probe_sha256 = manifest["probe_sha256"]
             self._follow_new_scoring(Spec.model_validate(manifest["run"]["spec"]))
+            drop_outdated_results(self)
             for entry in read_journal(run.journal_path, manifest["journal"]["bytes"]):
                 self._note(entry.step, entry.metrics)
         else:
@@ -121,25 +127,46 @@ class Session:
         self.saved_policies.load_state(state["saved_policies"])
         self.scores.load_state(state["scores"])
         self.clock.load_state(state["clock"])
-        for name in self.stages.load_state(state["stages"], state["trainer"]["step"]):
-            self.schedule.done.pop(name, None)
+        self.stages.load_state(state["stages"])
+        self.shipments.load_state(state["verdicts"])
         self._trainers.earlier_restarts = state.get("simulator_restarts", 0)
 
     def _follow_new_scoring(self, earlier: Spec) -> None:
         """After a resume that has changed the main evaluation, its old scores cannot be compared with those to come."""
         then, now = (scoring_of(spec, self.schedule.phase_number) for spec in (earlier, self.spec))
         main = self.graph.main_evaluation
-        if not (then and now and main) or then == now:
+        if not (then and now and main) or self.graph.timing[main] not in ("loop", "end"):
             return
+        record = self.stages.records.get(main)
+        if then == now and (not (record and record.fingerprint) or self.is_current(main, record)):
+            return
+        self.make_due_again(main)
         if then.simulator != now.simulator:
             return self._forget_best()
         self.scores.eval_return = self.phase.scores.eval_return = None
-        if self.schedule.done.get(main) == self.step:
-            del self.schedule.done[main]
         if (step := self.saved_policies.outdate_best()) is not None:
             logger.info("The evaluation has changed, so the best policy, of step %s, is scored again.", f"{step:,}")
             job = Job(main, step, self.schedule.phase_number, bool(self.probe_sha256), [], {}, self.upstream_of(main))
             self.stages.jobs.insert(0, job)
+
+    def is_current(self, name: str, record: Record) -> bool:
+        """Whether a stage's keys, settings, code and data files are still those that gave this result."""
+        return bool(record.fingerprint and self.methods.is_current(record.fingerprint, name, record.phase_number))
+
+    def make_due_again(self, name: str) -> None:
+        """Drop a stage's result, and let the schedule hand the stage out once more."""
+        self.stages.outdate(name)
+        self.stages.jobs[:] = [job for job in self.stages.jobs if (job.name, job.step) != (name, self.step)]
+        self.schedule.done.pop(name, None)
+
+    def commit_what_was_outdated(self) -> None:
+        """Take a checkpoint if opening the run has dropped results or verdicts, so that `status` shows none."""
+        stored = self.last_checkpoint.manifest["state"]
+        if "verdicts" in stored and (stored["stages"], stored["verdicts"]) != (
+            self.stages.state(),
+            self.shipments.state(),
+        ):
+            self.checkpoint()
 
     def _phase_spec(self) -> Spec:
         return phase_spec(self.spec, self.schedule.phase, self.phase.start)
@@ -217,6 +244,17 @@ class Session:
         """Whether the present phase has met a rule, of `stop` or of its own `until`."""
         return bool(self.stop_reason() or self._phase_end_reason())
 
+    def phase_cut_short(self) -> str | None:
+        """The phase that a rule of `stop` has kept from its end. A score that the last phase has reached is an end."""
+        if not self.stop_reason():
+            return None
+        if later := self.graph.phases[self.schedule.phase_number + 1 :]:
+            return later[0]
+        is_open = self.spec.pipeline[self.schedule.phase].until and not self._phase_end_reason()
+        return (
+            self.schedule.phase if is_open and not rules.has_reached_a_score(self.spec.stop, self.figures()) else None
+        )
+
     def is_through(self) -> bool:
         """Whether no stage is left to run."""
         return not self.stages.jobs and self.schedule.next(self.step, is_over=self.is_over()) is None
@@ -264,6 +302,12 @@ class Session:
         """Log the metrics that have no point at `step` yet, and return them."""
         self._note(step, new := self._journal.add(step, metrics))
         return new
+
+    def revise(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Log the metrics that have another value at `step` in its place, and return them."""
+        changed = {name: value for name, value in metrics.items() if value != self.latest_metrics.get(name)}
+        self._note(step, revised := self._journal.revise(step, changed))
+        return revised
 
     def _note(self, step: int, metrics: Mapping[str, float]) -> None:
         self.curve.add(step, metrics)
@@ -364,6 +408,7 @@ class Session:
             "phase": self.phase.state(),
             "schedule": self.schedule.state(),
             "stages": self.stages.state(),
+            "verdicts": self.shipments.state(),
             "simulator_restarts": self._trainers.simulator_restarts,
             "saved_policies": self.saved_policies.state(),
         }

@@ -11,7 +11,8 @@ logger = logging.getLogger(__name__)
 
 def record_stage_metrics(session: Session, job: Job, metrics: Mapping[str, float]) -> dict[str, float]:
     """Return what was logged. A metric has one point a step, so a user's second one goes under its stage's name."""
-    logged = session.record(job.step, metrics)
+    logged = session.revise(job.step, metrics) if job.name in session.stages.outdated else {}
+    logged |= session.record(job.step, metrics)
     for name in [name for name in metrics if name not in logged and session.spec.pipeline[job.name].is_users]:
         if metrics[name] != session.latest_metrics.get(name):
             renamed = session.record(job.step, {f"{job.name}/{name}": metrics[name]})

@@ -51,7 +51,7 @@ class Checkpoint:
             state: dict[str, Any] = _join(self.manifest["state"], safetensors.numpy.load(self._read(ARRAYS)))
         except (safetensors.SafetensorError, KeyError):
             raise CorruptError(f"{self.path / ARRAYS} is damaged, or was not written by dqnflow.") from None
-        return migrate_state(state)
+        return migrate_state(state, self.manifest["run"]["spec"]["pipeline"])
 
     def _read(self, name: str) -> bytes:
         data = read_bytes(self.path / name)

@@ -22,6 +22,8 @@ class Entry(NamedTuple):
     metrics: dict[str, float]
     end: int
     """The offset of the next line."""
+    is_revision: bool = False
+    """Whether its points replace earlier ones of the same step."""
 
 
 class Journal:
@@ -42,11 +44,13 @@ class Journal:
     def add(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
         """Append the metrics that have no point at `step` yet, and return them."""
         new = {key: float(value) for key, value in metrics.items() if self._last_steps.get(key, -1) < step}
-        if new:
-            self._last_steps |= dict.fromkeys(new, step)
-            line = json.dumps({"step": step, "time_ms": time.time_ns() // 10**6, "metrics": new}).encode() + b"\n"
-            self._append(line)
-        return new
+        self._last_steps |= dict.fromkeys(new, step)
+        return self._write_entry(step, new)
+
+    def revise(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Append the metrics whose newest point is at `step`, to replace that one, and return them."""
+        known = {key: float(value) for key, value in metrics.items() if self._last_steps.get(key) == step}
+        return self._write_entry(step, known, revision=True)
 
     def commit(self) -> Json:
         with writing(self._path):
@@ -57,6 +61,12 @@ class Journal:
     def close(self) -> None:
         with suppress(OSError):  # what is still buffered belongs to no checkpoint
             self._file.close()
+
+    def _write_entry(self, step: int, metrics: dict[str, float], **flags: bool) -> dict[str, float]:
+        if metrics:
+            entry = {"step": step, "time_ms": time.time_ns() // 10**6, "metrics": metrics, **flags}
+            self._append(json.dumps(entry).encode() + b"\n")
+        return metrics
 
     def _append(self, line: bytes) -> None:
         with writing(self._path):
@@ -73,7 +83,8 @@ def read_journal(path: Path, end: int, start: int = 0) -> Iterator[Entry]:
             start += len(line)
             try:
                 stored = json.loads(line)
-                entry = Entry(int(stored["step"]), int(stored["time_ms"]), dict(stored["metrics"]), start)
+                point = int(stored["step"]), int(stored["time_ms"]), dict(stored["metrics"])
+                entry = Entry(*point, start, "revision" in stored)
             except (ValueError, KeyError, TypeError):
                 continue
             yield entry

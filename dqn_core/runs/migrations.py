@@ -6,8 +6,10 @@ from typing import Any
 State = dict[str, Any]
 
 
-def migrate_state(state: State) -> State:
-    return _from_format_1(state) if "keeper" in state else state
+def migrate_state(state: State, pipeline: State) -> State:
+    """`pipeline` is that of the spec which the checkpoint recorded."""
+    state = _from_format_1(state) if "keeper" in state else state
+    return state if "verdicts" in state else _from_format_3(state, pipeline)
 
 
 def stages_in(manifest: State) -> State:
@@ -15,6 +17,34 @@ def stages_in(manifest: State) -> State:
     if "stages" in manifest["summary"]:
         return dict(manifest["summary"]["stages"])
     return {name: {"state": "done", "outputs": {}} for name in manifest["state"].get("schedule", {}).get("done", ())}
+
+
+def _from_format_3(state: State, pipeline: State) -> State:
+    """Results had no fingerprints. The last of each stage that ships becomes a verdict, on terms that no gate has."""
+    stages, phase_number = json.loads(state["stages"]), state["schedule"]["phase"]
+
+    def records(stored: State) -> State:
+        kept = ("state", "step", "outputs", "reason")
+        return {
+            name: {key: record[key] for key in kept if key in record}
+            | {"phase_number": phase_number, "fingerprint": None}
+            for name, record in stored.items()
+        }
+
+    def is_gated(name: str) -> bool:
+        stage = pipeline[name]
+        return stage["task"] != "train_epoch" and bool(stage["when"] or any(map(is_gated, stage["needs"])))
+
+    verdicts = [
+        {"stage": name, "step": record["step"], "phase_number": phase_number, "refusal": record["reason"]}
+        | {key: record["outputs"].get(key) for key in ("weights_sha256", "file", "uri", "version")}
+        | {"terms": "unknown" if is_gated(name) else None}
+        for name, record in stages["records"].items()
+        if pipeline.get(name, {}).get("task") in ("export", "register") and record["state"] != "failed"
+    ]
+    jobs = [job | {"upstream": records(job["upstream"])} for job in stages["jobs"]]
+    text = json.dumps({"records": records(stages["records"]), "jobs": jobs, "outdated": {}})
+    return state | {"stages": text, "verdicts": verdicts}
 
 
 def _from_format_1(state: State) -> State:
@@ -43,7 +73,7 @@ def _from_format_1(state: State) -> State:
         "clock": trainer["clock"],
         "phase": {"start": 0, "start_seconds": 0.0, "scores": trainer["scores"], "restarts": 0},
         "schedule": state["schedule"] | {"phase": 0},
-        "stages": json.dumps({"jobs": [], "records": records, "rules": None, "work": {}}),
+        "stages": json.dumps({"jobs": [], "records": records}),
         "evaluated_on": None,
         "saved_policies": state["keeper"],
     }

@@ -19,6 +19,9 @@ from dqn_core.runs.migrations import stages_in
 
 State = Literal["running", "stopped", "finished", "failed", "crashed"]
 
+EXPORTS, WITHDRAWN = "exports", "withdrawn"
+"""Folders among a run's artifacts: what is shipped, and what was until its verdict lapsed."""
+
 CRASH_REASON = "its process ended without saying why"
 UNSTARTED_REASON = "it has yet to start"
 
@@ -50,10 +53,16 @@ class Run:
         self.policies_path = path / "policies"
         self.artifacts_path = path / "artifacts"
         self.results_path = path / "results"
+        self.aliases_path = path / "aliases.json"
         self.stop_path = path / "stop"
         self._status_path = path / "status.json"
         self._tracking_path = path / "tracking.json"
         self._reserve_path = path / "reserve"
+
+    @property
+    def home(self) -> Path:
+        """The folder of the run's workspace."""
+        return self.path.parent.parent
 
     def record(self) -> Json:
         """The run's `uid`, `created`, `spec`, `spaces` and `changes`. Each checkpoint holds a spare copy."""

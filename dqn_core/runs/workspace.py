@@ -10,6 +10,7 @@ from pathlib import Path
 from dqn_core.documents import Json, write_document
 from dqn_core.errors import InputError, suggest
 from dqn_core.files import rename, sync_folder, writing
+from dqn_core.foreign import why_not_a_policy
 from dqn_core.references import allow_imports_from, refuse_imports_from
 from dqn_core.runs.run import Run, new_record
 
@@ -51,6 +52,8 @@ class Workspace:
         return _is_run(self.runs_path / check_name(name))
 
     def run(self, name: str) -> Run:
+        if not (_NAME.fullmatch(name) and self.has(name)) and (cause := why_not_a_policy(name)):
+            raise InputError(cause)
         if not self.has(name):
             if name in self.sweep_names():
                 raise InputError(

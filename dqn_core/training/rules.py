@@ -38,6 +38,10 @@ def stop_reason(rules: Rules, now: Figures, section: str = "stop") -> str | None
     return None
 
 
+def has_reached_a_score(rules: Rules, now: Figures) -> bool:
+    return bool(_met(rules, now, (*_PER_EPISODE, "eval_return")))
+
+
 def should_save(rules: SaveRules, before: Figures, now: Figures) -> bool:
     """Counts save at each multiple of their value. Scores save whenever a new one meets theirs."""
     periods = ((name, getattr(rules, name)) for name in _COUNTS)

@@ -6,7 +6,7 @@ eval: {episodes: 24}
 train: {epoch_steps: 4_000}
 replay: {capacity: 10_000}  # so that the easy plant's transitions leave the window
 optimizer: {lr_scale: {after: 20_000, steps: 12_000}}
-stop: {steps: null}  # the phases say when
+stop: {steps: null}  # not the preset's: the phases say when
 pipeline:
   prefill: {task: prefill}
   easy:

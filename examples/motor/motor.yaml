@@ -23,6 +23,7 @@ env:
     inputs: {voltage: {min: -24, max: 24, delay: 0.01}}
     outputs: {speed: {noise: noise}, current: {noise: 0.02}}
     references: {target: goal}
+    units: {speed: rad/s, target: rad/s, current: A, voltage: V, load_torque: N·m}
     disturbances: {load_torque: {step: {time: 0.3, size: load}}}  # not measured
     errors: {error: {reference: target, output: speed, integral_band: 15, integral_limit: 1}}
     observe: [error, error_integral, speed, current, voltage]
@@ -65,6 +66,6 @@ pipeline:
     task: export
     at: end
     needs: [trial]
-    when: ["trial.overshoot_max < 5", "trial.steady_state_error_max < 10"]  # a motor at rest has no overshoot
-    with: {checkpoint: last, format: c}
-  register: {task: register, at: end, needs: [export], with: {checkpoint: last, name: motor}}
+    when: ["trial.overshoot_max < 5", "trial.steady_state_error_max < 10"]
+    with: {format: c}  # of the policy that the trial played
+  register: {task: register, at: end, needs: [export], with: {name: motor}}

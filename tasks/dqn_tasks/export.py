@@ -4,7 +4,7 @@ import logging
 
 from dqn_core.pipeline.calls import Call, Result
 from dqn_core.policy.export import export_policy
-from dqn_core.policy.file import read_policy_file
+from dqn_core.runs.run import EXPORTS
 
 logger = logging.getLogger(__name__)
 
@@ -12,8 +12,8 @@ logger = logging.getLogger(__name__)
 def export(call: Call) -> Result:
     options = call.checked_arguments()
     call.device = "cpu"
-    policy, file = call.policy(options.checkpoint), f"exports/{call.file_stem}.{options.format}"
+    policy = call.policy(options.checkpoint)
+    file = f"{EXPORTS}/{call.file_stem}.{options.format}"
     export_policy(policy, call.run.artifacts_path / file, options.format)
     logger.info("Exported the policy of step %s to %s.", f"{call.policy_step:,}", call.run.artifacts_path / file)
-    weights = read_policy_file(call.policy_path(options.checkpoint)).sha256
-    return Result({"file": file, "step": call.policy_step, "weights_sha256": weights})
+    return Result({"file": file, "step": call.policy_step, "weights_sha256": call.taken[options.checkpoint]})

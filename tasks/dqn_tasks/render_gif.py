@@ -10,11 +10,12 @@ logger = logging.getLogger(__name__)
 
 
 def render_gif(call: Call) -> Result:
-    spec, file = call.spec, f"gifs/{call.file_stem}.gif"
+    spec = call.spec
     if not spec.env.name:
         logger.info("No GIF: this run has no simulator.")
         return Result()
     options, policy = call.checked_arguments(), call.policy(call.arguments.get("checkpoint", "last"))
+    file = f"gifs/{call.file_stem}.gif"
     path, seed = call.run.artifacts_path / file, derive_seed(spec.seed, "gif", call.step)
     try:
         recording = record_gif(policy, path, options, spec.eval, seed, lambda _: call.on_progress())

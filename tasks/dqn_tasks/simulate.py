@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from dqn_core.documents import Json
 from dqn_core.pipeline.calls import Call, Result
-from dqn_core.policy.file import read_policy_file
 from dqn_core.simulation.figures import summarize
 from dqn_core.simulation.plot import plot_name
 from dqn_core.simulation.report import REPORT, write_report
@@ -16,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def _folder(call: Call) -> str:
-    return f"simulations/{call.name}-{call.step:09d}"
+    return f"simulations/{call.name}-{call.policy_step:09d}"
 
 
 def simulate(call: Call) -> Result:
@@ -36,8 +35,12 @@ def simulate(call: Call) -> Result:
 def merge_scenarios(call: Call, results: Sequence[Result]) -> Result:
     """The stage's one result, and its report. `call` is that of any scenario."""
     summary = summarize([result.outputs for result in results])
-    policy = read_policy_file(call.policy_path(call.checked_arguments().checkpoint))
+    policy = call.policy_file(call.checked_arguments().checkpoint)
     folder = call.run.artifacts_path / _folder(call)
+    written = {result.outputs[key] for result in results for key in ("plot", "signals")}
+    for path in folder.glob("scenario-*"):  # the stage may have run before, with other scenarios
+        if f"{_folder(call)}/{path.name}" not in written:
+            path.unlink(missing_ok=True)
     write_report(folder / REPORT, call.run.name, policy.step, summary, folder)
     logger.info(
         "Step %s: %s scored %.2f. See %s.", f"{call.step:,}", call.name, summary["return_mean"], folder / REPORT
@@ -46,7 +49,7 @@ def merge_scenarios(call: Call, results: Sequence[Result]) -> Result:
     for name, figures in summary["baselines"].items():
         metrics |= _metrics(f"{call.name}/{name}", figures)
     outputs = {"file": f"{_folder(call)}/{REPORT}", "step": policy.step, "weights_sha256": policy.sha256}
-    return Result(summary | outputs, metrics, policy.step)
+    return Result(summary | outputs, metrics)
 
 
 def _metrics(prefix: str, figures: Json) -> dict[str, float]:

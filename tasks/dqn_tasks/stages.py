@@ -10,6 +10,7 @@ from dqn_core.envs.factory import EnvFactory
 from dqn_core.errors import DqnflowError, RunError, Stopped
 from dqn_core.pipeline.calls import Call, Result
 from dqn_core.pipeline.session import Session
+from dqn_core.runs.run import Run
 from dqn_tasks.evaluate import evaluate
 from dqn_tasks.export import export
 from dqn_tasks.import_data import import_data
@@ -17,7 +18,7 @@ from dqn_tasks.prefill import prefill
 from dqn_tasks.processes.module_settings import Settings, apply_settings, noting_changes
 from dqn_tasks.processes.packing import pack
 from dqn_tasks.processes.pool import StageProcesses
-from dqn_tasks.register import register
+from dqn_tasks.register import move_alias, register
 from dqn_tasks.render_gif import render_gif
 from dqn_tasks.report import report
 from dqn_tasks.simulate import merge_scenarios, simulate
@@ -45,8 +46,7 @@ def _naming(call: Call) -> Iterator[None]:
 def _perform(call: Call, on_progress: Callable[[], None]) -> Result:
     call = replace(call, on_progress=on_progress)
     with _naming(call):
-        result = _OF_A_CALL.get(call.stage.task, user_stage)(call)
-    return replace(result, policy_step=call.policy_step)
+        return call.perform(_OF_A_CALL.get(call.stage.task, user_stage))
 
 
 def _perform_apart(call: Call, settings: Settings, on_progress: Callable[[], None]) -> Result:
@@ -108,7 +108,10 @@ class BuiltInTasks:
         if not call.stage.for_each:
             return results[0]
         metrics = {f"{key}/{n}": value for n, result in enumerate(results) for key, value in result.metrics.items()}
-        return Result([result.outputs for result in results], metrics, results[0].policy_step)
+        return Result([result.outputs for result in results], metrics)
+
+    def move_alias(self, run: Run, uri: str, version: int | None) -> None:
+        move_alias(run, uri, version)
 
     def cancel(self) -> None:
         if self._processes:

@@ -13,7 +13,6 @@ from dqn_tasks.tracking.mlflow_store import MlflowStore
 from dqn_tasks.tracking.mlflow_sync import MlflowSync
 from dqnflow.launch import create_run
 from tests.support.exports import CompiledPolicy
-from tests.support.hooks import HOOKS
 from tests.support.own_code import noise_spec
 from tests.support.runs import TINY, finish, train
 
@@ -26,7 +25,7 @@ def store(workspace):
     mlflow.set_tracking_uri(None)
 
 
-def test_the_policy_that_was_tested_is_exported_and_registered_once(workspace, store, processes, caplog):
+def test_the_policy_that_was_tested_is_exported_and_registered_once(workspace, store, processes):
     pipeline = {
         "train": {"task": "train_epoch"},
         "trial": {"task": "evaluate", "at": "end", "with": {"checkpoint": "best"}},
@@ -46,7 +45,6 @@ def test_the_policy_that_was_tested_is_exported_and_registered_once(workspace, s
     assert best.step < status["step"]
     assert {stages[name]["outputs"]["step"] for name in ("trial", "export", "register")} == {best.step}
     assert {stages[name]["outputs"]["weights_sha256"] for name in ("export", "register")} == {best.sha256}
-    assert "Give both the same" not in caplog.text
     for name, stage in pipeline.items():
         assert stages[name]["outputs"].keys() == set(TASK_OUTPUTS[stage["task"]])
 
@@ -81,10 +79,3 @@ def test_a_stage_that_could_not_export_is_refused_before_a_run_exists(workspace)
     with pytest.raises(InputError, match=r"pipeline\.ship: network\.conv: .* Use onnx"):
         create_run(workspace, noise_spec("grey"), "run", {"pipeline.ship": export})
     assert not list(workspace.runs_path.glob("*"))
-
-
-def test_shipping_another_policy_than_the_gate_took_is_pointed_out(workspace, caplog):
-    trial = {"task": f"{HOOKS}:tests_the_policy", "at": "end", "with": {"checkpoint": 200}}
-    export = {"task": "export", "at": "end", "when": "trial.ok == true", "with": {"checkpoint": "last"}}
-    train(workspace, "cartpole", TINY | {"save.steps": 200, "pipeline.trial": trial, "pipeline.export": export})
-    assert "'export' shipped the policy of step 600, but 'trial' took that of step 200" in caplog.text

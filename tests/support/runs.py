@@ -75,7 +75,12 @@ def train(workspace, spec, overrides=None, name=None, processes=None):
 def history(run, key=None):
     """The committed points that do not depend on the machine, or those of one metric."""
     entries = read_journal(run.journal_path, run.checkpoints.latest().manifest["journal"]["bytes"])
-    points = sorted((name, entry.step, value) for entry in entries for name, value in entry.metrics.items())
+    points = []
+    for entry in entries:
+        if entry.is_revision:
+            points = [point for point in points if point[1] != entry.step or point[0] not in entry.metrics]
+        points += [(name, entry.step, value) for name, value in entry.metrics.items()]
+    points.sort()
     if key:
         return [(step, value) for name, step, value in points if name == key]
     return [point for point in points if not point[0].startswith(MACHINE_METRICS)]

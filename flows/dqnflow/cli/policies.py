@@ -94,14 +94,20 @@ def render(
 def export(
     name: Name,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: in the run's artifacts.")] = None,
-    checkpoint: WhichCheckpoint = "best",
+    checkpoint: Annotated[
+        str | None, typer.Option(help="best, last, or a saved step. Default: the one that the gates judged, else best.")
+    ] = None,
     as_json: AsJson = False,
     home: Home = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Write a policy that failed its gate. The file says so.")
+    ] = False,
     format: Annotated[
         str | None, typer.Option("--format", help="pt2, onnx or c. Default: the suffix of --output, or else pt2.")
     ] = None,
 ) -> None:
     """Write a policy, with its preprocessing, as a torch program, an ONNX graph, or C with a header."""
+    from dqn_core.pipeline.export_choice import choose_export
     from dqn_core.policy.file import read_policy_file
 
     if format is None and output and output.suffix[1:] not in _HOW_TO_RUN:
@@ -112,16 +118,17 @@ def export(
         raise InputError(f"--format: '{format}' is not an option.{suggest(format, _HOW_TO_RUN)}")
     run = Workspace(home).run(name)
     with reporting(as_json) as report:
+        checkpoint, caution = choose_export(run, checkpoint, force=force)
         source = run.policy_path(checkpoint)
         step = read_policy_file(source).step
         from dqn_core.policy.export import export_policy
         from dqn_core.policy.policy import Policy
 
         path = output or run.artifacts_path / f"policy-{step:09d}.{format}"
-        found = export_policy(Policy.load(source), path, format)
+        found = export_policy(Policy.load(source), path, format, caution=caution)
         mask = f", and a mask of {found['mask']}" if "mask" in found else ""
         report(
             {"name": name, "checkpoint": checkpoint, "step": step, "format": format, "path": str(path), **found},
             f"{path}: {name} ({checkpoint}, step {step:,}). {_HOW_TO_RUN[format].format(**found)} "
-            f"takes {found['input']}{mask}.",
+            f"takes {found['input']}{mask}.{f' {caution}' if caution else ''}",
         )

@@ -8,7 +8,7 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from itertools import islice
@@ -16,6 +16,7 @@ from pathlib import Path
 
 import mlflow
 from mlflow.entities import Metric, Param, RunTag, ViewType
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from dqn_core.config.load import dump_spec
 from dqn_core.config.merging import flatten
@@ -25,7 +26,7 @@ from dqn_core.errors import DqnflowError
 from dqn_core.files import TEMPORARY_SUFFIX
 from dqn_core.runs.checkpoints import Checkpoint
 from dqn_core.runs.journal import journal_is_intact, read_journal
-from dqn_core.runs.run import Run, State
+from dqn_core.runs.run import EXPORTS, WITHDRAWN, Run, State
 from dqn_tasks.tracking.mlflow_store import MlflowStore, mlflow_status
 from dqn_tasks.tracking.models import model_options
 from dqn_tasks.tracking.thinning import Point, Thinning
@@ -58,7 +59,7 @@ class MlflowSync:
         self._params = set(found.data.params)
         # MLflow's own newest step of each metric is the cursor. It stays right after a fall back to an
         # earlier checkpoint, and on another machine.
-        self._sent = {metric.key: metric.step for metric in found.data.to_proto().metrics}
+        self._sent = {metric.key: (metric.step, metric.timestamp) for metric in found.data.to_proto().metrics}
         self._journal: Json | None = None
         self._thinning = Thinning()
         self._uploaded: dict[str, object] = {}
@@ -82,7 +83,7 @@ class MlflowSync:
                 if len(batch) == _METRICS_PER_BATCH:
                     self._send_state(*(latest() if latest else (state, reason)))
                 self._client.log_batch(self._id, metrics=batch)
-                self._sent |= {metric.key: metric.step for metric in batch}
+                self._sent |= {metric.key: (metric.step, metric.timestamp) for metric in batch}
         if state != "running" or not latest or latest()[0] == "running":
             self._send_state(state, reason)
         if checkpoint:
@@ -106,15 +107,10 @@ class MlflowSync:
         found = self._client.search_runs([experiment], f"tags.`dqnflow.uid` = '{uid}'", ViewType.ALL)
         by_folder = {run.data.tags.get("dqnflow.name", name): run for run in found}
         # A folder that was renamed keeps its curves. A copy beside its original gets curves of its own.
-        renamed = (run for folder, run in by_folder.items() if not self._has_twin(folder))
+        renamed = (run for folder, run in by_folder.items() if not _has_twin(self._run, folder))
         run = by_folder.get(name) or next(renamed, None)
         run = run or self._client.create_run(experiment, None, {"dqnflow.uid": uid, "dqnflow.name": name}, name)
         return str(run.info.run_id)
-
-    def _has_twin(self, name: str) -> bool:
-        with suppress(DqnflowError):
-            return bool(Run(self._run.path.parent / name).record()["uid"] == self._record["uid"])
-        return False
 
     def _descriptive_tags(self) -> dict[str, str]:
         # A param cannot be logged again with another value, so later changes are tags.
@@ -169,7 +165,12 @@ class MlflowSync:
             yield from self._thinning.newest_if_dropped.values()
 
     def _unsent(self, points: Iterable[Point]) -> Iterator[list[Metric]]:
-        metrics = (Metric(*point) for point in points if point.step > self._sent.get(point.key, -1))
+        """A revision is a second point at its step. MLflow shows the later one as the metric's value."""
+
+        def is_new(point: Point) -> bool:
+            return (point.step, point.timestamp * point.is_revision) > self._sent.get(point.key, (-1, 0))
+
+        metrics = (Metric(point.key, point.value, point.timestamp, point.step) for point in points if is_new(point))
         while batch := list(islice(metrics, _METRICS_PER_BATCH)):
             yield batch
 
@@ -196,6 +197,15 @@ class MlflowSync:
                     continue
                 self._client.log_artifact(self._id, str(copy), name.rpartition("/")[0] or None)
                 self._uploaded[name] = stamp
+        self._delete_withdrawn_exports()
+
+    def _delete_withdrawn_exports(self) -> None:
+        folder = self._run.artifacts_path
+        names = {f"{EXPORTS}/{path.name}" for path in (folder / WITHDRAWN).glob("*")}
+        for sent in self._client.list_artifacts(self._id, EXPORTS) if names else ():
+            if sent.path in names and not (folder / sent.path).exists():
+                get_artifact_repository(self._client.get_run(self._id).info.artifact_uri).delete_artifacts(sent.path)
+                self._uploaded.pop(sent.path, None)
 
     def _send_model(self, checkpoint: Checkpoint) -> None:
         step = (checkpoint.manifest["summary"]["best"] or {"step": checkpoint.step})["step"]
@@ -208,6 +218,19 @@ class MlflowSync:
             model = mlflow.pyfunc.log_model(name="policy", step=step, **options)
         self._run.update_tracking(mlflow_model_uri=model.model_uri)
         self._send_tags({"dqnflow.model_step": str(step), "dqnflow.model_uri": model.model_uri})
+
+
+def is_tracked_as(run: Run, tags: Mapping[str, str]) -> bool:
+    """Whether the MLflow run with these tags is this run's, and not that of the original beside a copy."""
+    folder = tags.get("dqnflow.name", run.name)
+    has_uid = tags.get("dqnflow.uid") == _safe_key(run.record()["uid"])
+    return has_uid and (folder == run.name or not _has_twin(run, folder))
+
+
+def _has_twin(run: Run, name: str) -> bool:
+    with suppress(DqnflowError):
+        return bool(Run(run.path.parent / name).record()["uid"] == run.record()["uid"])
+    return False
 
 
 def _versions(checkpoint: Checkpoint) -> Json:

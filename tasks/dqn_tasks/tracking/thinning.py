@@ -14,6 +14,7 @@ class Point(NamedTuple):
     value: float
     timestamp: int
     step: int
+    is_revision: bool
 
 
 class Thinning:
@@ -33,7 +34,9 @@ class Thinning:
             for key, value in entry.metrics.items():
                 number = self._counts[key]
                 self._counts[key] += 1
-                point = self.newest_if_dropped[key] = Point(key, value, entry.timestamp_ms, entry.step)
-                if number % 2 ** (number // (2 * _POINTS_PER_DOUBLING)).bit_length() == 0:
+                point = self.newest_if_dropped[key] = Point(
+                    key, value, entry.timestamp_ms, entry.step, entry.is_revision
+                )
+                if entry.is_revision or number % 2 ** (number // (2 * _POINTS_PER_DOUBLING)).bit_length() == 0:
                     del self.newest_if_dropped[key]
                     yield point

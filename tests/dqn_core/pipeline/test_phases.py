@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from dqn_core.config.load import load_spec
 from dqn_core.errors import InputError
 from dqn_core.pipeline.amend import amend
 from dqn_core.policy.file import read_policy_file
@@ -219,6 +220,8 @@ def test_a_resume_may_add_or_lengthen_phases_but_not_rewrite_those_that_have_beg
         ({"e": {"task": "evaluate", "for_each": {"eval.epsilon": [0]}, "with": {"epsilon": 1}}}, "Give it once"),
         ({"e": {"task": "report", "when": "a.steps != a.episodes"}}, "only be compared with a constant"),
         ({"e": {"task": "report", "when": "aa.steps > 1"}}, "unknown stage 'aa'. Did you mean 'a'"),
+        ({"e": {"task": "report", "when": "a.stepz > 1"}}, "no output 'stepz'. Did you mean 'steps'"),
+        ({"e": {"task": "evaluate", "set": {"env.kwargs.level": "${a.steps}"}}}, "filled in only in 'with'"),
         ({"e": {"task": "export", "with": {"format": "zip"}}}, "pipeline.e.with.format"),
         ({"e": {"task": "export", "with": {"checkpoint": 100}}}, "no rule of `save` keeps any"),
         ({"e": {"task": "register", "with": {"alias": "latest"}}}, "MLflow reserves"),
@@ -233,15 +236,56 @@ def test_what_cannot_hold_is_refused_before_a_run_exists(workspace, pipeline, me
 
 
 def test_the_plan_warns_of_what_is_probably_a_mistake(workspace):
-    trial = {"task": "evaluate", "at": "end", "with": {"episodes": 3}}
-    ship = {"task": "export", "at": "end", "when": "trial.return_meen > 1"}
-    typo = {"task": f"{HOOKS}:echo", "at": "end", "with": {"x": "${trail.return_mean}"}}
-    spec = spec_of(a=phase(steps=20_000), evaluate=EVALUATE, trial=trial, ship=ship, typo=typo)
-    text = " ".join(plan_run(workspace, spec, BASE).warnings)
-    for part in (
-        "ships the checkpoint best, but 'trial' takes last",
-        "Did you mean 'trial'",
-        "Did you mean 'return_mean'",
-        "ends the run at 10,000",
-    ):
-        assert part in text
+    typo = {"task": f"{HOOKS}:echo", "at": "end", "with": {"x": "${evalute.return_mean}"}}
+    text = " ".join(plan_run(workspace, spec_of(a=phase(steps=20_000), evaluate=EVALUATE, typo=typo), BASE).warnings)
+    assert "Did you mean 'evaluate'" in text
+    assert "ends the run at 10,000" in text
+    endless = plan_run(workspace, spec_of(a=phase(until={"average_return": 1})))
+    assert "however long that takes" in " ".join(endless.warnings)
+
+
+@pytest.mark.parametrize(
+    ("phases", "stop", "last_steps", "epoch"),
+    [
+        ({"a": phase()}, 100_000, None, 5_000),
+        ({"a": phase(steps=5_000), "b": phase("a")}, 100_000, None, 5_000),
+        ({"a": phase(steps=160_000)}, None, 160_000, 8_000),
+        ({"a": phase(steps=100_000), "b": phase("a", steps=60_000)}, None, 60_000, 8_000),
+        ({"a": phase(steps=100_000), "b": phase("a")}, None, 100_000, 10_000),
+        ({"a": phase(until={"average_return": 9}), "b": phase("a")}, None, 100_000, 5_000),
+    ],
+)
+def test_the_default_length_never_cuts_a_phase_short(phases, stop, last_steps, epoch):
+    spec = load_spec(spec_of(**phases))
+    until = spec.pipeline[list(phases)[-1]].until
+    assert (spec.stop.steps, until and until.steps, spec.epoch_steps) == (stop, last_steps, epoch)
+    assert load_spec(spec.to_json()) == spec
+    assert load_spec(spec_of(**phases), {"stop.steps": 100_000}).stop.steps == 100_000
+
+
+@pytest.mark.parametrize(
+    ("stop", "gate", "state"),
+    [
+        ({"stop.steps": 80}, [], "skipped"),
+        ({"stop.steps": 150}, [], "skipped"),
+        ({"stop.episodes": 3}, [], "skipped"),
+        ({"stop.episode_return": 1}, [], "skipped"),
+        ({"stop.episode_return": 14}, [], "done"),
+        ({"stop.steps": 200}, [], "done"),
+        ({"stop.steps": 80}, ["evaluate.return_mean > 0"], "done"),
+    ],
+)
+def test_a_run_whose_phases_were_cut_short_ships_only_through_a_gate(workspace, stop, gate, state):
+    """Episodes return 7 in the first phase, and 14 in the second."""
+    ship = {"task": "export", "at": "end", "when": gate, "with": {"format": "c"}}
+    second = phase("a", steps=100, set={"env.kwargs.level": 2})
+    run = train(workspace, spec_of(a=phase(steps=100), b=second, evaluate=EVALUATE, ship=ship), BASE | stop)
+    assert run.status()["stages"]["ship"]["state"] == state
+    assert any(run.artifacts_path.glob("exports/*")) == (state == "done")
+    finish(run, dict.fromkeys(stop))
+    assert run.status()["stages"]["ship"]["outputs"]["file"] == "exports/ship-000000200.c"
+
+
+def test_the_best_policy_is_not_that_of_an_earlier_phase_when_the_last_is_not_evaluated(workspace):
+    spec = spec_of(a=phase(steps=100), b=phase("a", steps=100), evaluate=EVALUATE | {"needs": ["a"]})
+    assert read_policy_file(train(workspace, spec, BASE).policy_path("best")).step == 200

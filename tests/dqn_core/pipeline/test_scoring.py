@@ -19,7 +19,7 @@ def test_the_best_policy_is_scored_again_under_new_rules(workspace, key, steps):
     assert before["return_mean"] == 50
     status = finish(run, {key: 10, "stop.steps": steps}).status()
     assert (status["best"]["return_mean"], status["eval_return"]) == (10, 10)
-    assert history(run, "eval/return_mean")[: len(points)] == points
+    assert history(run, "eval/return_mean")[: len(points)] == [points[0], (200, 10)], "the present score is replaced"
 
 
 def test_an_earlier_best_stays_if_it_is_still_the_best_however_often_the_run_is_killed(workspace):
