@@ -127,8 +127,8 @@ class InitSpec(Section):
     weights: str | None = None
     """Start from these weights: a run's name (its best policy), `NAME:last`, or a `.safetensors` file."""
     replay: str | None = None
-    """Start with these transitions in replay: a run's name, a `.csv`, `.npz`, `.mat`, `.h5` or `.hdf5` file, or
-    `minari:DATASET_ID`. They count towards prefill."""
+    """Start with these transitions in replay: a run's name, a `.csv`, `.tsv`, `.txt`, `.xlsx`, `.npz`, `.mat` or
+    `.h5` file, or `minari:DATASET_ID`. They count towards prefill."""
     columns: ColumnNames = Field(default_factory=dict)
     """Which of that file's columns hold `observation`, `action`, `reward`, `episode`, a plant's signal, and so on."""
     decimal: DecimalMark | None = None

@@ -22,6 +22,7 @@ from dqn_core.runs.checkpoints import Checkpoint
 from dqn_core.runs.run import Run, now
 from dqn_core.runs.verify import choose_checkpoint
 from dqn_core.training.devices import pick_device
+from dqn_core.training.provenance import pinned
 
 logger = logging.getLogger(__name__)
 
@@ -43,19 +44,14 @@ def amend(run: Run, overrides: Mapping[str, Any]) -> Checkpoint | None:
         logger.warning("Run '%s' has no stage '%s' to remove.%s", run.name, stage, suggest(stage, spec.pipeline))
     before, (spec, changed) = spec, change_spec(spec, overrides)
     pick_device(spec.device)
-    check_stages(spec, before)
-    check_algorithm(spec)
-    if spec.env.name:
-        found, stored = EnvFactory(spec.env).spaces(), Spaces.from_json(record["spaces"])
-        if not stored.suit(found):
-            raise InputError(
-                f"'{spec.env.name}' now has the spaces {found.observation} and {found.action}, but run "
-                f"'{run.name}' was trained on {stored.observation} and {stored.action}."
-            )
+    stored = Spaces.from_json(record["spaces"])
+    spaces = after_change(spec, stored) if changed else stored
+    with pinned(spec):
+        _check_code(run, spec, before, stored)
+        if changed:
+            check_stage_settings(spec, spaces, before)
     checkpoint = None
     if changed:
-        spaces = after_change(spec, Spaces.from_json(record["spaces"]))
-        check_stage_settings(spec, spaces)
         refuse_what_cannot_fit(spec, spaces)
         checkpoint = choose_checkpoint(run)
         if checkpoint:
@@ -64,6 +60,17 @@ def amend(run: Run, overrides: Mapping[str, Any]) -> Checkpoint | None:
         record |= {"spec": spec.to_json(), "spaces": spaces.to_json(), "changes": [*record["changes"], change]}
     write_document(run.record_path, record)
     return checkpoint
+
+
+def _check_code(run: Run, spec: Spec, before: Spec, stored: Spaces) -> None:
+    """The checks that import and run the user's code."""
+    check_stages(spec, before)
+    check_algorithm(spec)
+    if spec.env.name and not stored.suit(found := EnvFactory(spec.env).spaces()):
+        raise InputError(
+            f"'{spec.env.name}' now has the spaces {found.observation} and {found.action}, but run "
+            f"'{run.name}' was trained on {stored.observation} and {stored.action}."
+        )
 
 
 def _check_begun_phases(before: Spec, after: Spec, number: int) -> None:

@@ -16,6 +16,7 @@ from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError, suggest
 from dqn_core.metric_names import BUILT_IN_PREFIXES
+from dqn_core.plants.checks import check_new_plant
 from dqn_core.references import resolve
 from dqn_core.simulation.scenario import Player, check_scenario
 
@@ -83,15 +84,22 @@ def _check_phase(graph: Graph, name: str, spec: Spec) -> None:
             raise InputError(f"pipeline.{name}.until.{rule} can never be met: offline training plays no episodes.")
 
 
-def check_stage_settings(spec: Spec, spaces: Spaces) -> None:
-    """Every `set` and every combination of `for_each` must make a valid spec, whose simulator has the run's spaces."""
+def check_stage_settings(spec: Spec, spaces: Spaces, before: Spec | None = None) -> None:
+    """Every `set` and every combination of `for_each` must make a valid spec, whose simulator has the run's spaces.
+
+    A plant that a resumed run already had `before` is not refused now.
+    """
     graph, checked = Graph(spec.pipeline), [spec.env]
+    known = [found.env for _, found in _stage_specs(before, Graph(before.pipeline))] if before else []
+    check_new_plant(spec.env, before.env if before else None)
     for name, found in _stage_specs(spec, graph):
         with _about(name):
             if spec.pipeline[name].is_phase:
                 make_setup(found, spaces)
             if found.env not in checked:
                 checked.append(found.env)
+                if found.env not in known:
+                    check_new_plant(found.env, spec.env)
                 if not spaces.suit(theirs := EnvFactory(found.env).spaces()):
                     raise InputError(
                         f"its simulator has the spaces {theirs.observation} and {theirs.action}, but all stages share "

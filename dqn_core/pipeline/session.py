@@ -40,6 +40,7 @@ from dqn_core.training import rules
 from dqn_core.training.clock import Clock
 from dqn_core.training.machine import probe_machine
 from dqn_core.training.monitor import Monitor, Progress
+from dqn_core.training.provenance import pinned
 from dqn_core.training.saved_policies import SavedPolicies
 from dqn_core.training.scores import Scores
 from dqn_core.training.stopping import StopControl
@@ -91,6 +92,7 @@ class Session:
     def _open(self, checkpoint: Checkpoint | None, cleanup: ExitStack) -> None:
         run, spec = self.run, self.spec
         manifest = checkpoint.manifest if checkpoint else {}
+        cleanup.enter_context(pinned(spec))
         network = build_network(spec, self.spaces)
         self.machine = machine = probe_machine(spec, network, manifest.get("machine"))
         machine.apply()

@@ -8,6 +8,7 @@ from functools import partial
 
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.errors import DqnflowError, RunError, Stopped
+from dqn_core.own_code.pins import PINS
 from dqn_core.pipeline.calls import Call, Result
 from dqn_core.pipeline.session import Session
 from dqn_core.runs.run import Run
@@ -15,7 +16,6 @@ from dqn_tasks.evaluate import evaluate
 from dqn_tasks.export import export
 from dqn_tasks.import_data import import_data
 from dqn_tasks.prefill import prefill
-from dqn_tasks.processes.module_settings import Settings, apply_settings, noting_changes
 from dqn_tasks.processes.packing import pack
 from dqn_tasks.processes.pool import StageProcesses
 from dqn_tasks.register import move_alias, register
@@ -49,11 +49,6 @@ def _perform(call: Call, on_progress: Callable[[], None]) -> Result:
         return call.perform(_OF_A_CALL.get(call.stage.task, user_stage))
 
 
-def _perform_apart(call: Call, settings: Settings, on_progress: Callable[[], None]) -> Result:
-    apply_settings(settings)
-    return _perform(call, on_progress)
-
-
 def _baselines(call: Call) -> list[str]:
     """Their kinds, and the functions of the plant that an LQR is designed on."""
     given = call.arguments.get("baselines") if call.stage.simulates else None
@@ -68,7 +63,6 @@ class BuiltInTasks:
     def __init__(self, processes: StageProcesses | None = None) -> None:
         self._processes = processes
         self._unsendable: set[str] = set()
-        self._settings: Settings = {}
 
     def train_epoch(self, session: Session) -> None:
         train_epoch(session)
@@ -78,8 +72,7 @@ class BuiltInTasks:
         if task := _OF_THE_SESSION.get(call.stage.task):
             with _naming(call):
                 return task(session, call)
-        noting = noting_changes(call.spec.env, self._settings) if call.stage.is_users else nullcontext()
-        with noting, session.control.interruptible():
+        with PINS.open_to_changes() if call.stage.is_users else nullcontext(), session.control.interruptible():
             return _perform(call, session.keep_responsive)
 
     def in_own_process(self, call: Call) -> Callable[[], Result] | None:
@@ -88,10 +81,7 @@ class BuiltInTasks:
         call = replace(call, env_factory=EnvFactory(call.spec.env) if call.spec.env.name else None)
         references = (call.stage.task, call.spec.agent.kind, call.spec.network.module or "", *_baselines(call))
         try:
-            work = pack(
-                partial(_perform_apart, call, self._settings),
-                [reference for reference in references if ":" in reference],
-            )
+            work = pack(partial(_perform, call), [reference for reference in references if ":" in reference])
         except Exception as error:
             self._unsendable.add(call.name)
             logger.warning(

@@ -16,10 +16,10 @@ from dqn_core.errors import RunError
 from dqn_core.runs.verify import verify
 from dqn_tasks.processes.pool import StageProcesses
 from dqnflow.launch import create_run
-from tests.support import plants
+from tests.support import faults, plants
 from tests.support.children import KILLED, Child, outcome_of, resume_with_processes
 from tests.support.cli import ROOT, wait_for
-from tests.support.faults import FAULTY, fault
+from tests.support.faults import FAULTY
 from tests.support.hooks import HOOKS, calls_of
 from tests.support.own_networks import stored
 from tests.support.plants import CAMERA, LEVEL, ONE_ENGINE
@@ -174,7 +174,7 @@ def test_an_evaluation_that_hangs_fails_and_a_resume_ends_as_the_unbroken_run(
     overrides = TWO_CORES | FAULTY
     monkeypatch.chdir(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setenv(*fault("hang", within="evaluate", after=5).popitem())
+        patch.setattr(faults, "_fault", {"do": "hang", "within": "evaluate", "after": 5})
         with pytest.raises(RunError, match="Stage 'evaluate' made no progress"):
             train(workspace, "cartpole", overrides | {"pipeline.evaluate.timeout_seconds": 1}, "run", processes)
     resumed = finish(workspace.run("run"), {"pipeline.evaluate.timeout_seconds": None}, processes)
