@@ -14,6 +14,7 @@ from dqn_core.config.changes import change_spec, differing_keys
 from dqn_core.config.env import is_auto
 from dqn_core.config.load import SpecSource, check_spec, load_spec, merged_document
 from dqn_core.config.repeating import overrides_for_repeat
+from dqn_core.config.secrets import refuse_secrets
 from dqn_core.config.spec import Spec, StorageSpec
 from dqn_core.config.yaml_text import Document
 from dqn_core.documents import Json, write_document
@@ -45,10 +46,11 @@ Orchestrate = Callable[["Session", "Tasks"], object]
 def read_spec(source: SpecSource, overrides: Mapping[str, Any] | None = None, folder: Path | None = None) -> Spec:
     """A preset, file or mapping, with the absolute path of its mirror, since a resume may start anywhere."""
     spec = load_spec(source, overrides, presets=PRESETS, folder=folder)
-    if spec.storage.mirror is None:
-        return spec
-    storage = spec.storage.model_copy(update={"mirror": locate(spec.storage.mirror, folder)})
-    return spec.model_copy(update={"storage": storage})
+    if spec.storage.mirror is not None:
+        storage = spec.storage.model_copy(update={"mirror": locate(spec.storage.mirror, folder)})
+        spec = spec.model_copy(update={"storage": storage})
+    refuse_secrets(spec.to_json())
+    return spec
 
 
 def is_left_to_machine(

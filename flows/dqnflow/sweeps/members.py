@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dqn_core.config.changes import change_spec
+from dqn_core.config.idle_keys import refuse_idle_variation
 from dqn_core.config.load import SpecSource
+from dqn_core.config.secrets import refuse_secrets
 from dqn_core.config.spec import Spec
 from dqn_core.documents import Json
 from dqn_core.errors import InputError
@@ -147,6 +149,7 @@ def read_specs(workspace: Workspace, request: Request, combinations: list[Json])
     seen: dict[str, str] = {}
     for values in combinations:
         grids.canonical(values)
+        refuse_secrets(values)  # before a message can quote them
         with _about({key: "..." if str(key).startswith("storage") else value for key, value in values.items()}):
             spec = read_spec(request.spec, {**request.overrides, **values})
             if spec.storage.mirror:
@@ -157,6 +160,7 @@ def read_specs(workspace: Workspace, request: Request, combinations: list[Json])
                 raise InputError(f"it is the same as the one with {seen[key]}.")
         seen[key] = grids.describe(values) or "no changes"
         specs.append(spec)
+    refuse_idle_variation(specs)
     return specs
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 from dqn_core.documents import read_document
 from dqn_core.helpers import Channel
 from dqn_core.runs.workspace import Workspace
+from dqn_core.safe_text import without_passwords
 from dqn_core.sweeps.study import Trial
 from dqn_core.sweeps.sweep import PRUNED, Sweep
 from dqn_tasks.tracking.quiet import prepare_process
@@ -81,5 +82,5 @@ def main(channel: Channel, home: str, name: str) -> NoReturn:
                 describe_sweep(store.client, parent, sweep)
         store.client.set_terminated(parent, status)
     except Exception as error:
-        channel.send({"error": " ".join(str(error).split())[:200]})
+        channel.send({"error": " ".join(without_passwords(str(error)).split())[:200]})
     os._exit(0)  # a normal exit would spend half a second unloading MLflow

@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from dqn_core.config.idle_keys import refuse_idle_variation
 from dqn_core.config.spec import Spec
 from dqn_core.documents import Json
 from dqn_core.errors import InputError
@@ -59,6 +60,7 @@ def run_tune(workspace: Workspace, request: TuneRequest) -> Json:
     ranges = with_integer_keys(request.ranges, read_spec)
     points, specs = zip(*try_extremes(ranges, lambda values: (values, read_spec(values))), strict=True)
     request.objective.check(specs)
+    refuse_idle_variation(specs)
     question = [{key: str(found) for key, found in ranges.items()}, request.seeds, asdict(request.objective)]
     sweep = open_sweep(workspace, request, question)
     study = Study(sweep, specs[0], ranges, request.seeds, request.objective, request.strategy)

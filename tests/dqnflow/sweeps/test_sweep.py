@@ -96,6 +96,20 @@ def test_a_finished_run_keeps_the_settings_that_it_trained_with(workspace, child
     assert (workspace.names(), workspace.run("s-seed=0").record()) == (["s-seed=0"], record)
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"grid": {"agent.target.tau": [0.1, 0.2]}}, "is varied, but has no effect"),
+        ({"grid": {"env.kwargs.password": ["swordfish"]}}, "holds a secret"),
+        ({"overrides": {"env.kwargs.password": "swordfish"}}, "holds a secret"),
+    ],
+)
+def test_a_sweep_over_an_idle_key_or_with_a_secret_is_refused(workspace, children, options, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        sweep(workspace, **options)
+    assert "swordfish" not in str(refusal.value)
+
+
 def test_without_a_name_the_same_command_is_the_same_sweep(workspace, children):
     names = [sweep(workspace, seeds, {"stop.steps": 10}, name=None)["name"] for seeds in ((0, 1), (1, 0), (2,))]
     assert names[0] == names[1] != names[2]

@@ -251,3 +251,8 @@ def test_a_real_study_is_killed_goes_on_prunes_and_nests_in_mlflow(workspace, cl
     assert [(at.step, at.value) for at in mlflow.get_metric_history(parent.info.run_id, "trial/score")] == [(0, 2)]
     with open(mlflow.download_artifacts(parent.info.run_id, "best.yaml", tmp_path)) as file:
         assert yaml.safe_load(file)["pipeline"]["measure"]["with"] == {"x": 2}
+
+
+def test_a_range_over_a_key_that_no_run_reads_is_refused(workspace):
+    with pytest.raises(InputError, match="is varied, but has no effect"):
+        tune(workspace, ["agent.target.tau=0.1..0.2"])
