@@ -5,6 +5,7 @@ import functools
 import inspect
 import sysconfig
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -71,7 +72,11 @@ def _parts_of(value: Any, names: set[str], is_root: bool) -> list[Any]:
     if isinstance(value, FunctionType):
         used = [name for code in _codes_in(value.__code__) for name in code.co_names]
         scope = value.__globals__ if is_root or not _is_library(value) else {}
-        return [*(scope.get(name) for name in used), *inspect.getclosurevars(value).nonlocals.values()]
+        parts = [*(scope.get(name) for name in used), *(value.__defaults__ or ())]
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # a cell may be empty
+                parts.append(cell.cell_contents)
+        return parts
     if isinstance(value, functools.partial):
         return [value.func, *value.args, *value.keywords.values()]
     if inspect.ismethod(value) or isinstance(value, staticmethod | classmethod):

@@ -7,6 +7,7 @@ import pytest
 
 from dqn_core.errors import InputError
 from dqn_core.plants.checks import check_new_plant
+from dqnflow.launch import create_run
 from tests.support.plant_models import HERE, LAG, plant_spec
 
 DRAWN = {"min": 1, "max": 2}
@@ -86,3 +87,18 @@ def test_a_function_does_not_excuse_the_parameters_of_matrices(tmp_path):
 def test_an_input_needs_real_limits(low, high):
     with pytest.raises(InputError, match=r"env\.plant\.inputs\.u: "):
         check_new_plant(plant_spec({"inputs.u": {"min": low, "max": high}}).env)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"env.kwargs.extra": DRAWN},
+        {"pipeline.train.set": {"env.kwargs.extra": 2}},
+        {"pipeline.trial": {"task": "simulate", "at": "end", "for_each": {"env.kwargs.extra": [1, 2]}}},
+        {"pipeline.evaluate.set": {"env.plant.parameters.extra": 2}},
+    ],
+)
+def test_no_run_begins_that_would_vary_nothing(workspace, overrides):
+    with pytest.raises(InputError, match="nothing uses 'extra'"):
+        create_run(workspace, plant_spec({"parameters.extra": 1}).to_json(), "idle", overrides)
+    assert not (workspace.runs_path / "idle").exists()
