@@ -11,7 +11,6 @@ from gymnasium.spaces import Box
 
 from dqn_core.config.plant import Plant
 from dqn_core.errors import InputError, SimulatorError
-from dqn_core.plants import logs
 from dqn_core.plants.fmu import fmu_builder
 from dqn_core.plants.instruments import Actuator, Integrator, Sensor, tracking_errors
 from dqn_core.plants.model import Matrices, Model, Point
@@ -48,7 +47,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         self.plant, self._build_model, self._objective = plant, build_model, objective
         self.sample_time = plant.sample_time
         self.input_names, self.output_names = list(plant.inputs), list(plant.sensors)
-        self.observation_names, self.logged_names = plant.observed, logs.logged_names(plant)
+        self.observation_names = plant.observed
         self.errors = {name: (error.reference, error.output) for name, error in plant.errors.items()}
         self.integrals = plant.integrals
         self.quadratic_weights = dict(plant.reward.weights) or None
@@ -139,19 +138,6 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
             outputs = model.read(0.0, u)[1]
             model.advance(0.0, u)
             return np.array(model.read(self.sample_time, u)[0]), np.array(outputs)
-
-    def observations_of(
-        self, columns: Mapping[str, np.ndarray], first_of_episode: np.ndarray, carry: dict[str, Any]
-    ) -> np.ndarray:
-        """Observations for a block of logged rows, one sample apart, with a column for each of `logged_names`.
-        `carry` starts empty, and goes from each block to the next."""
-        return logs.observations_of(self.plant, columns, first_of_episode, carry)
-
-    def rewards_of(
-        self, observations: np.ndarray, actions: np.ndarray, next_observations: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The rewards of a block of logged transitions, and which fail: by measured signals and nominal parameters."""
-        return logs.rewards_of(self.plant, self._objective, observations, actions, next_observations)
 
     def _operating_vectors(self) -> tuple[np.ndarray, np.ndarray]:
         point = np.array(list(self.operating_point().values()))
