@@ -28,11 +28,13 @@ from dqn_core.errors import InputError, SimulatorError
 from dqn_core.pipeline.checks import check_stage_settings, check_stages, stage_warnings
 from dqn_core.pipeline.memory_limits import memory_limit
 from dqn_core.pipeline.recorded import sources_of, spaces_and_rows
+from dqn_core.pipeline.simulator_checks import check_simulators
 from dqn_core.pipeline.sizes import MB, estimate, refuse_what_cannot_fit
 from dqn_core.pipeline.warm_start import initial_weights
 from dqn_core.policy.export import check_exportable
 from dqn_core.runs.workspace import Workspace
 from dqn_core.training.machine import Machine, expected_machine
+from dqn_core.training.provenance import pinned
 
 _TRIAL_STEPS = 256
 _TRIAL_SECONDS = 1.0
@@ -78,11 +80,17 @@ def check_algorithm(spec: Spec) -> None:
 
 def make_plan(spec: Spec, workspace: Workspace, folder: Path | None = None) -> Plan:
     """Relative paths in `init` and `import_data` start at `folder`, by default the current one."""
+    with pinned(spec):
+        return _make_plan(spec, workspace, folder)
+
+
+def _make_plan(spec: Spec, workspace: Workspace, folder: Path | None) -> Plan:
     check_stages(spec)
     check_algorithm(spec)
     spec = _with_absolute_paths(spec, folder or Path())
     spaces, imported = spaces_and_rows(spec, workspace)
     check_stage_settings(spec, spaces)
+    check_simulators(spec, spaces)
     if spec.env.name:
         EnvFactory(spec.env).check_count()
     phases = phase_specs(spec).values()

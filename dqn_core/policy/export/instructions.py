@@ -210,7 +210,7 @@ def _simulator(env: EnvSpec) -> Iterator[str]:
             factory = EnvFactory(env.model_copy(update={"wrappers": [], "leave_out": [], "action_mask": False}))
             with factory.opened(raw=True) as bare:
                 spaces = " ".join(f"{bare.observation_space} and takes {bare.action_space}".split())
-            frame_skip = factory._frame_skip
+            frame_skip = factory.frame_skip
     if frame_skip:
         pools = env.atari.max_pool and frame_skip > 1 and env.kwargs.get("obs_type") != "ram"
         yield f"Repeat each action for {frame_skip} frames{', and observe the maximum of the last two' * pools}."
