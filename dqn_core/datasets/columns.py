@@ -71,8 +71,11 @@ class Columns:
             if name not in taken and (element := self._element(name, parts)):
                 self._found[element[0]].append((element[1], name))
         others = [name for name in table.dtypes if name not in taken and _plain(name) in _OTHER_TIMES]
+        others.sort(key=lambda name: _OTHER_TIMES.index(_plain(name)))
+        if signals:  # a plant's log needs its times, whatever they are called
+            others += [name for name, dtype in table.dtypes.items() if dtype.kind == "M" and dtype != "datetime64[D]"]
         if others and not self._found["time"]:
-            self._found["time"] = [((), min(others, key=lambda name: _OTHER_TIMES.index(_plain(name))))]
+            self._found["time"] = [((), others[0])]
         for role in self._chosen:
             self._check_order(role)
 

@@ -18,6 +18,7 @@ from dqn_core.datasets.timestamps import Timestamps, is_timestamp
 from dqn_core.errors import InputError
 
 _SUMMARY = re.compile(r"(?i)\s*((grand |sub)?totals?|sum|summe|gesamt|mean|average|avg|median|min|max|std|stdev):?\s*")
+_NOTES = re.compile(r"(?i)(comment|note|remark|event|marker|annotation)s?")
 _DECIMALS = re.compile(r"\s*[-+]?\d*(?:[.,](\d*))?\s*")
 _ROWS_THAT_SHOW_A_FORMAT = 200
 
@@ -32,6 +33,8 @@ class SheetTable(Table):
         self._header, self._stated_mark = find_header(path, sheets, is_needed), decimal
         self._names = self._header.names
         self._width = max(at for at, name in enumerate(self._names) if name) + 1
+        # LabVIEW, among others, writes no cell for a last column of comments where it has nothing to say.
+        self._least_width = self._width - bool(_NOTES.fullmatch(self._names[self._width - 1]))
         super().__init__(str(path), {name: _dtype_of(cell) for name, cell in self._header.first_values.items()})
         self.units = self._header.units
 
@@ -93,12 +96,12 @@ class SheetTable(Table):
                     text[index], keep[index] = "", keep_text_lines
                 elif short or is_long:
                     raise short or self._wrong_width(cells.numbers[index], row, width)
-                elif width < self._width:
+                elif width < self._least_width:
                     text[index], short = "", self._wrong_width(cells.numbers[index], row, width)
-                elif cells.is_open and index == len(text) - 1 and _is_cut(row[self._width - 1], last_cells):
+                elif cells.is_open and index == len(text) - 1 and _is_cut(row[self._least_width - 1], last_cells):
                     text[index] = ""
                 else:
-                    last_cells.append(row[self._width - 1])
+                    last_cells.append(row[self._least_width - 1])
             if keep.any():
                 yield Cells(text[keep], cells.numbers[keep])
 
@@ -161,7 +164,9 @@ class SheetTable(Table):
 
 
 def _dtype_of(cell: str) -> np.dtype:
-    return np.dtype(float if not cell or is_number(cell) else "datetime64" if is_timestamp(cell) else str)
+    if is_timestamp(cell) and not is_number(cell):
+        return np.dtype("datetime64[ns]" if ":" in cell else "datetime64[D]")
+    return np.dtype(float if not cell or is_number(cell) else str)
 
 
 def _is_cut(cell: str, above: Sequence[str]) -> bool:

@@ -62,6 +62,7 @@ def in_blocks(request, monkeypatch):
         "time,y,u\ns,-,1",
         "% Time (s),Y [rad·s⁻¹],u (measured)",
         '"time\n[s]",y,u',
+        "time,y,u,Comment",
     ],
 )
 def test_the_header_is_the_row_with_the_needed_names(load, caplog, header):
@@ -105,6 +106,7 @@ def test_an_inputs_unit_is_checked_and_so_are_those_of_hdf5(load, tmp_path):
         ("timestamp,y,u", 1772366400 + TIMES),
         ("timestamp,y,u", 1772366400_000 + TIMES * 1000),
         ("time,y,u", dates("%Y-%m-%dT%H:%M:%S.%f+01:00")),
+        ("Uhrzeit,y,u", dates("%Y-%m-%d %H:%M:%S.%f")),
         ("Date Time,y,u", dates("%d.%m.%Y %H:%M:%S.%f")),
         ("time,y,u", dates("%d/%m/%Y %H:%M:%S.%f")),
         ("time,y,u", dates("%m/%d/%Y %I:%M:%S.%f %p")),
