@@ -76,9 +76,8 @@ class PlantLog:
         self._reward = Objective(plant.model_copy(update={"fail": None}))
         self._fails: Objective | None = None
         if plant.fail and plant.fail.function:
-            nothing = plant.reward.model_copy(update={"weights": {}, "function": None})
             function = plant.fail.model_copy(update={"limits": {}})
-            self._fails = Objective(plant.model_copy(update={"reward": nothing, "fail": function}))
+            self._fails = Objective(plant.model_copy(update={"fail": function}))
 
     def signals(
         self, columns: Mapping[str, np.ndarray], first: np.ndarray, skipped: np.ndarray
@@ -132,7 +131,7 @@ class PlantLog:
                 self.passed_over[f"limits.{name}"] = None
         for index, row in enumerate(rows if self._fails else ()):
             try:
-                failed[index] |= bool(self._fails and self._fails(row, p)[1])
+                failed[index] |= bool(self._fails and self._fails.fails(Named(**row), p))
             except AttributeError as error:
                 self.passed_over[f"function, which reads '{self._lacking_signal(error)}'"] = None
         if not with_rewards:

@@ -12,6 +12,7 @@ from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
 from dqn_core.policy.policy import Policy
 from dqn_core.replay import Field, ReplayLog
+from tests.support.hooks import HOOKS
 from tests.support.own_code import COUNTER, SHORT, noise_spec
 from tests.support.own_networks import stored
 from tests.support.runs import finish, history, train
@@ -225,6 +226,17 @@ def test_a_smaller_replay_takes_the_newest_steps_of_every_environment(workspace)
     train(workspace, spec, SHORT, "source")
     run = train(workspace, spec, {**SHORT, "init.replay": "source", "replay.capacity": 10, "stop.steps": 2})
     assert stored(run).observation["observation"].ravel().tolist() == [-81, -81, -80, -80, -79, -79, -78, -78]
+
+
+def test_a_file_that_a_stage_names_is_refused_if_an_offline_run_would_lose_rows(workspace, tmp_path):
+    np.savez(tmp_path / "data.npz", **transitions())
+    pipeline = {
+        "find": {"task": f"{HOOKS}:echo", "at": "start", "with": {"path": str(tmp_path / "data.npz")}},
+        "log": {"task": "import_data", "at": "start", "needs": ["find"], "with": {"file": "${find.path}"}},
+        "train": {"task": "train_epoch", "needs": ["log"]},
+    }
+    with pytest.raises(InputError, match="has 30 transitions, but replay holds 20"):
+        train(workspace, noise_spec() | {"pipeline": pipeline}, SHORT | {"replay.capacity": 20, "init.offline": True})
 
 
 @pytest.mark.parametrize("which", ["best", "last", "file"])

@@ -53,3 +53,16 @@ def test_a_reward_that_needs_an_unlogged_signal_names_it():
     log, rows = PlantLog(make(TRACKING | {"observe": ["y", "u"]}).unwrapped.plant, ["y", "u"]), np.zeros((3, 2))
     with pytest.raises(InputError, match="needs 'e'"):
         log.outcomes(rows, np.zeros((3, 1)), rows, with_rewards=True)
+
+
+def is_high(signals, p):
+    return signals.y > 1
+
+
+@pytest.mark.parametrize(("logged", "failed"), [(["y", "r", "u"], [False, True]), (["r", "u"], [False, False])])
+def test_a_failure_function_is_passed_over_only_if_its_signal_is_not_logged(logged, failed):
+    fail = {"function": f"{__name__}:is_high", "reward": -9}
+    log = PlantLog(make(TRACKING | {"observe": ["r"], "fail": fail}).unwrapped.plant, logged)
+    signals = np.hstack(log.signals(dict.fromkeys(logged, np.arange(3)), np.arange(3) == 0, np.full(3, -1)))
+    assert log.outcomes(signals[:-1], np.zeros((2, 1)), signals[1:], with_rewards=False)[1].tolist() == failed
+    assert list(log.passed_over) == ["function, which reads 'y'"] * ("y" not in logged)
