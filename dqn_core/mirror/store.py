@@ -119,11 +119,8 @@ class Store:
 
     def _require_colabs_drive(self) -> None:
         """Unless Drive is mounted, its path would be made on the very disk that the mirror is to outlast."""
-        path = Path(self.url)
-        if (
-            _COLAB_DRIVE in path.parents
-            and not (top := _COLAB_DRIVE / path.relative_to(_COLAB_DRIVE).parts[0]).is_dir()
-        ):
+        top = next((path for path in (Path(self.url), *Path(self.url).parents) if path.parent == _COLAB_DRIVE), None)
+        if top and not top.is_dir():
             raise MirrorError(f"The mirror {self.url} is not on Drive: {top} is missing. Call drive.mount first.")
 
     @contextmanager

@@ -65,6 +65,7 @@ def test_train_names_a_wrong_object(arguments, message):
         (lambda: dqnflow.resume(RESULT), r"dqnflow.resume: name must be .* Pass its name, 'first'\."),
         (lambda: dqnflow.load_policy(RESULT), "Pass its name"),
         (lambda: dqnflow.load_policy(torch.nn.Linear(1, 1)), "safetensors file, but is an object of the class Linear"),
+        (lambda: dqnflow.load_policy("logs/model.zip"), "Stable-Baselines3"),
         (lambda: dqnflow.resume("first", 5000), "overrides must be a mapping"),
         (lambda: dqnflow.train("cartpole", budget_seconds="1h"), "must be a number of seconds, but is '1h'"),
         (lambda: dqnflow.train("cartpole", home=3), "home must be the path of a folder"),
