@@ -109,6 +109,8 @@ def _require_same_meaning(
         differences += keys or [f"the observation space, {one_line(their_spaces.observation)}"]
     if their_spaces.action != spaces.action:
         differences.append(f"the action space, {one_line(their_spaces.action)}")
+    elif their_spaces.logged_outputs != spaces.logged_outputs:
+        differences.append("the logged actions, which its outputs stand for")
     if "c51" in (trained.agent.loss, spec.agent.loss) and not is_widened:
         differences += _changed(file, spec, _OF_THE_HEAD)
     if changed and not differences and not _computes_the_same(file, spec.network):
