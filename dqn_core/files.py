@@ -37,11 +37,21 @@ def cache_folder() -> Path:
 
 def is_on_a_network(path: Path) -> bool:
     """Whether other hosts may have the folder mounted too."""
+    kind, options = _mount_of(path)
+    return bool(_NETWORK_FILE_SYSTEM.search(kind) or "remote" in options.split(","))
+
+
+def is_in_ram(path: Path) -> bool:
+    return _mount_of(path)[0] in ("tmpfs", "ramfs")
+
+
+def _mount_of(path: Path) -> tuple[str, str]:
+    """The kind and the options of the file system that holds the path."""
     import psutil
 
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
     nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return bool(nearest and (_NETWORK_FILE_SYSTEM.search(nearest.fstype) or "remote" in nearest.opts.split(",")))
+    return (nearest.fstype, nearest.opts) if nearest else ("", "")
 
 
 def read_failure(source: object, error: OSError) -> RunError:

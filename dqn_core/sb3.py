@@ -1,6 +1,8 @@
 """Replay on disk for Stable-Baselines3: `DQN(..., replay_buffer_class=DiskReplayBuffer)`."""
 
+import inspect
 import os
+import platform
 import shutil
 import tempfile
 import weakref
@@ -8,13 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
 from dqn_core.errors import InputError
+from dqn_core.files import cache_folder, is_in_ram
 from dqn_core.replay import Batch, Field, ReplayLog, Sampler
 
 __all__ = ["DiskReplayBuffer"]
@@ -43,9 +48,12 @@ class DiskReplayBuffer(ReplayBuffer):
         folder: str | os.PathLike[str] | None = None,
         frame_stack: int | None = None,
         cache_mb: int = 32,
-        n_steps: int = 1,
-        gamma: float = 0.99,
+        n_steps: int | None = None,
+        gamma: float | None = None,
     ) -> None:
+        model = _calling_model()
+        n_steps = getattr(model, "n_steps", 1) if n_steps is None else n_steps
+        gamma = getattr(model, "gamma", 0.99) if gamma is None else gamma
         BaseBuffer.__init__(self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs)
         self.optimize_memory_usage, self.handle_timeout_termination = optimize_memory_usage, handle_timeout_termination
         self.dones: Any = {}  # `learn` marks a cut episode here. `add` sees that by itself
@@ -153,9 +161,15 @@ class DiskReplayBuffer(ReplayBuffer):
         self._following[index] = None
 
     def _new_folder(self) -> Path:
-        if self._parent is not None:
-            os.makedirs(self._parent, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix="dqnflow-replay-", dir=self._parent)).resolve()
+        """A new store's folder. The stores that killed processes have left beside it are deleted."""
+        parent = Path(_temporary_folder_on_disk() if self._parent is None else self._parent)
+        parent.mkdir(parents=True, exist_ok=True)
+        prefix = f"dqnflow-replay-{platform.node()}-"
+        for left in parent.glob(f"{prefix}*"):
+            pid, _, rest = left.name.removeprefix(prefix).partition("-")
+            if pid.isdecimal() and "-" not in rest and not psutil.pid_exists(int(pid)):
+                shutil.rmtree(left, ignore_errors=True)
+        return Path(tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}-", dir=parent)).resolve()
 
     def _create(self) -> ReplayLog:
         blank = {key: np.zeros(self._shapes[key], space.dtype) for key, space in self._spaces.items()}
@@ -201,6 +215,20 @@ class DiskReplayBuffer(ReplayBuffer):
         if isinstance(normalized, dict):
             return {key: self.to_torch(values, copy=False) for key, values in normalized.items()}
         return self.to_torch(normalized, copy=False)
+
+
+def _calling_model() -> OffPolicyAlgorithm | None:
+    """The model that is building a buffer. It passes its `n_steps` and `gamma` to no class but its own."""
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("self"), OffPolicyAlgorithm):
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame else None
+
+
+def _temporary_folder_on_disk() -> Path:
+    """The system's temporary folder, unless that lies in RAM, as it does on many Linux systems."""
+    folder = Path(tempfile.gettempdir()).resolve()
+    return cache_folder() / "replay" if is_in_ram(folder) else folder
 
 
 def _follows(now: np.ndarray, then: np.ndarray, depth: int) -> bool:

@@ -1,10 +1,16 @@
 """Our replay in Stable-Baselines3, against its own buffers."""
 
 import gc
+import platform
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
 
 import ale_py  # noqa: F401  registers the games
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 import torch
 from stable_baselines3 import DQN, SAC
@@ -93,9 +99,30 @@ def test_time_limits_are_no_ends_unless_that_is_asked_for():
     assert dones(handle_timeout_termination=False).mean() == pytest.approx(0.2, abs=0.04)
 
 
-def test_n_step_returns_are_theirs():
-    options = {"replay_buffer_kwargs": {"n_steps": 3, "gamma": 0.5}}
-    models = [collect(noise(image(4)), buffer, **options) for buffer in (DiskReplayBuffer, NStepReplayBuffer)]
+def test_the_store_is_not_made_in_ram_and_that_of_a_killed_process_is_deleted(tmp_path, monkeypatch):
+    monkeypatch.setenv("DQNFLOW_CACHE", str(tmp_path))
+    in_ram = SimpleNamespace(mountpoint=tempfile.gettempdir(), fstype="tmpfs", opts="")
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [in_ram])
+    with subprocess.Popen([sys.executable, "-S", "-c", ""]) as ended:
+        (tmp_path / "replay" / f"dqnflow-replay-{platform.node()}-{ended.pid}-x").mkdir(parents=True)
+    stores = [collect(noise(image(4)), DiskReplayBuffer, 3).replay_buffer for _ in range(2)]
+    assert set((tmp_path / "replay").iterdir()) == {store.log.path for store in stores}
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"replay_buffer_kwargs": {"n_steps": 3, "gamma": 0.5}},
+        {"replay_buffer_kwargs": {"n_steps": 3}, "gamma": 0.5},
+        {"n_steps": 3, "gamma": 0.5},
+    ],
+)
+def test_n_step_returns_are_theirs(options):
+    models = [
+        collect(noise(image(4)), DiskReplayBuffer, **options),
+        collect(noise(image(4)), NStepReplayBuffer, replay_buffer_kwargs={"n_steps": 3, "gamma": 0.5}),
+    ]
     ours, theirs = (
         {
             (*o.tolist(), round(r.item(), 4), ((1 - d) * g).item(), *n.tolist())
