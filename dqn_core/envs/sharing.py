@@ -15,9 +15,18 @@ _STEPS = 4
 
 def refuse_shared_state(spec: EnvSpec) -> None:
     """If the spec puts several copies into one process, stepping one must not move another."""
+    if spec.count > max(1, spec.workers) and shares_state(spec):
+        raise InputError(
+            f"Copies of '{spec.name}' in one process share their state: stepping one moved another. Set env.count "
+            f"to 1, or give each a process with env.workers: {spec.count}."
+        )
+
+
+def shares_state(spec: EnvSpec) -> bool:
+    """Whether stepping one copy in this process moves another."""
     factory = EnvFactory(spec.model_copy(update={"on_error": "fail"}))
-    if spec.count <= max(1, spec.workers) or not factory.may_share_state:
-        return
+    if not factory.may_share_state:
+        return False
     with suppress(SimulatorError), EnvPool(factory, [0, 1], make_env=factory) as pool:  # the run reports its errors
         first = pool.start()
         start = pool.state()
@@ -32,8 +41,5 @@ def refuse_shared_state(spec: EnvSpec) -> None:
                 observations |= {index: result.observation for index, result in pool.step(actions).items()}
             return pool.state()["digests"][0]
 
-        if (alone := trace([0])) and trace([0, 1]) != alone == trace([0]):
-            raise InputError(
-                f"Copies of '{spec.name}' in one process share their state: stepping one moved another. Set env.count "
-                f"to 1, or give each a process with env.workers: {spec.count}."
-            )
+        return bool((alone := trace([0])) and trace([0, 1]) != alone == trace([0]))
+    return False

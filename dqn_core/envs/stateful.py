@@ -89,6 +89,7 @@ def _statistics_in(env: Env) -> Iterator[tuple[tuple[str, str, int], str]]:
     """The digest of each set of running statistics, by its holder's class, its attribute and its holder's place."""
     for place, part in enumerate(_parts_of(env, within=True)):
         for attribute in _STATISTICS:
+            value: object
             if isinstance(part, AsyncVectorEnv) and part.call("has_wrapper_attr", attribute)[0]:
                 name, value = f"with {attribute} inside AsyncVectorEnv", part.get_attr(attribute)
             elif (value := attributes_of(part).get(attribute)) is not None:

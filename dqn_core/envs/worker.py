@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import cloudpickle
 
@@ -20,22 +20,29 @@ from dqn_core.own_code.pins import PINS
 _CLOSING_SECONDS = 3.0
 
 
+def _pickled(make: Callable[[], object]) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(make()))
+    except Exception as error:
+        raise InputError(
+            f"The simulator cannot be sent to a worker ({error}). Set env.workers to 0, and env.timeout_seconds "
+            "to null."
+        ) from error
+
+
 class Worker:
     def __init__(self, recipe: Recipe, indices: Sequence[int]) -> None:
-        try:
-            pickled = pickle.dumps(PINS.handover()), cloudpickle.dumps(recipe)
-        except Exception as error:
-            raise InputError(
-                f"The simulator cannot be sent to a worker ({error}). Set env.workers to 0, and env.timeout_seconds "
-                "to null."
-            ) from error
+        pickled = _pickled(lambda: recipe)
+        self._revision: int | None = None
+        """That of the user's modules which the process has."""
         self._helper, self._is_busy = Helper(__name__, os.getpid()), False
         self._helper.send((sys.path, pickled, list(indices)))
         self.kill = self._helper.kill
 
     def send(self, method: str, calls: Calls) -> None:
-        self._is_busy = True
-        self._helper.send((method, calls))
+        handover = None if self._revision == PINS.revision else _pickled(PINS.handover)
+        self._is_busy, self._revision = True, PINS.revision
+        self._helper.send((method, calls, handover))
 
     def receive(self) -> Results | None:
         """None if the process has died."""
@@ -67,13 +74,13 @@ def main(parent: Channel, parent_pid: str) -> None:
     logging.basicConfig(format="Warning: %(message)s")
     if (order := parent.receive()) is None:
         return
-    (sys.path[:], (handover, recipe), indices), group = order, None
-    for method, calls in parent:
+    (sys.path[:], recipe, indices), group = order, None
+    for method, calls, handover in parent:
         reply: object
         try:
-            if not group:
+            if handover:
                 pickle.loads(handover).adopt()
-                group = Group(pickle.loads(recipe), indices)
+            group = group or Group(pickle.loads(recipe), indices)
             results = group.call(method, calls)
             reply = {i: _with_traceback(r) if isinstance(r, Exception) else r for i, r in results.items()}
         except Exception as error:

@@ -15,8 +15,18 @@ import psutil
 
 from dqn_core.errors import InputError
 from dqn_core.own_code.source import Source
+from dqn_core.own_code.stage_settings import Setting, settings_in
 from dqn_core.own_code.values import Description
-from dqn_core.own_code.variables import Place, Variable, is_defined_in, name_of, read_variable, variables_of
+from dqn_core.own_code.variables import (
+    Place,
+    Variable,
+    holder_of,
+    is_defined_in,
+    name_of,
+    read_variable,
+    value_at,
+    variables_of,
+)
 
 
 class OwnModule:
@@ -74,6 +84,23 @@ class OwnModule:
                 self.variables |= {key: each for key, each in earlier.items() if key[: len(place)] == place}
             else:
                 self.variables |= read_variable(place, value, found, self.source)
+
+    def read_changes_of_stage(self) -> list[Setting]:
+        """Take in what a stage has set. The run's own code did that, so the record stays as it is."""
+        earlier = self.variables
+        self.read_variables()
+        settings: list[Setting] = []
+        for place, now in self.variables.items():
+            if (before := earlier.get(place)) and before.digest == now.digest:
+                self.variables[place] = before
+                continue
+            record = before.record if before else None
+            self.variables[place] = now._replace(
+                record=record, is_set=before.is_set if before and record else now.is_set
+            )
+            if self.module and (holder := holder_of(self.module, place)) is not None:
+                settings += settings_in(place, value_at(holder, place[-1]))
+        return settings
 
     def note_values(self) -> None:
         """Remember the variables as a run leaves them."""

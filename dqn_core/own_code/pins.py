@@ -16,7 +16,9 @@ from typing import Any, NamedTuple
 
 from dqn_core.errors import RunError
 from dqn_core.own_code.modules import OwnModule
+from dqn_core.own_code.stage_settings import Setting, apply_setting
 from dqn_core.own_code.variables import Place, Variable, name_of, set_variables
+from dqn_core.references import import_module
 
 
 class PinnedSource(NamedTuple):
@@ -87,15 +89,20 @@ class Handover(NamedTuple):
     files: dict[str, PinnedFile]
 
     def adopt(self) -> None:
-        """Call it in the other process, before anything of the user's is imported or unpickled."""
+        """Call it in the other process, before anything of the user's is imported or unpickled.
 
-        def set_values(name: str) -> None:
-            set_variables(sys.modules[name], self.variables[name])
-
+        A further handover sets only what has changed since the one before.
+        """
+        earlier = PINS.adopted.variables if PINS.adopted else {}
         PINS.adopted, PINS.files = self, dict(self.files)
-        sys.meta_path.insert(0, _Finder(self.sources, set_values))
+        sys.meta_path.insert(
+            0, _Finder(self.sources, lambda name: set_variables(sys.modules[name], self.variables[name]))
+        )
         for name in self.sources.keys() & sys.modules.keys():
-            set_values(name)
+            changed = {
+                place: each for place, each in self.variables[name].items() if each != earlier.get(name, {}).get(place)
+            }
+            set_variables(sys.modules[name], changed)
 
 
 class Pins:
@@ -106,6 +113,9 @@ class Pins:
         self.script: dict[str, str | None] = {}
         """The digests of a script's variables."""
         self.adopted: Handover | None = None
+        self.revision = 0
+        """It rises when a stage has changed a variable."""
+        self._stage_settings: dict[str, Setting] = {}
         self._holders = 0
         self._known: dict[str, OwnModule] = {}
         """The modules that have ever been pinned in this process."""
@@ -118,7 +128,13 @@ class Pins:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Whatever is pinned within this block stays so until its end. Blocks nest where a stage trains a run."""
-        tables: list[dict[str, Any]] = [self.modules, self.files, self.script, self._finder.sources]
+        tables: list[dict[str, Any]] = [
+            self.modules,
+            self.files,
+            self.script,
+            self._stage_settings,
+            self._finder.sources,
+        ]
         earlier = [set(table) for table in tables]
         self._read_variables()
         if not self._holders:
@@ -137,12 +153,29 @@ class Pins:
 
     @contextmanager
     def open_to_changes(self) -> Iterator[None]:
-        """What a stage of the user's does to a module within this block is a setting, as if made before the run."""
+        """What a stage of the user's does to a module within this block is a setting, which later stages get."""
         self._note_values()
         try:
             yield
         finally:
-            self._read_variables()
+            for name, module in list(self.modules.items()):
+                before = module.variables
+                for setting in module.read_changes_of_stage():
+                    self._stage_settings[f"{name}:{setting['place']}"] = setting | {"module": name}
+                self.revision += module.variables != before
+
+    def state(self) -> list[Setting]:
+        """What stages have set, for a checkpoint."""
+        return list(self._stage_settings.values())
+
+    def load_state(self, settings: list[Setting]) -> None:
+        for setting in settings:
+            if module := self.modules.get(name := setting["module"]):
+                loaded = import_module(name, "env")
+                module.note_values()
+                apply_setting(loaded, setting)
+                module.read_changes_of_stage()
+                self._stage_settings[f"{name}:{setting['place']}"] = setting
 
     def pin_module(self, spec: ModuleSpec, *, is_installed: bool) -> OwnModule:
         module = self._known.get(spec.name)

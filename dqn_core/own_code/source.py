@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _ACCUMULATORS = {"add", "append", "appendleft", "extend", "insert", "pop", "popleft", "remove", "setdefault"}
 _MUTATORS = _ACCUMULATORS | {"clear", "fill", "update"}
-_VOLATILE = {"time", "datetime", "perf_counter", "monotonic", "getpid", "gethostname", "uuid4", "empty", "empty_like"}
+_VOLATILE = re.compile("(strf)?time(_ns)?|now|today|perf_counter|monotonic|gethostname|uuid4|empty(_like)?")
+_GUARD = re.compile("built|connect|init|load|open|ready|regist|running|set_?up|start", re.IGNORECASE)
+_MANGLED = re.compile("__.*(?<!__)")
 _OPENER = re.compile("alloc|connect|create|fileno|getpid|init|load|new|open|start", re.IGNORECASE)
 
 
@@ -45,7 +47,7 @@ class Source:
             if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
                 name = prefix + node.name
                 self.statements.setdefault(name, []).append(node)
-                if is_certain and not node.name.startswith("__"):
+                if is_certain and not _MANGLED.fullmatch(node.name):
                     self.unconditional.add(name)
                 if isinstance(node, ast.ClassDef):
                     self._read(node, f"{name}.", is_certain and not node.decorator_list)
@@ -94,10 +96,14 @@ class Source:
     def is_definition(self, name: str) -> bool:
         return any(isinstance(node, (*_FUNCTIONS, ast.ClassDef)) for node in self.statements.get(name, ()))
 
+    def is_assigned(self, name: str) -> bool:
+        return any(isinstance(node, ast.Assign | ast.AnnAssign) for node in self.statements.get(name, ()))
+
     def is_volatile(self, name: str) -> bool:
         """Whether each import gives the name another value of no meaning, such as the time."""
         expression = self._expression(name)
-        return bool(expression and _VOLATILE.intersection(map(_last_name, ast.walk(expression))))
+        nodes = ast.walk(expression) if expression else ()
+        return any(isinstance(node, ast.Call) and _VOLATILE.fullmatch(_last_name(node.func)) for node in nodes)
 
     @cached_property
     def handles(self) -> set[str]:
@@ -110,6 +116,10 @@ class Source:
             and _OPENER.search(_last_name(node.value.func))
             for target in (node.targets if isinstance(node, ast.Assign) else [node.target])
         }
+
+    def is_guard(self, name: str) -> bool:
+        """Whether a flag of this undotted name may say that something has been started in this process."""
+        return name in self.state and (name.startswith("_") or bool(_GUARD.search(name)))
 
     @cached_property
     def state(self) -> set[str]:

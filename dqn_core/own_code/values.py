@@ -23,7 +23,7 @@ import numpy as np
 SCRIPT = "__main__"
 OUR_PACKAGES = {"dqnflow", "dqn_tasks", "dqn_core"}
 
-_DEEPEST = 16
+_DEEPEST = 32
 _ADDRESSES = range(1 << 40, 1 << 48, 8)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 
@@ -55,7 +55,8 @@ class Description:
         self.modules: set[str] = set()
         """The modules of the functions and classes that it holds."""
         self._with_paths = with_paths
-        self._hash, self._open = hashlib.sha256(), list[int]()
+        self._hash, self._depth = hashlib.sha256(), 0
+        self._met: dict[int, object] = {}
         self._add(value)
         self.digest = self._hash.hexdigest()
 
@@ -64,13 +65,17 @@ class Description:
             self._write("path" if not self._with_paths and os.path.isabs(value) else str(value))
         elif isinstance(value, Enum) or value is None or isinstance(value, bytes | numbers.Number | np.generic | range):
             self._write(value.item() if isinstance(value, np.generic) else value)
-        elif id(value) not in self._open and len(self._open) < _DEEPEST:
-            self._open.append(id(value))
+        elif type(value) in (list, tuple) and set(map(type, value)) <= {int, float}:
+            self._write(value)  # a long table is written far faster in one piece
+        elif id(value) not in self._met and self._depth < _DEEPEST:
+            if not isinstance(value, tuple | frozenset | CodeType):  # Python shares equal ones as it likes
+                self._met[id(value)] = value
+            self._depth += 1
             self._write(type(value).__qualname__)
             for part in self._parts(value):
                 self._add(part)
             self._write(...)
-            self._open.pop()
+            self._depth -= 1
 
     def _write(self, value: object) -> None:
         self.size += len(text := f"{value!r},".encode(errors="backslashreplace"))
@@ -138,8 +143,8 @@ class Description:
             yield from (kind, attributes)
         elif callable(value) and hasattr(value, "__name__"):  # a built-in, or a function that a library has wrapped
             yield from (value.__name__, attributes.get("__wrapped__"))
-        elif kind.__module__ == "argparse":
-            yield attributes
+        elif kind.__module__ in ("array", "datetime", "re") or kind.__name__ == "Namespace":
+            yield repr(value)
         elif kind.__module__.partition(".")[0] not in sys.stdlib_module_names:
             yield {name: item for name, item in attributes.items() if _is_numeric(item) and name[0] != "_"}
         if hasattr(kind, "state_dict") and hasattr(kind, "forward"):  # a torch module

@@ -4,7 +4,7 @@
 |---|---|---|
 | set, patched or computed | get its value | has it |
 | a counter or a cache that the module keeps | get the value that it had before the run | leaves it out |
-| a generator, an engine, a handle, or a flag that the module keeps | make their own | leaves it out |
+| a generator, an engine, a handle, or a flag such as `_started` | make their own | leaves it out |
 """
 
 import pickle
@@ -82,8 +82,8 @@ def _variables_in(place: Place, value: Any, module: ModuleType, source: Source) 
 
 def _may_be_set(name: str, value: object) -> bool:
     """Whether a member that its class's source lacks may be the user's work, and not a decorator's or a metaclass's."""
-    if isinstance(value, FunctionType):
-        return Description(value).has_script_code or not name.startswith("_")
+    if isinstance(value, FunctionType | property | staticmethod | classmethod):
+        return not name.startswith("_") or Description(value).has_script_code
     return not name.startswith("_") and not hasattr(type(value), "__get__")
 
 
@@ -100,7 +100,7 @@ def read_variable(place: Place, value: Any, found: Description, source: Source) 
     if literal and Description(literal[0]).digest == found.digest:
         return {place: Variable(found.digest, pickled(value), None, False)}
     is_handle = isinstance(value, int) and (place[-1] in source.handles or (is_address(value) and not literal))
-    if is_handle or (is_state and isinstance(value, bool)):
+    if is_handle or (isinstance(value, bool) and source.is_guard(str(place[-1]))):
         return {}
     is_set = not is_state and bool(literal or found.has_script_code or source.is_plain_function(name))
     is_too_large = found.size > _MOST_BYTES and not is_set
@@ -109,7 +109,7 @@ def read_variable(place: Place, value: Any, found: Description, source: Source) 
         return dict(_numbers_in(place, value))
     if is_too_large and (is_state or source.is_volatile(name)):
         return {}
-    is_code = (callable(value) or source.is_definition(name)) and not is_set
+    is_code = (callable(value) or hasattr(type(value), "__get__")) and not (is_set or source.is_assigned(name))
     is_code |= place[-1] in ("__defaults__", "__kwdefaults__")
     is_recorded = not (is_state or is_code or source.is_volatile(name))
     record = Description(value, with_paths=is_set).digest if is_recorded else None
@@ -131,29 +131,38 @@ def _numbers_in(place: Place, value: Any) -> Iterator[tuple[Place, Variable]]:
 def set_variables(module: ModuleType, variables: dict[Place, Variable]) -> None:
     """Give a module that this process has imported the values that it has in the training process."""
     for place, variable in variables.items():
-        holder: Any = module
-        try:
-            for step in place[:-1]:
-                holder = holder[step.key] if isinstance(step, Item) else getattr(holder, step)
-        except (AttributeError, LookupError, TypeError):
+        if (holder := holder_of(module, place)) is None:
             continue  # an engine that this process has yet to build
-        last = place[-1]
         with suppress(AttributeError, LookupError):
-            if Description(_value_at(holder, last)).digest == variable.digest:
+            if Description(value_at(holder, place[-1])).digest == variable.digest:
                 continue
         if variable.pickle is None:
             raise RunError(
                 f"{module.__name__}.{name_of(place)} differs from what importing '{module.__name__}' gives, and cannot "
                 "be sent to another process. Have the simulator load it from a file that env.kwargs names."
             )
-        value = pickle.loads(variable.pickle)
-        if isinstance(last, Item):
-            holder[last.key] = value
-        else:
-            (setattr if isinstance(holder, type) else object.__setattr__)(holder, last, value)
+        set_member(holder, place[-1], pickle.loads(variable.pickle))
 
 
-def _value_at(holder: Any, step: str | Item) -> Any:
+def holder_of(module: ModuleType, place: Place) -> Any:
+    """What holds the variable at `place`, or None. The way there leads through no other module."""
+    holder: Any = module
+    with suppress(AttributeError, LookupError, TypeError):
+        for step in place[:-1]:
+            if isinstance(holder := value_at(holder, step), ModuleType):
+                return None
+        return holder
+    return None
+
+
+def set_member(holder: Any, step: str | Item, value: object) -> None:
+    if isinstance(step, Item):
+        holder[step.key] = value
+    else:
+        (setattr if isinstance(holder, type) else object.__setattr__)(holder, step, value)  # a dataclass may be frozen
+
+
+def value_at(holder: Any, step: str | Item) -> Any:
     if isinstance(step, Item):
         return holder[step.key]
     return vars(holder)[step] if isinstance(holder, type | ModuleType) else getattr(holder, step)

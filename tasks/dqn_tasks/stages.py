@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from dqn_core.envs.factory import EnvFactory
+from dqn_core.envs.sharing import shares_state
 from dqn_core.errors import DqnflowError, RunError, Stopped
 from dqn_core.own_code.pins import PINS
 from dqn_core.pipeline.calls import Call, Result
@@ -83,6 +84,11 @@ class BuiltInTasks:
         try:
             work = pack(partial(_perform, call), [reference for reference in references if ":" in reference])
         except Exception as error:
+            if call.spec.env.name and shares_state(call.spec.env):
+                raise RunError(
+                    f"Stage '{call.name}' cannot be sent to another process ({error}), and in this one it would move "
+                    "the simulator that training uses. Define the stage and the simulator in a module, and resume."
+                ) from error
             self._unsendable.add(call.name)
             logger.warning(
                 "Stage '%s' shares the training process, since its code cannot be sent to another (%s). Define it and "
