@@ -134,13 +134,13 @@ def _joined(names: Sequence[str], part: Part, columns: Mapping[Any, Any], leadin
             cell = f"its last {leading[1]} values, oldest first," if axes > 1 else "a value"
             raise InputError(f"'{name}' has shape {values.shape}, but must hold {cell} for each row of the batch.")
     flat = np.concatenate([each.reshape(*each.shape[:axes], math.prod(each.shape[axes:])) for each in arrays], -1)
-    return flat.reshape(*flat.shape[:-1], *part.field.shape) if flat.shape[-1] == math.prod(part.field.shape) else flat
+    return flat.reshape(flat.shape[:-1] + part.field.shape) if flat.shape[-1] == math.prod(part.field.shape) else flat
 
 
 def _whole(column: Any, part: Part, leading: Leading) -> np.ndarray:
     """A table holds an array of one element as a plain number."""
     values, shape = as_array(_cells(column)), part.field.shape
-    return values.reshape(*values.shape, *shape) if values.ndim == len(leading) and math.prod(shape) == 1 else values
+    return values.reshape(values.shape + shape) if values.ndim == len(leading) and math.prod(shape) == 1 else values
 
 
 def _cells(column: Any) -> Any:
