@@ -19,6 +19,7 @@ from dqn_core.diagnostics.watches import release_freed_memory
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import SimulatorError, Stopped, StorageError, require_finite
 from dqn_core.networks.tensors import load_weights, weights_of
+from dqn_core.own_code.pins import PINS
 from dqn_core.pipeline.fingerprints import Methods
 from dqn_core.pipeline.outdating import drop_outdated_results
 from dqn_core.pipeline.phase import Phase
@@ -129,6 +130,7 @@ class Session:
         self.saved_policies.load_state(state["saved_policies"])
         self.scores.load_state(state["scores"])
         self.clock.load_state(state["clock"])
+        PINS.load_state(state["module_settings"])
         self.stages.load_state(state["stages"])
         self.shipments.load_state(state["verdicts"])
         self._trainers.earlier_restarts = state.get("simulator_restarts", 0)
@@ -413,6 +415,7 @@ class Session:
             "verdicts": self.shipments.state(),
             "simulator_restarts": self._trainers.simulator_restarts,
             "saved_policies": self.saved_policies.state(),
+            "module_settings": PINS.state(),
         }
         replay = trainer.log.commit()
         manifest = {

@@ -44,7 +44,7 @@ def _from_format_3(state: State, pipeline: State) -> State:
     ]
     jobs = [job | {"upstream": records(job["upstream"])} for job in stages["jobs"]]
     text = json.dumps({"records": records(stages["records"]), "jobs": jobs, "outdated": {}})
-    return state | {"stages": text, "verdicts": verdicts}
+    return state | {"stages": text, "verdicts": verdicts, "module_settings": []}
 
 
 def _from_format_1(state: State) -> State:

@@ -244,6 +244,15 @@ def test_files_that_are_edited_under_way_change_nothing_until_a_resume(workspace
     assert "has changed since the run's last checkpoint: rig," in caplog.text
 
 
+def test_what_a_stage_has_set_holds_after_a_resume_in_another_process(workspace, processes, caplog):
+    stage = {"task": "rig_stages:calibrate", "at": "start"}
+    run = train(workspace, SPEC, SHORT | {"pipeline.calibrate": stage}, processes=processes)
+    assert returns(run) == returns(finish(run, {"stop.steps": 140}, processes)) == (64, 64)
+    forget()
+    assert returns(finish(run, {"stop.steps": 160}, processes)) == (64, 64)
+    assert "has changed" not in caplog.text
+
+
 def test_a_stage_never_shares_an_engine_with_training(workspace, processes, monkeypatch):
     monkeypatch.setattr(plants, "GAIN", threading.Lock())
     with pytest.raises(RunError, match="it would move the simulator that training uses"):
