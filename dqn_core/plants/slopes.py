@@ -57,7 +57,7 @@ def slopes(
     switches = np.zeros(found.shape, bool)
     for (row, column), slope in np.ndenumerate(found):
         f, size = line(row, column), sizes[column]
-        h, reach = step * size, size * (_FARTHEST if is_still[row] or column >= order else 1)
+        h, reach = step * size, size * (_FARTHEST if is_still[row] or max(row, column) >= order else 1)
         near, wide = 2 * h * slope, f(_WIDER * h) - f(-_WIDER * h)
         if not math.isfinite(slope) or (slope and math.isclose(near * _WIDER, wide, rel_tol=1e-4)):
             continue
@@ -81,7 +81,8 @@ def slopes(
 def _staircase(f: Line, nearest: float, reach: float) -> tuple[float | None, bool]:
     """The slope of a line that moves in stairs around 0, or else None; and whether it jumps without one.
 
-    Each side's slope is that from the middle of its first riser to the middle of its second.
+    Each side's slope is that from the middle of its first riser to the middle of its second. Unlike risers, as where
+    an absolute encoder completes its turn, give none.
     """
     sides, jumps = [], False
     for sign in (1, -1):
@@ -91,8 +92,9 @@ def _staircase(f: Line, nearest: float, reach: float) -> tuple[float | None, boo
             continue  # it is level, or it moves smoothly from there
         jumps = True
         if second and abs(first.after) < 2.5 * abs(second.after - first.after):
-            rise = (f(second.before) + f(second.after) - f(first.before) - f(first.after)) / 2
-            sides.append(rise / (second.after - first.after))
+            rises = [f(edge.after) - f(edge.before) for edge in (first, second)]
+            if abs(rises[0] - rises[1]) < abs(sum(rises)) / 2:
+                sides.append(sum(rises) / 2 / (second.after - first.after))
     return (float(np.mean(sides)), False) if sides else (None, jumps)
 
 

@@ -59,3 +59,16 @@ def pulse_width(t, x, u, p):
 def test_a_rounded_input_has_a_slope_too_and_a_disturbance_needs_none():
     with make({"ode": f"{__name__}:pulse_width", "disturbances.d": 0}) as env:
         assert np.ravel(env.unwrapped.linearize()) == pytest.approx([math.exp(-0.1), 1 - math.exp(-0.1), 1, 0])
+
+
+@pytest.mark.parametrize("rounded", [round, math.floor])
+@pytest.mark.parametrize("at", [0, 0.007, 6.28])
+def test_the_turn_of_an_absolute_encoder_is_no_stair(rounded, at):
+    count = math.tau / 1024
+    assert slope_of(lambda x: count * (rounded(x / count) % 1024), at) == pytest.approx(1, rel=1e-3)
+
+
+def test_a_coarse_count_has_its_slope_beside_a_smooth_term():
+    plant = plant_spec({"output": f"{HERE}:squared", "outputs": ["seen"]}).env.plant
+    found = slopes(lambda x, u: np.array([-x[0], 50 * round(x[0] / 50) + u[0]]), np.zeros(1), np.zeros(1), plant, 1e-6)
+    assert (found.C.item(), found.D.item()) == pytest.approx((1, 1), rel=1e-3)
