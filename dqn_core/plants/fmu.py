@@ -1,6 +1,7 @@
 """A plant that is a co-simulation FMU of FMI 2 or 3, run by FMPy."""
 
 import functools
+import itertools
 import math
 import tempfile
 import zipfile
@@ -14,7 +15,7 @@ import numpy as np
 from dqn_core.config.plant import Plant
 from dqn_core.errors import InputError, SimulatorError
 from dqn_core.extras import import_extra
-from dqn_core.plants.fmu_experiment import Experiment, experiment_of, fixed_step_error
+from dqn_core.plants.fmu_experiment import Experiment, experiment_of, fixed_step_error, is_multiple
 from dqn_core.plants.fmu_variables import Values, Variables
 from dqn_core.plants.model import Initial, Matrices, Model, Point, Rounding
 from dqn_core.plants.parameters import Parameters
@@ -59,12 +60,10 @@ def fmu_builder(plant: Plant) -> Callable[[], Model]:
     file = read_fmu(plant)
     _check_names(plant, Variables(file.description))
     experiment = experiment_of(plant, file.description)
-    build = functools.partial(FmuModel, plant, file, experiment)
-    if not experiment.fixed_step and (step := experiment.preferred_step) and step > plant.sample_time * (1 + 1e-6):
-        with closing(build()) as model:
-            if _loses_actions(model, plant, math.ceil(round(step / plant.sample_time, 6))):
-                raise fixed_step_error(plant, step)
-    return build
+    step = None if experiment.fixed_step else experiment.preferred_step
+    if step and not is_multiple(plant.sample_time, step) and _loses_actions(plant, file, step):
+        raise fixed_step_error(plant, step)
+    return functools.partial(FmuModel, plant, file, experiment)
 
 
 def _check_names(plant: Plant, variables: Variables) -> None:
@@ -91,33 +90,39 @@ def fmu_parameters(plant: Plant, variables: Variables) -> list[str]:
     return [name for name in plant.parameters if name not in signals and variables.has(name, variables.is_settable)]
 
 
-def _loses_actions(model: "FmuModel", plant: Plant, period: int) -> bool:
-    """Whether a pulse of the inputs shows at some samples of the FMU's preferred step, and not at all at others.
+def _loses_actions(plant: Plant, file: FmuFile, step: float) -> bool:
+    """Whether pulses of the inputs, shorter than the FMU's preferred `step`, are by turns kept and lost.
 
     FMI 2 has no way to declare a fixed internal step, so its FMUs give that as their preferred one.
     """
+    samples = round(step / plant.sample_time, 6)
+    length = plant.sample_time * math.ceil(samples / 4) if samples >= 2 else step / 2
+    period = math.ceil(round(step / length, 6))
+    plant = plant.model_copy(update={"sample_time": length, "duration": 5 * period * length, "substeps": 1})
     p = Parameters(plant.parameters)
     low, high = np.array([(each.min, each.max) for each in plant.inputs.values()]).T
     middle, raised = (np.pad(low + share * (high - low), (0, len(plant.disturbances))) for share in (0.5, 0.9))
 
-    window = min(2 * period, plant.steps // 2)
-    pulses = [pulse for pulse in {*range(8), period - 1, period} if pulse + window <= plant.steps]
-
-    def response(samples: int, pulse: int | None = None) -> list[Any]:
+    def response(pulse: int | None) -> list[Any]:
         model.start([None] * len(plant.states), middle, p)
         found = []
-        for sample in range(samples):
+        for sample in range(plant.steps):
             model.advance(sample * plant.sample_time, raised if sample == pulse else middle)
             found.append(model.read(0.0, middle))
         return found
 
-    try:
-        calm = response(max(pulses) + window)
-        return len({response(pulse + window, pulse) == calm[: pulse + window] for pulse in pulses}) > 1
-    except InputError:
-        raise
-    except Exception:  # an FMU that fails says so in the first episode
-        return False
+    with closing(FmuModel(plant, file, experiment_of(plant, file.description))) as model:
+        try:
+            calm = response(None)
+            # A direct feedthrough shows even a lost pulse while it lasts, so only what follows counts.
+            lost = [response(pulse)[pulse + 1 :] == calm[pulse + 1 :] for pulse in range(3 * period)]
+        except Exception as error:
+            if (
+                isinstance(error, InputError) and samples >= 2
+            ):  # the pulses were whole samples, so an episode would meet it too
+                raise
+            return False  # an FMU that fails says so in the first episode
+    return sum(one != other for one, other in itertools.pairwise(lost)) >= 4  # a plant that saturates turns once
 
 
 class FmuModel:
@@ -177,12 +182,14 @@ class FmuModel:
         self._values.set(zip(self._inputs, u.tolist(), strict=True))
         step, passed = self._plant.sample_time / self._experiment.substeps, []
         self._is_running = False  # the standard forbids `terminate` after an error
+        # `time` is rounded, and a step must begin just where the last one ended.
+        first = round(time / self._plant.sample_time) * self._experiment.substeps
         for substep in range(self._experiment.substeps):
-            now = time + substep * step
+            now = (first + substep) * step
             if substep and self._plant.fail:
                 passed.append(Point(now, *self.read(now, u)))
             result = self._fmu.doStep(self._experiment.start_time + now, step)
-            if not self._is_fmi2:
+            if not self._is_fmi2 and (result[1] or substep == self._experiment.substeps - 1):
                 self._require_reached(now + step, *result[1:])
         self._is_running = True
         return passed
@@ -236,7 +243,7 @@ class FmuModel:
                 )
 
     def _require_reached(self, time: float, has_ended: bool, is_early: bool, own_time: float) -> None:
-        """Check what a step of FMI 3 returns. An FMU that does not report its own time leaves it at 0."""
+        """Check what FMI 3 returns for a sample's last step. An FMU that does not report its time leaves it at 0."""
         plant, reached = self._plant, own_time - self._experiment.start_time
         if has_ended and time < plant.steps * plant.sample_time * (1 - 1e-9):
             raise SimulatorError(f"{plant.name} ended the simulation before t = {time:g} s.")

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from dqn_core.config.plant import Plant
 from dqn_core.errors import InputError
 
+_MOST_SUBSTEPS = 1000  # for a step that is only preferred. FMPy takes no more in a whole simulation
+
 
 class Experiment(NamedTuple):
     start_time: float
@@ -38,10 +40,10 @@ def experiment_of(plant: Plant, description: Any) -> Experiment:
     elif fixed:  # a flexible one takes the steps of a whole sample by itself, but shows none of them to a limit
         substeps = 1 if is_flexible and not plant.fail else round(plant.sample_time / fixed)
     else:
-        substeps = math.ceil(plant.sample_time / preferred * (1 - 1e-6)) if preferred else 1
+        substeps = min(math.ceil(plant.sample_time / preferred * (1 - 1e-6)), _MOST_SUBSTEPS) if preferred else 1
     start = declared(default, "startTime") or 0.0
     stop = start + plant.steps * plant.sample_time
-    stop += 4 * math.ulp(stop)  # the last step's rounding must not pass it
+    stop += 4 * math.ulp(abs(start) + abs(stop))  # the last step's rounding must not pass it
     return Experiment(start, stop, plant.tolerance or declared(default, "tolerance"), substeps, fixed, preferred)
 
 

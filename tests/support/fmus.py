@@ -63,6 +63,7 @@ static int set_up(bool defined, double tolerance, double start, double stop) {
 static void euler(double h) {
   double input = v[U] + v[ON] + v[LEVEL] + v[GAINS + 1] * v[PAIR] + v[GAINS + 2] * (v[PAIR + 1] - 0.5);
   v[Y] += h * ((input - v[Y]) / v[TAU] + sin(v[CLOCK])); v[CLOCK] += h; v[BUMP] = fabs(sin(10 * M_PI * v[CLOCK]));
+  if (v[Y] > CEILING) v[Y] = CEILING;
 }
 static int step(double t, double h) {
   if (t + h > v[STOP] + 1e-12 || (!v[FIXED] && fabs(t - v[CLOCK]) > 1e-9)) return 3;
@@ -123,8 +124,8 @@ _RIG_ARRAYS = f"""
 """
 
 
-def compile_rig(folder, fixed_step=0):
-    return compile_lag(folder, f"#define FIXED_STEP {fixed_step}{_RIG_C}")
+def compile_rig(folder, fixed_step=0, ceiling="INFINITY"):
+    return compile_lag(folder, f"#define FIXED_STEP {fixed_step}\n#define CEILING {ceiling}{_RIG_C}")
 
 
 def rig_fmu(path, library, version, experiment="", interface='canHandleVariableCommunicationStepSize="true"'):
@@ -136,6 +137,8 @@ def rig_fmu(path, library, version, experiment="", interface='canHandleVariableC
             variables += f"<{kind.replace('Real', 'Float64').replace('Integer', 'Int8')} {identity} {start}/>"
         elif name != "mode":
             variables += f"<ScalarVariable {identity}><{kind} {start}/></ScalarVariable>"
+    if version == 2:  # an alias of the input, and so a direct feedthrough
+        variables += '<ScalarVariable name="u_seen" valueReference="1"><Real/></ScalarVariable>'
     head = f'<CoSimulation modelIdentifier="lag" {interface}/><DefaultExperiment {experiment}/>'
     return _packed(path, library, version, head, variables + _RIG_ARRAYS * (version == 3))
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from fmpy import simulate_fmu
+from fmpy.fmi3 import FMU3Slave
 
 from dqn_core.config.task_arguments import Simulate
 from dqn_core.envs.factory import EnvFactory
@@ -163,3 +164,49 @@ def test_a_parameter_must_reach_the_fmu_or_a_function(rig, name, message):
 def test_a_limit_is_checked_at_each_of_the_fmus_steps(rig, declared):
     changes = {"outputs": ["y", "bump"], "fail": {"limits": {"bump": {"max": 0.5}}, "reward": -1}}
     assert response(changes, plant=rig(**declared))["bump"] == pytest.approx([0, 0], abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"sample_time": 0.075},
+        {"sample_time": 0.01, "outputs": ["y", "u_seen"]},
+        {"sample_time": 0.001, "duration": 0.04},
+    ],
+)
+def test_a_fixed_step_of_fmi_2_is_found_in_any_sample_and_behind_a_feedthrough(rig, changes):
+    make(changes, plant=rig(2, 'stepSize="0.05"')).close()
+    with pytest.raises(InputError, match=r"takes fixed steps of 0\.05 s"):
+        make(changes, plant=rig(2, 'stepSize="0.05"', fixed_step=0.05))
+
+
+def test_a_tiny_preferred_step_is_lengthened(rig):
+    plant = rig(2, 'stepSize="1e-7"') | {"duration": 0.2}
+    assert response(plant=plant)["y"].tolist() == response({"substeps": 1000}, plant=plant)["y"].tolist()
+
+
+@pytest.mark.parametrize(("sample_time", "start"), [(1 / 60, 0), (1 / 3, 0), (0.1, -2), (1 / 30, 1e6)])
+def test_each_step_begins_where_the_last_ended_and_none_passes_the_stop_time(rig, monkeypatch, sample_time, start):
+    calls, step = [], FMU3Slave.doStep
+    monkeypatch.setattr(FMU3Slave, "doStep", lambda fmu, *times: calls.append(times) or step(fmu, *times))
+    plant = rig(experiment=f'startTime="{start}"')
+    stop = response({"sample_time": sample_time, "outputs": ["stop"]}, plant=plant)["stop"][0]
+    ends = np.sum(calls, axis=1)
+    assert ends[-1] <= stop
+    assert ends[:-1] == pytest.approx([time for time, _ in calls[1:]], rel=1e-14, abs=1e-14)
+
+
+def test_a_plant_that_stops_answering_is_not_taken_for_one_with_a_fixed_step(tmp_path):
+    library = compile_rig(tmp_path, ceiling=0.25)
+    plant = {**LAG, "ode": None, "fmu": rig_fmu(tmp_path / "rig.fmu", library, 2, 'stepSize="0.2"', FLEXIBLE)}
+    plant |= {"parameters": {"tau": 2}, "inputs": {"u": {"min": 0, "max": 2}}}
+    assert response(plant=plant)["y"][-1] == 0.25
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("sample_time", [0.05, 0.15, 0.35])
+def test_a_fixed_step_below_the_preferred_one_is_accepted(rig, version, sample_time):
+    plant = rig(version, 'stepSize="0.25"', fixed_step=0.05)
+    assert response({"sample_time": sample_time, "outputs": ["clock"]}, plant=plant)["clock"][1] == pytest.approx(
+        sample_time
+    )
