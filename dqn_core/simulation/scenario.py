@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from dqn_core.config.env import EnvSpec
+from dqn_core.config.plant import Plant
 from dqn_core.config.simulation import POLICY, Lqr, Pid, StepResponse
 from dqn_core.config.task_arguments import STEP_FIGURES, Simulate
 from dqn_core.documents import Json
@@ -76,21 +77,23 @@ class Player(NamedTuple):
             total, length = total + reward, length + 1
             self.on_progress()
         episode = Episode(recorder.signals(), figures.episode_figures(total, length, bool(terminated)), [])
-        has_failed = bool(terminated) and isinstance(env.unwrapped, PlantEnv)
-        return _measured(episode, self.options.step_response, has_failed) if self.options.step_response else episode
+        plant = env.unwrapped.plant if isinstance(env.unwrapped, PlantEnv) else None
+        return _measured(episode, self.options.step_response, plant) if self.options.step_response else episode
 
 
-def _measured(episode: Episode, options: StepResponse, has_failed: bool) -> Episode:
+def _measured(episode: Episode, options: StepResponse, plant: Plant | None) -> Episode:
     time, y, reference = measured_part(episode.signals, options)
     steps = step_responses(time, y, reference, options)
     if steps and steps[0].time == time[0] and was_held_before(episode.signals, options):
         del steps[0]
     found = episode.figures | figures.step_figures(steps)
-    if len(y) and not steps:
-        found["steady_state_error_max"] = final_error(y, reference)
-    elif len(y) and (reference[-2:] != steps[-1].final).any():  # it ends on a ramp or a sine
-        errors = [found["steady_state_error_max"], final_error(y, reference)]
-        found["steady_state_error_max"] = figures.worst(errors)
+    if len(y):
+        since = time >= (steps[-1].time if steps and (reference[-2:] == steps[-1].final).all() else time[0])
+        rows = np.isin(episode.signals[TIME], time[since])
+        disturbances = [episode.signals[name][rows] for name in (plant.disturbances if plant else ())]
+        last = final_error(y[since], reference[since], disturbances)
+        found["steady_state_error_max"] = figures.worst([*(step.steady_state_error for step in steps), last])
+    has_failed = plant and episode.figures["terminated"]
     return Episode(episode.signals, found | dict.fromkeys(STEP_FIGURES if has_failed else ()), steps)
 
 

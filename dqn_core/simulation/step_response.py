@@ -1,6 +1,6 @@
 """Step-response figures, as MATLAB's `stepinfo(y, t, yfinal, yinit)` defines them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -61,16 +61,21 @@ def stepinfo(
     )
 
 
-def final_error(y: np.ndarray, reference: np.ndarray) -> float | None:
-    """The steady-state error at the end of an episode, under a reference that may still be moving.
+def final_error(y: np.ndarray, reference: np.ndarray, disturbances: Iterable[np.ndarray] = ()) -> float | None:
+    """The steady-state error at the end of an episode, under a reference or disturbances that may still be moving.
 
-    The last few samples of a swinging reference may lie where any response crosses it, so a whole swing is taken.
+    The last few samples of a swing may lie where any response crosses the reference, so a whole swing is taken.
     """
-    moving = reference[max((level.stop for level in _levels(reference)), default=0) :]
+    swing = max(_last_swing(each) for each in (reference, *disturbances))
+    return _mean_size((reference - y)[-max(_tail(y), min(swing, len(y) // 2)) :])
+
+
+def _last_swing(signal: np.ndarray) -> int:
+    """The samples in a signal's last period, or 0 if it ends on a level or a ramp."""
+    moving = signal[max((level.stop for level in _levels(signal)), default=0) :]
     moves = np.flatnonzero(np.diff(moving))
     turns = moves[1:][np.diff(np.sign(np.diff(moving)[moves])) != 0]
-    swing = 2 * (turns[-1] - turns[-2]) if len(turns) > 1 else len(moving) if len(turns) else 0
-    return _mean_size((reference - y)[-max(_tail(y), min(swing, len(moving), len(y) // 2)) :])
+    return min(int(2 * (turns[-1] - turns[-2])), len(moving)) if len(turns) > 1 else len(moving) if len(turns) else 0
 
 
 def _mean_size(error: np.ndarray) -> float | None:

@@ -7,10 +7,13 @@ import pytest
 from scipy import signal
 
 from dqn_core.config.simulation import StepResponse
-from dqn_core.config.task_arguments import STEP_FIGURES
+from dqn_core.config.task_arguments import STEP_FIGURES, Simulate
+from dqn_core.envs.factory import EnvFactory
 from dqn_core.simulation import figures
+from dqn_core.simulation.scenario import Player
 from dqn_core.simulation.step_response import final_error, measured_part, step_responses, stepinfo
 from tests.support.loops import second_order
+from tests.support.plant_models import plant_spec
 
 TIME = np.linspace(0, 20, 4001)
 
@@ -116,6 +119,18 @@ def test_errors_under_a_sine_do_not_cancel(hertz, phase):
     reference = np.sin(math.tau * hertz * TIME + phase)
     assert final_error(0 * TIME, reference) == pytest.approx(2 / math.pi, rel=0.02)
     assert final_error(reference - np.exp(-2 * TIME), reference) < 1e-6
+
+
+@pytest.mark.parametrize(("level", "phase"), [(0, 0.15), (0, 1.5), (3, 0.15)])
+def test_the_error_under_a_swinging_disturbance_is_that_of_a_whole_period(level, phase):
+    waves = {"references.r.step": {"time": 1, "size": level}}
+    waves["disturbances.d.sine"] = {"amplitude": 0.5, "frequency": 0.25, "phase": phase}
+    spec = plant_spec({"duration": 12, "parameters.tau": 0.01} | waves).env
+    options = Simulate(step_response={"signal": "y", "reference": "r"})
+    with (factory := EnvFactory(spec))() as env:
+        player = Player(env, "lag", spec, factory.spaces(), options)
+        found = player.play(lambda: lambda reading: [reading.measured["r"] / 2], 0, 120).figures
+    assert found["steady_state_error_max"] == pytest.approx(2 / math.pi, rel=0.02)
 
 
 def test_the_errors_of_a_limit_cycle_do_not_cancel():
