@@ -16,7 +16,6 @@ from dqn_core.config.idle_keys import idle_keys
 from dqn_core.config.kinds import built_in_kind
 from dqn_core.config.load import apply_override
 from dqn_core.config.spec import Spec
-from dqn_core.config.stage_specs import phase_specs
 from dqn_core.config.yaml_text import Document
 from dqn_core.datasets.sources import is_file_reference
 from dqn_core.envs.actions import random_action
@@ -27,7 +26,7 @@ from dqn_core.envs.spaces import Observation, Spaces
 from dqn_core.errors import InputError, SimulatorError
 from dqn_core.pipeline.checks import check_stage_settings, check_stages, stage_warnings
 from dqn_core.pipeline.memory_limits import memory_limit
-from dqn_core.pipeline.recorded import sources_of, spaces_and_rows
+from dqn_core.pipeline.recorded import keeps_all_imports, sources_of, spaces_and_rows
 from dqn_core.pipeline.simulator_checks import check_simulators
 from dqn_core.pipeline.sizes import MB, estimate, refuse_what_cannot_fit
 from dqn_core.pipeline.warm_start import initial_weights
@@ -93,8 +92,7 @@ def _make_plan(spec: Spec, workspace: Workspace, folder: Path | None) -> Plan:
     check_simulators(spec, spaces)
     if spec.env.name:
         EnvFactory(spec.env).check_count()
-    phases = phase_specs(spec).values()
-    if any(phase.init.offline for phase in phases):
+    if keeps_all_imports(spec):
         capacity = max(spec.replay.capacity, imported)
         spec = spec.model_copy(update={"replay": spec.replay.model_copy(update={"capacity": capacity})})
     existing = next(path for path in (workspace.runs_path, *workspace.runs_path.parents) if path.exists())

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 
+from dqn_core.config.load import load_spec
 from dqn_core.datasets import table
 from dqn_core.datasets.sources import RunReplay
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
+from dqn_core.pipeline.plan import make_plan
 from dqn_core.policy.policy import Policy
 from dqn_core.replay import Field, ReplayLog
 from tests.support.hooks import HOOKS
@@ -226,6 +228,16 @@ def test_a_smaller_replay_takes_the_newest_steps_of_every_environment(workspace)
     train(workspace, spec, SHORT, "source")
     run = train(workspace, spec, {**SHORT, "init.replay": "source", "replay.capacity": 10, "stop.steps": 2})
     assert stored(run).observation["observation"].ravel().tolist() == [-81, -81, -80, -80, -79, -79, -78, -78]
+
+
+@pytest.mark.parametrize(
+    ("changes", "keeps_all"),
+    [({}, True), ({"replay.capacity": 50}, False), ({"replay.capacity": 50, "init.offline": True}, True)],
+)
+def test_only_a_capacity_that_an_online_run_sets_leaves_data_out(workspace, tmp_path, changes, keeps_all):
+    np.savez(tmp_path / "data.npz", **{name: np.repeat(v, 3400, 0) for name, v in transitions().items()})
+    spec = load_spec(noise_spec(), {"init.replay": str(tmp_path / "data.npz"), "stop.steps": 8} | changes)
+    assert make_plan(spec, workspace).spec.replay.capacity == (ROWS * 3400 if keeps_all else 50)
 
 
 def test_a_file_that_a_stage_names_is_refused_if_an_offline_run_would_lose_rows(workspace, tmp_path):
