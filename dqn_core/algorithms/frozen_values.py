@@ -2,8 +2,8 @@
 
 import inspect
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,8 @@ _FROZEN = (bool, int, float, str, type(None), np.generic, Tensor)
 class GuardedCapture(Captured[Argument, Result]):
     """A user's captured function, which fails rather than run with an old value of an attribute that it has read.
 
-    The attributes are those of the algorithm, of modules, and of the user's own objects that these lead to.
+    The attributes are those of the algorithm, of modules, and of the user's own objects that these lead to. Those that
+    the function sets itself are its working variables, and are left to the trial.
     """
 
     def __init__(self, function: Callable[[Argument], Result], kernels: Kernels, algorithm: Any) -> None:
@@ -41,12 +42,13 @@ class GuardedCapture(Captured[Argument, Result]):
     def _watched(self, argument: Argument) -> Result:
         """Run the function, as only a recording does, and note what it reads."""
         thread, watched = threading.get_ident(), set()
+        written: dict[tuple[int, str], Any] = {}  # it holds the owners, so that no id is used twice
 
         def watch(kind: Any) -> None:
-            plain, is_own = kind.__getattribute__, "__getattribute__" in vars(kind)
+            plain_read, plain_write = kind.__getattribute__, kind.__setattr__
 
             def read(owner: Any, name: str) -> Any:
-                value = plain(owner, name)
+                value = plain_read(owner, name)
                 if threading.get_ident() != thread or name.startswith("__") or name == "training":
                     return value  # the function itself switches modes
                 if isinstance(value, _FROZEN):
@@ -56,18 +58,35 @@ class GuardedCapture(Captured[Argument, Result]):
                     watch(type(value))
                 return value
 
+            def write(owner: Any, name: str, value: Any) -> None:
+                plain_write(owner, name, value)
+                if threading.get_ident() == thread:
+                    written[id(owner), name] = owner
+
             watched.add(kind)
             with suppress(TypeError):  # a class that is written in C
-                kind.__getattribute__ = read
-                if is_own:
-                    restoring.callback(setattr, kind, "__getattribute__", plain)
-                else:
-                    restoring.callback(delattr, kind, "__getattribute__")
+                restoring.enter_context(_replacing(kind, "__getattribute__", read))
+                restoring.enter_context(_replacing(kind, "__setattr__", write))
 
         with ExitStack() as restoring:
             watch(type(self._algorithm))
             watch(nn.Module)
-            return self._unwatched(argument)
+            result = self._unwatched(argument)
+        self._reads = {key: read for key, read in self._reads.items() if key not in written}
+        return result
+
+
+@contextmanager
+def _replacing(kind: type, name: str, method: Any) -> Iterator[None]:
+    own = vars(kind).get(name)
+    setattr(kind, name, method)
+    try:
+        yield
+    finally:
+        if own:
+            setattr(kind, name, own)
+        else:
+            delattr(kind, name)
 
 
 def _may_be_users(value: Any) -> bool:

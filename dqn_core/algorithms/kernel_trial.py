@@ -13,6 +13,7 @@ from dqn_core.envs.spaces import Spaces
 from dqn_core.networks.kernels.native.jit import may_execute
 
 _UPDATES = 2  # TD3 and its kin take turns between two programs
+_LATE_ROUND = 10**7  # a class may wait before it learns
 
 
 def can_run_natively(spec: Spec, spaces: Spaces, *, has_before: bool = False) -> bool:
@@ -31,14 +32,15 @@ def can_run_natively(spec: Spec, spaces: Spaces, *, has_before: bool = False) ->
 def _updates_compile(spec: Spec, spaces: Spaces) -> bool:
     """Make a few updates on random transitions. The run reuses the code that they compile."""
     setup, network = replace(make_setup(spec, spaces), kernels="native"), build_network(spec, spaces)
+    step = spec.round_steps * _LATE_ROUND
     with in_trial(spec.agent.kind):
         algorithm = UserAlgorithm(algorithm_class(spec), network, setup, warns=False)
         if not isinstance(algorithm.wrapped, BaseAlgorithm):
             return False
-        algorithm.begin_round(spec.round_steps)
+        algorithm.begin_round(step)
         transitions = algorithm.prepare(random_transitions(setup, network, _UPDATES, np.random.default_rng(0)))
         of_prepare = {each: set(each.programs) for each in algorithm.wrapped._captured}
         for batch in transitions.split(spec.train.batch_size):
-            algorithm.update(batch, spec.round_steps)
+            algorithm.update(batch, step)
     of_updates = [each for each in algorithm.wrapped._captured if set(each.programs) != of_prepare.get(each, set())]
     return bool(of_updates) and not any(each.fell_back for each in of_updates)

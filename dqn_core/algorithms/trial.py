@@ -109,12 +109,13 @@ def _mistakes(
     algorithm: UserAlgorithm, network: PolicyNetwork, setup: Setup, initial: Snapshot, fresh: Snapshot
 ) -> Iterator[str]:
     """What would make a run end well with another result than its spec describes."""
-    if setup.spec.replay.prioritized and not algorithm.has_given_priorities:
+    has_learned = dict(_snapshot(weights_of(network), "")) != initial  # or else it may be waiting to begin
+    if has_learned and setup.spec.replay.prioritized and not algorithm.has_given_priorities:
         yield (
             "returns no Update.priorities, so replay.prioritized would sample uniformly. Return each transition's "
             "error from update, or set replay.prioritized to null"
         )
-    if dict(_snapshot(weights_of(network), "")) == initial:
+    if not has_learned:
         changed = _differences(fresh, _attributes(algorithm))
         for name, value in getattr(algorithm.wrapped, "__dict__", {}).items():
             if isinstance(value, type(network)) and any(key.startswith(f"self.{name}.") for key in changed):

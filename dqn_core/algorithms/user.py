@@ -147,7 +147,7 @@ class UserAlgorithm:
                 priorities = self._tensor(priorities).flatten()
                 if priorities.shape != batch.reward.shape:
                     raise ValueError(f"it returned {len(priorities)} priorities for {len(batch.reward)} transitions")
-            elif self._setup.spec.replay.prioritized:  # the trial refuses a class that never gives any
+            elif self._setup.spec.replay.prioritized:  # the trial refuses a class that learns and gives none
                 priorities = torch.ones_like(batch.reward)
                 if self._warns:
                     logger.warning(_NO_PRIORITIES, self._name, f"{step:,}")

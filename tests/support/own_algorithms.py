@@ -107,6 +107,28 @@ class FollowsASchedule(FrozenForAWhile):
         self.shift, self.penalty.weight = state["shift"], 0.0
 
 
+class KeepsScratchValues(DQN):
+    """Its captured code reads attributes that it has set itself."""
+
+    capture = True
+    kept = None
+
+    def __init__(self, network, setup):
+        super().__init__(network, setup)
+        self.penalty, network.scale = _Penalty(), 1.0
+
+    def td_target(self, batch):
+        self.kept, self.penalty.weight, self.online.scale = self.next_q(batch), 0.1, 2.0
+        return super().td_target(batch)
+
+    def loss(self, batch, q, target):
+        self.gap = q - self.kept
+        penalty = self.online.scale * self.penalty(self.gap)
+        self.kept, self.online.scale = None, 1.0
+        del self.gap, self.penalty.weight
+        return super().loss(batch, q, target) + penalty
+
+
 class CapturedOnTheBase(BaseAlgorithm):
     capture = True
 
@@ -205,6 +227,13 @@ class SkipsAnUpdate(DQN):
 class WaitsToLearn(DQN):
     def update(self, batch, step):
         return super().update(batch, step) if step > 10_000 else None
+
+
+class WaitsAndIsCaptured(DQN):
+    capture = True
+
+    def update(self, batch, step):
+        return super().update(batch, step) if step > 130 else None
 
 
 class Augmented(DQN):

@@ -17,7 +17,13 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.mark.parametrize(
-    ("name", "kernels"), [("WithBatchNorm", "native"), ("ActsWithoutAKernel", "native"), ("WithoutAKernel", "torch")]
+    ("name", "kernels"),
+    [
+        ("WithBatchNorm", "native"),
+        ("ActsWithoutAKernel", "native"),
+        ("WaitsAndIsCaptured", "native"),
+        ("WithoutAKernel", "torch"),
+    ],
 )
 def test_the_plan_names_the_kernels_of_the_updates(workspace, name, kernels):
     overrides = TINY | {"agent.kind": f"{ALGORITHMS}:{name}"}

@@ -140,10 +140,18 @@ def test_a_frozen_value_that_changes_late_ends_the_run(workspace, attribute):
     assert "__getattribute__" not in vars(torch.nn.Module)
 
 
-def test_a_tensor_that_changes_in_place_is_followed(workspace, monkeypatch):
-    overrides = using("FollowsASchedule", **{"train.kernels": "torch"})
+def test_a_class_that_waits_to_learn_is_not_refused_for_lack_of_priorities(workspace):
+    run = train(
+        workspace, "cartpole", using("WaitsAndIsCaptured", **{"replay.prioritized": {}, "train.kernels": "torch"})
+    )
+    assert run.status()["state"] == "finished"
+
+
+@pytest.mark.parametrize("name", ["FollowsASchedule", "KeepsScratchValues"])
+def test_changes_that_a_capture_follows_give_the_eager_result(workspace, monkeypatch, name):
+    overrides = using(name, **{"train.kernels": "torch"})
     captured = train(workspace, "cartpole", overrides)
-    monkeypatch.setattr(own_algorithms.FollowsASchedule, "capture", False)
+    monkeypatch.setattr(getattr(own_algorithms, name), "capture", False)
     assert fingerprint(captured) == fingerprint(train(workspace, "cartpole", overrides))
 
 
