@@ -201,11 +201,18 @@ def _check_finished_run(name: str, changes: Json, status: RunStatus) -> None:
     if any(key.startswith("stop.") for key in changed) and (spec.stop.steps or math.inf) > status.step:
         return
     sections = ("stop", "optimizer", "actor_optimizer", "eval")
-    if unused := [key for key in changed if key.partition(".")[0] in sections]:
+    unused = [key for key in changed if key.partition(".")[0] in sections and not _is_later_stop(key, *changed[key])]
+    if unused:
         raise InputError(
             f"'{name}' has finished with another {', '.join(unused)}, and is left as it is. Raise stop.steps, or "
             "rename the sweep."
         )
+
+
+def _is_later_stop(key: str, old: Any, new: Any) -> bool:
+    """Whether a limit is raised or lifted, which changes nothing for a run that has met another."""
+    is_limit = key.startswith("stop.") and key != "stop.window"
+    return is_limit and old is not None and (new is None or new > old)
 
 
 def warn_of_costs(members: list[Member], request: Request) -> None:

@@ -110,6 +110,14 @@ def test_a_sweep_over_an_idle_key_or_with_a_secret_is_refused(workspace, childre
     assert "swordfish" not in str(refusal.value)
 
 
+def test_a_raised_limit_is_taken_by_a_sweep_in_which_a_run_has_met_another(workspace, children):
+    sweep(workspace, (0,), {"stop.episodes": 1000})
+    weights = workspace.run("s-seed=0").status()["weights_sha256"]
+    runs = sweep(workspace, (0, 1), {"stop.episodes": 2000})["runs"]
+    assert [(run["state"], run["step"]) for run in runs] == [("finished", 200)] * 2
+    assert runs[0]["weights_sha256"] == weights
+
+
 def test_without_a_name_the_same_command_is_the_same_sweep(workspace, children):
     names = [sweep(workspace, seeds, {"stop.steps": 10}, name=None)["name"] for seeds in ((0, 1), (1, 0), (2,))]
     assert names[0] == names[1] != names[2]
