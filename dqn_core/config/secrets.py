@@ -5,12 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from dqn_core.errors import InputError
-from dqn_core.safe_text import printable, without_passwords
+from dqn_core.safe_text import printable
 
 _SECRET_NAME = re.compile(
     r"(password|passwd|(api|access|secret)[-_]?key|(api|access|auth|bearer|hf)[-_]?token|client[-_]?secret)$",
     re.IGNORECASE,
 )
+_LOGIN = re.compile(r"://[^\s/:]*:([^\s/]*)@|https?://([\w.~+=%-]{20,})@")
+"""A URL's password, or a user's name that is long enough to be a token."""
+_VARIABLE = re.compile(r"\$\{[\w:]+\}|\$[A-Z_]+|(\$|env:)?[A-Z]+(_[A-Z]+)+")
+"""The name of an environment variable, in the place of the secret that it holds."""
 
 
 def refuse_secrets(value: Any, key: str = "") -> None:
@@ -22,8 +26,13 @@ def refuse_secrets(value: Any, key: str = "") -> None:
     elif isinstance(value, list | tuple):
         for inner in value:
             refuse_secrets(inner, key)
-    elif isinstance(value, str) and value and (_SECRET_NAME.search(key) or without_passwords(value) != value):
+    elif isinstance(value, str) and _holds_secret(key, value):
         raise InputError(
             f"{printable(key)} holds a secret, but a spec is copied to MLflow and into every policy file. "
             "Have your code read it from an environment variable instead."
         )
+
+
+def _holds_secret(key: str, text: str) -> bool:
+    found = [text] if _SECRET_NAME.search(key) else [password or token for password, token in _LOGIN.findall(text)]
+    return any(secret and not _VARIABLE.fullmatch(secret) for secret in found)

@@ -15,13 +15,27 @@ ENV = {"env": {"id": "Any-v0"}}
         {"login": {"DB_PASSWORD": "hunter2"}},
         {"apiKey": "hunter2"},
         {"servers": ["opc.tcp://me:hunter2@plc:4840"]},
-        {"url": "https://hunter2@host/path"},
+        {"url": "https://hunter2hunter2hunter2@host/path"},
     ],
 )
 def test_a_secret_is_refused_without_being_repeated(kwargs):
     with pytest.raises(InputError, match=r"^env\.kwargs\..* holds a secret") as error:
         refuse_secrets({"env": {"kwargs": kwargs}})
     assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "text"),
+    [
+        ("api_key", "PLANT_API_KEY"),
+        ("password", "${PASSWORD}"),
+        ("url", "postgresql://me:$PASSWORD@historian/plant"),
+        ("source", "From https://anna@example.org/lab/plant.git, see https://example.org?by=anna@example.org"),
+    ],
+)
+def test_the_name_of_a_variable_or_a_user_is_no_secret(key, text):
+    stored = load_spec(ENV, {"pipeline.post": {"task": "hooks:post"}})
+    assert change_spec(stored, {f"pipeline.post.with.{key}": text})[0].pipeline["post"].arguments == {key: text}
 
 
 def test_a_stored_spec_resumes_with_its_secret_but_takes_no_new_one():
