@@ -121,11 +121,14 @@ def _require_same_meaning(
             f"{' and of '.join(differences)}. Keep what it was trained with, or start without its weights."
             f"{_trained_with(file, spec)}"
         )
-    if spec.env.plant:
-        try:
-            spec.env.plant.require_interface_of(trained.env.plant)
-        except InputError as error:
-            raise InputError(f"init.weights: '{reference}' would act otherwise here: {error}") from None
+    if (plant := spec.env.plant) and (theirs := trained.env.plant):
+        for then, now in ((theirs.observed, plant.observed), (list(theirs.inputs), list(plant.inputs))):
+            # A signal under another name may well mean the same, as on another plant.
+            if any(name in then and then.index(name) != place for place, name in enumerate(now)):
+                raise InputError(
+                    f"init.weights: '{reference}' would act otherwise here, since it was trained with the signals "
+                    f"{then}, and env.plant has {now}. Keep their order, or start without its weights."
+                )
 
 
 def _computes_the_same(file: PolicyFile, network: NetworkSpec) -> bool:

@@ -8,6 +8,7 @@ from dqn_core.errors import InputError
 from dqn_core.policy.policy import Policy
 from dqnflow.launch import plan_run
 from tests.support.own_code import SHORT, noise_spec
+from tests.support.plant_models import LAG
 from tests.support.runs import train
 
 NARROW = SHORT | {"agent.loss": "c51", "agent.atoms": 7, "agent.v_min": -1, "agent.v_max": 2}
@@ -58,3 +59,15 @@ def test_weights_of_the_right_shapes_must_compute_the_same(workspace):
     for change, key in ((conv(stride=20), "network.conv"), ({"env.pixels.crop": {"size": [9, 9]}}, "env.pixels.crop")):
         with pytest.raises(InputError, match=f"would act otherwise here, .* another value of {key}"):
             plan_run(workspace, spec, same | change)
+
+
+def test_a_plants_signals_may_be_renamed_but_not_moved(workspace):
+    def plant(*observe):
+        states = {"states": {(name := next(each for each in observe if each != "u")): 0}}
+        lag = LAG | states | {"observe": list(observe), "reward": {"weights": {name: 1}}}
+        return {"env": {"plant": lag}, "agent": {"kind": "ddpg"}}
+
+    train(workspace, plant("y", "u"), SHORT | {"stop.steps": 8}, "source")
+    assert train(workspace, plant("level", "u"), SHORT | UNTRAINED).status()["state"] == "finished"
+    with pytest.raises(InputError, match=r"trained with the signals \['y', 'u'\], and env.plant has \['u', 'y'\]"):
+        plan_run(workspace, plant("u", "y"), SHORT | UNTRAINED)
