@@ -42,6 +42,7 @@ COUNTERPARTS = (
     Counterpart("activation_fn fcnet_activation", "network.activation"),
     Counterpart("conv_filters", "network.conv"),
     Counterpart("features_extractor_class custom_model", "network.module"),
+    Counterpart("normalize_images", "network.pixel_scale", "It is 255 for true, and 1 for false."),
     Counterpart("features_extractor_kwargs", "network.kwargs"),
     Counterpart(
         "normalize norm_obs obs_norm observation_filter",
@@ -165,6 +166,7 @@ COUNTERPARTS = (
     Counterpart("SaveAgentCriteria SaveAgentValue", "save"),
     Counterpart("save_freq", "save.steps"),
     Counterpart("exp_name wandb_project_name", "tracking.experiment"),
+    Counterpart("tensorboard_log", "", "Leave it out: every run logs to MLflow, which `dqnflow up` shows."),
     Counterpart("callback", "pipeline", "A stage can be a function of yours."),
     Counterpart("gae_lambda clip_range clip_coef n_epochs vf_coef", "", "It is for PPO or A2C, which dqnflow lacks."),
     Counterpart(
