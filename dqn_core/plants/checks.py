@@ -7,13 +7,12 @@ import numpy as np
 
 from dqn_core.config.env import EnvSpec
 from dqn_core.config.plant import Plant
+from dqn_core.envs.actions import HUGE_BOUND
 from dqn_core.errors import InputError
 from dqn_core.plants.env import plant_builder
 from dqn_core.plants.parameters import Named, Parameters
 from dqn_core.plants.unused import names_in_code, refuse_unused_parameters
 from dqn_core.references import resolve
-
-_LARGEST_INPUT = 1e15  # a limit from here up stands for "none"
 
 
 def check_new_plant(env: EnvSpec, before: EnvSpec | None = None) -> None:
@@ -42,10 +41,10 @@ def check_new_plant(env: EnvSpec, before: EnvSpec | None = None) -> None:
 def _check_input_ranges(plant: Plant) -> None:
     for name, actuator in plant.inputs.items():
         low, high = actuator.min, actuator.max
-        if max(-low, high) >= _LARGEST_INPUT:
+        if max(-low, high) >= HUGE_BOUND:
             raise InputError(
                 f"env.plant.inputs.{name}: actions are spread over all of {low:g} to {high:g}, so min and max must be "
-                f"the actuator's real limits, within ±{_LARGEST_INPUT:g}."
+                f"the actuator's real limits, under {HUGE_BOUND:g} in size. State larger ones in a larger unit."
             )
         if np.float32(low) == np.float32(high):
             raise InputError(f"env.plant.inputs.{name}: min and max are one number in float32, the type of actions.")

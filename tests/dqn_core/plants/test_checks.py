@@ -83,7 +83,7 @@ def test_a_function_does_not_excuse_the_parameters_of_matrices(tmp_path):
         check_new_plant(plant_spec(plant=plant).env)
 
 
-@pytest.mark.parametrize(("low", "high"), [(-3.4e38, 3.4e38), (0, 1e20), (-1e300, 0), (1e9, 1e9 + 1)])
+@pytest.mark.parametrize(("low", "high"), [(-3.4e38, 3.4e38), (0, 1e9), (-1e300, 0), (1e8, 1e8 + 1)])
 def test_an_input_needs_real_limits(low, high):
     with pytest.raises(InputError, match=r"env\.plant\.inputs\.u: "):
         check_new_plant(plant_spec({"inputs.u": {"min": low, "max": high}}).env)
