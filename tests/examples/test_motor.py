@@ -1,10 +1,14 @@
 import numpy as np
 import pytest
+import yaml
 
 from benchmarks import motor as tuning
+from dqn_core.config.edges import Condition
 from dqn_core.config.load import load_spec
+from dqn_core.config.task_arguments import Simulate
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.policy.policy import Policy
+from dqn_core.simulation.scenario import Player
 from tests.support.cli import ROOT
 from tests.support.fmus import python_fmu
 from tests.support.header_loop import HeaderLoop, response
@@ -122,3 +126,18 @@ def test_four_seeds_of_five_pass_the_gate_and_cost_no_more_than_the_pid(workspac
             assert_the_c_code_gives_the_policys_response(run)
             passed += trial["baselines"]["pid"]["policy_advantage"] >= 0
     assert passed >= 4
+
+
+@pytest.mark.parametrize(("share", "until"), [(1, 1), (0, 1), (0.5, 1), (0.92, 1), (1, 0.5)])
+def test_the_gate_fails_a_motor_that_is_dead_stops_short_or_stalls(share, until):
+    spec = load_spec("motor.yaml", {"env.kwargs": {"spread": 0, "noise": 0, "load": 0, "goal": 160}})
+    options = Simulate(step_response={"signal": "speed", "reference": "target"})
+
+    def control(reading):
+        wanted = share * reading.measured["target"]
+        return [0 if reading.time > until else 0.0515 * wanted + 0.05 * (wanted - reading.measured["speed"])]
+
+    with (factory := EnvFactory(spec.env))() as env:
+        trial = Player(env, "motor", spec.env, factory.spaces(), options).play(lambda: control, 0, 60).figures
+    gate = yaml.safe_load((FOLDER / "motor.yaml").read_text("utf-8"))["pipeline"]["export"]["when"]
+    assert any(Condition.parse(text).why_false({"trial": trial}) for text in gate) == ((share, until) != (1, 1))
