@@ -197,7 +197,7 @@ def test_what_cannot_work_is_refused_before_training(workspace, arguments, messa
     assert not (workspace.runs_path / "refused").exists()
 
 
-def test_warnings_about_gates_and_about_shipping_what_was_not_simulated(workspace, caplog):
+def test_only_a_gate_on_a_missing_figure_gets_a_warning(workspace, caplog):
     def warnings(stages):
         caplog.clear()
         create_run(workspace, "pendulum-td3", None, LAG | stages)
@@ -206,7 +206,7 @@ def test_warnings_about_gates_and_about_shipping_what_was_not_simulated(workspac
     export = {"pipeline.export": {"task": "export", "at": "end", "needs": ["trial"]}}
     fine = trial({"seed": [1, 2]}, step_response=SPEED) | gate("g", "trial.scenarios.1.overshoot_max < 5")
     assert warnings(fine | export) == warnings({})
-    assert "'export' ships the checkpoint best, but 'trial' takes last" in warnings(trial(checkpoint="last") | export)
+    assert warnings(trial(checkpoint="last") | export) == warnings({})  # the export takes what the trial played
     assert "no output 'overshoot_max'. Give it" in warnings(trial() | gate("g", "trial.overshoot_max < 5"))
 
 
