@@ -197,7 +197,7 @@ def test_what_cannot_work_is_refused_before_training(workspace, arguments, messa
     assert not (workspace.runs_path / "refused").exists()
 
 
-def test_only_a_gate_on_a_missing_figure_gets_a_warning(workspace, caplog):
+def test_a_gate_on_a_missing_figure_is_refused_and_others_get_no_warning(workspace, caplog):
     def warnings(stages):
         caplog.clear()
         create_run(workspace, "pendulum-td3", None, LAG | stages)
@@ -207,7 +207,8 @@ def test_only_a_gate_on_a_missing_figure_gets_a_warning(workspace, caplog):
     fine = trial({"seed": [1, 2]}, step_response=SPEED) | gate("g", "trial.scenarios.1.overshoot_max < 5")
     assert warnings(fine | export) == warnings({})
     assert warnings(trial(checkpoint="last") | export) == warnings({})  # the export takes what the trial played
-    assert "no output 'overshoot_max'. Give it" in warnings(trial() | gate("g", "trial.overshoot_max < 5"))
+    with pytest.raises(InputError, match=r"no output 'overshoot_max'\. Give it"):
+        warnings(trial() | gate("g", "trial.overshoot_max < 5"))
 
 
 @pytest.mark.usefixtures("no_plots")
