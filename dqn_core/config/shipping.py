@@ -39,6 +39,15 @@ def testers_of(graph: Graph, name: str) -> list[str]:
     return [other for other in graph.order if other in (read or trials)]
 
 
+def phase_followed(graph: Graph, name: str, phase_number: int) -> str:
+    """The phase whose settings a stage sees. A final test that gates a shipment sees the last one's even if training
+    never got there, since passing on an easier simulator says nothing about the real one."""
+    is_final_test = graph.timing[name] == "end" and name != graph.main_evaluation
+    if is_final_test and any(name in judges_of(graph, other) for other in graph.order if graph.stages[other].ships):
+        return graph.phases[-1]
+    return graph.phases[max(0, phase_number)]
+
+
 def untested_shipments(graph: Graph) -> Iterator[str]:
     """One message for each way in which a stage would ship another policy than its gates judged."""
     for name in (name for name in graph.order if graph.stages[name].ships):

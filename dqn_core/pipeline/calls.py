@@ -98,8 +98,8 @@ class Call:
 
     def perform(self, task: Callable[["Call"], Result]) -> Result:
         """The task's result, with the policies and data files that it read."""
-        named = texts_in([self.spec.env.model_dump(mode="json"), self.arguments]) if not self.stage.ships else ()
-        with noting_data_files(named, self.run.home) as files:
+        env, arguments = ({}, {}) if self.stage.ships else (self.spec.env.model_dump(mode="json"), self.arguments)
+        with noting_data_files(self.run.home, texts_in(env), texts_in(arguments)) as files:
             result = task(self)
         return replace(result, policies=dict(self.taken), files=files)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dqn_core.config.graph import Graph
+from dqn_core.config.shipping import phase_followed
 from dqn_core.config.spec import Spec
 from dqn_core.config.stage_specs import stage_spec
 from dqn_core.config.traits import INCIDENTAL, keys_with
@@ -52,7 +53,7 @@ class Methods:
     def of(self, name: str, phase_number: int) -> str:
         key = (name, max(0, phase_number))
         if key not in self._known:
-            self._known[key] = self._work_out(name, self._graph.phases[key[1]])
+            self._known[key] = self._work_out(name, phase_followed(self._graph, *key))
         return self._known[key]
 
     def is_current(self, fingerprint: Fingerprint, name: str, phase_number: int) -> bool:

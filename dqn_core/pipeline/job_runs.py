@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from dqn_core.config.edges import substitute
+from dqn_core.config.shipping import phase_followed
 from dqn_core.config.stage_specs import stage_spec
 from dqn_core.documents import read_document, write_document
 from dqn_core.errors import CorruptError, RunError
@@ -75,7 +76,7 @@ def calls_of(session: Session, job: Job) -> list[Call]:
             run=run,
             name=job.name,
             step=job.step,
-            spec=stage_spec(spec, graph.phases[max(0, job.phase_number)], job.name, combination),
+            spec=stage_spec(spec, phase_followed(graph, job.name, job.phase_number), job.name, combination),
             trained=spec,
             arguments=arguments,
             index=index if stage.for_each else None,

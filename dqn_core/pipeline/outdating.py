@@ -48,6 +48,9 @@ def _is_outdated(session: "Session", name: str, record: Record, dropped: set[str
         return reason != record.reason or awaits_a_phase or bool(graph.ancestors[name] & dropped)
     if reason or graph.sources[name] & dropped:
         return True
+    earlier = dropped.intersection(graph.order[: graph.order.index(name)])
+    if stage.is_users and any(graph.stages[other].plays for other in earlier) and _is_a_judge(session, name):
+        return True  # it may have read their figures in `context.metrics`
     if fingerprint is None:  # nothing says what an earlier format's result rests on, so no gate may trust it
         return _is_a_judge(session, name)
     saved = session.saved_policies

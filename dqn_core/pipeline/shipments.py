@@ -42,7 +42,7 @@ def checkpoint_to_ship(graph: Graph, job: Job, stated: str | None, policies: Map
     raise RunError(
         f"Stage '{job.name}' ships nothing, since {f'the checkpoint {stated} is not the' if stated else 'there is no'} "
         f"policy that {' and '.join(map(repr, tested))} tested. Let the tests take one checkpoint, and leave "
-        f"`checkpoint` out of '{job.name}', which then ships that one."
+        f"`checkpoint` out of '{job.name}', which then ships that one. A resume can set it to that one instead."
     )
 
 
@@ -74,7 +74,7 @@ class Shipments:
             or (graph.timing[job.name] == "loop" and old.step != job.step and old.weights_sha256 != weights)
         ]
         if record.state != "failed":
-            judges = (job.upstream.get(name) for name in judges_of(graph, job.name))
+            judges = (job.upstream.get(name) for name in self._checks(job.name))
             files = {k: v for each in judges if each and each.fingerprint for k, v in each.fingerprint.files.items()}
             terms = self._terms(job.name, job.phase_number)
             shipped = {key: outputs.get(key) for key in ("file", "uri", "version")}
@@ -114,10 +114,17 @@ class Shipments:
         return terms == verdict.terms and are_unchanged(verdict.files, self._run.home)
 
     def _terms(self, name: str, phase_number: int) -> str | None:
-        if not (gates := gates_of(self._graph, name)):
-            return None
-        methods = [self._methods.of(judge, phase_number) for judge in judges_of(self._graph, name)]
-        return digest([[gate.text for gate in gates], methods])
+        gates = [gate.text for gate in gates_of(self._graph, name)]
+        methods = [self._methods.of(check, phase_number) for check in self._checks(name)]
+        return digest([gates, methods]) if gates or methods else None
+
+    def _checks(self, name: str) -> list[str]:
+        """The stages that the gates read, and the user's stages that it needs, which may object by raising."""
+        graph, judges = self._graph, judges_of(self._graph, name)
+        needed = {other for other in graph.sources[name] if graph.timing[other] == graph.timing[name] == "end"}
+        users = {other for other in needed if graph.stages[other].is_users}
+        users = users.union(*(graph.sources[other] & needed for other in users))
+        return [other for other in graph.order if other in judges or other in users]
 
     def _judged_weights(self, job: Job, policies: Mapping[str, Path]) -> str | None:
         stage = self._graph.stages[job.name]

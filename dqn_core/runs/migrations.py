@@ -5,6 +5,8 @@ from typing import Any
 
 State = dict[str, Any]
 
+UNKNOWN_TERMS = "unknown"
+
 
 def migrate_state(state: State, pipeline: State) -> State:
     """`pipeline` is that of the spec which the checkpoint recorded."""
@@ -38,7 +40,7 @@ def _from_format_3(state: State, pipeline: State) -> State:
     verdicts = [
         {"stage": name, "step": record["step"], "phase_number": phase_number, "refusal": record["reason"]}
         | {key: record["outputs"].get(key) for key in ("weights_sha256", "file", "uri", "version")}
-        | {"terms": "unknown" if is_gated(name) else None}
+        | {"terms": UNKNOWN_TERMS if is_gated(name) else None}
         for name, record in stages["records"].items()
         if pipeline.get(name, {}).get("task") in ("export", "register") and record["state"] != "failed"
     ]

@@ -13,7 +13,7 @@ class Verdict:
     weights_sha256: str | None
     """The policy that was judged. None if the run did not get as far as testing one."""
     terms: str | None
-    """A digest of the gates, and of the methods of the stages that they read. None for a stage with no gate."""
+    """A digest of the gates, and of the methods of the stages that check the policy. None if there are neither."""
     files: dict[str, str] = field(default_factory=dict)
     """The data files that those stages read."""
     refusal: str | None = None

@@ -1,16 +1,19 @@
 """Doing a stage's work, in this process or in its own. Each built-in task has a file beside this one."""
 
 import logging
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.sharing import shares_state
 from dqn_core.errors import DqnflowError, RunError, Stopped
 from dqn_core.own_code.pins import PINS
 from dqn_core.pipeline.calls import Call, Result
+from dqn_core.pipeline.data_files import noting_data_files
 from dqn_core.pipeline.session import Session
 from dqn_core.runs.run import Run
 from dqn_tasks.evaluate import evaluate
@@ -48,6 +51,13 @@ def _perform(call: Call, on_progress: Callable[[], None]) -> Result:
     call = replace(call, on_progress=on_progress)
     with _naming(call):
         return call.perform(_OF_A_CALL.get(call.stage.task, user_stage))
+
+
+def _perform_packed(work: bytes, home: Path, on_progress: Callable[[], None]) -> Result:
+    """Unpacking the work imports the user's modules, and the files that they read then count too."""
+    with noting_data_files(home) as files:
+        result: Result = pickle.loads(work)(on_progress)
+    return replace(result, files=files | result.files)
 
 
 def _baselines(call: Call) -> list[str]:
@@ -96,6 +106,7 @@ class BuiltInTasks:
                 *(call.name, error),
             )
             return None
+        work = pickle.dumps(partial(_perform_packed, work, call.run.home))
         return partial(self._processes.run, work, call.label, call.stage.timeout)
 
     def merge(self, call: Call, results: Sequence[Result]) -> Result:

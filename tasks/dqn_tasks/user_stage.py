@@ -17,6 +17,24 @@ logger = logging.getLogger(__name__)
 _MOST_OUTPUT_BYTES = 1 << 20  # every checkpoint holds them
 
 
+class _Metrics(dict[str, float]):
+    """The latest metrics, which note whether a figure of the main evaluation was looked up."""
+
+    was_evaluation_read = False
+
+    def __getitem__(self, name: str) -> float:
+        self.was_evaluation_read |= str(name).startswith("eval/")
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+
+def _needs_a_test(call: Call) -> bool:
+    stages = (call.trained.pipeline[name] for name in call.inputs)
+    return any(stage.takes_a_policy or stage.is_users for stage in stages)
+
+
 def user_stage(call: Call) -> Result:
     """Its metrics count only if it succeeds, so a retry doubles none."""
     context = StageContext(
@@ -25,13 +43,15 @@ def user_stage(call: Call) -> Result:
         step=call.step,
         spec=call.spec,
         artifacts=call.run.artifacts_path,
-        metrics=dict(call.metrics),
+        metrics=(metrics := _Metrics(call.metrics)),
         policy=call.policy,
         inputs=call.inputs,
     )
     context.artifacts.mkdir(exist_ok=True)
     with within_stage():
         returned = resolve(call.stage.task, f"pipeline.{call.name}.task")(context, **call.arguments)
+    if metrics.was_evaluation_read and not (call.taken or _needs_a_test(call)):
+        call.policy_file("last")  # its outputs speak of the policy that the main evaluation scored
     if not isinstance(returned, Mapping | None):
         logger.warning(
             "Stage '%s' has no outputs: it returned a %s, not a mapping.", call.name, type(returned).__name__

@@ -3,7 +3,8 @@
 import json
 import random
 import shutil
-from contextlib import suppress
+import sys
+from contextlib import closing, suppress
 
 import mlflow
 import pytest
@@ -11,7 +12,9 @@ import pytest
 from dqn_core.errors import InputError, RunError
 from dqn_core.pipeline.amend import amend
 from dqn_core.pipeline.driver import drive
+from dqn_core.pipeline.export_choice import choose_export
 from dqn_core.policy.file import read_policy_file
+from dqn_tasks.processes.pool import StageProcesses
 from dqn_tasks.stages import BuiltInTasks
 from dqn_tasks.tracking.mlflow_store import MlflowStore
 from dqn_tasks.tracking.mlflow_sync import MlflowSync
@@ -280,11 +283,78 @@ def test_the_export_command_follows_the_gate(workspace, in_process, tmp_path):
     assert all("failed the gate" in file.read_text() for file in (path, path.with_suffix(".h")))
 
 
+def test_the_export_command_applies_a_gate_that_no_resume_has_decided_yet(workspace, project):
+    run = train(workspace, project.spec())
+    amend(run, {"pipeline.export.when": "trial.return_mean > 1"})
+    assert choose_export(run, None, force=False) == ("best", None)
+    amend(run, {"pipeline.export.when": "trial.return_mean > 1000"})
+    with pytest.raises(InputError, match="return_mean is 3"):
+        choose_export(run, None, force=False)
+
+
+def write_check(workspace, project, body):
+    """A stage of the user's, written as a new process would find it."""
+    name = f"{project.module}_check"
+    (workspace.home / f"{name}.py").write_text(f"def check(context):\n    {body}\n")
+    sys.modules.pop(name, None)
+    project.set_bonus(1)
+    return {"task": f"{name}:check", "at": "end"}
+
+
+def test_an_export_is_withdrawn_once_a_check_that_it_needs_raises(workspace, project):
+    export = EXPORT | {"when": [], "needs": ["check"]}
+    run = train(workspace, project.spec(check=write_check(workspace, project, "pass"), export=export))
+    assert exported(finish(run)) == FILES
+    write_check(workspace, project, "raise ValueError('too slow')")
+    with pytest.raises(RunError, match="too slow"):
+        finish(run)
+    assert (exported(run), exported(run, "withdrawn")) == ([], FILES)
+
+
+def test_a_check_of_a_trials_metrics_runs_again_with_that_trial(workspace, project):
+    check = write_check(workspace, project, "return {'ok': context.metrics['trial/return_mean'] > 0}")
+    run = train(workspace, project.spec(check=check, export=EXPORT | {"when": "check.ok == true"}))
+    assert exported(run) == FILES
+    assert exported(finish(run, {"pipeline.trial.set": {"env.kwargs.penalty": 100}})) == []
+
+
+def test_a_check_of_the_main_evaluations_metrics_ships_the_policy_that_was_evaluated(workspace, project):
+    check = write_check(workspace, project, "return {'ok': context.metrics.get('eval/return_mean') > 0}")
+    added = {"pipeline.check": check, "pipeline.export": EXPORT | {"when": "check.ok == true"}}
+    run = train(workspace, "cartpole", WOBBLY | added)
+    assert run.status()["best"]["step"] < stages(run)["export"]["outputs"]["step"] == 1000
+
+
+def test_a_gate_is_tested_on_the_last_phases_simulator_though_training_never_got_there(workspace, project):
+    spec = project.spec(
+        easy={"task": "train_epoch", "until": {"average_return": 1000}},
+        hard={"task": "train_epoch", "needs": ["easy"], "set": {"env.kwargs.penalty": 100}},
+    )
+    del spec["pipeline"]["gif"], spec["pipeline"]["report"]
+    run = train(workspace, spec)
+    assert (stages(run)["hard"]["state"], stages(run)["trial"]["outputs"]["return_mean"]) == ("skipped", -297)
+    assert exported(run) == []
+
+
+def test_a_file_that_a_stages_process_reads_on_import_is_in_its_fingerprint(workspace, project):
+    source, bonus = workspace.home / f"{project.module}.py", workspace.home / "bonus.txt"
+    source.write_text(source.read_text().replace("penalty=0", f"penalty=-float(Path({str(bonus)!r}).read_text())"))
+    bonus.write_text("0")
+    with closing(StageProcesses()) as processes:
+        run = train(workspace, project.spec(evaluate=None), processes=processes)
+    assert exported(run) == FILES
+    bonus.write_text("-5")
+    del sys.modules[project.module]
+    assert exported(finish(run)) == []
+
+
 def test_the_stale_verdict_of_a_format_3_run_is_not_trusted(workspace):
     """The run shipped, and then kept its export through a resume that raised the bar out of reach."""
     shutil.copytree(ROOT / "tests" / "fixtures" / "format-3-stale-gate", workspace.runs_path / "stored")
     run = workspace.run("stored")
     assert (stages(run)["export"]["state"], len(exported(run))) == ("done", 2)
+    with pytest.raises(InputError, match="failed the gate of stage 'export'"):
+        choose_export(run, None, force=False)
     finish(run)
     assert (stages(run)["export"]["state"], exported(run), len(exported(run, "withdrawn"))) == ("skipped", [], 2)
     assert len(exported(finish(run, {"pipeline.export.when": "trial.return_mean > 0"}))) == 2
