@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 
 import psutil
 
 from dqn_core.errors import InputError
 from dqn_core.own_code.source import Source
 from dqn_core.own_code.stage_settings import Setting, settings_in
-from dqn_core.own_code.values import Description
+from dqn_core.own_code.values import Description, is_own
 from dqn_core.own_code.variables import (
     Place,
     Variable,
@@ -53,6 +53,14 @@ class OwnModule:
     def is_same_import(self) -> bool:
         return bool(self.module and self.module.__spec__ is self._import)
 
+    @property
+    def has_followed_an_edit(self) -> bool:
+        """Whether an edit since `source` is in the loaded module, as IPython's autoreload puts it there in place."""
+        with suppress(OSError, SyntaxError, ValueError):
+            if self.module and (text := Path(self.source.path).read_bytes()) != self.source.text:
+                return _runs_new_code(self.module, Source(text, self.source.path), self.source.compiled())
+        return False
+
     def note_import(self) -> None:
         """The module has just been imported from `source`."""
         self._import = self.module and self.module.__spec__
@@ -78,12 +86,13 @@ class OwnModule:
         if not self.module:
             return
         earlier, left, self.variables, self._left = self.variables, self._left, {}, {}
+        of_process = _names_of_one_process(self.source, {self.name})
         for place, value in variables_of(self.module, self.source):
             self._left[place] = (found := Description(value)).digest
             if self._left[place] == left.get(place):
                 self.variables |= {key: each for key, each in earlier.items() if key[: len(place)] == place}
             else:
-                self.variables |= read_variable(place, value, found, self.source)
+                self.variables |= read_variable(place, value, found, self.source, is_of_process=place[-1] in of_process)
 
     def read_changes_of_stage(self) -> list[Setting]:
         """Take in what a stage has set. The run's own code did that, so the record stays as it is."""
@@ -126,7 +135,7 @@ class OwnModule:
             compiled = self.source.compiled()
         except (SyntaxError, ValueError):
             return True
-        if self._bytecode_differs(compiled):
+        if (earlier := self._other_bytecode(compiled)) and not _runs_new_code(module, self.source, earlier):
             return True
         known = {(code.co_qualname, _digest(code)) for code in _code_within(compiled)}
         for name in self.source.unconditional:
@@ -144,7 +153,8 @@ class OwnModule:
                 return True
         return False
 
-    def _bytecode_differs(self, compiled: CodeType) -> bool:
+    def _other_bytecode(self, compiled: CodeType) -> CodeType | None:
+        """The cached bytecode, if the module was imported from it and it is not what the source gives."""
         with suppress(OSError, ValueError, EOFError, NotImplementedError):
             cached = Path(importlib.util.cache_from_source(self.source.path)).read_bytes()
             status = os.stat(self.source.path)
@@ -153,13 +163,41 @@ class OwnModule:
             )
             was_replaced = status.st_ctime > psutil.Process().create_time() and not sys.dont_write_bytecode
             was_run = cached[:4] == importlib.util.MAGIC_NUMBER and (cached[8:16] == stamp or was_replaced)
-            return was_run and _digest(marshal.loads(cached[16:])) != _digest(compiled)
-        return False
+            code: CodeType | None = marshal.loads(cached[16:]) if was_run else None
+            return code if code and _digest(code) != _digest(compiled) else None
+        return None
 
     def _drop_bytecode(self) -> None:
         """Python takes a file's time in seconds and its size for its contents, so a reload could run old bytecode."""
         with suppress(OSError, NotImplementedError):
             os.unlink(importlib.util.cache_from_source(self.source.path))
+
+
+def _names_of_one_process(source: Source, seen: set[str]) -> set[str]:
+    imported: set[str] = set()
+    for name in [name for each in source.imports for name in (each.module, f"{each.module}.{each.name}")]:
+        if name not in seen and is_own(name) and (path := str(sys.modules[name].__file__)).endswith(".py"):
+            seen.add(name)
+            with suppress(OSError):
+                inner = Source(Path(path).read_bytes(), path, sys.modules[name].__package__)
+                imported |= _names_of_one_process(inner, seen)
+    return source.names_of_one_process(imported)
+
+
+def _runs_new_code(module: ModuleType, source: Source, earlier: CodeType) -> bool:
+    """Whether the module holds a function or a constant that `source` has, and `earlier` did not."""
+    added = _constants_in(source.compiled()) - _constants_in(earlier)
+    for name in source.statements:
+        value = holder_of(module, (*name.split("."), ""))
+        if isinstance(value, FunctionType) and _digest(value.__code__) in added:
+            return True
+        if (literal := source.literal(name)) and Description(value).digest in added & {Description(literal[0]).digest}:
+            return True
+    return False
+
+
+def _constants_in(code: CodeType) -> set[str]:
+    return {Description(constant).digest for each in (code, *_code_within(code)) for constant in each.co_consts}
 
 
 def _digest(code: CodeType) -> str:

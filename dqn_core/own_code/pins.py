@@ -179,7 +179,7 @@ class Pins:
 
     def pin_module(self, spec: ModuleSpec, *, is_installed: bool) -> OwnModule:
         module = self._known.get(spec.name)
-        if not (module and module.is_same_import):
+        if not (module and module.is_same_import) or module.has_followed_an_edit:
             module = self._known[spec.name] = OwnModule(spec, is_installed=is_installed)
         module.require_current()
         self.modules[spec.name] = module

@@ -15,6 +15,9 @@ _MUTATORS = _ACCUMULATORS | {"clear", "fill", "update"}
 _VOLATILE = re.compile("(strf)?time(_ns)?|now|today|perf_counter|monotonic|gethostname|uuid4|empty(_like)?")
 _GUARD = re.compile("built|connect|init|load|open|ready|regist|running|set_?up|start", re.IGNORECASE)
 _MANGLED = re.compile("__.*(?<!__)")
+_OF_ONE_PROCESS = re.compile(
+    "getpid|current_process|mk[ds]?temp|(Named)?Temporary(Directory|File)|uuid[14]|getsockname|.*(free|unused)_?port"
+)
 _OPENER = re.compile("alloc|connect|create|fileno|getpid|init|load|new|open|start", re.IGNORECASE)
 
 
@@ -46,16 +49,21 @@ class Source:
         for node in ast.iter_child_nodes(block):
             if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
                 name = prefix + node.name
-                self.statements.setdefault(name, []).append(node)
+                self._bind(name, node)
                 if is_certain and not _MANGLED.fullmatch(node.name):
                     self.unconditional.add(name)
                 if isinstance(node, ast.ClassDef):
                     self._read(node, f"{name}.", is_certain and not node.decorator_list)
             elif isinstance(node, ast.stmt | ast.excepthandler | ast.match_case):
                 for name in _bound_by(node) if isinstance(node, ast.stmt) else ():
-                    self.statements.setdefault(prefix + name, []).append(node)  # type: ignore[arg-type]
+                    self._bind(prefix + name, node)  # type: ignore[arg-type]
                     self.unconditional.discard(prefix + name)
                 self._read(node, prefix, False)
+
+    def _bind(self, name: str, node: ast.stmt) -> None:
+        if name in self.statements:  # an earlier class of this name is gone, with its members
+            self.unconditional -= {each for each in self.unconditional if each.startswith(f"{name}.")}
+        self.statements.setdefault(name, []).append(node)
 
     def compiled(self) -> CodeType:
         return compile(self.text, self.path, "exec", dont_inherit=True)
@@ -116,6 +124,21 @@ class Source:
             and _OPENER.search(_last_name(node.value.func))
             for target in (node.targets if isinstance(node, ast.Assign) else [node.target])
         }
+
+    def names_of_one_process(self, imported: set[str]) -> set[str]:
+        """The undotted names of scratch folders, ports and process ids, and of all that is made from them.
+
+        `imported` are such names of the modules that this one imports.
+        """
+        found = imported | {each.alias for each in self.imports if each.alias and each.name in imported}
+        for name, nodes in self.statements.items():
+            for node in nodes:
+                calls = [_last_name(part.func) for part in ast.walk(node) if isinstance(part, ast.Call)]
+                is_assigned = isinstance(node, ast.Assign | ast.AnnAssign)
+                is_derived = is_assigned and not found.isdisjoint(map(_last_name, ast.walk(node)))
+                if is_derived or (not isinstance(node, ast.ClassDef) and any(map(_OF_ONE_PROCESS.fullmatch, calls))):
+                    found.add(name.rpartition(".")[2])
+        return found
 
     def is_guard(self, name: str) -> bool:
         """Whether a flag of this undotted name may say that something has been started in this process."""

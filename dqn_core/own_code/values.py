@@ -111,6 +111,8 @@ class Description:
             yield from list(value)
         elif isinstance(value, (*_GENERATORS, np.memmap)) or _is_resource(type(value)):
             self.has_resource = True
+        elif (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame | pandas.Series):
+            yield from self._parts_of_table(pandas, value)
         elif hasattr(type(value), "__array__"):
             yield from self._parts_of_array(value)
         else:
@@ -125,6 +127,14 @@ class Description:
         if home == SCRIPT:
             self.has_script_code = True
             yield {name: function.__globals__.get(name) for name in globals_read_by(function.__code__)}
+
+    def _parts_of_table(self, pandas: ModuleType, value: Any) -> Iterator[Any]:
+        """As one array, a table with a column of dates or text would be gone through cell by cell."""
+        for name, column in pandas.DataFrame(value).items():
+            try:
+                yield from (name, pandas.util.hash_pandas_object(column).to_numpy())
+            except TypeError:  # its cells are lists or arrays
+                yield from (name, column.tolist())
 
     def _parts_of_array(self, value: Any) -> Iterator[Any]:
         with suppress(Exception):  # a lazy or sparse array of some library

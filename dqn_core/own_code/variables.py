@@ -4,14 +4,16 @@
 |---|---|---|
 | set, patched or computed | get its value | has it |
 | a counter or a cache that the module keeps | get the value that it had before the run | leaves it out |
-| a generator, an engine, a handle, or a flag such as `_started` | make their own | leaves it out |
+| a generator, an engine, a handle, a scratch folder, or a flag such as `_started` | make their own | leaves it out |
 """
 
+import inspect
 import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
+from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -71,7 +73,9 @@ def _variables_in(place: Place, value: Any, module: ModuleType, source: Source) 
     if isinstance(value, type) and (value.__module__, value.__qualname__) == (module.__name__, name):
         for member, item in () if issubclass(value, Enum) else members_of(value):
             is_generated = f"{name}.{member}" not in source.statements and not _may_be_set(member, item)
-            if not is_generated:
+            # A named tuple, or a dataclass with slots, puts a descriptor in the place of a field's default.
+            is_field = inspect.isdatadescriptor(item) and not isinstance(item, property)
+            if not is_generated and not (is_field and source.literal(f"{name}.{member}")):
                 yield from _variables_in((*place, member), item, module, source)
     elif is_defined_in(module, name, value):
         defaults = ("__defaults__", "__kwdefaults__")
@@ -92,8 +96,13 @@ def is_defined_in(module: ModuleType, name: str, value: object) -> bool:
     return isinstance(value, FunctionType) and value.__globals__ is vars(module) and value.__code__.co_qualname == name
 
 
-def read_variable(place: Place, value: Any, found: Description, source: Source) -> dict[Place, Variable]:
-    """What to keep of one variable, whose value `found` describes."""
+def read_variable(
+    place: Place, value: Any, found: Description, source: Source, *, is_of_process: bool
+) -> dict[Place, Variable]:
+    """What to keep of one variable, whose value `found` describes.
+
+    `is_of_process` says that the source makes it from a scratch folder, a port or a process id.
+    """
     name = name_of(place)
     is_state = place[-1] in source.state
     literal = source.literal(name)
@@ -103,6 +112,16 @@ def read_variable(place: Place, value: Any, found: Description, source: Source) 
     if is_handle or (isinstance(value, bool) and source.is_guard(str(place[-1]))):
         return {}
     is_set = not is_state and bool(literal or found.has_script_code or source.is_plain_function(name))
+    if is_of_process and not is_set and not found.has_resource:
+        members = _members_in(value)
+        if isinstance(value, str | PurePath | int) or any(
+            isinstance(item, str | PurePath) for item in members.values()
+        ):
+            return {
+                (*place, step): Variable(Description(item).digest, data, None, False)
+                for step, item in members.items()
+                if not isinstance(item, str | PurePath) and (data := pickled(item))
+            }
     is_too_large = found.size > _MOST_BYTES and not is_set
     data = None if is_too_large else pickled(value)
     if not is_set and (found.has_resource or (data is None and not is_too_large)):
@@ -116,14 +135,15 @@ def read_variable(place: Place, value: Any, found: Description, source: Source) 
     return {place: Variable(found.digest, data, record, is_set, frozenset(found.modules))}
 
 
+def _members_in(value: Any) -> dict[Any, Any]:
+    if isinstance(value, dict):
+        return {Item(key): item for key, item in value.items() if isinstance(key, str)}
+    return attributes_of(value) if is_own(type(value).__module__) or type(value).__module__ == "types" else {}
+
+
 def _numbers_in(place: Place, value: Any) -> Iterator[tuple[Place, Variable]]:
     """An engine stays in its process, but the real numbers that it holds may be settings."""
-    members: dict[Any, Any] = {}
-    if isinstance(value, dict):
-        members = {Item(key): item for key, item in value.items() if isinstance(key, str)}
-    elif is_own(type(value).__module__) or type(value).__module__ == "types":
-        members = attributes_of(value)
-    for step, item in members.items():
+    for step, item in _members_in(value).items():
         if isinstance(item, float | np.floating) or (type(item) is np.ndarray and item.nbytes < _MOST_BYTES):
             yield (*place, step), Variable(Description(item).digest, pickled(item), None, False)
 

@@ -1,5 +1,6 @@
 """All processes of a run have the code and the values that training has, and the run records them."""
 
+import hashlib
 import importlib
 import os
 import py_compile
@@ -9,9 +10,12 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from dqn_core.errors import InputError, RunError
+from dqn_core.own_code.pins import PINS
+from dqn_core.own_code.values import Description
 from dqn_core.training.provenance import code_of
 from dqnflow.launch import create_run
 from tests.support import plants
@@ -219,6 +223,55 @@ def test_an_edited_function_is_found_without_bytecode(monkeypatch, old, new):
     edit("rig.py", old, new)
     with pytest.raises(InputError, match="has been edited"):
         code_of(SPEC)
+
+
+@pytest.mark.parametrize("importer", ["the user", "a run"])
+@pytest.mark.parametrize(("old", "new"), [("return 1.0", "return 3.0"), ("GAIN = 1.0", "GAIN = 3.0")])
+def test_an_edit_that_autoreload_has_patched_in_is_taken(workspace, importer, old, new):
+    as_script() if importer == "the user" else code_of(SPEC)
+    edit("rig.py", old, new)
+    exec(compile(Path("rig.py").read_text(), "rig.py", "exec"), edited := {"__name__": "rig", "__file__": "rig.py"})
+    rig = sys.modules["rig"]
+    rig.GAIN, rig.shape.__code__ = edited["GAIN"], edited["shape"].__code__
+    assert returns(train(workspace, SPEC, SHORT)) == (3, 3)
+    assert code_of(SPEC)["rig"] == hashlib.sha256(Path("rig.py").read_bytes()).hexdigest()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "class Valve:\n    def old(self): ...\nclass Valve:\n    def new(self): ...",
+        "class Valve:\n    def flow(self): ...\nValve = Valve()",
+        "import typing\nclass Valve(typing.NamedTuple):\n    gain: float = 1.0",
+        "import dataclasses\n@dataclasses.dataclass(slots=True)\nclass Valve:\n    gain: float = 1.0",
+    ],
+)
+def test_a_module_that_nobody_has_touched_counts_as_its_source(text):
+    Path("rig_valve.py").write_text(text)
+    importlib.invalidate_caches()
+    importlib.import_module("rig_valve")
+    assert code_of("rig_valve:Valve")["rig_valve"] == hashlib.sha256(text.encode()).hexdigest()
+
+
+def test_each_process_keeps_its_own_scratch_folder():
+    Path("rig_paths.py").write_text("import tempfile\nWORK = tempfile.mkdtemp(dir='.')")
+    Path("rig_solver.py").write_text(
+        "import os\nfrom rig_paths import WORK\nDECK, GAIN = WORK + '/deck.txt', 1.0\nNAME = 'oven'.upper()\n"
+        "JOB = {'log': f'{os.getpid()}.log', 'gain': 2}"
+    )
+    importlib.invalidate_caches()
+    with PINS.held():
+        code_of("rig_solver:step")
+        sent = PINS.handover().variables
+    assert not sent["rig_paths"]
+    assert [place[0] for place in sent["rig_solver"]] == ["GAIN", "NAME", "JOB"]
+    assert ("JOB", ("gain",)) in sent["rig_solver"]
+
+
+def test_a_table_counts_by_its_cells_its_names_and_its_index():
+    table = pd.DataFrame({"day": pd.date_range("2026", periods=2), "unit": ["a", "b"], "curve": [[1], [2]]})
+    others = [table.assign(unit="a"), table.assign(curve=[[1], [3]]), table.add_prefix("x"), table.set_axis([5, 6])]
+    assert len({Description(each).digest for each in (table, table.copy(), *others)}) == 5
 
 
 def test_a_new_comment_is_no_reason_to_refuse(workspace):
