@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Generator, Iterator
@@ -46,6 +47,8 @@ class Sheet:
     """Takes the most bytes and the most rows of a block."""
     delimiter: str | None = None
     title: str | None = None
+    percentages: Callable[[int], set[int]] = lambda row: set()
+    """The columns that are formatted as percentages in the row of this number."""
 
 
 def text_sheets(path: Path) -> list[Sheet]:
@@ -131,7 +134,17 @@ def workbook_sheets(path: Path) -> list[Sheet]:
             raise InputError(f"{path} has more than {_MAX_WORKBOOK_TEXT >> 20} MiB of text. Save it as CSV.")
     with _workbook(path) as workbook:
         titles = [sheet.title for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
-    return [Sheet(partial(_workbook_cells, path, title), title=title) for title in titles]
+    return [
+        Sheet(partial(_workbook_cells, path, each), None, each, partial(_percentages, path, each)) for each in titles
+    ]
+
+
+def _percentages(path: Path, title: str, row: int) -> set[int]:
+    with _workbook(path) as workbook:
+        workbook[title].reset_dimensions()
+        cells = next(workbook[title].iter_rows(row, row), ())
+        # A sign that is quoted or escaped is only text after the number.
+        return {at for at, cell in enumerate(cells) if "%" in re.sub(r'".*?"|\\.', "", cell.number_format or "")}
 
 
 def _workbook_cells(path: Path, title: str, max_bytes: int, max_rows: int) -> Generator[Cells]:

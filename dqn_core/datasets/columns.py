@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from dqn_core.datasets.table import NEXT, Selection, Table, names_in
-from dqn_core.datasets.units import BRACKETED
+from dqn_core.datasets.units import BRACKETED, seconds_in, unit_in_name
 from dqn_core.envs.spaces import MASK
 from dqn_core.errors import InputError, suggest
 from dqn_core.replay.log import OBSERVATION
@@ -74,6 +74,7 @@ class Columns:
         others.sort(key=lambda name: _OTHER_TIMES.index(_plain(name)))
         if signals:  # a plant's log needs its times, whatever they are called
             others += [name for name, dtype in table.dtypes.items() if dtype.kind == "M" and dtype != "datetime64[D]"]
+            others += [name for name in list(table.dtypes)[:1] if name not in taken and _is_in_time_units(name, table)]
         if others and not self._found["time"]:
             self._found["time"] = [((), others[0])]
         for role in self._chosen:
@@ -183,6 +184,12 @@ def name_test(mapping: Mapping[str, str | list[str] | None], signals: Iterable[s
         return _plain(name) in wanted or bool(role and role not in replaced)
 
     return is_needed
+
+
+def _is_in_time_units(name: str, table: Table) -> bool:
+    """Whether a sheet's column states a unit of time, as `Zeit [s]` does, or is named for one, as `millis` is."""
+    units = [unit_in_name(name), *table.units.get(name, ()), name if len(name) > 3 else None]
+    return table.is_flat and any(map(seconds_in, filter(None, units)))
 
 
 def _usual(role: str) -> str:

@@ -10,7 +10,7 @@ from dqn_core.csv_cells import original_text
 from dqn_core.datasets.cells import SPACES, Sheet
 from dqn_core.datasets.decimals import is_missing, is_number
 from dqn_core.datasets.timestamps import is_timestamp
-from dqn_core.datasets.units import BRACKETED, is_remark, is_unit, unit_in_name
+from dqn_core.datasets.units import BRACKETED, is_remark, is_same_unit, is_unit, unit_in_name
 from dqn_core.errors import InputError
 
 HEAD_ROWS = 200
@@ -34,6 +34,22 @@ class Header:
     """How many of the names are needed."""
     numbers: int
     """How many numbers stand in the first rows below."""
+    width: int
+    """How many cells the row has, with the empty ones at its end."""
+
+    def contradicted_by(self, row: _Row) -> str | None:
+        """The cell of a later row of text that moves a name or changes a unit, as where two logs were joined."""
+        cells, known = _names(row, self.sheet), {BRACKETED.sub("", name) for name in self.names if name}
+        bare = [BRACKETED.sub("", cell) for cell in cells]
+        if 2 * len(known.intersection(bare)) > len(known):
+            for cell, text, name in zip(cells, bare, self.names, strict=False):
+                if text in known and text != BRACKETED.sub("", name):
+                    return cell
+        for cell, unit, name in zip(cells, _units_in(cells, is_below=False), self.names, strict=False):
+            stated = [*filter(None, [unit_in_name(name)]), *self.units.get(name, ())]
+            if unit and is_unit(unit) and stated and not any(is_same_unit(unit, each) for each in stated):
+                return cell
+        return None
 
 
 def find_header(path: Path, sheets: Sequence[Sheet], is_needed: Callable[[str], bool]) -> Header:
@@ -65,9 +81,11 @@ def find_header(path: Path, sheets: Sequence[Sheet], is_needed: Callable[[str], 
 
 def _header_of(sheet: Sheet, is_needed: Callable[[str], bool]) -> Header | None:
     numbered: dict[int, _Row] = {}
+    widths: dict[int, int] = {}
     with suppress(StopIteration), closing(sheet.read(_HEAD_BYTES, HEAD_ROWS)) as blocks:
         head = next(blocks)
         numbered = dict(zip(head.numbers.tolist(), head.text.tolist(), strict=True))
+        widths = {} if head.widths is None else dict(zip(numbered, head.widths.tolist(), strict=True))
     numbered = {number: cells for number, cells in numbered.items() if any(map(str.strip, cells))}
     rows = list(numbered.values())
     counts = [sum(map(is_number, _filled(row))) for row in rows]
@@ -93,7 +111,8 @@ def _header_of(sheet: Sheet, is_needed: Callable[[str], bool]) -> Header | None:
             units.setdefault(name, []).extend(filter(None, [unit]))
     data = [row for row, count in zip(rows[start:], counts[start:], strict=True) if count]
     first_values = {name: _first_value([row[column] for row in data]) for column, name in enumerate(names) if name}
-    return Header(sheet, names, units, first_values, list(numbered)[start], scores[at], sum(counts[start:]))
+    first_row, width = list(numbered)[start], widths.get(list(numbered)[at], len(names))
+    return Header(sheet, names, units, first_values, first_row, scores[at], sum(counts[start:]), width)
 
 
 def _filled(row: _Row) -> _Row:

@@ -158,6 +158,11 @@ class _Reading:
         for role, selection in roles.items():
             signal, name = role.removeprefix(SIGNAL), selection.names[0]
             if self._plant and role.startswith(SIGNAL) and (wanted := self._plant.unit_of(signal)):
+                if name in self._table.percentages and is_same_unit(wanted, "%"):
+                    raise InputError(
+                        f"{self._table.label}: the column '{name}' is formatted as percentages, so its 50% is 0.5, but "
+                        f"env.plant.units has '{signal}' in %. Multiply it by 100, and format it as numbers."
+                    )
                 for unit in self._units_of(name):
                     if not is_same_unit(unit, wanted):
                         raise InputError(
@@ -233,7 +238,8 @@ class _Reading:
         """The seconds in one unit of the time column, or None until a time shows it."""
         if self._clocks["time"].is_dates:
             return 1.0
-        if stated := next(filter(None, map(seconds_in, self._units_of(self._roles["time"].names[0]))), None):
+        name = self._roles["time"].names[0]
+        if stated := next(filter(None, map(seconds_in, [*self._units_of(name), name])), None):
             return stated
         for time in times[np.isfinite(times)][:1]:
             # Nothing but a time since 1970 is this large, so its size shows its unit.

@@ -37,6 +37,8 @@ class SheetTable(Table):
         self._least_width = self._width - bool(_NOTES.fullmatch(self._names[self._width - 1]))
         super().__init__(str(path), {name: _dtype_of(cell) for name, cell in self._header.first_values.items()})
         self.units = self._header.units
+        shown = self._header.sheet.percentages(self._header.first_row)
+        self.percentages = {name for column, name in enumerate(self._names) if column in shown}
 
     def read(self, roles: Mapping[str, Selection]) -> Iterator[Rows]:
         positions = self._positions(names_in(roles))
@@ -88,7 +90,14 @@ class SheetTable(Table):
             for index, row in zip(np.flatnonzero(keep).tolist(), text[keep].tolist(), strict=True):
                 width = self._width if cells.widths is None else int(cells.widths[index])
                 first = next(filter(None, map(str.strip, row)), "")
-                is_long = any(map(str.strip, row[self._width :]))
+                # A spreadsheet may have notes or sums beside the log, and then saves its header as wide as those.
+                is_long = cells.widths is not None and width != self._header.width
+                is_long = is_long and any(map(str.strip, row[self._width :]))
+                if first and not any(map(is_number, row)) and (cell := self._header.contradicted_by(row)):
+                    raise InputError(
+                        f"{self.label}: row {cells.numbers[index]} has '{cell}', so the columns or units below it "
+                        "differ from those above. Give all parts of the log the same ones."
+                    )
                 is_comment = first.startswith("#") and not is_missing(first)
                 if not first or (is_comment and (is_long or width < self._width or not any(map(is_number, row[1:])))):
                     keep[index] = False

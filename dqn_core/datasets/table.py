@@ -48,6 +48,8 @@ class Table(ABC):
         self.dtypes = dtypes
         self.units: dict[str, list[str]] = {}
         """By column, the units that the file states elsewhere than in the column's name."""
+        self.percentages: set[str] = set()
+        """The columns that a workbook shows as percentages, so that its 50% is 0.5."""
         self.warnings: set[str] = set()
 
     @abstractmethod

@@ -56,6 +56,7 @@ _REMARKS = re.compile(
     re.IGNORECASE,
 )
 _TOKEN = re.compile(r"[/()]|([^\W\d_]+|[%°])(?:\s*(?:\^|\*\*)?\s*[({]?(-?\d{1,2})(?![\d.])[)}]?)?|\d[\d.]*")
+_LETTER = re.compile(r"\w+ ?/ ?([KVAWN])|(?i:.*temp(?:erature)?)[\s_]([CFK])")  # `T/K`, `oil_temp_F`
 
 BRACKETED = re.compile(r"\s*[\[({\uff08\uff3b](?![\d_,]+[\])])((?:[^\[\]()]|\([^\[\]()]*\))*)[\])}\uff09\uff3d]$")
 """A unit after a name, as in `speed [rpm]`. An index, as in `obs[2]`, is none."""
@@ -88,6 +89,8 @@ def unit_in_name(name: str) -> str | None:
     """The unit that a column's name ends in: `speed [rpm]`, `speed (rpm)`, `speed_rpm` or `speed / rpm`."""
     if match := BRACKETED.search(name):
         return None if is_remark(match[1]) else match[1].strip()
+    if match := _LETTER.fullmatch(name):
+        return match[1] or match[2]
     # One letter may be a label, as in `pump_A`, and a time may be half of a rate, as in `speed_rad_sec`.
     *before, last = re.split(r"[\s_/]+", name)
     if before and len(last) > 1 and is_unit(last) and (not seconds_in(last) or before[-1].lower() in ("t", "time")):

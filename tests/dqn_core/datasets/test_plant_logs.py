@@ -86,6 +86,45 @@ def test_another_unit_than_the_plants_is_refused(load, header, columns):
         load(rows(), header, columns=columns)
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "cell"),
+    [
+        ("time,y,u", "time,u,y", "u"),
+        ("# time,y,u", "# time,u,y", "u"),
+        ("time,y [rad/s],u", "time,y [rpm],u", r"y \[rpm\]"),
+        ("time,y,u\ns,rad/s,V", "time,y,u\ns,rpm,V", "rpm"),
+    ],
+)
+def test_joined_logs_must_have_the_same_columns_and_units(load, first, second, cell):
+    assert pairs_in(load([*rows(), "Restarted, after 5 min", first, *rows()], first)) == WHOLE * 2
+    with pytest.raises(InputError, match=f"has '{cell}', so the columns or units below it differ"):
+        load([*rows(), second, *rows()], first)
+
+
+def test_sums_beside_a_log_are_passed_over(load, tmp_path):
+    lines = [line + (",,mean,5.5" if at == 1 else ",,,") for at, line in enumerate(rows())]
+    assert pairs_in(load(lines, "time,y,u,,,")) == WHOLE
+    book = openpyxl.Workbook()
+    for line in ["time,y,u", *lines]:
+        book.active.append(line.rstrip(",").split(","))
+    book.save(tmp_path / "log.xlsx")
+    assert pairs_in(read(tmp_path / "log.xlsx", ENV)) == WHOLE
+
+
+def test_a_workbooks_percentages_are_not_taken_for_percent(tmp_path):
+    book, path, env = openpyxl.Workbook(), tmp_path / "log.xlsx", plant_spec({"units": {"u": "%"}}).env
+    for row in (["time", "y", "u"], *([time, y, 0.5] for y, time in enumerate(TIMES))):
+        book.active.append(row)
+    book.active["C2"].number_format = '0.0"%"'
+    book.save(path)
+    assert pairs_in(read(path, env)) == WHOLE
+    book.active["C2"].number_format = "0.0%"
+    book.save(path)
+    assert read(path, ENV)["action"][0] == [0.5]
+    with pytest.raises(InputError, match="'u' is formatted as percentages"):
+        read(path, env)
+
+
 def test_an_inputs_unit_is_checked_and_so_are_those_of_hdf5(load, tmp_path):
     with pytest.raises(InputError, match=r"'u \[mV\]' is in mV"):
         load(rows(), "time,y,u [mV]")
@@ -101,6 +140,9 @@ def test_an_inputs_unit_is_checked_and_so_are_those_of_hdf5(load, tmp_path):
     [
         ("time [ms],y,u", TIMES * 1000),
         ("time_ms,y,u", TIMES * 1000),
+        ("millis,y,u", TIMES * 1000),
+        ("Zeit [ms],y,u", TIMES * 1000),
+        ("Seconds,y,u", TIMES),
         ("time,y,u\nµs,rad/s,V", TIMES * 1e6),
         ("time (min),y,u", [repr(time / 60) for time in TIMES.tolist()]),
         ("timestamp,y,u", 1772366400 + TIMES),

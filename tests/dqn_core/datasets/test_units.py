@@ -48,5 +48,6 @@ def test_units_of_time_have_their_length():
 
 def test_a_name_may_end_in_a_unit():
     units = {"speed [rpm]": "rpm", "speed(rad/s)": "rad/s", "h [W/(m K)]": "W/(m K)", "speed_rpm": "rpm", "t_ms": "ms"}
+    units |= {"T/K": "K", "oil_temp_F": "F", "T_F": None, "rad/s": None}
     units |= dict.fromkeys(["obs[2]", "speed (measured)", "flow [-]", "pump_A", "level_min", "speed_rad_sec", "rpm"])
     assert {name: unit_in_name(name) for name in units} == units
