@@ -98,8 +98,8 @@ class Call:
 
     def perform(self, task: Callable[["Call"], Result]) -> Result:
         """The task's result, with the policies and data files that it read."""
-        env, arguments = ({}, {}) if self.stage.ships else (self.spec.env.model_dump(mode="json"), self.arguments)
-        with noting_data_files(self.run.home, texts_in(env), texts_in(arguments)) as files:
+        inputs = texts_in(self.spec.env.model_dump(mode="json"))
+        with noting_data_files(self.run.home, inputs, texts_in(self.arguments)) as files:
             result = task(self)
         return replace(result, policies=dict(self.taken), files=files)
 

@@ -49,12 +49,13 @@ def policies_of(session: Session, job: Job) -> dict[str, Path]:
 
 
 def fingerprint_of(session: Session, job: Job, results: Sequence[Result] = ()) -> Fingerprint:
-    """What the job depends on, with what the `results` of its runs say that they read."""
+    """What the job depends on, with what the `results` of its runs say that they read. Shipping reads only a policy."""
+    readers = () if session.graph.stages[job.name].ships else results
     return Fingerprint(
         session.methods.of(job.name, job.phase_number),
         inputs_digest(session.graph, job.name, job.step, job.upstream),
         {which: weights for result in results for which, weights in result.policies.items()},
-        {path: found for result in results for path, found in result.files.items()},
+        {path: found for result in readers for path, found in result.files.items()},
     )
 
 
