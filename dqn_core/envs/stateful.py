@@ -1,7 +1,9 @@
 """Finding wrappers that remember earlier episodes. No checkpoint or policy holds what they remember."""
 
+import copy
 import random
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
@@ -13,7 +15,7 @@ from dqn_core.envs.masks import as_mask, find_mask
 from dqn_core.envs.spaces import Env, as_array
 from dqn_core.envs.vector import FirstOfVector
 from dqn_core.errors import InputError
-from dqn_core.own_code.values import Description, attributes_of
+from dqn_core.own_code.values import GENERATORS, Description, attributes_of
 
 SCALE_OBSERVATIONS = "To scale observations, set network.normalize to running, which becomes part of the policy."
 _SCALE_REWARDS = "To scale rewards, multiply them by a constant in the simulator."
@@ -39,17 +41,19 @@ def refuse_memory(env: Env, masked: bool) -> str | None:
     """
     for wrapper in reversed([part for part in _parts_of(env, within=False) if _may_remember(part)]):
         outer, inner = (FirstOfVector(each) if isinstance(each, VectorEnv) else each for each in (wrapper, wrapper.env))
-        generators = _global_generators()
-        first, before = _play(outer, masked, 0), _contents(wrapper)
+        start = _State(wrapper)
+        first = _play(outer, masked, 0)
         _play(outer, masked, 1)  # statistics of one observation alone would be the same again
         if first == _play(outer, masked, 0):
             continue
-        is_random = before.has_resource or generators != _global_generators()
-        has_changed = before.digest != _contents(wrapper).digest
         if not _repeats(inner, masked):
             return None
-        if is_random or not has_changed:
+        start.restore_generators()
+        if first == _play(outer, masked, 0):
             return type(wrapper).__name__
+        start.restore_generators()
+        if not start.restore_data() or first != _play(outer, masked, 0):
+            return type(wrapper).__name__  # what differs does not come from the data that it keeps
         remedy = f"Have it forget in reset, or remove it. {SCALE_OBSERVATIONS} For a curriculum, use phases."
         raise InputError(_refusal(type(wrapper).__name__, remedy))
     return None
@@ -100,12 +104,32 @@ def _statistics_in(env: Env) -> Iterator[tuple[tuple[str, str, int], str]]:
                 yield (name, attribute, place), Description(value).digest
 
 
-def _contents(wrapper: object) -> Description:
-    return Description({name: value for name, value in attributes_of(wrapper).items() if not _is_simulator(value)})
+class _State:
+    """A copy of a wrapper's data, and of the random generators that it may draw from."""
 
+    def __init__(self, wrapper: object) -> None:
+        self._wrapper, self._globals = wrapper, (random.getstate(), np.random.get_state())
+        self._names = set(vars(wrapper))
+        held = {name: value for name, value in vars(wrapper).items() if not _is_simulator(value)}
+        data = {name: value for name, value in held.items() if not isinstance(value, GENERATORS)}
+        self._generators: dict[str, Any] = {}
+        self._data: dict[str, Any] | None = None
+        with suppress(Exception):  # not all can be copied
+            self._generators = copy.deepcopy({name: held[name] for name in held.keys() - data.keys()})
+            self._data = None if Description(data).has_resource else copy.deepcopy(data)
 
-def _global_generators() -> str:
-    return Description((random.getstate(), np.random.get_state())).digest
+    def restore_generators(self) -> None:
+        random.setstate(self._globals[0])
+        np.random.set_state(self._globals[1])
+        vars(self._wrapper).update(copy.deepcopy(self._generators))
+
+    def restore_data(self) -> bool:
+        if self._data is None:
+            return False
+        for name in vars(self._wrapper).keys() - self._names:
+            delattr(self._wrapper, name)
+        vars(self._wrapper).update(self._data)
+        return True
 
 
 def _repeats(env: Env, masked: bool) -> bool:

@@ -25,7 +25,7 @@ OUR_PACKAGES = {"dqnflow", "dqn_tasks", "dqn_core"}
 
 _DEEPEST = 32
 _ADDRESSES = range(1 << 40, 1 << 48, 8)
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 
 
 def is_installed(path: str) -> bool:
@@ -109,7 +109,7 @@ class Description:
             yield from sorted(Description(item).digest for item in value)
         elif isinstance(value, list | tuple | deque | bytearray):
             yield from list(value)
-        elif isinstance(value, (*_GENERATORS, np.memmap)) or _is_resource(type(value)):
+        elif isinstance(value, (*GENERATORS, np.memmap)) or _is_resource(type(value)):
             self.has_resource = True
         elif (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame | pandas.Series):
             yield from self._parts_of_table(pandas, value)

@@ -80,6 +80,21 @@ class Noisy(gym.ObservationWrapper):
         return self.last
 
 
+class FreshlyNoisy(gym.ObservationWrapper):
+    def observation(self, observation):
+        self.last = np.random.default_rng().normal(observation, 0.01).astype(np.float32)
+        return self.last
+
+
+class NoisyCentred(Centred):
+    def __init__(self, env):
+        super().__init__(env)
+        self.mean, self.rng = 0.0, np.random.default_rng(0)
+
+    def observation(self, observation):
+        return super().observation(self.rng.normal(observation, 0.01).astype(np.float32))
+
+
 def plan(workspace, monkeypatch, make=cartpole, env=(), preset="cartpole", **more):
     monkeypatch.setitem(gym.registry, "Made-v0", gym.envs.registration.EnvSpec("Made-v0", make))
     return plan_run(workspace, preset, {"env": {"id": "Made-v0", **dict(env)}, **more})
@@ -97,6 +112,7 @@ def plan(workspace, monkeypatch, make=cartpole, env=(), preset="cartpole", **mor
         (lambda: gym.wrappers.vector.NormalizeObservation(gym.make_vec("CartPole-v1")), {}, OURS),
         (lambda: gym.wrappers.vector.NormalizeReward(gym.make_vec("CartPole-v1")), {}, "by a constant"),
         (lambda: Centred(cartpole()), {}, f"Centred remembers .*{OURS}"),
+        (lambda: NoisyCentred(cartpole()), {}, "NoisyCentred remembers"),
         (lambda: gym.vector.SyncVectorEnv([lambda: Centred(cartpole())]), {}, "Centred remembers"),
         (lambda: VectorCentred(gym.make_vec("CartPole-v1")), {}, "VectorCentred remembers"),
         (vec_normalized, {}, OURS),
@@ -122,8 +138,9 @@ def test_wrappers_that_forget_are_accepted(workspace, monkeypatch, make):
     assert plan(workspace, monkeypatch, make).findings == []
 
 
-def test_unseeded_noise_is_no_memory(workspace, monkeypatch):
-    (finding,) = plan(workspace, monkeypatch, lambda: Noisy(cartpole())).findings
+@pytest.mark.parametrize("wrapper", [Noisy, FreshlyNoisy])
+def test_unseeded_noise_is_no_memory(workspace, monkeypatch, wrapper):
+    (finding,) = plan(workspace, monkeypatch, lambda: wrapper(cartpole())).findings
     assert "Noisy draws random numbers" in finding
 
 
@@ -158,7 +175,7 @@ def test_a_plants_huge_inputs_are_refused_and_large_ones_are_not(workspace):
         return {"env": {"plant": LAG | {"inputs": inputs}}, "agent": {"kind": "sac"}}
 
     assert plan_run(workspace, spec(7e7)).spaces.action.high == 7e7
-    with pytest.raises(InputError, match="counts as infinite"):
+    with pytest.raises(InputError, match="real limits"):
         plan_run(workspace, spec(1e12))
 
 
