@@ -10,6 +10,8 @@ from dqn_core.config.traits import CHANGEABLE, INCIDENTAL, PER_PHASE, PER_STAGE
 from dqn_core.cores import available_cores
 from dqn_core.metric_names import check_metric_name
 
+HUGE_BOUND = 1e9
+"""No actuator reaches a billion in SI units, and float32 holds such a number only to the nearest 64."""
 _BUILT_IN_SCORES = (
     *("return", "length", "return_avg", "q0", "step"),
     *("return_mean", "return_std", "return_min", "return_max", "length_mean", "avg_max_q"),

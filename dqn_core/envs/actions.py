@@ -3,11 +3,9 @@
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
+from dqn_core.config.env import HUGE_BOUND
 from dqn_core.envs.spaces import MASK, Observation, Space, Spaces, action_elements, one_line
 from dqn_core.errors import DivergedError, InputError
-
-HUGE_BOUND = 1e9
-"""No actuator reaches a billion in SI units, and float32 holds such a number only to the nearest 64."""
 
 
 def refuse_huge_bounds(space: Space) -> None:

@@ -5,11 +5,11 @@ from contextlib import suppress
 import numpy as np
 from gymnasium.spaces import Box
 
-from dqn_core.config.env import EnvSpec
+from dqn_core.config.env import HUGE_BOUND, EnvSpec
 from dqn_core.config.graph import Graph
 from dqn_core.config.spec import Spec
 from dqn_core.config.stage_specs import phase_specs, stage_spec
-from dqn_core.envs.actions import HUGE_BOUND, refuse_huge_bounds
+from dqn_core.envs.actions import refuse_huge_bounds
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.pool import EnvPool
 from dqn_core.envs.spaces import Spaces

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from dqn_core.config.env import EnvSpec
+from dqn_core.config.env import HUGE_BOUND, EnvSpec
 from dqn_core.config.plant import Plant
-from dqn_core.envs.actions import HUGE_BOUND
 from dqn_core.errors import InputError
 from dqn_core.plants.env import plant_builder
 from dqn_core.plants.parameters import Named, Parameters
