@@ -20,8 +20,8 @@ import psutil
 from benchmarks.fingerprint import fingerprint
 from benchmarks.process_tree import Command, kill, running, sets
 from dqn_core.runs.run import Run
-from dqn_core.runs.verify import verify
 from dqn_core.runs.workspace import Workspace
+from dqn_core.session.verify import verify
 from dqnflow.orchestration.prefect_link import EmbeddedServer
 
 RUN = {

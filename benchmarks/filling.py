@@ -11,10 +11,10 @@ from dqn_core.envs.actions import random_actions
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.pool import EnvPool
 from dqn_core.envs.simulator import Step
-from dqn_core.pipeline.session import Session
+from dqn_core.processes.stopping import StopControl
 from dqn_core.replay import ReplayLog
 from dqn_core.runs.run import Run
-from dqn_core.training.stopping import StopControl
+from dqn_core.session.session import Session
 
 FULL_FRAMES = str(Path(__file__).with_name("full-frames.yaml"))
 

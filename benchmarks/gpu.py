@@ -18,18 +18,18 @@ from pathlib import Path
 import torch
 
 from benchmarks import plain_dqn
-from dqn_core.config.load import load_spec
-from dqn_core.config.spec import EvalSpec
 from dqn_core.cores import available_cores
 from dqn_core.diagnostics.probe import average_max_q
-from dqn_core.pipeline.driver import drive
-from dqn_core.pipeline.plan import make_plan
-from dqn_core.pipeline.session import Session
+from dqn_core.planning.plan import make_plan
 from dqn_core.policy.evaluation import evaluate
 from dqn_core.policy.policy import Policy
+from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.workspace import Workspace
 from dqn_core.seeds import fresh_seed
-from dqn_core.training.stopping import StopControl
+from dqn_core.session.session import Session
+from dqn_core.spec.model import EvalSpec
+from dqn_core.spec.reading.load import load_spec
+from dqn_core.stages.driver import drive
 
 ROOT = Path(__file__).resolve().parents[1]
 PRESETS = {path.stem: path for path in (ROOT / "flows/dqnflow/presets").glob("*.yaml")}

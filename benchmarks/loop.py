@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from dqn_core.config.load import load_spec, parse_overrides
-from dqn_core.pipeline.plan import make_plan
-from dqn_core.pipeline.session import Session
+from dqn_core.planning.plan import make_plan
+from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.workspace import Workspace
-from dqn_core.training.stopping import StopControl
+from dqn_core.session.session import Session
+from dqn_core.spec.reading.load import load_spec, parse_overrides
 
 PRESETS = {path.stem: path for path in (Path(__file__).parents[1] / "flows/dqnflow/presets").glob("*.yaml")}
 _PREFILL = 2048

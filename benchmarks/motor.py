@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from scipy.optimize import minimize
 
-from dqn_core.config.load import load_spec
-from dqn_core.config.spec import Spec
+from dqn_core.control.trials.scenario import Player
 from dqn_core.envs.factory import EnvFactory
-from dqn_core.references import allow_imports_from
-from dqn_core.simulation.scenario import Player
+from dqn_core.own_code.references import allow_imports_from
+from dqn_core.spec.model import Spec
+from dqn_core.spec.reading.load import load_spec
 
 FOLDER = Path(__file__).parents[1] / "examples" / "motor"
 FIRST_SEED = 1000

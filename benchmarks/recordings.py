@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from dqn_core.config.env import EnvSpec
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.pool import EnvPool
 from dqn_core.replay import Field, ReplayLog
+from dqn_core.spec.env import EnvSpec
 
 GAMES = ("BeamRider", "Breakout", "Enduro", "Pong", "Qbert", "Seaquest", "SpaceInvaders")
 FRAME = Field((84, 84), "uint8")

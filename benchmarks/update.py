@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from dqn_core.config.load import load_spec
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.replay import Batch
+from dqn_core.spec.reading.load import load_spec
 from dqn_core.training.machine import _keep_freed_memory
 
 ROOT = Path(__file__).parents[1]

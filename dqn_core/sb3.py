@@ -19,8 +19,8 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from dqn_core.errors import InputError
-from dqn_core.files import cache_folder, is_in_ram
 from dqn_core.replay import Batch, Field, ReplayLog, Sampler
+from dqn_core.runs.files import cache_folder, is_in_ram
 
 __all__ = ["DiskReplayBuffer"]
 

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from dqn_core.algorithms.frozen_values import GuardedCapture
 from dqn_core.algorithms.optimizer import Optimizer
 from dqn_core.algorithms.protocol import Setup, Transitions, Update
+from dqn_core.capture.capture import Captured
 from dqn_core.envs.spaces import MASK
-from dqn_core.metric_names import joined_metrics
 from dqn_core.networks.base import PolicyNetwork
-from dqn_core.networks.kernels.capture import Captured
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import copy_tensors, load_weights, to_array, weights_of
 from dqn_core.seeds import derive_seed
+from dqn_core.spec.metric_names import joined_metrics
 
 Network = TypeVar("Network", bound=PolicyNetwork)
 Argument = TypeVar("Argument")

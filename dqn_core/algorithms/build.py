@@ -6,16 +6,16 @@ from torch import nn
 
 from dqn_core.algorithms.protocol import Algorithm, AlgorithmClass, Setup
 from dqn_core.algorithms.user import UserAlgorithm, blaming, require_methods
-from dqn_core.config.kinds import KINDS, built_in_kind, names_of
-from dqn_core.config.messages import explain_section
-from dqn_core.config.spec import Spec
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.layers import Conv, Dense
 from dqn_core.networks.tensors import move_network
-from dqn_core.references import resolve
+from dqn_core.own_code.references import resolve
 from dqn_core.seeds import derive_seed
+from dqn_core.spec.kinds import KINDS, built_in_kind, names_of
+from dqn_core.spec.model import Spec
+from dqn_core.spec.reading.messages import explain_section
 
 
 def algorithm_class(spec: Spec) -> AlgorithmClass:

@@ -14,12 +14,12 @@ from dqn_core.algorithms.exploration import epsilon_greedy
 from dqn_core.algorithms.objectives import build_objective
 from dqn_core.algorithms.optimizer import Optimizer
 from dqn_core.algorithms.protocol import Setup, Transitions, Update, of_actions
-from dqn_core.config.agent import Munchausen
 from dqn_core.networks.layers import draw_noise
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.q_network import QNetwork
 from dqn_core.networks.tensors import to_array
 from dqn_core.seeds import derive_seed
+from dqn_core.spec.agent import Munchausen
 
 
 class DQN(BaseAlgorithm[QNetwork]):

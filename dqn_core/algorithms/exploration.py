@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 from gymnasium.spaces import Box
 
-from dqn_core.config.agent import Noise
 from dqn_core.envs.actions import random_actions, within_bounds
 from dqn_core.envs.spaces import Space
+from dqn_core.spec.agent import Noise
 
 Greedy = Callable[[], np.ndarray]
 """Works out the greedy actions. It is not called when they would all be thrown away."""

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dqn_core.capture.capture import Argument, Captured, Kernels, Result
 from dqn_core.errors import RunError
-from dqn_core.networks.kernels.capture import Argument, Captured, Kernels, Result
 
 _FROZEN = (bool, int, float, str, type(None), np.generic, Tensor)
 

@@ -8,9 +8,9 @@ from dqn_core.algorithms.base import BaseAlgorithm
 from dqn_core.algorithms.build import algorithm_class, build_network, is_built_in, make_setup
 from dqn_core.algorithms.random_data import in_trial, random_transitions
 from dqn_core.algorithms.user import UserAlgorithm
-from dqn_core.config.spec import Spec
+from dqn_core.capture.native.jit import may_execute
 from dqn_core.envs.spaces import Spaces
-from dqn_core.networks.kernels.native.jit import may_execute
+from dqn_core.spec.model import Spec
 
 _UPDATES = 2  # TD3 and its kin take turns between two programs
 _LATE_ROUND = 10**7  # a class may wait before it learns

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dqn_core.config.kinds import KINDS
-from dqn_core.config.section import Section
-from dqn_core.config.spec import Spec
+from dqn_core.capture.capture import Kernels
 from dqn_core.envs.spaces import Observation, Spaces
-from dqn_core.metric_names import joined_metrics
 from dqn_core.networks.base import PolicyNetwork
-from dqn_core.networks.kernels.capture import Kernels
 from dqn_core.networks.preprocess import Preprocess, Tensors
 from dqn_core.networks.tensors import observation_to_device, to_device
 from dqn_core.replay import Batch
+from dqn_core.spec.kinds import KINDS
+from dqn_core.spec.metric_names import joined_metrics
+from dqn_core.spec.model import Spec
+from dqn_core.spec.section import Section
 
 CPU = torch.device("cpu")
 

@@ -11,13 +11,13 @@ from dqn_core.algorithms import losses
 from dqn_core.algorithms.actor_critic import ActorCriticAlgorithm
 from dqn_core.algorithms.optimizer import Optimizer
 from dqn_core.algorithms.protocol import Setup, Transitions, Update
-from dqn_core.config.spec import Spec
 from dqn_core.envs.actions import within_bounds
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
 from dqn_core.networks.actor_critic import ActorCritic
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import to_array, to_device
+from dqn_core.spec.model import Spec
 
 _LOG_STD_BOUNDS = (-20, 2)
 

@@ -24,12 +24,12 @@ from dqn_core.algorithms.build import algorithm_class, build_network, make_setup
 from dqn_core.algorithms.protocol import Algorithm, Setup, Transitions
 from dqn_core.algorithms.random_data import in_trial, random_observations, random_transitions
 from dqn_core.algorithms.user import UserAlgorithm, blaming, checked_actions, checked_values
-from dqn_core.config.spec import Spec
+from dqn_core.capture.capture import Captured
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
 from dqn_core.networks.base import PolicyNetwork
-from dqn_core.networks.kernels.capture import Captured
 from dqn_core.networks.tensors import load_weights, to_array, weights_of
+from dqn_core.spec.model import Spec
 
 logger = logging.getLogger(__name__)
 

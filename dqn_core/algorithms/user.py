@@ -15,16 +15,16 @@ from dqn_core.algorithms.base import BaseAlgorithm
 from dqn_core.algorithms.optimizer import Optimizer
 from dqn_core.algorithms.protocol import AlgorithmClass, Setup, Transitions, Update
 from dqn_core.algorithms.user_state import decode_state, encode_state
+from dqn_core.capture.recording import USE_OUR_OPTIMIZER
 from dqn_core.envs.actions import within_bounds
 from dqn_core.envs.masks import require_legal
 from dqn_core.envs.spaces import MASK, Part
 from dqn_core.errors import DqnflowError, InputError, RunError, Stopped
-from dqn_core.metric_names import check_metric_name, joined_metrics
 from dqn_core.networks.base import PolicyNetwork
-from dqn_core.networks.kernels.recording import USE_OUR_OPTIMIZER
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import to_array
 from dqn_core.seeds import derive_seed
+from dqn_core.spec.metric_names import check_metric_name, joined_metrics
 
 logger = logging.getLogger(__name__)
 

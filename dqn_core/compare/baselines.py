@@ -6,7 +6,7 @@ most 108,000 frames.
 
 import re
 
-from dqn_core.documents import Json
+from dqn_core.runs.documents import Json
 
 _ID = re.compile(r"(?:ale_py:)?(?:ALE/)?([A-Za-z]+?)(?:NoFrameskip|Deterministic)?-v[045]")
 _RANDOM_AND_HUMAN = {

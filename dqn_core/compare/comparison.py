@@ -11,7 +11,7 @@ from dqn_core.compare.baselines import baseline
 from dqn_core.compare.groups import Group, group_by, make_groups
 from dqn_core.compare.series import read_series
 from dqn_core.compare.statistics import iqm, iqm_interval, mean_by_seed
-from dqn_core.documents import Json
+from dqn_core.runs.documents import Json
 from dqn_core.runs.workspace import Workspace
 
 Score = Literal["last", "best"]

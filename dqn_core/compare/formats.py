@@ -8,9 +8,9 @@ from pathlib import Path
 
 from dqn_core.compare.comparison import Comparison, changed_code
 from dqn_core.compare.plot import draw
-from dqn_core.csv_cells import write_csv_rows
 from dqn_core.errors import InputError
 from dqn_core.sweeps.grid import canonical
+from dqn_core.text.csv_cells import write_csv_rows
 
 _FIGURES = ("mean", "iqm", "low", "high")
 _STYLE = (

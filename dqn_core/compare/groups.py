@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from dqn_core.compare.series import Series
-from dqn_core.config.env import EnvSpec
-from dqn_core.config.merging import flatten
-from dqn_core.config.spec import Spec
-from dqn_core.config.traits import INCIDENTAL, has_trait
-from dqn_core.documents import Json
+from dqn_core.runs.documents import Json
+from dqn_core.spec.env import EnvSpec
+from dqn_core.spec.model import Spec
+from dqn_core.spec.reading.merging import flatten
+from dqn_core.spec.traits import INCIDENTAL, has_trait
 from dqn_core.sweeps.grid import canonical, describe
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from dqn_core.compare.comparison import Comparison
 from dqn_core.compare.groups import group_by
 from dqn_core.compare.series import MOST_POINTS, Series
 from dqn_core.compare.statistics import MIN_BOOTSTRAP_SCORES, iqm, iqm_interval, mean_by_seed
-from dqn_core.safe_text import printable
+from dqn_core.text.safe_text import printable
 
 _STYLES = ("-", "--", ":", "-.")
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dqn_core.documents import Json
 from dqn_core.errors import InputError, suggest
 from dqn_core.mirror.pull import pull_metrics
+from dqn_core.runs.documents import Json
 from dqn_core.runs.journal import read_journal
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace

@@ -6,12 +6,12 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dqn_core.csv_cells import original_text
 from dqn_core.datasets.cells import SPACES, Sheet
 from dqn_core.datasets.decimals import is_missing, is_number
 from dqn_core.datasets.timestamps import is_timestamp
 from dqn_core.datasets.units import BRACKETED, is_remark, is_same_unit, is_unit, unit_in_name
 from dqn_core.errors import InputError
+from dqn_core.text.csv_cells import original_text
 
 HEAD_ROWS = 200
 _HEAD_BYTES = 32 << 20

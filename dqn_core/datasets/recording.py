@@ -9,8 +9,7 @@ from typing import NoReturn
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
 
-from dqn_core.config.plant import Plant
-from dqn_core.config.recorded import ColumnNames
+from dqn_core.control.plants.logs import PlantLog, fixed_references, loggable_names, required_names
 from dqn_core.datasets.clocks import Clock
 from dqn_core.datasets.columns import SIGNAL, Columns
 from dqn_core.datasets.episodes import FIRST, GAP, ROW, SKIPPED, STREAM, with_episode_starts, with_next_observations
@@ -22,8 +21,9 @@ from dqn_core.datasets.zero_rows import refusing_unfilled_end
 from dqn_core.envs.masks import flags_of, has_legal_action
 from dqn_core.envs.spaces import MASK, MASK_KEY, Part, Space, Spaces, one_line
 from dqn_core.errors import InputError
-from dqn_core.plants.logs import PlantLog, fixed_references, loggable_names, required_names
 from dqn_core.replay.log import OBSERVATION
+from dqn_core.spec.plant import Plant
+from dqn_core.spec.recorded import ColumnNames
 
 logger = logging.getLogger(__name__)
 

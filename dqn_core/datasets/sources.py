@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dqn_core.config.env import EnvSpec
-from dqn_core.config.plant import Plant
-from dqn_core.config.recorded import ImportData
+from dqn_core.control.plants.logs import loggable_names
 from dqn_core.datasets.arrays import ArrayTable
 from dqn_core.datasets.cells import text_sheets, workbook_sheets
 from dqn_core.datasets.columns import name_test
@@ -25,11 +23,13 @@ from dqn_core.datasets.sheet_table import SheetTable
 from dqn_core.datasets.table import NEXT, Table
 from dqn_core.envs.spaces import Observation, Spaces
 from dqn_core.errors import CorruptError, InputError
-from dqn_core.plants.logs import loggable_names
 from dqn_core.replay import ReplayLog
 from dqn_core.replay.log import LAST
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
+from dqn_core.spec.env import EnvSpec
+from dqn_core.spec.plant import Plant
+from dqn_core.spec.recorded import ImportData
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dqn_core.files import atomic_file
+from dqn_core.runs.files import atomic_file
 
 PHASE = "pipeline/phase"
 """The metric that is logged when a phase begins: its number, from 0."""

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from gymnasium.spaces import Box
 
-from dqn_core.config.env import EnvSpec
+from dqn_core.control.plants.checks import check_new_plant
 from dqn_core.diagnostics.watches import resident
 from dqn_core.envs.actions import random_action
 from dqn_core.envs.factory import EnvFactory
@@ -15,8 +15,8 @@ from dqn_core.envs.history import ACTION_HISTORY_BYTES
 from dqn_core.envs.pool import EnvPool
 from dqn_core.envs.simulator import Step
 from dqn_core.envs.spaces import Observation, Part, Spaces, as_array
-from dqn_core.plants.checks import check_new_plant
 from dqn_core.replay import Outcome
+from dqn_core.spec.env import EnvSpec
 
 _MOST_TWIN_STEPS = 1000
 _MOST_MEMORY_SAMPLES = 200

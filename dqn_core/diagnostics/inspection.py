@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from dqn_core.config.spec import Spec
 from dqn_core.diagnostics.replay_figure import Sample, draw_replay_figure
 from dqn_core.diagnostics.replay_stats import replay_stats
-from dqn_core.documents import Json
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import CorruptError, InputError
 from dqn_core.networks.preprocess import Preprocess
 from dqn_core.networks.tensors import load_weights, observation_to_device, to_array
 from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.replay import Batch, ReplayLog, Sampler
+from dqn_core.runs.documents import Json
 from dqn_core.runs.run import Run
+from dqn_core.spec.model import Spec
 
 SAMPLES = 12
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from dqn_core.algorithms.optimizer import Optimizer
 from dqn_core.algorithms.protocol import Algorithm, Transitions, Update
-from dqn_core.files import atomic_file
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.tensors import to_array
+from dqn_core.runs.files import atomic_file
 
 _ACTIVATIONS = (nn.ReLU, nn.LeakyReLU, nn.Tanh, nn.Sigmoid, nn.ELU, nn.SiLU, nn.GELU)
 _BINS = 40

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from dqn_core.errors import CorruptError
-from dqn_core.files import atomic_file
 from dqn_core.policy.policy import Policy
 from dqn_core.replay import Sampler
+from dqn_core.runs.files import atomic_file
 
 _BLOCK_STATES = 64
 _BLOCK_NUMBERS = 2 << 20

@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from dqn_core.documents import Json
-from dqn_core.files import atomic_file
+from dqn_core.runs.documents import Json
+from dqn_core.runs.files import atomic_file
 
 _WIDTH = 12.0  # inches
 _COUNTS_HEIGHT = 2.6

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 from gymnasium.spaces import Box
 
-from dqn_core.documents import Json
 from dqn_core.envs.spaces import Space
 from dqn_core.replay import Outcome, ReplayLog
+from dqn_core.runs.documents import Json
 
 BINS = 10
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from dqn_core.config.agent import AgentSpec
+from dqn_core.spec.agent import AgentSpec
 
 logger = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from dqn_core.config.env import HUGE_BOUND
 from dqn_core.envs.spaces import MASK, Observation, Space, Spaces, action_elements, one_line
 from dqn_core.errors import DivergedError, InputError
+from dqn_core.spec.env import HUGE_BOUND
 
 
 def refuse_huge_bounds(space: Space) -> None:

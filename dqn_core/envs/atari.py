@@ -8,8 +8,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
 
-from dqn_core.config.env import Atari
 from dqn_core.errors import InputError
+from dqn_core.spec.env import Atari
 
 LIFE_LOST = "life_lost"
 """The `info` key that is true for a step that cost a life."""

@@ -16,8 +16,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from dqn_core.config.env import EnvSpec, Functions
-from dqn_core.config.tuples import with_tuples
+from dqn_core.control.plants.env import plant_builder
 from dqn_core.envs import atari
 from dqn_core.envs.functions import FunctionEnv
 from dqn_core.envs.leave_out import LeaveOut
@@ -31,8 +30,9 @@ from dqn_core.envs.vector import FirstOfVector, Vector
 from dqn_core.errors import DqnflowError, InputError, Stopped, suggest
 from dqn_core.extras import install_hint
 from dqn_core.own_code.pins import PINS
-from dqn_core.plants.env import plant_builder
-from dqn_core.references import import_module, resolve
+from dqn_core.own_code.references import import_module, resolve
+from dqn_core.spec.env import EnvSpec, Functions
+from dqn_core.spec.tuples import with_tuples
 
 __all__ = ["Env", "EnvFactory"]
 

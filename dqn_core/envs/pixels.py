@@ -6,8 +6,8 @@ import cv2
 import gymnasium as gym
 import numpy as np
 
-from dqn_core.config.env import Pixels
 from dqn_core.errors import InputError
+from dqn_core.spec.env import Pixels
 
 cv2.setNumThreads(0)  # frames are too small to share out, and the cores have other work
 

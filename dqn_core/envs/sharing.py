@@ -4,11 +4,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from dqn_core.config.env import EnvSpec
 from dqn_core.envs.actions import random_action
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.pool import EnvPool
 from dqn_core.errors import InputError, SimulatorError
+from dqn_core.spec.env import EnvSpec
 
 _STEPS = 4
 

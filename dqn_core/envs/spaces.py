@@ -11,10 +11,10 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from dqn_core.documents import Json
 from dqn_core.errors import InputError, SimulatorError, suggest
 from dqn_core.replay import Field
 from dqn_core.replay.log import OBSERVATION
+from dqn_core.runs.documents import Json
 
 Env = gymnasium.Env[Any, Any]
 Space = spaces.Space[Any]

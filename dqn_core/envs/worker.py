@@ -13,9 +13,9 @@ import cloudpickle
 
 from dqn_core.envs.groups import Calls, Group, Recipe, Results
 from dqn_core.errors import DqnflowError, InputError, SimulatorError
-from dqn_core.guard import start_guard
-from dqn_core.helpers import Channel, Helper, exit_with
 from dqn_core.own_code.pins import PINS
+from dqn_core.processes.guard import start_guard
+from dqn_core.processes.helper import Channel, Helper, exit_with
 
 _CLOSING_SECONDS = 3.0
 

@@ -14,12 +14,12 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
 
-from dqn_core.config.spec import Spec
-from dqn_core.documents import Json, unseal
 from dqn_core.errors import CorruptError, InputError
 from dqn_core.mirror.store import Store
+from dqn_core.runs.documents import Json, unseal
 from dqn_core.runs.run import State
 from dqn_core.runs.workspace import check_name
+from dqn_core.spec.model import Spec
 
 EPOCH = r"[0-9]{8}-[0-9a-f]{8}"
 JOURNAL = "metrics.jsonl"

@@ -7,10 +7,10 @@ machine finds it, and where it can keep the drive from being mounted again.
 from contextlib import suppress
 from pathlib import Path
 
-from dqn_core.documents import Json, read_document, write_document
 from dqn_core.errors import CorruptError, StorageError
 from dqn_core.mirror.commits import Mirror
 from dqn_core.mirror.store import MirrorError
+from dqn_core.runs.documents import Json, read_document, write_document
 from dqn_core.runs.run import Run
 
 

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from dqn_core.documents import read_document, seal, unseal, write_document
 from dqn_core.errors import CorruptError, InputError
 from dqn_core.mirror.commits import EPOCH, Mirror
 from dqn_core.mirror.store import MirrorError
+from dqn_core.runs.documents import read_document, seal, unseal, write_document
 from dqn_core.runs.run import Run
 
 logger = logging.getLogger(__name__)

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from dqn_core.documents import Json, write_document
 from dqn_core.errors import CorruptError, InputError, suggest
-from dqn_core.files import atomic_file, rename, sync_folder, writing
 from dqn_core.mirror.commits import CONTENTS, JOURNAL, Commit, Mirror, piece_digest
 from dqn_core.mirror.lease import holder_of, wait_until_free
 from dqn_core.mirror.store import MirrorError
 from dqn_core.runs.checkpoints import MANIFEST
+from dqn_core.runs.documents import Json, write_document
+from dqn_core.runs.files import atomic_file, rename, sync_folder, writing
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
 

@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dqn_core.files import TEMPORARY_SUFFIX
 from dqn_core.mirror.commits import CONTENTS, JOURNAL, Commit, is_mirrored
 from dqn_core.runs.checkpoints import Checkpoint
+from dqn_core.runs.files import TEMPORARY_SUFFIX
 from dqn_core.runs.run import Run
 
 _PIECE_BYTES = 32 << 20  # in RAM at a time

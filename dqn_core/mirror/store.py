@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from dqn_core.config.spec import StorageSpec
 from dqn_core.errors import InputError, StorageError
-from dqn_core.files import sync_folder, write_atomic
+from dqn_core.runs.files import sync_folder, write_atomic
+from dqn_core.spec.model import StorageSpec
 
 _ANSWER_SECONDS = 15.0
 _COLAB_DRIVE = Path("/content/drive")

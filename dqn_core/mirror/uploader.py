@@ -15,9 +15,9 @@ from dqn_core.mirror.pull import catch_up, is_ahead
 from dqn_core.mirror.snapshot import Snapshot, Snapshots
 from dqn_core.mirror.store import MirrorError
 from dqn_core.mirror.writer import Writer
+from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.checkpoints import Checkpoint
 from dqn_core.runs.run import Run, State
-from dqn_core.training.stopping import StopControl
 
 logger = logging.getLogger(__name__)
 

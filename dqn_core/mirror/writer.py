@@ -5,11 +5,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from dqn_core.documents import seal
 from dqn_core.mirror.commits import Commit, Mirror, piece_digest
 from dqn_core.mirror.lease import Lease
 from dqn_core.mirror.snapshot import Segment, Snapshot
 from dqn_core.mirror.store import MirrorError
+from dqn_core.runs.documents import seal
 
 
 class PiecesMissing(MirrorError):

@@ -4,11 +4,11 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from dqn_core.config.spec import Spec
 from dqn_core.envs.spaces import Spaces
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tower import Tower
+from dqn_core.spec.model import Spec
 
 
 class ActorCritic(PolicyNetwork):

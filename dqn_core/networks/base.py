@@ -7,10 +7,10 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from dqn_core.config.spec import Spec
 from dqn_core.envs.spaces import Spaces
 from dqn_core.networks.preprocess import Preprocess, Tensors
 from dqn_core.networks.tower import Tower
+from dqn_core.spec.model import Spec
 
 
 class PolicyNetwork(nn.Module, ABC):

@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor, nn
 
-from dqn_core.config.agent import NetworkSpec
-from dqn_core.config.tuples import with_tuples
 from dqn_core.errors import InputError
 from dqn_core.networks.impala import build_impala
 from dqn_core.networks.layers import Conv, build_activation
 from dqn_core.networks.preprocess import Preprocess, Tensors, conv_layers, conv_output_side
-from dqn_core.references import resolve
+from dqn_core.own_code.references import resolve
+from dqn_core.spec.agent import NetworkSpec
+from dqn_core.spec.tuples import with_tuples
 
 
 def _build_convs(channels: int, spec: NetworkSpec) -> nn.Sequential:

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from dqn_core.config.agent import NetworkSpec
 from dqn_core.networks.layers import Conv, build_activation
+from dqn_core.spec.agent import NetworkSpec
 
 
 class Residual(nn.Module):

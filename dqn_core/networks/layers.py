@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dqn_core.config.agent import NetworkSpec
-from dqn_core.networks.kernels.linear import linear
+from dqn_core.capture.linear import linear
+from dqn_core.spec.agent import NetworkSpec
 
 
 def build_activation(spec: NetworkSpec, *, in_place: bool = True) -> nn.Module:

@@ -7,13 +7,13 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from dqn_core.config.spec import Spec
 from dqn_core.envs.actions import combinations
 from dqn_core.envs.masks import flags_of
 from dqn_core.envs.spaces import MASK, Spaces, action_elements
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tower import ImplicitQuantileTower, Tower
+from dqn_core.spec.model import Spec
 
 _FORBIDDEN = -1e37  # −∞ would turn into NaN where a probability of 0 multiplies it
 

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from dqn_core.config.agent import NetworkSpec
 from dqn_core.errors import InputError
 from dqn_core.networks.encoders import build_encoder
 from dqn_core.networks.layers import Conv, Dense, LayerNorm, NoisyDense, build_activation
 from dqn_core.networks.preprocess import Preprocess, Tensors
+from dqn_core.spec.agent import NetworkSpec
 
 
 class Tower(nn.Module):

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from dqn_core.errors import RunError
 from dqn_core.own_code.modules import OwnModule
+from dqn_core.own_code.references import import_module
 from dqn_core.own_code.stage_settings import Setting, apply_setting
 from dqn_core.own_code.variables import Place, Variable, name_of, set_variables
-from dqn_core.references import import_module
 
 
 class PinnedSource(NamedTuple):

@@ -11,9 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dqn_core.algorithms.exploration import epsilon_greedy
-from dqn_core.config.env import EnvSpec
-from dqn_core.config.spec import EvalSpec
-from dqn_core.documents import Json
 from dqn_core.envs.actions import newest_masks
 from dqn_core.envs.factory import Env
 from dqn_core.envs.pool import EnvPool
@@ -23,7 +20,10 @@ from dqn_core.envs.stacks import Stacks
 from dqn_core.errors import SimulatorError
 from dqn_core.policy.policy import Policy
 from dqn_core.replay import Outcome
+from dqn_core.runs.documents import Json
 from dqn_core.seeds import derive_seed
+from dqn_core.spec.env import EnvSpec
+from dqn_core.spec.model import EvalSpec
 
 logger = logging.getLogger(__name__)
 

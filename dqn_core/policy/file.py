@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from dqn_core.documents import Json, read_bytes, seal, unseal
 from dqn_core.errors import CorruptError
+from dqn_core.runs.documents import Json, read_bytes, seal, unseal
 
 _METADATA_KEY = "dqnflow"
 

@@ -11,14 +11,14 @@ import gymnasium as gym
 import numpy as np
 from PIL import GifImagePlugin, Image, ImageChops
 
-from dqn_core.config.spec import EvalSpec, GifSpec
 from dqn_core.envs.factory import Env
 from dqn_core.envs.simulator import blaming_simulator
 from dqn_core.envs.spaces import as_array
 from dqn_core.errors import InputError
-from dqn_core.files import atomic_file
 from dqn_core.policy.evaluation import Transition, play, step_limit
 from dqn_core.policy.policy import Policy
+from dqn_core.runs.files import atomic_file
+from dqn_core.spec.model import EvalSpec, GifSpec
 
 logger = logging.getLogger(__name__)
 

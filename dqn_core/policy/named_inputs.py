@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Dict, Tuple
 
-from dqn_core.config.spec import Spec
 from dqn_core.envs.spaces import MASK_KEY, Part, Spaces, as_array, one_line
 from dqn_core.errors import InputError
-from dqn_core.foreign import described, is_simulator
 from dqn_core.replay.log import OBSERVATION
+from dqn_core.spec.model import Spec
+from dqn_core.text.foreign import described, is_simulator
 
 _STEM = r"(?i:obs|observations?|states?)"  # as a log may spell it
 

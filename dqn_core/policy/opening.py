@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dqn_core.config.load import load_spec
-from dqn_core.documents import Json
 from dqn_core.policy.file import read_policy_file
+from dqn_core.runs.documents import Json
+from dqn_core.spec.reading.load import load_spec
 
 if TYPE_CHECKING:
     from dqn_core.policy.policy import Policy
@@ -19,7 +19,7 @@ def open_policy(path: Path, run_spec: Json, overrides: dict[str, Any]) -> tuple[
     spec = load_spec(run_spec, overrides)
     import torch
 
-    from dqn_core.plants.checks import check_new_plant
+    from dqn_core.control.plants.checks import check_new_plant
     from dqn_core.policy.policy import Policy
 
     if overrides:

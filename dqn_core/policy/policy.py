@@ -12,8 +12,7 @@ from gymnasium.spaces import Discrete
 
 from dqn_core.algorithms.build import build_network, is_built_in
 from dqn_core.algorithms.user import blaming
-from dqn_core.config.env import Pixels
-from dqn_core.config.spec import Spec
+from dqn_core.capture.capture import Captured
 from dqn_core.envs.actions import within_bounds
 from dqn_core.envs.factory import Env, EnvFactory
 from dqn_core.envs.masks import as_mask, has_legal_action, require_legal
@@ -21,11 +20,12 @@ from dqn_core.envs.pixels import is_channels_first, shrink
 from dqn_core.envs.spaces import MASK, MASK_KEY, Observation, Part, Spaces
 from dqn_core.envs.stacks import Stacks
 from dqn_core.errors import InputError
-from dqn_core.networks.kernels.capture import Captured
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import load_weights, move_network, observation_to_device, to_array
 from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.policy.named_inputs import Leading, NamedInputs
+from dqn_core.spec.env import Pixels
+from dqn_core.spec.model import Spec
 
 
 class Policy:

@@ -9,15 +9,15 @@ from typing import IO, Any, BinaryIO
 
 import numpy as np
 
-from dqn_core.config.spec import EvalSpec
-from dqn_core.csv_cells import write_csv_rows
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
-from dqn_core.files import atomic_file
 from dqn_core.policy.evaluation import Evaluation, Transition, evaluate
 from dqn_core.policy.policy import Policy
 from dqn_core.replay import Field, Outcome
 from dqn_core.replay.log import OBSERVATION
+from dqn_core.runs.files import atomic_file
+from dqn_core.spec.model import EvalSpec
+from dqn_core.text.csv_cells import write_csv_rows
 
 _BUFFER_BYTES = 4 << 20  # for all the episodes in play together
 _MOST_CSV_COLUMNS = 16_384  # what a spreadsheet opens; images belong in a `.npz`

@@ -13,9 +13,9 @@ import zstandard
 from numpy.typing import ArrayLike
 
 from dqn_core.errors import CorruptError, InputError
-from dqn_core.files import sync_folder, write_atomic
 from dqn_core.replay.layout import Layout
 from dqn_core.replay.shards import ChunkCodec, OpenShards, ShardFile, checksum, write_shard
+from dqn_core.runs.files import sync_folder, write_atomic
 
 _DECODE_BYTES = 4 << 20  # decoded at a time, however many rows a read asks for
 _WAITING_BYTES = 16 << 20  # of complete parts, whose shards other streams have yet to fill

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dqn_core.documents import Json
+from dqn_core.runs.documents import Json
 
 ZSTD_LEVEL = 3
 _SMALL_CHUNK_BYTES = 4096  # one disk page: a smaller read would cost no less

@@ -11,12 +11,12 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dqn_core.documents import Json, seal, unseal
 from dqn_core.errors import CorruptError, InputError
-from dqn_core.files import sync_folder, write_atomic
 from dqn_core.replay.column import Column, Extent
 from dqn_core.replay.layout import Field, Layout
 from dqn_core.replay.shards import ChunkCodec, OpenShards
+from dqn_core.runs.documents import Json, seal, unseal
+from dqn_core.runs.files import sync_folder, write_atomic
 
 OBSERVATION = "observation"
 LAST = "last_"  # prefix of the columns that have one row per episode

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dqn_core.errors import InputError
-from dqn_core.foreign import described
 from dqn_core.replay.log import LAST, Outcome, ReplayLog
+from dqn_core.text.foreign import described
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from google_crc32c import extend
 from google_crc32c import value as crc32c
 
 from dqn_core.errors import CorruptError
-from dqn_core.files import atomic_file, read_failure
 from dqn_core.replay.layout import ZSTD_LEVEL
+from dqn_core.runs.files import atomic_file, read_failure
 
 _CRC_BYTES = 4
 _CRC_RESIDUE = 0x48674BC7  # the CRC-32C of any bytes that end in their own

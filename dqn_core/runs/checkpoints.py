@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from dqn_core.documents import Json, read_bytes, read_document, write_document
 from dqn_core.errors import CorruptError
-from dqn_core.files import sync_folder, write_atomic
+from dqn_core.runs.documents import Json, read_bytes, read_document, write_document
+from dqn_core.runs.files import sync_folder, write_atomic
 from dqn_core.runs.migrations import migrate_state
 
 MANIFEST = "manifest.json"

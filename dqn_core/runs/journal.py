@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from dqn_core.documents import Json
-from dqn_core.files import writing
+from dqn_core.runs.documents import Json
+from dqn_core.runs.files import writing
 
 logger = logging.getLogger(__name__)
 

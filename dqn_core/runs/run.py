@@ -11,10 +11,10 @@ from typing import Literal
 
 from filelock import FileLock, Timeout
 
-from dqn_core.documents import Json, read_document, write_document
 from dqn_core.errors import CorruptError, InputError, StorageError
-from dqn_core.files import TEMPORARY_SUFFIX, writing
 from dqn_core.runs.checkpoints import Checkpoint, Checkpoints
+from dqn_core.runs.documents import Json, read_document, write_document
+from dqn_core.runs.files import TEMPORARY_SUFFIX, writing
 from dqn_core.runs.migrations import stages_in
 
 State = Literal["running", "stopped", "finished", "failed", "crashed"]
@@ -212,7 +212,7 @@ class Run:
 
 def _simulator_name(env: Json) -> str | None:
     if env.get("plant"):
-        from dqn_core.config.plant import Plant  # pydantic would slow every `status` down
+        from dqn_core.spec.plant import Plant  # pydantic would slow every `status` down
 
         return Plant.model_validate(env["plant"]).name
     name: str | None = env["functions"]["step"] if env["functions"] else env["id"]

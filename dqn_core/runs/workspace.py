@@ -7,12 +7,12 @@ import uuid
 from datetime import datetime
 from pathlib import Path
 
-from dqn_core.documents import Json, write_document
 from dqn_core.errors import InputError, suggest
-from dqn_core.files import rename, sync_folder, writing
-from dqn_core.foreign import why_not_a_policy
-from dqn_core.references import allow_imports_from, refuse_imports_from
+from dqn_core.own_code.references import allow_imports_from, refuse_imports_from
+from dqn_core.runs.documents import Json, write_document
+from dqn_core.runs.files import rename, sync_folder, writing
 from dqn_core.runs.run import Run, new_record
+from dqn_core.text.foreign import why_not_a_policy
 
 SWEEP_RECORD = "sweep.json"
 

@@ -8,9 +8,9 @@ import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
-from dqn_core.config.yaml_text import parse_yaml
-from dqn_core.documents import Json
 from dqn_core.errors import InputError
+from dqn_core.runs.documents import Json
+from dqn_core.spec.reading.yaml_text import parse_yaml
 
 MAX_RUNS = 1000
 MAX_NAME = 48

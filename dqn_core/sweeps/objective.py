@@ -8,14 +8,14 @@ from typing import Literal
 
 import numpy as np
 
-from dqn_core.config.edges import look_up
-from dqn_core.config.graph import Graph
-from dqn_core.config.spec import Spec
-from dqn_core.config.task_arguments import output_keys
-from dqn_core.documents import Json
 from dqn_core.errors import InputError, RunError, suggest
-from dqn_core.metric_names import BUILT_IN_PREFIXES, is_built_in_metric
+from dqn_core.runs.documents import Json
 from dqn_core.runs.journal import Entry
+from dqn_core.spec.edges import look_up
+from dqn_core.spec.metric_names import BUILT_IN_PREFIXES, is_built_in_metric
+from dqn_core.spec.model import Spec
+from dqn_core.spec.task_arguments import output_keys
+from dqn_core.stages.graph import Graph
 from dqn_core.sweeps.run_status import RunStatus
 
 Curve = list[float | None]

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from dqn_core.config.section import parse_number
-from dqn_core.config.yaml_text import parse_yaml
 from dqn_core.errors import InputError
+from dqn_core.spec.reading.yaml_text import parse_yaml
+from dqn_core.spec.section import parse_number
 from dqn_core.sweeps.grid import canonical
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from dqn_core.documents import Json
 from dqn_core.mirror.commits import Commit, Mirror
 from dqn_core.mirror.lease import latest_term
 from dqn_core.mirror.pull import pull_metrics
 from dqn_core.mirror.store import MirrorError, Store
+from dqn_core.runs.documents import Json
 from dqn_core.runs.journal import Entry, read_journal
 from dqn_core.runs.run import CRASH_REASON
 from dqn_core.runs.workspace import Workspace

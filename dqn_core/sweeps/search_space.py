@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from dqn_core.documents import Json
 from dqn_core.errors import InputError
+from dqn_core.runs.documents import Json
 from dqn_core.sweeps.ranges import Interval, Range
 
 T = TypeVar("T")

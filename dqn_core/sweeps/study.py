@@ -11,14 +11,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Literal
 
-from dqn_core.config.changes import differing_keys
-from dqn_core.config.load import dump_spec
-from dqn_core.config.spec import Spec
-from dqn_core.documents import Json, read_document, write_document
 from dqn_core.errors import InputError
 from dqn_core.extras import import_extra
-from dqn_core.files import write_atomic
+from dqn_core.runs.documents import Json, read_document, write_document
+from dqn_core.runs.files import write_atomic
 from dqn_core.seeds import derive_seed
+from dqn_core.spec.changes import differing_keys
+from dqn_core.spec.model import Spec
+from dqn_core.spec.reading.load import dump_spec
 from dqn_core.sweeps.grid import canonical
 from dqn_core.sweeps.objective import Curve, Objective
 from dqn_core.sweeps.ranges import Range

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from filelock import FileLock, Timeout
 
-from dqn_core.documents import Json, read_document
 from dqn_core.errors import InputError
-from dqn_core.files import writing
+from dqn_core.runs.documents import Json, read_document
+from dqn_core.runs.files import writing
 from dqn_core.runs.workspace import SWEEP_RECORD, Workspace, check_name
 from dqn_core.sweeps.grid import MAX_NAME
 

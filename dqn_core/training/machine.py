@@ -12,13 +12,13 @@ import torch
 
 from dqn_core.algorithms.build import algorithm_class
 from dqn_core.algorithms.kernel_trial import can_run_natively
-from dqn_core.config.spec import Spec
+from dqn_core.capture.capture import Kernels
+from dqn_core.capture.native.jit import processor
 from dqn_core.cores import available_cores
-from dqn_core.documents import Json
 from dqn_core.errors import InputError
 from dqn_core.networks.base import PolicyNetwork
-from dqn_core.networks.kernels.capture import Kernels
-from dqn_core.networks.kernels.native.jit import processor
+from dqn_core.runs.documents import Json
+from dqn_core.spec.model import Spec
 from dqn_core.training.devices import expected_device, pick_device
 from dqn_core.training.provenance import Provenance
 

@@ -8,12 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from dqn_core.algorithms.protocol import Algorithm, Setup, Transitions
-from dqn_core.config.spec import Spec
 from dqn_core.errors import require_finite
 from dqn_core.networks.preprocess import Preprocess
 from dqn_core.networks.tensors import to_array
 from dqn_core.replay import Priorities, ReplayLog, Sampler
 from dqn_core.seeds import derive_seed
+from dqn_core.spec.model import Spec
 from dqn_core.training.clock import Clock
 
 _GROUP_BYTES = 2 << 20  # batches are loaded together up to this size, which still fits a CPU's cache

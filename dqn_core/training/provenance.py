@@ -20,14 +20,14 @@ from typing import Any
 
 import gymnasium as gym
 
-from dqn_core.config.spec import Spec
-from dqn_core.config.stage_specs import phase_specs
 from dqn_core.errors import InputError
 from dqn_core.own_code.modules import OwnModule
 from dqn_core.own_code.pins import PINS
+from dqn_core.own_code.references import allow_imports_from, import_module
 from dqn_core.own_code.source import Source
 from dqn_core.own_code.values import OUR_PACKAGES, SCRIPT, Description, is_installed, is_own, members_of
-from dqn_core.references import allow_imports_from, import_module
+from dqn_core.spec.model import Spec
+from dqn_core.spec.stage_specs import phase_specs
 from dqn_core.training.script_code import Definition, names_used_by, source_of
 
 _LIBRARIES = ("dqnflow", "torch", "numpy", "gymnasium", "ale-py", "opencv-python-headless")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from dqn_core.config.rules import Rules, SaveRules
+from dqn_core.spec.rules import Rules, SaveRules
 from dqn_core.training.scores import Scores
 
 Figures = dict[str, Any]

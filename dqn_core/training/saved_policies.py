@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dqn_core.config.rules import SaveRules
 from dqn_core.errors import CorruptError
-from dqn_core.files import sync_folder, write_atomic
 from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.runs.checkpoints import Checkpoint
+from dqn_core.runs.files import sync_folder, write_atomic
 from dqn_core.runs.run import Run
+from dqn_core.spec.rules import SaveRules
 from dqn_core.training.rules import Figures, should_save
 
 logger = logging.getLogger(__name__)

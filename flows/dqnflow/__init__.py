@@ -20,12 +20,12 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from dqn_core.pipeline.context import StageContext
     from dqn_core.policy.policy import Policy
+    from dqn_core.stages.context import StageContext
 else:
 
     def __getattr__(name: str) -> Any:
         """These two load torch, which the quick commands do without."""
-        if module := {"Policy": "dqn_core.policy.policy", "StageContext": "dqn_core.pipeline.context"}.get(name):
+        if module := {"Policy": "dqn_core.policy.policy", "StageContext": "dqn_core.stages.context"}.get(name):
             return getattr(importlib.import_module(module), name)
         raise AttributeError(f"module 'dqnflow' has no attribute '{name}'")

@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any
 
 from dqn_core.errors import InputError
-from dqn_core.foreign import described, how_to_name, is_simulator
+from dqn_core.text.foreign import described, how_to_name, is_simulator
 
 _PATH = (str, os.PathLike)
 _EXPECTED: dict[str, tuple[tuple[type, ...], str]] = {

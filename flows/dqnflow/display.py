@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
-from dqn_core.safe_text import printable, without_passwords
+from dqn_core.text.safe_text import printable, without_passwords
 
 if TYPE_CHECKING:
     from dqn_core.training.monitor import Progress

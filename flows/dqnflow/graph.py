@@ -3,11 +3,11 @@
 import json
 import re
 
-from dqn_core.config.graph import Graph
-from dqn_core.config.merging import flatten
-from dqn_core.config.spec import Spec
-from dqn_core.config.stage_specs import phase_spec
-from dqn_core.safe_text import printable
+from dqn_core.spec.model import Spec
+from dqn_core.spec.reading.merging import flatten
+from dqn_core.spec.stage_specs import phase_spec
+from dqn_core.stages.graph import Graph
+from dqn_core.text.safe_text import printable
 
 _ENTITIES = {'"': "#quot;", "<": "#lt;", ">": "#gt;"}
 # Within a label Mermaid reads HTML, Markdown, KaTeX, icons (`fa:fa-user`), and its own comments and directives.

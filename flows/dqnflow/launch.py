@@ -10,30 +10,30 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from dqn_core.config.changes import change_spec, differing_keys
-from dqn_core.config.env import is_auto
-from dqn_core.config.load import SpecSource, check_spec, load_spec, merged_document
-from dqn_core.config.repeating import overrides_for_repeat
-from dqn_core.config.secrets import refuse_secrets
-from dqn_core.config.spec import Spec, StorageSpec
-from dqn_core.config.yaml_text import Document
-from dqn_core.documents import Json, write_document
 from dqn_core.errors import InputError, Stopped
 from dqn_core.mirror.commits import Mirror
 from dqn_core.mirror.pull import pull
 from dqn_core.mirror.store import MirrorError, Store, locate
 from dqn_core.mirror.uploader import Uploader
+from dqn_core.processes.stopping import StopControl, check_budget
+from dqn_core.runs.documents import Json, write_document
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
-from dqn_core.training.stopping import StopControl, check_budget
+from dqn_core.spec.changes import change_spec, differing_keys
+from dqn_core.spec.env import is_auto
+from dqn_core.spec.model import Spec, StorageSpec
+from dqn_core.spec.reading.load import SpecSource, check_spec, load_spec, merged_document
+from dqn_core.spec.reading.secrets import refuse_secrets
+from dqn_core.spec.reading.yaml_text import Document
+from dqn_core.spec.repeating import overrides_for_repeat
 from dqn_tasks.processes.pool import StageProcesses
 from dqn_tasks.tracking.tracker import Tracker
 from dqnflow.presets import PRESETS
 
 if TYPE_CHECKING:
-    from dqn_core.pipeline.calls import Tasks
-    from dqn_core.pipeline.plan import Plan
-    from dqn_core.pipeline.session import Session
+    from dqn_core.planning.plan import Plan
+    from dqn_core.session.session import Session
+    from dqn_core.stages.calls import Tasks
     from dqn_core.training.monitor import Progress
     from dqnflow.orchestration.prefect_link import EmbeddedServer
 
@@ -72,7 +72,7 @@ def plan_run(
 ) -> "Plan":
     """Relative paths start at `folder`, by default the current one."""
     spec = read_spec(source, overrides, folder)
-    from dqn_core.pipeline.plan import make_plan  # after the spec, so that a typo is told before torch loads
+    from dqn_core.planning.plan import make_plan  # after the spec, so that a typo is told before torch loads
 
     return make_plan(spec, workspace, folder)
 
@@ -208,9 +208,9 @@ class Launcher:
         with run.hold(), control.listening(), ExitStack() as stack:
             if self.on_start:
                 self.on_start(control)
-            from dqn_core.pipeline.amend import amend
-            from dqn_core.pipeline.driver import recording_outcome
-            from dqn_core.pipeline.session import Session
+            from dqn_core.planning.amend import amend
+            from dqn_core.session.session import Session
+            from dqn_core.stages.driver import recording_outcome
             from dqn_tasks.stages import BuiltInTasks
 
             storage, uploader = _storage(run, overrides or {}), None

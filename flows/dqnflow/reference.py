@@ -13,11 +13,11 @@ from typing import Any, Literal, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from dqn_core.config.load import load_spec
-from dqn_core.config.merging import flatten
-from dqn_core.config.section import NUMBER_PATTERN, members, options
-from dqn_core.config.spec import Spec
-from dqn_core.documents import Json
+from dqn_core.runs.documents import Json
+from dqn_core.spec.model import Spec
+from dqn_core.spec.reading.load import load_spec
+from dqn_core.spec.reading.merging import flatten
+from dqn_core.spec.section import NUMBER_PATTERN, members, options
 from dqnflow.presets import PRESETS
 
 _STARTER_KEYS = {

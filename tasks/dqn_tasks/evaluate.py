@@ -4,9 +4,9 @@ import logging
 
 from dqn_core.diagnostics.probe import average_max_q
 from dqn_core.errors import CorruptError
-from dqn_core.pipeline.calls import Call, Result
 from dqn_core.policy import evaluation
 from dqn_core.seeds import derive_seed
+from dqn_core.stages.calls import Call, Result
 
 logger = logging.getLogger(__name__)
 

@@ -2,9 +2,9 @@
 
 import logging
 
-from dqn_core.pipeline.calls import Call, Result
 from dqn_core.policy.export import export_policy
 from dqn_core.runs.run import EXPORTS
+from dqn_core.stages.calls import Call, Result
 
 logger = logging.getLogger(__name__)
 

@@ -2,10 +2,10 @@
 
 from dqn_core.datasets.sources import open_source
 from dqn_core.errors import InputError
-from dqn_core.pipeline.calls import Call, Result
-from dqn_core.pipeline.logged_actions import require_logged
-from dqn_core.pipeline.recorded import keeps_all_imports, sources_of
-from dqn_core.pipeline.session import Session
+from dqn_core.planning.logged_actions import require_logged
+from dqn_core.planning.recorded import keeps_all_imports, sources_of
+from dqn_core.session.session import Session
+from dqn_core.stages.calls import Call, Result
 
 
 def import_data(session: Session, call: Call) -> Result:

@@ -1,7 +1,7 @@
 """Fill replay with random steps."""
 
-from dqn_core.pipeline.calls import Call, Result
-from dqn_core.pipeline.session import Session
+from dqn_core.session.session import Session
+from dqn_core.stages.calls import Call, Result
 
 
 def prefill(session: Session, call: Call) -> Result:

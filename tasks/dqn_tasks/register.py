@@ -3,10 +3,10 @@
 import logging
 
 from dqn_core.errors import RunError
-from dqn_core.pipeline.calls import Call, Result
 from dqn_core.retrying import wait_for
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
+from dqn_core.stages.calls import Call, Result
 
 logger = logging.getLogger(__name__)
 

@@ -2,9 +2,9 @@
 
 import logging
 
-from dqn_core.pipeline.calls import Call, Result
 from dqn_core.policy.gif import CannotRender, record_gif
 from dqn_core.seeds import derive_seed
+from dqn_core.stages.calls import Call, Result
 
 logger = logging.getLogger(__name__)
 

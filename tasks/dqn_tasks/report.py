@@ -1,7 +1,7 @@
 """Draw the learning curve."""
 
-from dqn_core.pipeline.calls import Call, Result
-from dqn_core.pipeline.session import CURVE, Session
+from dqn_core.session.session import CURVE, Session
+from dqn_core.stages.calls import Call, Result
 
 
 def report(session: Session, call: Call) -> Result:

@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Sequence
 
-from dqn_core.documents import Json
-from dqn_core.pipeline.calls import Call, Result
-from dqn_core.simulation.figures import summarize
-from dqn_core.simulation.plot import plot_name
-from dqn_core.simulation.report import REPORT, write_report
-from dqn_core.simulation.scenario import simulate_scenario
-from dqn_core.simulation.signal_files import signal_file
+from dqn_core.control.trials.figures import summarize
+from dqn_core.control.trials.plot import plot_name
+from dqn_core.control.trials.report import REPORT, write_report
+from dqn_core.control.trials.scenario import simulate_scenario
+from dqn_core.control.trials.signal_files import signal_file
+from dqn_core.runs.documents import Json
+from dqn_core.stages.calls import Call, Result
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from dqn_core.errors import StorageError
-from dqn_core.files import cache_folder, write_atomic
+from dqn_core.runs.files import cache_folder, write_atomic
 
 _LIBRARIES = {"prefect.db": "prefect", "mlflow.db": "mlflow"}
 _FILLED_BY_MIGRATIONS = ("alembic_version", "workspaces")

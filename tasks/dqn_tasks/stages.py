@@ -12,10 +12,10 @@ from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.sharing import shares_state
 from dqn_core.errors import DqnflowError, RunError, Stopped
 from dqn_core.own_code.pins import PINS
-from dqn_core.pipeline.calls import Call, Result
-from dqn_core.pipeline.data_files import noting_data_files
-from dqn_core.pipeline.session import Session
 from dqn_core.runs.run import Run
+from dqn_core.session.session import Session
+from dqn_core.stages.calls import Call, Result
+from dqn_core.stages.data_files import noting_data_files
 from dqn_tasks.evaluate import evaluate
 from dqn_tasks.export import export
 from dqn_tasks.import_data import import_data

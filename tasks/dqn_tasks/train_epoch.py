@@ -1,6 +1,6 @@
 """Train to the end of the current epoch."""
 
-from dqn_core.pipeline.session import Session
+from dqn_core.session.session import Session
 
 
 def train_epoch(session: Session) -> None:

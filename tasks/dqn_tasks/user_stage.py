@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from dqn_core.pipeline.calls import Call, Result
-from dqn_core.pipeline.context import StageContext
-from dqn_core.references import resolve
+from dqn_core.own_code.references import resolve
+from dqn_core.stages.calls import Call, Result
+from dqn_core.stages.context import StageContext
 from dqn_tasks.stage_scope import within_stage
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from dqn_core.errors import RunError
-from dqn_core.runs.verify import verify
+from dqn_core.session.verify import verify
 from dqn_tasks.processes.pool import StageProcesses
 from dqnflow.launch import create_run
 from tests.support import faults, plants

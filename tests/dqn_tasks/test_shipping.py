@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import dqnflow
-from dqn_core.config.task_arguments import TASK_OUTPUTS
 from dqn_core.errors import InputError
 from dqn_core.policy.file import read_policy_file
+from dqn_core.spec.task_arguments import TASK_OUTPUTS
 from dqn_tasks.tracking.mlflow_store import MlflowStore
 from dqn_tasks.tracking.mlflow_sync import MlflowSync
 from dqnflow.launch import create_run

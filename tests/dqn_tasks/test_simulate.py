@@ -10,14 +10,14 @@ import pytest
 from scipy.io import loadmat
 
 import dqnflow
-from dqn_core.config.task_arguments import STEP_FIGURES, TASK_OUTPUTS, Simulate
+from dqn_core.control.trials.plot import SignalPlot, thinned
+from dqn_core.control.trials.scenario import simulate_scenario
+from dqn_core.control.trials.signal_files import signal_file
 from dqn_core.errors import InputError, SimulatorError
-from dqn_core.pipeline import checks
+from dqn_core.planning import checks
 from dqn_core.policy.file import read_policy_file
 from dqn_core.runs.workspace import Workspace
-from dqn_core.simulation.plot import SignalPlot, thinned
-from dqn_core.simulation.scenario import simulate_scenario
-from dqn_core.simulation.signal_files import signal_file
+from dqn_core.spec.task_arguments import STEP_FIGURES, TASK_OUTPUTS, Simulate
 from dqnflow.launch import create_run
 from tests.support.hooks import HOOKS
 from tests.support.loops import DT, LOOPS

@@ -10,10 +10,10 @@ import mlflow
 import pytest
 
 from dqn_core.errors import InputError, RunError
-from dqn_core.pipeline.amend import amend
-from dqn_core.pipeline.driver import drive
-from dqn_core.pipeline.export_choice import choose_export
+from dqn_core.planning.amend import amend
 from dqn_core.policy.file import read_policy_file
+from dqn_core.stages.driver import drive
+from dqn_core.stages.export_choice import choose_export
 from dqn_tasks.processes.pool import StageProcesses
 from dqn_tasks.stages import BuiltInTasks
 from dqn_tasks.tracking.mlflow_store import MlflowStore

@@ -1,8 +1,8 @@
 import jsonschema
 import pytest
 
-from dqn_core.config.load import load_spec
-from dqn_core.config.yaml_text import read_yaml
+from dqn_core.spec.reading.load import load_spec
+from dqn_core.spec.reading.yaml_text import read_yaml
 from dqnflow.presets import PRESETS
 from dqnflow.reference import json_schema, manual_files
 from tests.support.cli import ROOT, Cli

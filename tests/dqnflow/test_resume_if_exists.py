@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from dqn_core.documents import write_document
 from dqn_core.errors import InputError, RunError
+from dqn_core.runs.documents import write_document
 from dqn_core.runs.workspace import Workspace
 from dqnflow.launch import create_run, find_or_create_run
 from tests.support.mirrors import Machine, stop_at

@@ -3,12 +3,12 @@ import pytest
 import yaml
 
 from benchmarks import motor as tuning
-from dqn_core.config.edges import Condition
-from dqn_core.config.load import load_spec
-from dqn_core.config.task_arguments import Simulate
+from dqn_core.control.trials.scenario import Player
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.policy.policy import Policy
-from dqn_core.simulation.scenario import Player
+from dqn_core.spec.edges import Condition
+from dqn_core.spec.reading.load import load_spec
+from dqn_core.spec.task_arguments import Simulate
 from tests.support.cli import ROOT
 from tests.support.fmus import python_fmu
 from tests.support.header_loop import HeaderLoop, response

@@ -8,10 +8,10 @@ from gymnasium.spaces import Box, Discrete
 
 from dqn_core.algorithms import Transitions
 from dqn_core.algorithms.build import build_algorithm, build_network, make_setup
-from dqn_core.config.load import load_spec
 from dqn_core.envs.actions import random_actions
 from dqn_core.envs.spaces import Spaces
 from dqn_core.replay import Batch
+from dqn_core.spec.reading.load import load_spec
 
 VECTOR, FRAME, THREE = Box(-1, 1, (2,)), Box(0, 255, (84, 84), np.uint8), Discrete(3)
 TORQUE = Box(np.float32([0]), np.float32([4]))

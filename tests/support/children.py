@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from benchmarks.fingerprint import local_fingerprint
 from dqn_core.errors import DqnflowError, Stopped
-from dqn_core.pipeline.amend import amend
-from dqn_core.pipeline.driver import drive, recording_outcome
-from dqn_core.pipeline.session import Session
+from dqn_core.planning.amend import amend
+from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
+from dqn_core.session.session import Session
+from dqn_core.stages.driver import drive, recording_outcome
 from dqn_core.training import provenance
-from dqn_core.training.stopping import StopControl
 from dqn_tasks.processes.pool import StageProcesses
 from dqn_tasks.stages import BuiltInTasks
 from dqnflow.display import showing_notices

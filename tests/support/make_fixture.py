@@ -6,7 +6,7 @@ Run it once for each new format version. The runs of earlier versions stay as th
 import shutil
 import tempfile
 
-from dqn_core.documents import FORMAT_VERSION
+from dqn_core.runs.documents import FORMAT_VERSION
 from dqn_core.runs.workspace import Workspace
 from tests.support.cli import ROOT
 from tests.support.runs import TINY, train

@@ -5,7 +5,7 @@ from unittest import mock
 
 from dqn_core.mirror.commits import Mirror
 from dqn_core.mirror.store import Store
-from dqn_core.pipeline.driver import drive
+from dqn_core.stages.driver import drive
 from dqn_tasks.stages import BuiltInTasks
 from dqnflow import launch
 from tests.support.cli import wait_for

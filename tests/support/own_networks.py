@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 from dqn_core.algorithms.build import build_network
-from dqn_core.config.load import load_spec
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.networks.tensors import weights_of
 from dqn_core.policy.policy import Policy
 from dqn_core.replay import ReplayLog, Sampler
+from dqn_core.spec.reading.load import load_spec
 
 NETWORKS = __name__
 

@@ -4,8 +4,8 @@ from contextlib import closing
 
 import numpy as np
 
-from dqn_core.config.load import load_spec
 from dqn_core.envs.factory import EnvFactory
+from dqn_core.spec.reading.load import load_spec
 
 HERE = __name__
 

@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from dqn_core.runs.verify import verify
 from dqn_core.runs.workspace import Workspace
+from dqn_core.session.verify import verify
 from tests.support.cli import Cli, sets, wait_for
 from tests.support.cluster import BUCKET, POOL, SECRET, Cluster, kill_tree
 from tests.support.mirrors import mirror_at

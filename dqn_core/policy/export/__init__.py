@@ -3,8 +3,6 @@
 from pathlib import Path
 
 from dqn_core.algorithms.build import build_network
-from dqn_core.config.spec import Spec
-from dqn_core.documents import Json
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
 from dqn_core.networks.tensors import weights_of
@@ -15,6 +13,8 @@ from dqn_core.policy.export.onnx_graph import require_onnx, to_onnx, write_onnx
 from dqn_core.policy.export.program import DESCRIPTION, has_own_code, trace, write_pt2
 from dqn_core.policy.export.shrink import Shrink
 from dqn_core.policy.policy import Policy
+from dqn_core.runs.documents import Json
+from dqn_core.spec.model import Spec
 
 __all__ = ["DESCRIPTION", "Shrink", "check_exportable", "export_policy"]
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import Box
 
-from dqn_core.config.plant import Plant
 from dqn_core.envs.spaces import Part, action_elements
 from dqn_core.policy.export.instructions import number, with_unit
 from dqn_core.policy.named_inputs import column_names
 from dqn_core.policy.policy import Policy
+from dqn_core.spec.plant import Plant
 
 _MOST_LINES = 64  # a part with more elements gets one line for all
 

@@ -10,16 +10,16 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from dqn_core.documents import Json
 from dqn_core.errors import DivergedError, InputError
-from dqn_core.files import atomic_file
 from dqn_core.networks.tensors import weights_of
 from dqn_core.policy.export.c_layout import layout
 from dqn_core.policy.export.dense import DensePolicy, Input, Layer, dense_policy
 from dqn_core.policy.export.program import describe
 from dqn_core.policy.file import weights_sha256
 from dqn_core.policy.policy import Policy
-from dqn_core.safe_text import printable
+from dqn_core.runs.documents import Json
+from dqn_core.runs.files import atomic_file
+from dqn_core.text.safe_text import printable
 
 _BANNER = "A trained policy, written by `dqnflow export`."
 _INDICES = ("count", "flags")

@@ -9,7 +9,6 @@ from gymnasium.spaces import Box
 from torch import nn
 
 from dqn_core.algorithms.sac import GaussianActorCritic
-from dqn_core.config.spec import Spec
 from dqn_core.envs.actions import combinations
 from dqn_core.envs.masks import flags_of
 from dqn_core.envs.spaces import Part, Spaces
@@ -22,6 +21,7 @@ from dqn_core.networks.q_network import QNetwork
 from dqn_core.networks.tensors import to_array
 from dqn_core.networks.tower import ImplicitQuantileTower, Tower
 from dqn_core.policy.policy import Policy
+from dqn_core.spec.model import Spec
 
 _ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.Tanh: "tanh", nn.ELU: "elu", nn.SiLU: "silu"}
 _EXACT_INTEGERS = 1 << 24  # in a float

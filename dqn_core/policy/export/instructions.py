@@ -7,17 +7,17 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 
-from dqn_core.config.env import EnvSpec
-from dqn_core.config.graph import Graph
-from dqn_core.config.plant import Plant
-from dqn_core.config.spec import Spec
-from dqn_core.config.stage_specs import phase_specs, stage_spec
+from dqn_core.control.plants.fmu import read_fmu
+from dqn_core.control.plants.fmu_variables import Variables
+from dqn_core.control.plants.instruments import clip
+from dqn_core.control.plants.parameters import Parameters
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.errors import InputError
-from dqn_core.plants.fmu import read_fmu
-from dqn_core.plants.fmu_variables import Variables
-from dqn_core.plants.instruments import clip
-from dqn_core.plants.parameters import Parameters
+from dqn_core.spec.env import EnvSpec
+from dqn_core.spec.model import Spec
+from dqn_core.spec.plant import Plant
+from dqn_core.spec.stage_specs import phase_specs, stage_spec
+from dqn_core.stages.graph import Graph
 
 
 def instructions(spec: Spec) -> list[str]:
@@ -51,7 +51,7 @@ def with_unit(plant: Plant, signal: str) -> str:
 
 
 class _Loop:
-    """The instruments of `dqn_core.plants.instruments`, in words and with a plant's nominal numbers."""
+    """The instruments of `dqn_core.control.plants.instruments`, in words and with a plant's nominal numbers."""
 
     def __init__(self, plant: Plant, env: EnvSpec) -> None:
         self._plant = plant = plant.with_parameters(env.kwargs)

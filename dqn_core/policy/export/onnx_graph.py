@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from dqn_core.documents import Json
 from dqn_core.extras import import_extra
-from dqn_core.files import write_atomic
 from dqn_core.policy.export.program import DESCRIPTION, blaming_own_code, trace
 from dqn_core.policy.policy import Policy
+from dqn_core.runs.documents import Json
+from dqn_core.runs.files import write_atomic
 
 _OPSET = 18  # the oldest that torch writes, so that the most runtimes read it
 _IR_VERSION = 8  # the one that came with that opset

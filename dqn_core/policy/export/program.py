@@ -13,16 +13,16 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from torch import Tensor, nn
 
 from dqn_core.algorithms.build import is_built_in
-from dqn_core.config.spec import Spec
-from dqn_core.documents import Json
 from dqn_core.envs.spaces import MASK, Part, Space, action_elements, space_to_json
 from dqn_core.errors import InputError
-from dqn_core.files import atomic_file
 from dqn_core.policy.export.instructions import instructions
 from dqn_core.policy.export.shrink import Shrink
 from dqn_core.policy.named_inputs import column_names
 from dqn_core.policy.policy import Policy
 from dqn_core.replay import Field
+from dqn_core.runs.documents import Json
+from dqn_core.runs.files import atomic_file
+from dqn_core.spec.model import Spec
 
 DESCRIPTION = "dqnflow.json"
 """The name under which an exported graph carries the description of its input and output."""

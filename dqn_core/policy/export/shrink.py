@@ -5,8 +5,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dqn_core.config.env import Pixels
 from dqn_core.envs.pixels import is_channels_first
+from dqn_core.spec.env import Pixels
 
 _GREY_WEIGHTS, _GREY_BITS = (9798, 19235, 3735), 15  # OpenCV's fixed-point luma
 

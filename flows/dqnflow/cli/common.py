@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from dqn_core.safe_text import printable
+from dqn_core.text.safe_text import printable
 
 Home = Annotated[
     Path | None, typer.Option("--home", help="The workspace. Default: $DQNFLOW_HOME, or the current folder.")

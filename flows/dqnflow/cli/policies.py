@@ -19,7 +19,7 @@ _HOW_TO_RUN = {"pt2": "torch.export.load(path).module()", "onnx": "The graph", "
 
 
 def _overrides(assignments: list[str] | None, options: dict[str, Any]) -> dict[str, Any]:
-    from dqn_core.config.load import parse_overrides
+    from dqn_core.spec.reading.load import parse_overrides
 
     return parse_overrides(assignments or []) | {key: value for key, value in options.items() if value is not None}
 
@@ -107,8 +107,8 @@ def export(
     ] = None,
 ) -> None:
     """Write a policy, with its preprocessing, as a torch program, an ONNX graph, or C with a header."""
-    from dqn_core.pipeline.export_choice import choose_export
     from dqn_core.policy.file import read_policy_file
+    from dqn_core.stages.export_choice import choose_export
 
     if format is None and output and output.suffix[1:] not in _HOW_TO_RUN:
         raise InputError(f"--output must end in .pt2, .onnx or .c, but is '{output}'.")

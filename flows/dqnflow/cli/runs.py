@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from dqn_core.documents import Json
 from dqn_core.errors import DqnflowError, RunError
 from dqn_core.retrying import wait_for
+from dqn_core.runs.documents import Json
 from dqn_core.runs.workspace import Workspace
 from dqnflow.cli.common import AsJson, Home, Name, reporting, size, table
 
@@ -109,7 +109,7 @@ def stop(name: Name, home: Home = None) -> None:
 @app.command()
 def verify(name: Name, as_json: AsJson = False, home: Home = None) -> None:
     """Check a run's files against their checksums. It exits with 1 if any is damaged."""
-    from dqn_core.runs.verify import verify as verify_run
+    from dqn_core.session.verify import verify as verify_run
 
     found = verify_run(Workspace(home).run(name))
     lines = list(found["problems"]) or [f"Run '{name}' is intact."]

@@ -13,7 +13,7 @@ app = typer.Typer()
 
 
 def _baselines(texts: list[str]) -> dict[str, Any]:
-    from dqn_core.config.yaml_text import parse_yaml
+    from dqn_core.spec.reading.yaml_text import parse_yaml
 
     found = {}
     for text in texts:
@@ -76,8 +76,8 @@ def simulate(
     home: Home = None,
 ) -> None:
     """Play a run's policy and baseline controllers through scenarios: plots, step responses and signals."""
-    from dqn_core.config.load import parse_overrides
-    from dqn_core.pipeline.simulation import plan_simulation
+    from dqn_core.spec.reading.load import parse_overrides
+    from dqn_core.stages.simulate_command import plan_simulation
     from dqn_core.sweeps.grid import parse_grid
 
     given = {
@@ -94,8 +94,8 @@ def simulate(
     with reporting(as_json) as report:
         simulation = plan_simulation(Workspace(home).run(name), stage, parse_grid(grid or []), arguments, overrides)
         found = simulation.run(output)
-        from dqn_core.simulation.plot import scenario_title
-        from dqn_core.simulation.report import figure_rows
+        from dqn_core.control.trials.plot import scenario_title
+        from dqn_core.control.trials.report import figure_rows
 
         scenarios = found["scenarios"]
         parts = [(scenario_title(n, each["settings"]), each) for n, each in enumerate(scenarios)]

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from dqn_core.errors import InputError, suggest
-from dqn_core.files import write_atomic
+from dqn_core.runs.files import write_atomic
 from dqn_core.runs.workspace import Workspace
 from dqnflow.cli.common import AsJson, Assignments, Home, SpecArgument, reporting, size, table
 from dqnflow.presets import PRESETS
@@ -24,7 +24,7 @@ def plan(
     home: Home = None,
 ) -> None:
     """Check a spec, and show its stages and the RAM and disk that it will need."""
-    from dqn_core.config.load import parse_overrides
+    from dqn_core.spec.reading.load import parse_overrides
     from dqnflow import graph
     from dqnflow.display import showing_notices
     from dqnflow.launch import plan_run
@@ -62,7 +62,7 @@ def presets(
     home: Home = None,
 ) -> None:
     """List the built-in specs."""
-    from dqn_core.config.load import dump_spec, load_spec
+    from dqn_core.spec.reading.load import dump_spec, load_spec
 
     with reporting(as_json) as report:
         if name:

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from dqn_core.documents import Json
 from dqn_core.errors import InputError
+from dqn_core.runs.documents import Json
 from dqn_core.runs.workspace import Workspace
 from dqnflow.cli.common import AsJson, Assignments, Home, SpecArgument, reporting, table
 from dqnflow.cli.training import Budget
@@ -37,7 +37,7 @@ def sweep(
     home: Home = None,
 ) -> None:
     """Train a run for each combination of settings. Repeat the command to resume what is unfinished."""
-    from dqn_core.config.load import parse_overrides
+    from dqn_core.spec.reading.load import parse_overrides
     from dqn_core.sweeps.grid import parse_grid, parse_variants
     from dqnflow.sweeps.driver import run_sweep
     from dqnflow.sweeps.members import Request
@@ -114,7 +114,7 @@ def tune(
     home: Home = None,
 ) -> None:
     """Search for the best settings with Optuna, and write them as a spec. Repeat the command to resume."""
-    from dqn_core.config.load import parse_overrides
+    from dqn_core.spec.reading.load import parse_overrides
     from dqn_core.sweeps.objective import Objective
     from dqn_core.sweeps.ranges import parse_ranges
     from dqn_core.sweeps.study import Strategy
@@ -172,7 +172,7 @@ def compare(
     """Compare configurations, with their seeds as samples."""
     from dqn_core.compare.comparison import Comparison
     from dqn_core.compare.formats import format_for
-    from dqn_core.files import write_atomic
+    from dqn_core.runs.files import write_atomic
 
     formats = {path: format_for(path) for path in outputs or []}
     with reporting(as_json) as report:

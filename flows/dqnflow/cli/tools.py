@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from dqn_core.documents import Json
 from dqn_core.errors import InputError
+from dqn_core.runs.documents import Json
 from dqn_core.runs.workspace import Workspace
 from dqnflow.cli.common import AsJson, Assignments, Home, Name, reporting, table
 from dqnflow.presets import PRESETS
@@ -31,7 +31,7 @@ def check_env(
     home: Home = None,
 ) -> None:
     """Try a simulator: its spaces, its speed, whether it is deterministic, and whether it leaks memory."""
-    from dqn_core.config.load import load_spec, parse_overrides
+    from dqn_core.spec.reading.load import load_spec, parse_overrides
 
     Workspace(home)  # makes the modules in it importable
     is_spec = env.lower() in PRESETS or env.lower().endswith((".yaml", ".yml")) or Path(env).is_file()

@@ -35,7 +35,7 @@ def train(
     home: Home = None,
 ) -> None:
     """Train a new run."""
-    from dqn_core.config.load import parse_overrides
+    from dqn_core.spec.reading.load import parse_overrides
     from dqnflow.launch import find_or_create_run
 
     overrides = parse_overrides(assignments or [])
@@ -59,7 +59,7 @@ def resume(
     home: Home = None,
 ) -> None:
     """Go on from a run's last checkpoint. To extend a finished run, raise or unset the stop rule that ended it."""
-    from dqn_core.config.load import parse_overrides
+    from dqn_core.spec.reading.load import parse_overrides
 
     overrides = parse_overrides(assignments or [])
     _launch(Workspace(home), budget_seconds, as_json, lambda launcher: launcher.resume(name, overrides, mirror=mirror))

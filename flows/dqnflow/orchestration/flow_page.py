@@ -22,10 +22,10 @@ from prefect.exceptions import ObjectNotFound, Pause
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Failed
 
+from dqn_core.processes.stopping import BUDGET_SPENT
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
-from dqn_core.safe_text import without_passwords
-from dqn_core.training.stopping import BUDGET_SPENT
+from dqn_core.text.safe_text import without_passwords
 from dqnflow.serving.addresses import Addresses
 
 logger = logging.getLogger(__name__)

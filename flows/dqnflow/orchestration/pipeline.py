@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 from prefect import get_run_logger
 
+from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.workspace import Workspace
-from dqn_core.safe_text import without_passwords
-from dqn_core.training.stopping import StopControl
+from dqn_core.text.safe_text import without_passwords
 from dqnflow.display import LOGGERS
 from dqnflow.orchestration.run_page import RunPage
 
 if TYPE_CHECKING:  # it loads torch, which `dqnflow up` does without
-    from dqn_core.pipeline.calls import Tasks
-    from dqn_core.pipeline.session import Session
+    from dqn_core.session.session import Session
+    from dqn_core.stages.calls import Tasks
 
 
 class StageTasks:
@@ -28,7 +28,7 @@ class StageTasks:
 
     def run_pipeline(self, session: "Session", tasks: "Tasks") -> str:
         """Return the stop rule that was met."""
-        from dqn_core.pipeline.driver import drive
+        from dqn_core.stages.driver import drive
         from dqnflow.orchestration.stage_task import PrefectOrchestrator
 
         self._page = RunPage(self._workspace, session)

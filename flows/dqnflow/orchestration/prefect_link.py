@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from dqn_core.errors import InputError, RunError, Stopped
-from dqn_core.files import is_on_a_network
+from dqn_core.processes.stopping import StopControl
+from dqn_core.runs.files import is_on_a_network
 from dqn_core.runs.workspace import Workspace
-from dqn_core.training.stopping import StopControl
 from dqnflow.serving.addresses import PAGES, Addresses, bypass_proxy_for_loopback
 from dqnflow.serving.server import Server, http_url
 
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from prefect import Flow
     from prefect.client.schemas.objects import FlowRun
 
-    from dqn_core.pipeline.calls import Tasks
-    from dqn_core.pipeline.session import Session
+    from dqn_core.session.session import Session
+    from dqn_core.stages.calls import Tasks
 
 logger = logging.getLogger(__name__)
 

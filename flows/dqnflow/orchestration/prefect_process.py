@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from dqn_core.helpers import Channel
+from dqn_core.processes.helper import Channel
 from dqn_tasks.sqlite import migrating
 from dqnflow.serving.server import Serving, http_url
 

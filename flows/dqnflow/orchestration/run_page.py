@@ -6,12 +6,12 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.settings import get_current_settings
 
 from dqn_core.runs.workspace import Workspace
-from dqn_core.safe_text import without_passwords
+from dqn_core.text.safe_text import without_passwords
 from dqnflow.display import describe
 from dqnflow.orchestration.flow_page import FlowPage, label_flow_run, mlflow_run_url
 
 if TYPE_CHECKING:
-    from dqn_core.pipeline.session import Session
+    from dqn_core.session.session import Session
     from dqn_core.training.monitor import Progress
 
 

@@ -21,11 +21,11 @@ from prefect.states import Cancelled, Completed, Failed
 from prefect.task_engine import run_task_sync
 
 from dqn_core.errors import Stopped
-from dqn_core.pipeline.calls import Orchestrator, TaskRun
-from dqn_core.training.stopping import BUDGET_SPENT
+from dqn_core.processes.stopping import BUDGET_SPENT
+from dqn_core.stages.calls import Orchestrator, TaskRun
 
 if TYPE_CHECKING:
-    from dqn_core.pipeline.session import Session
+    from dqn_core.session.session import Session
 
 T = TypeVar("T")
 _Edges = dict[str, set[UUID]]

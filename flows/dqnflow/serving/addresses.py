@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from filelock import FileLock, Timeout
 
-from dqn_core.files import writing
+from dqn_core.runs.files import writing
 from dqn_core.runs.workspace import Workspace
 
 PREFECT_PORT = 4200

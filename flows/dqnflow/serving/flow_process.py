@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from uuid import UUID
 
-from dqn_core.helpers import Channel
+from dqn_core.processes.helper import Channel
 
 UP_STOPPED = "`dqnflow up` was stopped"
 _LAST_SECONDS = 12.0

@@ -3,7 +3,7 @@
 import os
 from contextlib import nullcontext
 
-from dqn_core.helpers import Channel
+from dqn_core.processes.helper import Channel
 from dqn_core.runs.workspace import Workspace
 from dqnflow.serving.server import Serving
 

@@ -21,7 +21,7 @@ from prefect.client.schemas.sorting import FlowRunSort
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Pending
 
-from dqn_core.helpers import Helper
+from dqn_core.processes.helper import Helper
 from dqn_core.runs.workspace import Workspace
 from dqnflow.orchestration.flow_page import CANCELLED, WORKSPACE_LABEL, workspace_label
 from dqnflow.orchestration.paging import read_all

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dqn_core.errors import RunError
-from dqn_core.helpers import Channel, Helper
-from dqn_core.signals import ignore_signals
+from dqn_core.processes.helper import Channel, Helper
+from dqn_core.processes.signals import ignore_signals
 from dqnflow.serving.accounts import for_own_account
 
 if TYPE_CHECKING:

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from filelock import FileLock, Timeout
 
 from dqn_core.errors import InputError
-from dqn_core.files import writing
+from dqn_core.processes.stopping import handling_signals
+from dqn_core.runs.files import writing
 from dqn_core.runs.workspace import Workspace
-from dqn_core.safe_text import without_passwords
-from dqn_core.training.stopping import handling_signals
+from dqn_core.text.safe_text import without_passwords
 from dqnflow.orchestration.prefect_link import PrefectServer, prepare_client
 from dqnflow.serving.addresses import LOOPBACK, PAGES, Addresses
 from dqnflow.serving.server import Server, http_url, listen

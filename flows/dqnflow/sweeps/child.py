@@ -9,11 +9,11 @@ import time
 from typing import TYPE_CHECKING
 
 from dqn_core.errors import CardTaken, DqnflowError
-from dqn_core.helpers import Channel
+from dqn_core.processes.helper import Channel
+from dqn_core.processes.stopping import StopControl
 from dqn_core.retrying import wait_for
 from dqn_core.runs.workspace import Workspace
 from dqn_core.sweeps.sweep import SWEEP_STOPPED
-from dqn_core.training.stopping import StopControl
 from dqnflow.display import LOGGERS, describe, showing_notices
 from dqnflow.launch import Launcher
 

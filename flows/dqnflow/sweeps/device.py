@@ -2,8 +2,8 @@
 
 from functools import cached_property
 
-from dqn_core.documents import Json
 from dqn_core.errors import InputError
+from dqn_core.runs.documents import Json
 from dqn_core.sweeps.run_status import RunStatuses
 from dqn_core.sweeps.sweep import Sweep
 from dqnflow.sweeps.members import Member

@@ -10,14 +10,14 @@ from dataclasses import replace
 from types import FrameType
 from typing import Protocol
 
-from dqn_core.config.spec import Spec
-from dqn_core.documents import Json, write_document
+from dqn_core.processes.stopping import BUDGET_SPENT, handling_signals, signal_reason
+from dqn_core.runs.documents import Json, write_document
 from dqn_core.runs.run import now
 from dqn_core.runs.workspace import Workspace
+from dqn_core.spec.model import Spec
 from dqn_core.sweeps.grid import digest
 from dqn_core.sweeps.run_status import RunStatuses
 from dqn_core.sweeps.sweep import SWEEP_STOPPED, Sweep
-from dqn_core.training.stopping import BUDGET_SPENT, handling_signals, signal_reason
 from dqnflow.sweeps.members import Member, Request, prepare
 from dqnflow.sweeps.tracker import SweepTracker
 

@@ -12,8 +12,8 @@ from prefect.states import Cancelled, Completed, Failed
 from pydantic import Field
 
 from dqn_core.errors import DqnflowError, Stopped
+from dqn_core.processes.stopping import BUDGET_SPENT, StopControl
 from dqn_core.runs.workspace import Workspace
-from dqn_core.training.stopping import BUDGET_SPENT, StopControl
 from dqnflow.display import showing_notices
 from dqnflow.launch import Launcher, Orchestrate
 from dqnflow.orchestration.flow_page import final_state, this_flow_run
@@ -25,8 +25,8 @@ from dqnflow.sweeps.page import SweepPage
 from dqnflow.sweeps.pool import FLOW_NAME, planned_stop, require_shared_mlflow
 
 if TYPE_CHECKING:
-    from dqn_core.pipeline.calls import Tasks
-    from dqn_core.pipeline.session import Session
+    from dqn_core.session.session import Session
+    from dqn_core.stages.calls import Tasks
 
 
 @flow(name="dqnflow-sweep", flow_run_name=lambda: title("sweep", this_flow_run()), persist_result=False)

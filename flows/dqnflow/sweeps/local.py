@@ -9,12 +9,12 @@ from typing import Self
 
 import psutil
 
-from dqn_core.config.env import auto_workers
 from dqn_core.cores import available_cores
-from dqn_core.documents import Json
 from dqn_core.errors import DqnflowError
-from dqn_core.helpers import Helper
+from dqn_core.processes.helper import Helper
+from dqn_core.runs.documents import Json
 from dqn_core.runs.run import UNSTARTED_REASON
+from dqn_core.spec.env import auto_workers
 from dqn_core.sweeps.sweep import SWEEP_STOPPED, Sweep
 from dqnflow.orchestration.prefect_link import EmbeddedServer, needs_embedded_server
 from dqnflow.sweeps.child import CARD_TAKEN

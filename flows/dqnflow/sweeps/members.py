@@ -9,22 +9,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dqn_core.config.changes import change_spec
-from dqn_core.config.idle_keys import refuse_idle_variation
-from dqn_core.config.load import SpecSource
-from dqn_core.config.secrets import refuse_secrets
-from dqn_core.config.spec import Spec
-from dqn_core.documents import Json
 from dqn_core.errors import InputError
+from dqn_core.processes.stopping import check_budget
+from dqn_core.runs.documents import Json
 from dqn_core.runs.workspace import Workspace
+from dqn_core.spec.changes import change_spec
+from dqn_core.spec.idle_keys import refuse_idle_variation
+from dqn_core.spec.model import Spec
+from dqn_core.spec.reading.load import SpecSource
+from dqn_core.spec.reading.secrets import refuse_secrets
 from dqn_core.sweeps import grid as grids
 from dqn_core.sweeps.run_status import RunStatus, RunStatuses
 from dqn_core.sweeps.sweep import Sweep
-from dqn_core.training.stopping import check_budget
 from dqnflow.launch import is_left_to_machine, open_store, read_spec
 
 if TYPE_CHECKING:
-    from dqn_core.pipeline.plan import Plan
+    from dqn_core.planning.plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -165,7 +165,7 @@ def read_specs(workspace: Workspace, request: Request, combinations: list[Json])
 
 
 def _plan(workspace: Workspace, request: Request, spec: Spec) -> "Plan":
-    from dqn_core.pipeline.plan import make_plan
+    from dqn_core.planning.plan import make_plan
 
     # The machine that sends a sweep to a pool need not have the workers' GPU.
     return make_plan(spec.model_copy(update={"device": "cpu"}) if request.pool else spec, workspace)

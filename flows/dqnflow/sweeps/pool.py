@@ -19,16 +19,16 @@ from prefect.client.schemas.sorting import FlowRunSort
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Cancelling, Crashed
 
-from dqn_core.documents import Json, read_document, write_document
 from dqn_core.errors import CorruptError, InputError, RunError, suggest
 from dqn_core.mirror.commits import Commit, Mirror
 from dqn_core.mirror.lease import Term, latest_term
 from dqn_core.mirror.snapshot import Snapshot
 from dqn_core.mirror.store import Store
 from dqn_core.mirror.writer import Writer
+from dqn_core.processes.stopping import BUDGET_SPENT
+from dqn_core.runs.documents import Json, read_document, write_document
 from dqn_core.runs.run import UNSTARTED_REASON, new_record
 from dqn_core.sweeps.sweep import PRUNED, Sweep
-from dqn_core.training.stopping import BUDGET_SPENT
 from dqnflow.orchestration.paging import read_all
 from dqnflow.sweeps.members import Member
 

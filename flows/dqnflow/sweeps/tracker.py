@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from dqn_core.helpers import Helper
+from dqn_core.processes.helper import Helper
 from dqn_core.retrying import wait_for
 from dqn_core.sweeps.sweep import Sweep
 

@@ -6,12 +6,12 @@ import os
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
-from dqn_core.documents import read_document
-from dqn_core.helpers import Channel
+from dqn_core.processes.helper import Channel
+from dqn_core.runs.documents import read_document
 from dqn_core.runs.workspace import Workspace
-from dqn_core.safe_text import without_passwords
 from dqn_core.sweeps.study import Trial
 from dqn_core.sweeps.sweep import PRUNED, Sweep
+from dqn_core.text.safe_text import without_passwords
 from dqn_tasks.tracking.quiet import prepare_process
 
 if TYPE_CHECKING:

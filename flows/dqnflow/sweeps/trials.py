@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from dqn_core.config.spec import Spec
-from dqn_core.documents import Json
 from dqn_core.errors import CorruptError, DqnflowError, InputError
 from dqn_core.mirror.store import MirrorError
+from dqn_core.runs.documents import Json
+from dqn_core.spec.model import Spec
 from dqn_core.sweeps.grid import describe
 from dqn_core.sweeps.objective import Curve, NoScore, UnknownScore
 from dqn_core.sweeps.run_status import RunStatus, RunStatuses

@@ -6,17 +6,17 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from dqn_core.config.idle_keys import refuse_idle_variation
-from dqn_core.config.spec import Spec
-from dqn_core.documents import Json
 from dqn_core.errors import InputError
+from dqn_core.processes.stopping import handling_signals
+from dqn_core.runs.documents import Json
 from dqn_core.runs.workspace import Workspace
+from dqn_core.spec.idle_keys import refuse_idle_variation
+from dqn_core.spec.model import Spec
 from dqn_core.sweeps.grid import MAX_RUNS, canonical
 from dqn_core.sweeps.objective import Objective
 from dqn_core.sweeps.ranges import Range
 from dqn_core.sweeps.search_space import check_keys, try_extremes, with_integer_keys
 from dqn_core.sweeps.study import Strategy, Study, Trial, require_optuna
-from dqn_core.training.stopping import handling_signals
 from dqnflow.sweeps.driver import SweepStop, make_executor, save_record, supervise
 from dqnflow.sweeps.members import Member, Request, open_sweep, plan_runs, read_specs, warn_of_costs
 from dqnflow.sweeps.tracker import SweepTracker

@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import NoReturn
 
 from dqn_core.errors import DqnflowError, RunError
-from dqn_core.helpers import Channel, exit_now, exit_with
-from dqn_core.signals import STOP_SIGNALS
+from dqn_core.processes.helper import Channel, exit_now, exit_with
+from dqn_core.processes.signals import STOP_SIGNALS
 
 _PROGRESS_SECONDS = 0.05
 

@@ -14,8 +14,8 @@ import socket
 import sys
 from contextlib import suppress
 
-from dqn_core.helpers import Channel, kill_descendants
-from dqn_core.signals import ignore_signals
+from dqn_core.processes.helper import Channel, kill_descendants
+from dqn_core.processes.signals import ignore_signals
 from dqn_tasks.processes import child
 
 _POLL_SECONDS = 0.02

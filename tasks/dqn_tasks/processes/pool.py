@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from dqn_core.errors import RunError, Stopped
-from dqn_core.helpers import Channel, Helper, kill_descendants, start_module
+from dqn_core.processes.helper import Channel, Helper, kill_descendants, start_module
 
 _WATCH_SECONDS = 0.1
 

@@ -9,8 +9,8 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.db.db_types import DATABASE_ENGINES
 from mlflow.utils.uri import is_local_uri
 
+from dqn_core.processes.stopping import BUDGET_SPENT
 from dqn_core.runs.workspace import Workspace
-from dqn_core.training.stopping import BUDGET_SPENT
 from dqn_tasks.sqlite import migrating
 from dqn_tasks.tracking.mlflow_schema import upgrade_if_older
 

@@ -18,15 +18,15 @@ import mlflow
 from mlflow.entities import Metric, Param, RunTag, ViewType
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from dqn_core.config.load import dump_spec
-from dqn_core.config.merging import flatten
-from dqn_core.config.spec import Spec
-from dqn_core.documents import Json
 from dqn_core.errors import DqnflowError
-from dqn_core.files import TEMPORARY_SUFFIX
 from dqn_core.runs.checkpoints import Checkpoint
+from dqn_core.runs.documents import Json
+from dqn_core.runs.files import TEMPORARY_SUFFIX
 from dqn_core.runs.journal import journal_is_intact, read_journal
 from dqn_core.runs.run import EXPORTS, WITHDRAWN, Run, State
+from dqn_core.spec.model import Spec
+from dqn_core.spec.reading.load import dump_spec
+from dqn_core.spec.reading.merging import flatten
 from dqn_tasks.tracking.mlflow_store import MlflowStore, mlflow_status
 from dqn_tasks.tracking.models import model_options
 from dqn_tasks.tracking.thinning import Point, Thinning

@@ -15,11 +15,11 @@ from mlflow.models import ModelSignature
 from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
 
 import dqn_core
-from dqn_core.config.spec import Spec
 from dqn_core.envs.spaces import MASK_KEY, Spaces
 from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.policy.named_inputs import column_names
 from dqn_core.replay.log import OBSERVATION
+from dqn_core.spec.model import Spec
 from dqn_tasks.tracking.mlflow_store import MlflowStore
 
 _MODEL_NEEDS = (

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 
 from dqn_core.diagnostics.waiting import WaitNotice
-from dqn_core.helpers import Helper
+from dqn_core.processes.helper import Helper
 from dqn_core.retrying import wait_for
 from dqn_core.runs.run import Run, State
 from dqn_core.runs.workspace import Workspace

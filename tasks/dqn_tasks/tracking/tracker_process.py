@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from dqn_core.helpers import Channel
+from dqn_core.processes.helper import Channel
 from dqn_core.runs.run import CRASH_REASON, Run, State
 from dqn_core.runs.workspace import Workspace
-from dqn_core.safe_text import without_passwords
+from dqn_core.text.safe_text import without_passwords
 from dqn_tasks.tracking.quiet import prepare_process
 
 _REST_SECONDS = 5.0  # between syncs, so that a burst of checkpoints costs one upload

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from dqn_core.networks.kernels.native import jit
-from dqn_core.networks.kernels.native.program import NativeProgram
+from dqn_core.capture.native import jit
+from dqn_core.capture.native.program import NativeProgram
 from dqnflow.launch import create_run, plan_run
 from tests.support.own_algorithms import ALGORITHMS
 from tests.support.runs import TINY, opened
@@ -47,9 +47,9 @@ if ctypes.CDLL(None).prctl(65, *map(ctypes.c_ulong, (1, 0, 0, 0))):  # PR_SET_MD
 import torch
 from gymnasium.spaces import Box, Discrete
 from dqn_core.algorithms.build import build_network
-from dqn_core.config.load import load_spec
+from dqn_core.spec.reading.load import load_spec
 from dqn_core.envs.spaces import Spaces
-from dqn_core.networks.kernels.capture import Captured
+from dqn_core.capture.capture import Captured
 from dqn_core.training.machine import probe_machine
 
 spec = load_spec({"env": {"id": "CartPole-v1"}, "device": "cpu"})

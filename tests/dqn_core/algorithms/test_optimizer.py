@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from dqn_core.algorithms import Optimizer
-from dqn_core.config.agent import OptimizerSpec
-from dqn_core.networks.kernels.capture import Captured
+from dqn_core.capture.capture import Captured
+from dqn_core.spec.agent import OptimizerSpec
 from tests.support.runs import TINY, finish, train
 
 

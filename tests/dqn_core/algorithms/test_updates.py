@@ -7,7 +7,7 @@ import pytest
 import torch
 from gymnasium.spaces import Discrete
 
-from dqn_core.networks.kernels import capture
+from dqn_core.capture import capture
 from tests.support.algorithms import FRAME, THREE, TORQUE, agent_for, always, prepared, update
 
 

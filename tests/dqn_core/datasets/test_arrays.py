@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import scipy.io
 
-from dqn_core.config.env import EnvSpec
-from dqn_core.config.recorded import ImportData
 from dqn_core.datasets import table
 from dqn_core.datasets.sources import open_source
 from dqn_core.errors import InputError
+from dqn_core.spec.env import EnvSpec
+from dqn_core.spec.recorded import ImportData
 from tests.support.recorded import assert_is_walk, read, walk
 
 

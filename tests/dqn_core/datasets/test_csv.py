@@ -4,11 +4,11 @@ import numpy as np
 import pandas  # noqa: F401  # before memory is traced
 import pytest
 
-from dqn_core.config.env import EnvSpec
-from dqn_core.config.recorded import ImportData
 from dqn_core.datasets import cells, table
 from dqn_core.datasets.sources import open_source
 from dqn_core.errors import InputError
+from dqn_core.spec.env import EnvSpec
+from dqn_core.spec.recorded import ImportData
 from tests.support.own_code import SHORT
 from tests.support.own_networks import stored
 from tests.support.plant_models import LAG, TRACKING, plant_spec, response

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 
-from dqn_core.config.load import load_spec
 from dqn_core.datasets import table
 from dqn_core.datasets.sources import RunReplay
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
-from dqn_core.pipeline.plan import make_plan
+from dqn_core.planning.plan import make_plan
 from dqn_core.policy.policy import Policy
 from dqn_core.replay import Field, ReplayLog
+from dqn_core.spec.reading.load import load_spec
 from tests.support.hooks import HOOKS
 from tests.support.own_code import COUNTER, SHORT, noise_spec
 from tests.support.own_networks import stored

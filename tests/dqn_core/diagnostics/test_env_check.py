@@ -1,8 +1,8 @@
 import pytest
 
-from dqn_core.config.env import EnvSpec
 from dqn_core.diagnostics.env_check import check_env
 from dqn_core.errors import SimulatorError
+from dqn_core.spec.env import EnvSpec
 from tests.support.own_code import COUNTER, HERE
 
 

@@ -3,14 +3,14 @@ import numpy as np
 import pytest
 
 from dqn_core.algorithms.build import build_network
-from dqn_core.config.env import EnvSpec, Pixels
-from dqn_core.config.load import load_spec
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.pixels import shrink
 from dqn_core.errors import InputError
 from dqn_core.networks.tensors import weights_of
 from dqn_core.policy.evaluation import evaluate
 from dqn_core.policy.policy import Policy
+from dqn_core.spec.env import EnvSpec, Pixels
+from dqn_core.spec.reading.load import load_spec
 from dqnflow.presets import PRESETS
 
 

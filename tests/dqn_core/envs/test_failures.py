@@ -5,13 +5,13 @@ import threading
 
 import pytest
 
-from dqn_core.config.load import load_spec
 from dqn_core.envs import silence
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.pool import EnvPool
 from dqn_core.errors import InputError, SimulatorError, Stopped
 from dqn_core.policy import evaluation
 from dqn_core.policy.gif import record_gif
+from dqn_core.spec.reading.load import load_spec
 from dqnflow.launch import create_run
 from tests.support.cli import wait_for
 from tests.support.own_code import HERE

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dqn_core.config.load import load_spec
 from dqn_core.diagnostics.env_check import check_env
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError, SimulatorError
 from dqn_core.policy.gif import record_gif
 from dqn_core.policy.policy import Policy
+from dqn_core.spec.reading.load import load_spec
 from tests.support.own_networks import stored, untrained
 from tests.support.rough import ROUGH, Ladder, rough
 from tests.support.runs import TINY, history, train

@@ -5,12 +5,12 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 from dqn_core.algorithms.build import build_algorithm, build_network, make_setup
 from dqn_core.algorithms.protocol import Transitions
-from dqn_core.config.load import load_spec
 from dqn_core.diagnostics.env_check import check_env
 from dqn_core.envs.actions import random_actions
 from dqn_core.envs.spaces import MASK, Spaces
 from dqn_core.errors import InputError, SimulatorError
 from dqn_core.policy.policy import Policy
+from dqn_core.spec.reading.load import load_spec
 from dqnflow.launch import plan_run
 from tests.support.own_networks import NETWORKS, stored
 from tests.support.rough import rough

@@ -6,17 +6,17 @@ import threading
 import psutil
 import pytest
 
-from dqn_core.config.env import EnvSpec
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.pool import EnvPool
 from dqn_core.errors import InputError, SimulatorError
+from dqn_core.spec.env import EnvSpec
 from tests.support.cli import ROOT
 from tests.support.own_code import COUNTER, HERE, SHORT, noise_spec
 from tests.support.runs import finish, history, train
 
 SCRIPT = """
 import json, os, gymnasium as gym, numpy as np
-from dqn_core.config.env import EnvSpec
+from dqn_core.spec.env import EnvSpec
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.pool import EnvPool
 

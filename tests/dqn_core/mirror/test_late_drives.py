@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from dqn_core.config.spec import StorageSpec
 from dqn_core.mirror import store
 from dqn_core.runs.workspace import Workspace
+from dqn_core.spec.model import StorageSpec
 from tests.support.mirrors import Machine, mirror_at, wait_until_mirrored
 from tests.support.runs import TINY
 

@@ -7,7 +7,6 @@ from itertools import pairwise
 
 import pytest
 
-from dqn_core.documents import read_document, write_document
 from dqn_core.errors import CorruptError, InputError
 from dqn_core.mirror import pull, snapshot, store, uploader
 from dqn_core.mirror.commits import JOURNAL, Commit, is_mirrored, piece_digest
@@ -15,8 +14,9 @@ from dqn_core.mirror.lease import Lease, LeaseLost, latest_term
 from dqn_core.mirror.snapshot import Segment, Snapshot
 from dqn_core.mirror.store import Store
 from dqn_core.mirror.writer import Writer
-from dqn_core.runs.verify import verify
+from dqn_core.runs.documents import read_document, write_document
 from dqn_core.runs.workspace import Workspace
+from dqn_core.session.verify import verify
 from tests.support.cli import wait_for
 from tests.support.mirrors import Machine, mirror_at, stop_at, wait_until_mirrored
 from tests.support.runs import TINY, history, train

@@ -4,12 +4,12 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch.nn import functional as F
 
-from dqn_core.config.agent import NetworkSpec
+from dqn_core.capture import linear as kernels
 from dqn_core.errors import InputError
 from dqn_core.networks.impala import AdaptiveMaxPool, Residual
-from dqn_core.networks.kernels import linear as kernels
 from dqn_core.networks.layers import NoisyDense, draw_noise
 from dqn_core.networks.tensors import observation_to_device
+from dqn_core.spec.agent import NetworkSpec
 from tests.support.algorithms import FRAME, agent_for, always
 
 

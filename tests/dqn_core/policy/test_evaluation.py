@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
-from dqn_core.config.env import EnvSpec
-from dqn_core.config.spec import EvalSpec, GifSpec
 from dqn_core.diagnostics.curve import Curve
 from dqn_core.diagnostics.probe import average_max_q
 from dqn_core.policy.evaluation import evaluate, step_limit
 from dqn_core.policy.gif import GifWriter, record_gif
 from dqn_core.policy.policy import Policy
+from dqn_core.spec.env import EnvSpec
+from dqn_core.spec.model import EvalSpec, GifSpec
 from tests.support.runs import TINY, history, train
 from tests.support.toys import COUNTER
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from dqn_core.config.load import load_spec
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.errors import InputError
 from dqn_core.policy.export import check_exportable, export_policy
 from dqn_core.policy.export.instructions import instructions
+from dqn_core.spec.reading.load import load_spec
 from tests.support.exports import CompiledPolicy, scrambled
 from tests.support.fmus import compile_rig, rig_fmu
 from tests.support.header_loop import HeaderLoop, response

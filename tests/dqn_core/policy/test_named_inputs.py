@@ -11,12 +11,12 @@ from mlflow.exceptions import MlflowException
 from mlflow.pyfunc.scoring_server import invocations
 
 from dqn_core.algorithms.build import build_network
-from dqn_core.config.load import load_spec
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
 from dqn_core.networks.tensors import weights_of
 from dqn_core.policy.file import PolicyFile
 from dqn_core.policy.policy import Policy
+from dqn_core.spec.reading.load import load_spec
 from dqn_tasks.tracking.models import model_options
 
 NAMES = ["speed", "current", "target"]

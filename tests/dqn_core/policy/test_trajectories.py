@@ -6,11 +6,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from dqn_core.config.spec import EvalSpec
 from dqn_core.errors import InputError, SimulatorError
 from dqn_core.policy import trajectories
 from dqn_core.policy.evaluation import evaluate
 from dqn_core.policy.trajectories import evaluate_and_save
+from dqn_core.spec.model import EvalSpec
 from tests.support.own_code import COUNTER, HERE, SHORT, noise_spec
 from tests.support.own_networks import stored, untrained
 from tests.support.recorded import read

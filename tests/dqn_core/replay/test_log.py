@@ -13,10 +13,10 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dqn_core.documents import FORMAT_VERSION
 from dqn_core.errors import CorruptError, InputError
 from dqn_core.replay import Field, Outcome, ReplayLog, Sampler
 from dqn_core.replay.shards import OpenShards
+from dqn_core.runs.documents import FORMAT_VERSION
 from tests.dqn_core.replay.twin import Twin
 from tests.support.cli import ROOT
 

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 import dqnflow
-from dqn_core.documents import FORMAT_VERSION, read_document, seal, write_document
 from dqn_core.errors import CorruptError, FormatError, InputError
-from dqn_core.pipeline.amend import amend
+from dqn_core.planning.amend import amend
 from dqn_core.policy.file import PolicyFile, read_policy_file
-from dqn_core.runs.verify import verify
+from dqn_core.runs.documents import FORMAT_VERSION, read_document, seal, write_document
 from dqn_core.runs.workspace import Workspace
+from dqn_core.session.verify import verify
 from tests.support.children import Child, contents, copy_of, outcome_of
 from tests.support.runs import TINY, finish, history, opened, train
 
@@ -182,7 +182,7 @@ def test_a_newer_format_is_refused_and_left_alone(run, pattern):
 def test_a_policy_of_a_newer_format_is_refused(run, monkeypatch):
     path = run.policy_path()
     with monkeypatch.context() as patch:
-        patch.setattr("dqn_core.documents.FORMAT_VERSION", FORMAT_VERSION + 1)
+        patch.setattr("dqn_core.runs.documents.FORMAT_VERSION", FORMAT_VERSION + 1)
         path.write_bytes(read_policy_file(path).to_bytes())
     with pytest.raises(FormatError, match=f"format version {FORMAT_VERSION + 1}"):
         dqnflow.load_policy(path)
@@ -247,7 +247,7 @@ def test_a_made_up_replay_description_is_refused(run, workspace, change):
         ("env", {"wrappers": [{"name": "runs.run.payload:X"}]}, "from where no code is run"),
         ("pipeline", {"x": {"task": "runs.run.payload:x"}}, "from where no code is run"),
         ("pipeline", {"x": {"task": "os:system"}}, "standard library"),
-        ("pipeline", {"x": {"task": "dqn_core.files:suppress"}}, "standard library"),
+        ("pipeline", {"x": {"task": "dqn_core.runs.files:suppress"}}, "standard library"),
         ("pipeline", {"../x": {"task": "render_gif"}}, "pipeline"),
     ],
 )

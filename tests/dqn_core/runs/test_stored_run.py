@@ -7,8 +7,8 @@ import pytest
 
 import dqnflow
 from benchmarks.fingerprint import replay_digests
-from dqn_core.documents import FORMAT_VERSION
-from dqn_core.runs.verify import verify
+from dqn_core.runs.documents import FORMAT_VERSION
+from dqn_core.session.verify import verify
 from tests.support.cli import ROOT
 from tests.support.runs import finish, history
 

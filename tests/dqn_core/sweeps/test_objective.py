@@ -2,9 +2,9 @@ import math
 
 import pytest
 
-from dqn_core.config.load import load_spec
 from dqn_core.errors import InputError
 from dqn_core.runs.journal import Entry
+from dqn_core.spec.reading.load import load_spec
 from dqn_core.sweeps.objective import NoScore, Objective, UnknownScore
 from dqn_core.sweeps.run_status import RunStatus
 

@@ -3,8 +3,8 @@ from statistics import median
 
 import pytest
 
-from dqn_core.config.load import load_spec
 from dqn_core.errors import InputError
+from dqn_core.spec.reading.load import load_spec
 from dqn_core.sweeps.objective import Objective
 from dqn_core.sweeps.ranges import parse_ranges
 from dqn_core.sweeps.study import MILESTONES, Strategy, Study

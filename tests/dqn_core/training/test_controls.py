@@ -3,9 +3,9 @@ import logging
 import pytest
 from PIL import Image
 
-from dqn_core.config.agent import AgentSpec
 from dqn_core.diagnostics.watches import ValueWatch
 from dqn_core.policy.file import read_policy_file
+from dqn_core.spec.agent import AgentSpec
 from dqnflow.launch import create_run
 from tests.support.runs import TINY, finish, history, interrupted, train
 from tests.support.toys import COUNTER

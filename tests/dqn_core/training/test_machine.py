@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from dqn_core.capture.native import jit
 from dqn_core.errors import InputError
-from dqn_core.networks.kernels.native import jit
 from dqn_core.training import machine
 from dqn_core.training.denormals import flushing_denormals
 from dqnflow.launch import create_run, find_or_create_run, read_spec
@@ -67,7 +67,7 @@ def test_native_kernels_come_before_bf16(workspace, monkeypatch, settings, chose
 
 @pytest.mark.parametrize(("cores", "count", "workers"), [(1, 16, 0), (2, 16, 1), (12, 32, 6), (96, 64, 16)])
 def test_environments_and_workers_suit_the_cores(monkeypatch, cores, count, workers):
-    monkeypatch.setattr("dqn_core.config.env.available_cores", lambda: cores)
+    monkeypatch.setattr("dqn_core.spec.env.available_cores", lambda: cores)
     env = read_spec("cartpole", {"env.count": "auto", "env.workers": "auto"}).env
     assert (env.count, env.workers) == (count, workers)
     assert read_spec("pong", {"env.count": 2}).env.workers == min(workers, 2)
@@ -75,9 +75,9 @@ def test_environments_and_workers_suit_the_cores(monkeypatch, cores, count, work
 
 def test_a_requeued_job_keeps_its_count_on_a_larger_machine(workspace, monkeypatch):
     overrides = TINY | {"env.count": "auto"}
-    monkeypatch.setattr("dqn_core.config.env.available_cores", lambda: 2)
+    monkeypatch.setattr("dqn_core.spec.env.available_cores", lambda: 2)
     create_run(workspace, "cartpole", "job", overrides)
-    monkeypatch.setattr("dqn_core.config.env.available_cores", lambda: 64)
+    monkeypatch.setattr("dqn_core.spec.env.available_cores", lambda: 64)
     run, changes = find_or_create_run(workspace, "cartpole", "job", overrides, resume_if_exists=True)
     assert (run.record()["spec"]["env"]["count"], changes) == (16, {})
 

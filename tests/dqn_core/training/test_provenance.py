@@ -9,7 +9,7 @@ import pytest
 
 from dqn_core.compare.comparison import Comparison
 from dqn_core.compare.formats import as_csv
-from dqn_core.documents import read_document, write_document
+from dqn_core.runs.documents import read_document, write_document
 from dqn_core.training.provenance import Provenance, code_of
 from dqnflow.launch import read_spec
 from tests.support.plant_models import LAG, plant_spec

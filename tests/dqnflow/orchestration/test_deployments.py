@@ -11,7 +11,7 @@ from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.client.schemas.objects import FlowRun
 from prefect.utilities.names import generate_slug
 
-from dqn_core.documents import write_document
+from dqn_core.runs.documents import write_document
 from dqnflow.launch import create_run
 from dqnflow.orchestration import deployments, paging
 from dqnflow.orchestration.flow_page import RUN_LABEL, WORKSPACE_LABEL, workspace_label

@@ -17,12 +17,12 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from dqn_core.config.graph import Graph
 from dqn_core.errors import InputError, RunError, Stopped
-from dqn_core.pipeline.driver import recording_outcome
-from dqn_core.pipeline.schedule import Schedule
-from dqn_core.pipeline.session import Session
-from dqn_core.training.stopping import StopControl
+from dqn_core.processes.stopping import StopControl
+from dqn_core.session.session import Session
+from dqn_core.stages.driver import recording_outcome
+from dqn_core.stages.graph import Graph
+from dqn_core.stages.schedule import Schedule
 from dqn_tasks.stages import BuiltInTasks
 from dqnflow import graph
 from dqnflow.launch import create_run, own_flow, read_spec

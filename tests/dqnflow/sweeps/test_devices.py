@@ -2,7 +2,7 @@
 
 import pytest
 
-from dqn_core.documents import write_document
+from dqn_core.runs.documents import write_document
 from dqn_core.training import machine
 from dqn_core.training.devices import pick_device
 from dqnflow.sweeps import flows, local
@@ -54,7 +54,7 @@ def test_runs_take_turns_on_an_exclusive_card(workspace, cards, children, monkey
         return pick_device(wanted) and "cpu"
 
     monkeypatch.setattr(machine, "pick_device", pick)
-    monkeypatch.setattr("dqn_core.pipeline.amend.pick_device", pick)
+    monkeypatch.setattr("dqn_core.planning.amend.pick_device", pick)
     assert run_sweep(workspace, request([0, 1, 2, 3], jobs=3))["state"] == "finished"
     assert [name[-1] for name in children.started] == list("012013")
     assert devices_of(workspace) == ["cuda"] * 4

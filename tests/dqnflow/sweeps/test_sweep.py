@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from dqn_core.errors import InputError
+from dqn_core.processes.stopping import BUDGET_SPENT
 from dqn_core.runs.workspace import Workspace
 from dqn_core.sweeps.sweep import SWEEP_STOPPED, Sweep
-from dqn_core.training.stopping import BUDGET_SPENT
 from dqnflow.sweeps import driver, local
 from dqnflow.sweeps.driver import run_sweep
 from dqnflow.sweeps.members import Request
@@ -51,7 +51,7 @@ def test_runs_share_the_cores(workspace, children, jobs, own, threads, most):
 
 @pytest.mark.parametrize(("jobs", "asked", "workers"), [(1, "auto", 2), (2, "auto", 1), (3, "auto", 0), (3, 2, 2)])
 def test_automatic_workers_are_half_of_a_runs_share(workspace, children, monkeypatch, jobs, asked, workers):
-    monkeypatch.setattr("dqn_core.config.env.available_cores", lambda: 4)
+    monkeypatch.setattr("dqn_core.spec.env.available_cores", lambda: 4)
     monkeypatch.setattr(Machine, "resume", lambda *_: None)
     sweep(workspace, range(3), {"env.count": 2, "env.workers": asked}, jobs=jobs)
     assert [workspace.run(name).record()["spec"]["env"]["workers"] for name in workspace.names()] == [workers] * 3

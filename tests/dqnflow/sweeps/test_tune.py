@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from dqn_core.errors import InputError
+from dqn_core.processes.signals import STOP_SIGNALS
 from dqn_core.runs.workspace import Workspace
-from dqn_core.signals import STOP_SIGNALS
 from dqn_core.sweeps.objective import Objective
 from dqn_core.sweeps.ranges import parse_ranges
 from dqn_core.sweeps.study import Strategy, Study

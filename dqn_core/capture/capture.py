@@ -1,0 +1,96 @@
+"""Recording the operations that a function runs, its backward pass included, to run them again without the function.
+
+On a batch of 32, Python, modules and autograd take longer than a small network's arithmetic.
+"""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from dqn_core.capture.cuda_graph import GraphProgram, GraphRecorder, fresh_copies, one_at_a_time, run_eagerly
+from dqn_core.capture.native.builder import Unsupported
+from dqn_core.capture.native.program import NativeProgram
+from dqn_core.capture.recording import is_recording, refiller, tensors_in
+from dqn_core.capture.torch_program import TorchRecorder
+
+logger = logging.getLogger(__name__)
+
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
+
+Kernels = Literal["torch", "cuda_graphs", "native"]
+"""The first two run the function's own kernels. Native ones are compiled for the CPU, and round otherwise."""
+
+
+class Captured(Generic[Argument, Result]):
+    """`function`, recorded once for each layout of its argument, a nest of dicts, tuples and dataclasses of tensors.
+
+    Python values, and so branches, are frozen as they were in the recording. Other tensors that the function reads,
+    such as weights, are followed as long as they change in place. A function with an operation that has no native
+    kernel runs on torch's alone.
+    """
+
+    def __init__(self, function: Callable[[Argument], Result], kernels: Kernels = "torch") -> None:
+        self._function, self._kernels = function, kernels
+        self.programs: dict[tuple[Any, ...], Callable[..., Result]] = {}
+        self.fell_back = False
+        """Whether native kernels were asked for, and a program runs on torch's."""
+
+    def __call__(self, argument: Argument) -> Result:
+        if is_recording():  # it becomes a part of the function that calls it
+            return self._function(argument)
+        tensors = tensors_in(argument)
+        layout = tuple([(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors])
+        if program := self.programs.get(layout):
+            return program(*tensors)
+        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+        if all(tensor.device == device and not _is_expanded(tensor) for tensor in tensors):
+            self.programs[layout], result = self._capture(argument)
+            return result
+
+        def copies(*tensors: Tensor) -> Iterator[Tensor]:
+            """A CUDA graph would keep the first value of a number on the CPU."""
+            return (tensor.to(device).contiguous() if _is_expanded(tensor) else tensor.to(device) for tensor in tensors)
+
+        inner, result = self._capture(refiller(argument)(copies(*tensors)))
+        self.programs[layout] = lambda *tensors: inner(*copies(*tensors))
+        return result
+
+    def _capture(self, argument: Argument) -> tuple[Callable[..., Result], Result]:
+        if self._kernels == "cuda_graphs":
+            return self._capture_for_graph(argument)
+        tensors = tensors_in(argument)
+        if self._kernels == "native":
+            try:
+                native = NativeProgram(self._function, argument)
+            except Unsupported as missing:
+                self.fell_back = True
+                _say_once(f"There is no native kernel for {missing}, so what uses it runs on torch's slower ones.")
+            else:
+                return native, native(*tensors)
+        with TorchRecorder(tensors) as recorder:
+            result = self._function(argument)
+        return recorder.program(result), result
+
+    def _capture_for_graph(self, argument: Argument) -> tuple[Callable[..., Result], Result]:
+        tensors = fresh_copies(tensors_in(argument))
+        with one_at_a_time, GraphRecorder(tensors) as recorder:
+            result = self._function(refiller(argument)(iter(tensors)))
+        program = recorder.program(result)
+        if len(recorder.devices) > 1:
+            _say_once("A captured function uses a tensor on the CPU, so it cannot be a CUDA graph, and is slower.")
+            return functools.partial(run_eagerly, program), result
+        return GraphProgram(program, recorder.state()), result
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    logger.info(message)

@@ -1,0 +1,141 @@
+"""Dense layers and convolutions, forward and backward, as matrix products that read their operands in place."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from dqn_core.capture.native import loops
+from dqn_core.capture.native.builder import GRADIENT_SUM, SUM, Builder, require_float32
+from dqn_core.capture.native.ir import Vector
+from dqn_core.capture.native.loops import Tile, axes_of
+
+_DEPTH = 384  # terms of each sum that are added in one pass
+_PACKED = 32_768  # elements of the right matrix that are packed at a time; they stay in the second-level cache
+_THIN = 4  # with no more rows or columns than this, dot products are faster than packing
+
+
+def matmul(builder: Builder, output: Tensor, left: Tensor, right: Tensor, addend: Tensor | None = None) -> None:
+    """`left @ right + addend`, or the transposed product, whichever moves less memory."""
+    require_float32(output, left, right)
+    (rows, depth), columns = left.shape, right.shape[1]
+    addend = None if addend is None else addend.expand_as(output)
+    if min(rows, columns) <= _THIN and depth >= 32 and left.stride(1) == right.stride(0) == 1:
+        builder.reduce(SUM, [2], left[:, None], right.t()[None], formula=Vector.__mul__, output=output)
+        if addend is not None:
+            builder.map(output, Vector.__add__, output, addend)
+    elif _cost(output.t(), left.t()) < _cost(output, right):
+        _multiply(builder, output.t(), right.t(), left.t(), None if addend is None else addend.t())
+    else:
+        _multiply(builder, output, left, right, addend)
+
+
+def _cost(output: Tensor, right: Tensor) -> float:
+    """In cycles, roughly."""
+    depth, columns = right.shape
+    arithmetic = len(output) * depth * math.ceil(columns / 8) / 2
+    packing = right.numel() * (0.15 if right.stride(1) == 1 else 0.5)
+    return arithmetic + packing + output.numel() * 0.5 * (output.stride(1) != 1 and columns > 1)
+
+
+def _multiply(builder: Builder, output: Tensor, left: Tensor, right: Tensor, addend: Tensor | None) -> None:
+    """Shaped (*rows, columns), (*rows, *inner) and (*inner, columns). The addend is shaped like the output."""
+    columns, first = output.shape[-1], output.ndim - 1
+    if output.stride(-1) != 1 and columns > 1:
+        _multiply(builder, upright := builder.empty(*output.shape), left, right, addend)
+        builder.copy(output, upright)
+        return
+    below = math.prod(right.shape[1:-1])
+    passes = math.ceil(len(right) / max(1, _DEPTH // below))
+    height = math.ceil(len(right) / passes)
+    for start, stop, tile in _column_blocks(columns, height * below, builder.wide):
+        width, target = tile.vectors * tile.lanes, output[..., start:stop]
+        added = None if addend is None else addend[..., start:stop]
+        for top in range(0, len(right), height):
+            block = right[top : top + height, ..., start:stop]
+            packed = builder.contiguous(block.unflatten(-1, (-1, width)).movedim(-2, 0))
+            operands = [target, left.narrow(first, top, len(block)), target if added is None else added]
+            rows, inner = axes_of(operands, range(first)), axes_of(operands[1:2], range(first, left.ndim))
+            stride = None if added is None else added.stride(-1)
+            builder.call(loops.product(tile, tuple(rows), tuple(inner), len(packed), stride), [*operands, packed])
+            added = target
+
+
+def _column_blocks(columns: int, depth: int, wide: bool) -> list[tuple[int, int, Tile]]:
+    lanes, registers = (16, 24) if wide else (8, 12)
+    width = min(4 if wide else 2, max(1, columns // lanes)) * lanes
+    whole, step = columns - columns % width, max(1, _PACKED // (depth * width)) * width
+    blocks = [(start, min(start + step, whole), width // lanes, lanes) for start in range(0, whole, step)]
+    if vectors := (columns - whole) // lanes:
+        blocks.append((whole, whole + vectors * lanes, vectors, lanes))
+    if rest := columns % lanes:
+        blocks.append((columns - rest, columns, 1, rest))
+    return [(start, stop, Tile(min(8, registers // vectors), vectors, size)) for start, stop, vectors, size in blocks]
+
+
+def convolution(
+    builder: Builder,
+    output: Tensor,
+    images: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+) -> None:
+    require_float32(output, images, weight)
+    output, patches = _channels_last(output), _patches(_padded(builder, images, padding), weight, stride)
+    _multiply(builder, output, patches, weight.permute(2, 3, 1, 0), None if bias is None else bias.expand_as(output))
+
+
+def convolution_backward(
+    builder: Builder,
+    outputs: Sequence[Tensor | None],
+    gradient: Tensor,
+    images: Tensor,
+    weight: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+) -> None:
+    """`outputs` are the gradients of the images, the weight and the bias, where they are wanted."""
+    require_float32(gradient, images, weight)
+    to_images, to_weight, to_bias = outputs
+    gradient = builder.contiguous(_channels_last(gradient))
+    if to_bias is not None:
+        builder.reduce(GRADIENT_SUM, [0, 1, 2], gradient, output=to_bias)
+    if to_weight is not None:
+        patches = _patches(_padded(builder, images, padding), weight, stride)
+        _multiply(builder, to_weight.permute(2, 3, 1, 0), patches.permute(3, 4, 5, 0, 1, 2), gradient, None)
+    if to_images is not None:
+        in_place = not any(padding) and _channels_last(to_images).is_contiguous()
+        total, inside = (_channels_last(to_images),) * 2 if in_place else _framed(builder, images, padding)
+        builder.fill(total, 0)
+        filters = builder.contiguous(_channels_last(weight)).flatten(2)
+        for line, patch_lines in enumerate(_patches(total, weight, stride).flatten(4).unbind(3)):
+            _multiply(builder, patch_lines, gradient, filters[:, line], patch_lines)
+        if not in_place:
+            builder.copy(_channels_last(to_images), inside)
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.permute(0, 2, 3, 1)
+
+
+def _framed(builder: Builder, images: Tensor, padding: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Room for the images with their padding, channels last, and the part of it that they take."""
+    (batch, channels, height, width), (top, left) = images.shape, (padding[0], padding[-1])
+    total = builder.empty(batch, height + 2 * top, width + 2 * left, channels)
+    return total, total[:, top : top + height, left : left + width]
+
+
+def _padded(builder: Builder, images: Tensor, padding: Sequence[int]) -> Tensor:
+    if not any(padding):
+        return _channels_last(images)
+    total, inside = _framed(builder, images, padding)
+    builder.fill(total, 0)
+    builder.copy(inside, _channels_last(images))
+    return total
+
+
+def _patches(images: Tensor, weight: Tensor, stride: Sequence[int]) -> Tensor:
+    """A view shaped (batch, output height, output width, kernel height, kernel width, channels)."""
+    return images.unfold(1, weight.shape[2], stride[0]).unfold(2, weight.shape[3], stride[-1]).movedim(3, 5)

@@ -1,0 +1,1 @@
+"""Control problems: `plants/` builds simulators from models, and `trials/` tests controllers on them."""

@@ -1,0 +1,198 @@
+"""A log of a plant's signals as the observations and rewards that its simulator would have given."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+
+import numpy as np
+
+from dqn_core.control.plants.instruments import Actuator, Integrator
+from dqn_core.control.plants.objective import Objective
+from dqn_core.control.plants.parameters import Named, Parameters
+from dqn_core.control.plants.waveforms import value_at
+from dqn_core.errors import InputError
+from dqn_core.spec.plant import Plant
+
+
+def loggable_names(plant: Plant) -> list[str]:
+    """The signals whose columns are read, where a log has them."""
+    return _sources(plant, [*plant.observed, *_scored_names(plant), *plant.inputs])
+
+
+def required_names(plant: Plant) -> list[str]:
+    """The signals, other than inputs, without which a log gives no observation."""
+    fixed = fixed_references(plant)
+    return [name for name in _sources(plant, plant.observed) if name not in plant.inputs and name not in fixed]
+
+
+def fixed_references(plant: Plant) -> list[str]:
+    """The references that are the same in every episode, so that a log need not hold them."""
+    p = Parameters(plant.parameters)
+
+    def is_drawn(value: object) -> bool:
+        if isinstance(value, dict | list):
+            return any(map(is_drawn, value.values() if isinstance(value, dict) else value))
+        return isinstance(value, str) and value.removeprefix("-") in plant.parameters and p.is_drawn(value)
+
+    return [name for name, waveform in plant.reference_signals.items() if not is_drawn(waveform.model_dump())]
+
+
+def _sources(plant: Plant, signals: Iterable[str]) -> list[str]:
+    """The logged signals from which these are worked out."""
+    names: list[str] = []
+    for name in signals:
+        error = plant.errors.get(plant.integrals.get(name, name))
+        names += [error.output, error.reference] if error else [name] * (name != "time")
+    return list(dict.fromkeys(names))
+
+
+def _scored_names(plant: Plant) -> list[str]:
+    """The signals that the reward and the failure may read."""
+    if plant.reward.function or (plant.fail and plant.fail.function):
+        return plant.signal_names
+    names = [name for name, weight in plant.reward.weights.items() if weight]
+    return [plant.changes.get(name, name) for name in (*names, *(plant.fail.limits if plant.fail else ()))]
+
+
+class PlantLog:
+    """One pass over a log that has the signals `logged`, a block of rows at a time."""
+
+    def __init__(self, plant: Plant, logged: Collection[str]) -> None:
+        self._plant, self._p = plant, Parameters(plant.parameters)
+        known = {*logged, *fixed_references(plant)}
+        self.unobserved = [
+            name
+            for name in dict.fromkeys(_scored_names(plant))
+            if name not in plant.observed and known.issuperset(_sources(plant, [name]))
+        ]
+        """The signals beside the observation that the log gives, and that the reward or the failure may read."""
+        self.from_spec = [name for name in _sources(plant, plant.observed + self.unobserved) if name not in logged]
+        """The references that the log lacks, and that take the spec's values."""
+        self.passed_over: dict[str, None] = {}
+        """The keys of `env.plant.fail` that read a signal which the log lacks."""
+        self._integrators = {name: Integrator(error, plant, self._p) for name, error in plant.integrals.items()}
+        self._commands: dict[str, float] = {}
+        self._step = 0
+        self._reward = Objective(plant.model_copy(update={"fail": None}))
+        self._fails: Objective | None = None
+        if plant.fail and plant.fail.function:
+            function = plant.fail.model_copy(update={"limits": {}})
+            self._fails = Objective(plant.model_copy(update={"fail": function}))
+
+    def signals(
+        self, columns: Mapping[str, np.ndarray], first: np.ndarray, skipped: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The observations of the next rows, and their `unobserved` signals.
+
+        `first` marks the rows that begin an episode. Where a gap is why, `skipped` has the number of samples that are
+        missing, and elsewhere it is negative.
+        """
+        plant = self._plant
+        names = [*plant.observed, *self.unobserved]
+        found = {"time": self._times(first, skipped)} if self.from_spec or "time" in names else {}
+
+        def column(name: str) -> np.ndarray:
+            if name not in found:
+                found[name] = work_out(name)
+            return found[name]
+
+        def work_out(name: str) -> np.ndarray:
+            if error := plant.errors.get(name):
+                return np.asarray(column(error.reference) - column(error.output))
+            if name in plant.integrals:
+                return self._integral(name, column(plant.integrals[name]), first)
+            if name in self.from_spec:
+                waveform = plant.reference_signals[name]
+                return np.array([value_at(time, waveform, self._p) for time in found["time"].tolist()], float)
+            values = np.asarray(columns[name], float).reshape(len(first))
+            return self._last_commands(name, values, first) if name in plant.inputs else values
+
+        values = np.stack([column(name) for name in names], axis=1)
+        return values[:, : len(plant.observed)].astype(np.float32), values[:, len(plant.observed) :]
+
+    def outcomes(
+        self, before: np.ndarray, actions: np.ndarray, after: np.ndarray, *, with_rewards: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The rewards of transitions, and which fail: by measured signals and nominal parameters.
+
+        A row of `before` and `after` is an observation, then any `unobserved` signals.
+        """
+        plant, p = self._plant, self._p
+        known = self._signals_after(before, actions, after)
+        rows = [
+            {name: value for name, value in zip(known, row, strict=True) if not math.isnan(value)}
+            for row in np.transpose(list(known.values())).tolist()
+        ]
+        failed = np.zeros(len(rows), bool)
+        for name, limits in (plant.fail.limits if plant.fail else {}).items():
+            if name in known:
+                failed |= (known[name] < p.get(limits.min, -math.inf)) | (known[name] > p.get(limits.max, math.inf))
+            else:
+                self.passed_over[f"limits.{name}"] = None
+        for index, row in enumerate(rows if self._fails else ()):
+            try:
+                failed[index] |= bool(self._fails and self._fails.fails(Named(**row), p))
+            except AttributeError as error:
+                self.passed_over[f"function, which reads '{self._lacking_signal(error)}'"] = None
+        if not with_rewards:
+            return np.zeros(len(rows)), failed
+        try:
+            rewards = np.array([self._reward(row, p)[0] for row in rows])
+        except AttributeError as error:
+            name = self._lacking_signal(error)
+            raise InputError(
+                f"The plant's reward needs '{name}', which the log does not give in every row. Give the log a column "
+                f"'{plant.changes.get(name, name)}' beside the observed signals, or a reward column."
+            ) from None
+        return rewards + failed * (p[plant.fail.reward] if plant.fail else 0), failed
+
+    def _lacking_signal(self, error: AttributeError) -> str:
+        """The signal that a user's function asked for in vain. Any other error is the function's own."""
+        plant = self._plant
+        if not isinstance(error.obj, Named) or error.obj is self._p.named:
+            raise error
+        if error.name not in (*plant.signal_names, *plant.changes) and not plant.fmu:
+            raise InputError(str(error)) from None
+        return str(error.name)
+
+    def _signals_after(self, before: np.ndarray, actions: np.ndarray, after: np.ndarray) -> dict[str, np.ndarray]:
+        def by_name(names: list[str], rows: np.ndarray) -> dict[str, np.ndarray]:
+            return dict(zip(names, np.asarray(rows, float).reshape(len(rows), -1).T, strict=False))
+
+        plant = self._plant
+        names = [*plant.observed, *self.unobserved]
+        earlier, known = by_name(names, before), by_name(plant.observed, after)
+        for name, values in by_name(list(plant.inputs), actions).items():
+            known[name] = values.clip(plant.inputs[name].min, plant.inputs[name].max)
+        known |= {change: known[name] - earlier[name] for change, name in plant.changes.items() if name in earlier}
+        for name, error in plant.errors.items():  # any two of an error, its reference and its output give the third
+            for wanted, first, sign, second in (
+                (name, error.reference, -1, error.output),
+                (error.output, error.reference, -1, name),
+                (error.reference, error.output, 1, name),
+            ):
+                if first in known and second in known:
+                    known.setdefault(wanted, known[first] + sign * known[second])
+        return by_name(names, after) | known
+
+    def _times(self, first: np.ndarray, skipped: np.ndarray) -> np.ndarray:
+        """The seconds since each row's episode began. They run on through a gap that is shorter than an episode."""
+        times, steps = [], self._plant.steps
+        for begins, missing in zip(first.tolist(), skipped.tolist(), strict=True):
+            self._step = 0 if begins and not 0 <= missing < steps else self._step + 1 + missing * begins
+            times.append(round(self._step * self._plant.sample_time, 12))
+        return np.array(times)
+
+    def _integral(self, name: str, errors: np.ndarray, first: np.ndarray) -> np.ndarray:
+        integrator, integrals = self._integrators[name], []
+        for value, begins in zip(errors.tolist(), first, strict=True):
+            if begins:
+                integrator.reset()
+            integrals.append(integrator(value))
+        return np.array(integrals)
+
+    def _last_commands(self, name: str, values: np.ndarray, first: np.ndarray) -> np.ndarray:
+        """A row holds the action that is taken there, and observes the one before."""
+        limits, initial = self._plant.inputs[name], Actuator(name, self._plant, self._p).command
+        commands = np.append(self._commands.get(name, initial), values.clip(limits.min, limits.max))
+        self._commands[name] = commands[-1]
+        return np.where(first, initial, commands[:-1])

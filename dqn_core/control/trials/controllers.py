@@ -1,0 +1,105 @@
+"""What chooses the actions of a simulation: the policy, or a user's own class or function."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+from dqn_core.control.trials.signals import sample_time
+from dqn_core.envs.factory import Env
+from dqn_core.envs.spaces import Space, as_array
+from dqn_core.errors import DqnflowError, InputError, RunError
+from dqn_core.own_code.references import resolve
+from dqn_core.policy.policy import Policy
+from dqn_core.spec.simulation import OwnController
+
+
+class ControllerError(RunError):
+    """A user's baseline raised, or returned something that is not an action."""
+
+
+class Reading(NamedTuple):
+    """What a controller may go by at one step. A user's own asks for these by the names of its parameters."""
+
+    observation: Any
+    measured: Mapping[str, Any]
+    """The simulator's `info["measured"]`, or else its signals."""
+    time: float
+    mask: Any
+    info: Mapping[str, Any]
+
+
+Controller = Callable[[Reading], Any]
+StartController = Callable[[], Controller]
+"""It is called after each reset, so no episode sees what a controller kept from another."""
+
+
+def policy_controller(policy: Policy) -> StartController:
+    def act(reading: Reading) -> Any:
+        return policy.act(reading.observation, reading.mask if policy.spaces.masked else None)
+
+    def start() -> Controller:
+        policy.reset()
+        return act
+
+    return start
+
+
+def own_controller(baseline: OwnController, env: Env, key: str) -> StartController:
+    """A class is made anew for each episode, with the options. A function gets them at each call."""
+    target, fixed = resolve(baseline.kind, key), {"env": env, "sample_time": sample_time(env)}
+
+    @_blaming(key)
+    def start() -> Controller:
+        function, options = target, baseline.options
+        if isinstance(target, type):
+            wanted = inspect.signature(target).parameters
+            instance = target(**{name: value for name, value in fixed.items() if name in wanted} | options)
+            if hasattr(instance, "reset"):
+                instance.reset()
+            function, options = getattr(instance, "act", instance), {}
+            if not callable(function):
+                raise InputError(f"{key}: '{baseline.kind}' needs a method act(observation), or __call__.")
+        call = _by_parameter_names(function, fixed, options)
+        return _blaming(key)(lambda reading: _as_action(call(reading), env.action_space))
+
+    return start
+
+
+@contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except DqnflowError:
+        raise
+    except Exception as error:
+        raise ControllerError(f"{key} failed with {type(error).__name__}: {error}") from error
+
+
+def _by_parameter_names(function: Callable[..., Any], fixed: dict[str, Any], options: dict[str, Any]) -> Controller:
+    """A first parameter of any other name, such as `obs`, is the observation."""
+    names = list(inspect.signature(function).parameters)
+    is_positional = bool(names) and names[0] not in (*Reading._fields, *fixed, *options)
+    wanted = [name for name in names if name in Reading._fields]
+    constants = {name: value for name, value in fixed.items() if name in names} | options
+
+    def call(reading: Reading) -> Any:
+        arguments = {name: getattr(reading, name) for name in wanted} | constants
+        return function(*[reading.observation] * is_positional, **arguments)
+
+    return call
+
+
+def _as_action(returned: Any, space: Space) -> Any:
+    """A continuous action is limited as an actuator would limit it, and a number will do for one element."""
+    values = as_array(returned)
+    if values.dtype.kind in "biuf" and values.size == np.prod(space.shape or ()) and not np.isnan(values).any():
+        values = values.reshape(space.shape or ())
+        if isinstance(space, Box):
+            return values.clip(space.low, space.high).astype(space.dtype)
+        if (values == (action := values.astype(space.dtype))).all() and space.contains(action):
+            return int(action) if isinstance(space, Discrete) else action
+    raise ValueError(f"it returned {returned!r:.60}, which is not an action of {space}")

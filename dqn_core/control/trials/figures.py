@@ -1,0 +1,71 @@
+"""The figures of episodes, and how those of several episodes or scenarios become one set."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from dqn_core.control.trials.step_response import StepInfo
+from dqn_core.runs.documents import Json
+from dqn_core.spec.task_arguments import STEP_FIGURES
+
+
+def worst(values: Sequence[float | None]) -> float | None:
+    """The greatest. None, a figure that was never reached, is greater than any."""
+    return None if None in values else max((value for value in values if value is not None), default=None)
+
+
+def episode_figures(total: float, length: int, terminated: bool) -> Json:
+    returns = {"return_mean": total, "return_std": 0.0, "return_min": total, "return_max": total}
+    return returns | {"length_mean": float(length), "episodes": 1, "terminated": int(terminated)}
+
+
+def step_figures(steps: Sequence[StepInfo]) -> Json:
+    maxima = {key: worst([getattr(step, key.removesuffix("_max")) for step in steps]) for key in STEP_FIGURES}
+    return maxima | {"step_responses": len(steps)}
+
+
+def combine(parts: Sequence[Json]) -> Json:
+    """The figures of all their episodes together."""
+    episodes = sum(part["episodes"] for part in parts)
+
+    def mean(values: Sequence[float]) -> float:
+        return math.fsum(value * (part["episodes"] / episodes) for value, part in zip(values, parts, strict=True))
+
+    def each(key: str) -> list[Any]:
+        return [part[key] for part in parts]
+
+    least, most = min(each("return_min")), max(each("return_max"))
+    average = min(max(mean(each("return_mean")), least), most)  # equal returns must not differ from their mean
+    deviations = [math.hypot(part["return_std"], part["return_mean"] - average) for part in parts]
+    found: Json = {
+        "return_mean": average,
+        "return_std": math.sqrt(mean([deviation * deviation for deviation in deviations])),
+        "return_min": least,
+        "return_max": most,
+        "length_mean": mean(each("length_mean")),
+        "episodes": episodes,
+        "terminated": sum(each("terminated")),
+    }
+    if "step_responses" in parts[0]:
+        # An episode with no step has no figures, but one that was terminated may have failed before its step.
+        stepped = [part for part in parts if part["step_responses"] or part["terminated"]]
+        found |= {key: worst([part[key] for part in stepped]) for key in STEP_FIGURES}
+        found["steady_state_error_max"] = worst(each("steady_state_error_max"))
+        found["step_responses"] = sum(each("step_responses"))
+    return found
+
+
+def with_baselines(policy: Json, baselines: dict[str, Json]) -> Json:
+    """The policy's figures, with the others' under `baselines`."""
+    others = {
+        name: figures | {"policy_advantage": policy["return_mean"] - figures["return_mean"]}
+        for name, figures in baselines.items()
+    }
+    return policy | {"baselines": others}
+
+
+def summarize(scenarios: Sequence[Json]) -> Json:
+    """The figures over all scenarios, with each one's own under `scenarios`."""
+    names = scenarios[0]["baselines"]
+    baselines = {name: combine([scenario["baselines"][name] for scenario in scenarios]) for name in names}
+    return with_baselines(combine(scenarios), baselines) | {"scenarios": list(scenarios)}

@@ -1,0 +1,182 @@
+"""A discrete LQR that follows references, with a Kalman filter for the states.
+
+It steers towards the cheapest steady state in which the outputs equal their references. For integral action, the
+filter's prediction errors are averaged and taken for a constant disturbance, which shifts that steady state
+(offset-free control). The nominal response then stays the optimal one, and saturation winds nothing up, since the
+filter is given the action that was really taken.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from dqn_core.control.trials.controllers import Controller, Reading, StartController
+from dqn_core.control.trials.linear_model import LinearModel
+from dqn_core.control.trials.signals import look_up, sample_time
+from dqn_core.envs.factory import Env, EnvFactory
+from dqn_core.errors import InputError, suggest
+from dqn_core.spec.env import EnvSpec
+from dqn_core.spec.simulation import Lqr
+
+_SENSOR_NOISE = 0.01  # as a part of how far the actuators move an output
+_STATE_NOISE = 0.1  # likewise, for disturbances that do not act where the inputs do
+_FASTEST_AVERAGE = 0.2  # of the prediction errors, per sample
+
+
+def lqr_gain(a: np.ndarray, b: np.ndarray, cost: np.ndarray) -> np.ndarray:
+    """K of `u = -K x`, as MATLAB's `dlqr`. `cost` is `[[Q, N], [N', R]]`."""
+    from scipy.linalg import solve_discrete_are
+
+    size = len(a)
+    q, n, r = cost[:size, :size], cost[:size, size:], cost[size:, size:]
+    p = solve_discrete_are(a, b, q, r, s=n)
+    return np.linalg.solve(r + b.T @ p @ b, b.T @ p @ a + n.T)
+
+
+class Design:
+    """Raises `LinAlgError` if the plant cannot be stabilised or observed."""
+
+    def __init__(self, options: Lqr, plant: Any, key: str) -> None:
+        self.model = model = LinearModel(plant)
+        self.outputs: list[str] = plant.output_names
+        self.errors = _tracked(options, plant, key)
+        weights = _weights(options, plant, [*model.signals, *self.errors, *plant.integrals], key)
+        self.integrals = [name for name in plant.integrals if weights.get(name)]
+        self._a, self._b = model.transition[:, : model.size], model.transition[:, model.size : -1]
+        self._tracked = [plant.output_names.index(output) for _, output in self.errors.values()]
+        self.gain = self._gain(weights, plant)
+        """For the state, and then for those integrals of errors that have a weight."""
+        self.filter_gain, slowest = self._filter(options, plant, key)
+        pole = (
+            np.exp(-plant.sample_time / options.integral_time)
+            if options.integral_time
+            else max(slowest, 1 - _FASTEST_AVERAGE)
+        )
+        self.averaging = float(1 - pole) if options.tracking == "integral" else 0.0
+        self._steady, self._steady_offset = self._steady_states(weights, key)
+
+    def _gain(self, weights: Mapping[str, float], plant: Any) -> np.ndarray:
+        model, count = self.model, len(self.integrals)
+        size, errors = model.size, list(self.errors)
+        rows = model.signals | {name: model.signals[output] for name, (_, output) in self.errors.items()}
+        costs = [np.sqrt(weights.get(name, 0)) * np.insert(row[:-1], size, [0] * count) for name, row in rows.items()]
+        costs += [np.sqrt(weights[name]) * np.eye(len(costs[0]))[size + n] for n, name in enumerate(self.integrals)]
+        summed = model.measurement[[self._tracked[errors.index(plant.integrals[name])] for name in self.integrals]]
+        a = np.block([[self._a, np.zeros((size, count))], [-plant.sample_time * summed[:, :size], np.eye(count)]])
+        b = np.vstack([self._b, np.zeros((count, self._b.shape[1]))])
+        gain = lqr_gain(a, b, np.transpose(costs) @ costs)
+        self._closed_loop = a - b @ gain
+        return gain
+
+    def _filter(self, options: Lqr, plant: Any, key: str) -> tuple[np.ndarray, float]:
+        """The Kalman gain, and the size of the loop's slowest pole."""
+        from scipy.linalg import solve_discrete_are, solve_discrete_lyapunov
+
+        model, size = self.model, self.model.size
+        if (slowest := float(np.abs(np.linalg.eigvals(self._closed_loop)).max())) >= 1 - 1e-12:
+            raise np.linalg.LinAlgError
+        shaking = model.input_effect * (plant.action_space.high - plant.action_space.low)
+        noise, c = shaking @ shaking.T, model.measurement[:, :size]
+        reach = solve_discrete_lyapunov(self._closed_loop, np.pad(noise, (0, len(self.integrals))))[:size, :size]
+        reach = reach + 1e-12 * np.trace(reach) * np.eye(size)  # some states no input moves
+        noise += np.diag(_STATE_NOISE**2 * np.diag(reach) * (np.arange(size) < len(plant.state_names)))
+        deviations = dict(zip(plant.output_names, _SENSOR_NOISE * np.sqrt(np.diag(c @ reach @ c.T)), strict=True))
+        for name, deviation in options.sensor_noise.items():
+            look_up(deviations, name, f"{key}.sensor_noise")
+            deviations[name] = deviation
+        sensors = np.diag(np.square(list(deviations.values())))
+        p = solve_discrete_are(self._a.T, c.T, noise, sensors)
+        return np.linalg.solve(c @ p @ c.T + sensors, c @ p).T, slowest
+
+    def _steady_states(self, weights: Mapping[str, float], key: str) -> tuple[np.ndarray, np.ndarray]:
+        """The cheapest `[state, action]` that meets the conditions of `target`, as a matrix and a constant."""
+        from scipy.linalg import null_space
+
+        model = self.model
+        conditions = np.vstack([np.eye(*model.transition.shape) - model.transition, model.measurement[self._tracked]])
+        left = conditions[:, :-1]
+        free = null_space(left)
+        if left.shape[1] - free.shape[1] < len(left):
+            raise InputError(f"{key}: no steady inputs hold {' and '.join(self.errors)} at zero in the linear model.")
+        costs = np.array([np.sqrt(weights.get(name, 0)) * row for name, row in model.signals.items()])
+        cheapen = free @ np.linalg.pinv(costs[:, :-1] @ free)
+        solve = (np.eye(len(free)) - cheapen @ costs[:, :-1]) @ np.linalg.pinv(left)
+        return solve, -solve @ conditions[:, -1] - cheapen @ costs[:, -1]
+
+    def target(self, references: np.ndarray, bias: np.ndarray) -> np.ndarray:
+        """The steady `[state, action]` if the filter's prediction errors stay at `bias`."""
+        drift = self.filter_gain @ bias
+        unexplained = bias - self.model.measurement[:, : len(drift)] @ drift
+        wanted = np.concatenate([drift, references - unexplained[self._tracked]])
+        return np.asarray(self._steady @ wanted + self._steady_offset)
+
+
+def _tracked(options: Lqr, plant: Any, key: str) -> dict[str, tuple[str | float, str]]:
+    """By the name of the error, a reference and an output."""
+    if plant.errors or options.signal is None or options.reference is None:
+        return dict(plant.errors)
+    if options.signal not in plant.output_names:
+        raise InputError(f"{key}: '{options.signal}' is not measured.{suggest(options.signal, plant.output_names)}")
+    return {"error": (options.reference, options.signal)}
+
+
+def _weights(options: Lqr, plant: Any, known: list[str], key: str) -> dict[str, float]:
+    for name in options.weights or ():
+        look_up(dict.fromkeys(known), name, f"{key}.weights")
+    weights: dict[str, float] = options.weights or plant.quadratic_weights or {}
+    for name in plant.input_names:
+        if not (weights.get(name) or weights.get(f"{name}_change")):
+            raise InputError(
+                f"{key} needs a weight on each input, but has none on '{name}'. Give it `weights`, such as "
+                f"{{{known[0]}: 1, {name}: 0.01}}."
+            )
+    return weights
+
+
+def _design(options: Lqr, nominal: EnvSpec, env: Env, key: str) -> Design:
+    """On the run's own plant, since the other controllers are not told what a scenario changes either."""
+    if not nominal.plant:
+        raise InputError(f"{key}: LQR needs the model of an env.plant.")
+    with EnvFactory(nominal).opened() as designed_for:
+        plant = designed_for.unwrapped
+        if (plant.action_space, sample_time(plant)) != (designed_for.action_space, sample_time(env)):
+            raise InputError(f"{key}: LQR needs the sample time of env.plant, and actions that no wrapper changes.")
+        try:
+            return Design(options, plant, key)
+        except InputError:
+            raise
+        except ValueError:  # which a LinAlgError is
+            raise InputError(
+                f"{key}: LQR finds no stable loop. Each unstable mode of the linearised plant must be moved by an "
+                "input, show in an output, and have a weight."
+            ) from None
+
+
+def lqr_controller(options: Lqr, nominal: EnvSpec, env: Env, key: str) -> StartController:
+    design, space = _design(options, nominal, env, key), env.action_space
+    assert isinstance(space, Box)
+    model = design.model
+
+    def start() -> Controller:
+        predicted: np.ndarray | None = None
+        bias = np.zeros(len(design.outputs))
+
+        def control(reading: Reading) -> np.ndarray:
+            nonlocal predicted, bias
+            measured = reading.measured
+            predicted = model.state_at_rest(measured) if predicted is None else predicted
+            expected = model.measurement[:, : model.size] @ predicted + model.measurement[:, -1]
+            surprise = [measured[name] for name in design.outputs] - expected
+            state, bias = predicted + design.filter_gain @ surprise, bias + design.averaging * (surprise - bias)
+            references = [look_up(measured, name, f"{key}.reference") for name, _ in design.errors.values()]
+            steady_state, steady_action = np.split(design.target(np.array(references), bias), [model.size])
+            offset = np.concatenate([state - steady_state, [measured[name] for name in design.integrals]])
+            action = np.clip(steady_action - design.gain @ offset, space.low, space.high).astype(space.dtype)
+            predicted = model.transition @ np.concatenate([state, action, [1]])
+            return np.asarray(action)
+
+        return control
+
+    return start

@@ -1,0 +1,99 @@
+"""Writing signals as CSV or `.mat`, one episode at a time."""
+
+import functools
+import math
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from dqn_core.control.trials.signals import Signals
+from dqn_core.runs.files import atomic_file
+from dqn_core.text.csv_cells import write_csv_rows
+
+
+class Origin(NamedTuple):
+    controller: str
+    scenario: int
+    episode: int
+
+
+WriteSignals = Callable[[Origin, Signals], None]
+
+
+@contextmanager
+def csv_rows(path: Path) -> Iterator[Callable[[Iterable[Iterable[Any]]], None]]:
+    with atomic_file(path) as file:
+        yield functools.partial(write_csv_rows, file)
+
+
+@contextmanager
+def signal_file(path: Path | None) -> Iterator[WriteSignals]:
+    """The suffix decides the format. Without a path, nothing is written."""
+    if path is None:
+        yield lambda origin, signals: None
+    elif path.suffix.lower() == ".mat":
+        with atomic_file(path) as file:
+            yield _MatWriter(file)
+    else:
+        with atomic_file(path) as file, tempfile.TemporaryFile(dir=path.parent) as rows:
+            yield (writer := _CsvWriter(rows))
+            writer.copy_to(file)
+
+
+class _CsvWriter:
+    """Keeps the rows in a file of their own until the header is known, since any episode may report a new signal."""
+
+    def __init__(self, rows: BinaryIO) -> None:
+        self._rows = rows
+        self._names: dict[str, None] = {}
+
+    def __call__(self, origin: Origin, signals: Signals) -> None:
+        self._names |= dict.fromkeys(signals)
+        missing = np.full(len(next(iter(signals.values()))), np.nan)
+        rows = zip(*(signals.get(name, missing).data for name in self._names), strict=True)
+        write_csv_rows(self._rows, ((*origin, *("" if math.isnan(value) else value for value in row)) for row in rows))
+
+    def copy_to(self, file: BinaryIO) -> None:
+        """Write the header and the rows, with empty cells for the signals that came after a row."""
+        header = _distinct([*Origin._fields, *self._names])
+        write_csv_rows(file, [header])
+        self._rows.seek(0)
+        for line in self._rows:  # a row holds only numbers and a controller's name, so no cell is quoted
+            cells = line.rstrip()
+            file.write(cells + b"," * (len(header) - 1 - cells.count(b",")) + line[len(cells) :])
+
+
+class _MatWriter:
+    """Each episode is a struct of column vectors, named `CONTROLLER_SCENARIO_EPISODE`."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._controllers: dict[str, None] = {}
+
+    def __call__(self, origin: Origin, signals: Signals) -> None:
+        from scipy.io import savemat
+
+        self._controllers[origin.controller] = None
+        controller = dict(zip(self._controllers, _identifiers(self._controllers), strict=True))[origin.controller]
+        struct = dict(zip(_identifiers(signals), signals.values(), strict=True))
+        variables = {f"{controller}_{origin.scenario}_{origin.episode}": struct}
+        savemat(self._file, variables, long_field_names=True, oned_as="column")  # past a file's start, it appends
+
+
+def _identifiers(names: Iterable[str]) -> list[str]:
+    """As MATLAB allows them."""
+    return _distinct(re.sub(r"^(?![A-Za-z])", "x", re.sub(r"\W", "_", name, flags=re.ASCII))[:48] for name in names)
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    found: list[str] = []
+    for name in names:
+        while name in found:
+            name += "_"
+        found.append(name)
+    return found

@@ -1,0 +1,151 @@
+"""Step-response figures, as MATLAB's `stepinfo(y, t, yfinal, yinit)` defines them."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from dqn_core.control.trials.signals import TIME, Signals, look_up
+from dqn_core.spec.simulation import StepResponse
+
+_TAIL = 0.05  # the last part of a response, which stands for its steady state
+_LEAST_HOLD = 3  # samples for which a reference must stay put. A sine can repeat a value once
+_LEAST_FIRST_STEP = 0.1  # as a part of the later steps. Below it, the start is only a scattered initial state
+
+
+class StepInfo(NamedTuple):
+    """The figures of one step. Times count from the step, and a figure that the response never reaches is None."""
+
+    time: float
+    initial: float
+    final: float
+    rise_time: float | None = None
+    settling_time: float | None = None
+    transient_time: float | None = None
+    settling_min: float | None = None
+    settling_max: float | None = None
+    overshoot: float | None = None
+    undershoot: float | None = None
+    peak: float | None = None
+    peak_time: float | None = None
+    steady_state_error: float | None = None
+
+
+def stepinfo(
+    time: np.ndarray, y: np.ndarray, final: float, threshold: float = 0.02, limits: tuple[float, float] = (0.1, 0.9)
+) -> StepInfo:
+    """Measure a step at `time[0]`, from `y[0]` to `final`. Crossings are interpolated between samples.
+
+    A response that never rises has no overshoot, undershoot or peak time: their zeros would pass any gate.
+    """
+    step = StepInfo(float(time[0]), float(y[0]), final)
+    if not np.isfinite(y).all():
+        return step
+    time, progress = time - time[0], (y - y[0]) / (final - y[0])
+    (low, _), (high, risen) = (_first_crossing(time, progress, limit) for limit in limits)
+    peak = int(np.abs(progress).argmax())
+    if progress.max() >= min(limits[1], 1 - threshold):
+        step = step._replace(
+            overshoot=100 * max(0.0, float(progress.max()) - 1),
+            undershoot=100 * max(0.0, -float(progress.min())),
+            peak_time=float(time[peak]),
+        )
+    return step._replace(
+        rise_time=None if low is None or high is None else high - low,
+        settling_time=_last_crossing(time, progress - 1, threshold),
+        transient_time=_last_crossing(time, progress - 1, threshold * np.abs(progress - 1).max()),
+        settling_min=None if high is None else float(y[risen:].min()),
+        settling_max=None if high is None else float(y[risen:].max()),
+        peak=float(abs(y[peak] - y[0])),
+        steady_state_error=_mean_size((final - y)[-_tail(y) :]),
+    )
+
+
+def final_error(y: np.ndarray, reference: np.ndarray, disturbances: Iterable[np.ndarray] = ()) -> float | None:
+    """The steady-state error at the end of an episode, under a reference or disturbances that may still be moving.
+
+    The last few samples of a swing may lie where any response crosses the reference, so a whole swing is taken.
+    """
+    swing = max(_last_swing(each) for each in (reference, *disturbances))
+    return _mean_size((reference - y)[-max(_tail(y), min(swing, len(y) // 2)) :])
+
+
+def _last_swing(signal: np.ndarray) -> int:
+    """The samples in a signal's last period, or 0 if it ends on a level or a ramp."""
+    moving = signal[max((level.stop for level in _levels(signal)), default=0) :]
+    moves = np.flatnonzero(np.diff(moving))
+    turns = moves[1:][np.diff(np.sign(np.diff(moving)[moves])) != 0]
+    return min(int(2 * (turns[-1] - turns[-2])), len(moving)) if len(turns) > 1 else len(moving) if len(turns) else 0
+
+
+def _mean_size(error: np.ndarray) -> float | None:
+    found = float(np.abs(error).mean())
+    return found if np.isfinite(found) else None
+
+
+def _tail(samples: np.ndarray) -> int:
+    return max(2, round(_TAIL * len(samples)))
+
+
+def _first_crossing(time: np.ndarray, progress: np.ndarray, level: float) -> tuple[float | None, int]:
+    """When `progress` first reaches `level`, and the first sample at or above it."""
+    index = int((progress >= level).argmax())
+    if progress[index] < level:
+        return None, index
+    pair = slice(max(0, index - 1), index + 1)
+    return float(np.interp(level, progress[pair], time[pair])), index
+
+
+def _last_crossing(time: np.ndarray, error: np.ndarray, band: float) -> float | None:
+    """When `error` enters the band for good. An oscillation that is only passing through at the end has not."""
+    last = int(np.flatnonzero(np.abs(error) > band)[-1])
+    if last >= len(error) - _tail(error):
+        return None
+    outside, inside = error[last : last + 2] * np.sign(error[last])
+    return float(np.interp(band, (inside, outside), (time[last + 1], time[last])))
+
+
+def measured_part(signals: Signals, options: StepResponse) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The time, the response and the reference, from where both are reported and within `start` and `end`."""
+    time, y = signals[TIME], np.asarray(look_up(signals, options.signal, "step_response.signal"))
+    reference = np.broadcast_to(look_up(signals, options.reference, "step_response.reference"), y.shape)
+    keep = np.logical_or.accumulate(~np.isnan(y + reference))
+    slack = 1e-9 * np.abs(time).max()  # sums of sample times are not exact
+    if options.start is not None:
+        keep &= time >= options.start - slack
+    if options.end is not None:
+        keep &= time <= options.end + slack
+    return time[keep], y[keep], reference[keep]
+
+
+def was_held_before(signals: Signals, options: StepResponse) -> bool:
+    """Whether `start` falls within a level of the reference. What is left of the error then is no step."""
+    time, _, reference = measured_part(signals, options.model_copy(update={"start": None}))
+    first = len(time) - len(measured_part(signals, options)[0])
+    return bool(0 < first < len(time) and reference[first - 1] == reference[first])
+
+
+def step_responses(time: np.ndarray, y: np.ndarray, reference: np.ndarray, options: StepResponse) -> list[StepInfo]:
+    """One for each level that the reference moves to and holds."""
+    steps = [(part, float(reference[part.stop - 1])) for part in _levels(reference)]
+    later = [abs(final - reference[part.start - 1]) for part, final in steps if part.start]
+    return [
+        stepinfo(time[part], y[part], final, options.settling_threshold, options.rise_limits)
+        for part, final in steps
+        if not _is_no_step(y[part.start], final, reference[part.start - 1] if part.start else None, later)
+    ]
+
+
+def _is_no_step(initial: float, final: float, level_before: float | None, later: list[float]) -> bool:
+    if level_before is None:
+        return bool(abs(final - initial) <= _LEAST_FIRST_STEP * min(filter(None, later), default=0.0))
+    return final in (initial, level_before)
+
+
+def _levels(reference: np.ndarray) -> Iterator[slice]:
+    """Each runs from where the reference leaves a level, through any ramp, to where it leaves the next."""
+    edges = np.array([0, *np.flatnonzero(np.diff(reference)) + 1, len(reference)])
+    start = 0
+    for end in edges[1:][np.diff(edges) >= _LEAST_HOLD]:
+        yield slice(start, int(end))
+        start = int(end)

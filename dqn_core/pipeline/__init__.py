@@ -1,1 +1,0 @@
-"""Taking a run through its stages: the plan, the schedule, and the session that the stages work on."""

@@ -1,0 +1,1 @@
+"""What is checked and estimated before a run exists, or before it goes on."""

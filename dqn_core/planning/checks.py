@@ -1,0 +1,142 @@
+"""Checking a spec's stages against each other, the user's code and the simulators, before any of them runs."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dqn_core.algorithms.build import make_setup
+from dqn_core.control.plants.checks import check_new_plant
+from dqn_core.control.trials.scenario import Player, check_scenario
+from dqn_core.envs.factory import EnvFactory
+from dqn_core.envs.spaces import Spaces
+from dqn_core.errors import InputError, suggest
+from dqn_core.own_code.references import resolve
+from dqn_core.spec.edges import referenced_stages, references
+from dqn_core.spec.metric_names import BUILT_IN_PREFIXES
+from dqn_core.spec.model import Spec
+from dqn_core.spec.rules import EPISODE_RULES
+from dqn_core.spec.stage_specs import phase_specs, stage_spec
+from dqn_core.spec.task_arguments import STEP_FIGURES, output_keys
+from dqn_core.stages.graph import Graph
+from dqn_core.stages.shipping import untested_shipments
+
+
+def check_stages(spec: Spec, before: Spec | None = None) -> None:
+    """All that needs no simulator. `before` is the spec that a resumed run has had so far."""
+    graph = Graph(spec.pipeline)
+    if clashing := _named_like_built_in_metrics(spec) - (_named_like_built_in_metrics(before) if before else set()):
+        raise InputError(
+            f"pipeline.{min(clashing)}: this stage logs under its own name, but '{min(clashing)}/' holds built-in "
+            "metrics. Give the stage another name."
+        )
+    known = set(edge_problems(before)) if before else set()  # a stored run goes on, and meets these when they are due
+    if problems := [problem for problem in edge_problems(spec) if problem not in known]:
+        raise InputError("\n".join(problems))
+    for name, stage in spec.pipeline.items():
+        if stage.is_users:
+            function = resolve(stage.task, f"pipeline.{name}.task")
+            try:
+                inspect.signature(function).bind(None, **stage.arguments)
+            except TypeError as error:
+                raise InputError(
+                    f"pipeline.{name}: '{stage.task}' cannot be called with a context and this stage's 'with': {error}."
+                ) from None
+        if stage.checkpoint and stage.checkpoint.isdecimal() and spec.save.is_empty:
+            raise InputError(f"pipeline.{name}.with.checkpoint names a step, but no rule of `save` keeps any.")
+    for name, phase in phase_specs(spec).items():
+        _check_phase(graph, name, phase)
+
+
+def edge_problems(spec: Spec) -> Iterator[str]:
+    """What is wrong with the values and conditions that pass between stages."""
+    for name, stage in spec.pipeline.items():
+        if referenced_stages([stage.settings, stage.for_each], spec.pipeline):
+            yield f"pipeline.{name}: ${{…}} is filled in only in 'with', not in 'set' or 'for_each'."
+        for condition in stage.conditions:
+            if (keys := output_keys(spec.pipeline[condition.stage], spec.env.log_info)) and condition.key not in keys:
+                hint = suggest(condition.key, keys)
+                if condition.key in STEP_FIGURES and spec.pipeline[condition.stage].simulates:
+                    hint = " Give it `with: {step_response: {signal: ..., reference: ...}}`."
+                yield f"pipeline.{name}.when: '{condition.stage}' has no output '{condition.key}'.{hint}"
+    yield from untested_shipments(Graph(spec.pipeline))
+
+
+def _named_like_built_in_metrics(spec: Spec) -> set[str]:
+    logging = {name for name, stage in spec.pipeline.items() if stage.task == "evaluate" or stage.simulates}
+    return (logging - {Graph(spec.pipeline).main_evaluation}).intersection(BUILT_IN_PREFIXES)
+
+
+def _check_phase(graph: Graph, name: str, spec: Spec) -> None:
+    until, main = graph.stages[name].until, graph.main_evaluation
+    imports = [other for other, stage in graph.stages.items() if stage.task == "import_data"]
+    has_data = spec.init.replay or name != graph.phases[0] or any(graph.timing[other] == "start" for other in imports)
+    if spec.init.offline and not has_data:
+        raise InputError(f"pipeline.{name} is offline, but no import_data stage or init.replay comes before it.")
+    if not until:
+        return
+    evaluates = spec.env.name and main and graph.timing[main] == "loop" and name in graph.phases_of(main)
+    if until.eval_return is not None and not evaluates:
+        raise InputError(
+            f"pipeline.{name}.until.eval_return needs a simulator, and the main evaluation to repeat during this phase."
+        )
+    for rule in EPISODE_RULES:
+        if spec.init.offline and getattr(until, rule) is not None:
+            raise InputError(f"pipeline.{name}.until.{rule} can never be met: offline training plays no episodes.")
+
+
+def check_stage_settings(spec: Spec, spaces: Spaces, before: Spec | None = None) -> None:
+    """Every `set` and every combination of `for_each` must make a valid spec, whose simulator has the run's spaces.
+
+    A plant that a resumed run already had `before` is not refused now.
+    """
+    graph, checked = Graph(spec.pipeline), [spec.env]
+    known = [found.env for _, found in _stage_specs(before, Graph(before.pipeline))] if before else []
+    check_new_plant(spec.env, before.env if before else None)
+    for name, found in _stage_specs(spec, graph):
+        with _about(name):
+            if spec.pipeline[name].is_phase:
+                make_setup(found, spaces)
+            if found.env not in checked:
+                checked.append(found.env)
+                if found.env not in known:
+                    check_new_plant(found.env, spec.env)
+                if not spaces.suit(theirs := EnvFactory(found.env).spaces()):
+                    raise InputError(
+                        f"its simulator has the spaces {theirs.observation} and {theirs.action}, but all stages share "
+                        f"the run's: {spaces.observation} and {spaces.action}."
+                    )
+    for name, stage in spec.pipeline.items():
+        if stage.simulates and not referenced_stages(stage.arguments, spec.pipeline):
+            found = stage_spec(spec, graph.phases[-1], name, stage.combinations[0])
+            with _about(name), EnvFactory(found.env).opened(raw=True) as env:
+                options = spec.arguments_of(name, stage.arguments)
+                check_scenario(Player(env, str(found.env.name), spec.env, spaces, options))
+
+
+def _stage_specs(spec: Spec, graph: Graph) -> Iterator[tuple[str, Spec]]:
+    yield from phase_specs(spec).items()
+    for name, stage in spec.pipeline.items():
+        if not stage.is_phase and (stage.settings or stage.for_each):
+            yield from ((name, stage_spec(spec, graph.phases[-1], name, each)) for each in stage.combinations)
+
+
+@contextmanager
+def _about(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"pipeline.{name}: {error}") from None
+
+
+def stage_warnings(spec: Spec) -> Iterator[str]:
+    graph = Graph(spec.pipeline)
+    for name, stage in spec.pipeline.items():
+        for other in set(references(stage.arguments)) - set(spec.pipeline):
+            if (hint := suggest(other, spec.pipeline)).startswith(" Did"):
+                yield f"pipeline.{name}.with: ${{{other}.…}} names no stage, and stays text.{hint}"
+    lengths = [until.steps or 0 for name in graph.phases if (until := spec.pipeline[name].until)]
+    if spec.stop.steps and sum(lengths) > spec.stop.steps:
+        yield f"The phases may take {sum(lengths):,} steps, but stop.steps ends the run at {spec.stop.steps:,}."
+    for name in graph.phases if spec.stop.steps is spec.stop.seconds is spec.stop.episodes is None else ():
+        if (until := spec.pipeline[name].until) and until.steps is until.seconds is until.episodes is None:
+            yield f"Phase '{name}' trains until it reaches its score, however long that takes. until.steps limits it."

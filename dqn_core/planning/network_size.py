@@ -1,0 +1,80 @@
+"""How large a network and its activations are, found without allocating much."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from dqn_core.algorithms.build import build_network
+from dqn_core.envs.spaces import Spaces
+from dqn_core.networks.actor_critic import ActorCritic
+from dqn_core.networks.base import PolicyNetwork
+from dqn_core.networks.tensors import observation_to_device
+from dqn_core.spec.model import Spec
+
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
+_MOST_REAL_ELEMENTS = 1 << 24
+_SAMPLES = 2  # users' modules often squeeze a batch of one away
+
+
+class _Sketching(TorchFunctionMode):
+    """Once many elements have been asked for, new tensors get a shape but no memory.
+
+    `torch.device("meta")` does so from the first, but arithmetic on such tensors imports the compiler, which takes
+    seconds, and users' code may need their values.
+    """
+
+    elements = 0
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _FACTORIES:
+            shape = kwargs["size"] if "size" in kwargs else args[0] if isinstance(args[0], tuple | list) else args
+            self.elements += math.prod(shape)
+            if self.elements > _MOST_REAL_ELEMENTS:
+                return torch.empty(shape, dtype=kwargs.get("dtype"), device="meta")
+        return func(*args, **kwargs)
+
+
+def count_weights(network: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in network.parameters())
+
+
+def count_weights_unbuilt(spec: Spec, spaces: Spaces) -> int:
+    """If the network cannot be sketched to its end, those that it had asked for by then."""
+    sketch = _Sketching()
+    with sketch, suppress(Exception):  # the real build reports what is a real fault
+        return count_weights(build_network(spec, spaces))
+    return sketch.elements
+
+
+def count_activations(network: PolicyNetwork, spaces: Spaces, stack: int) -> int:
+    """The numbers that its layers put out for one observation."""
+    observation = {
+        name: np.full((_SAMPLES, stack, *part.field.shape), (part.categories or [1])[0], part.field.dtype)
+        for name, part in spaces.parts.items()
+    }
+    inputs = network.preprocess(observation_to_device(observation, torch.device("cpu")))
+    sizes: list[int] = []
+
+    def note(_: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
+        if isinstance(output, Tensor) and not any(output is argument for argument in arguments):  # else in place
+            sizes.append(output.numel())
+
+    layers = (layer for layer in network.modules() if not any(True for _ in layer.children()))
+    hooks = [layer.register_forward_hook(note) for layer in layers if not isinstance(layer, torch.jit.ScriptModule)]
+    network.eval()
+    with torch.no_grad():
+        if isinstance(network, ActorCritic):  # its `value` asks only one of the critics
+            network.q_values(inputs, network.unit_actions(inputs))
+        else:
+            network.value(inputs)
+    network.train()
+    for hook in hooks:
+        hook.remove()
+    return sum(sizes) // _SAMPLES

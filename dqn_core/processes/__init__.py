@@ -1,0 +1,1 @@
+"""A run's child processes: starting them, talking to them, and stopping."""

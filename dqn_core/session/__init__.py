@@ -1,0 +1,1 @@
+"""A run in training: its phases, checkpoints and warm starts."""

@@ -1,0 +1,53 @@
+"""Finding keys that a spec sets, but that its other choices leave without effect."""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import attrgetter
+from typing import Any
+
+from dqn_core.errors import InputError
+from dqn_core.spec.kinds import KINDS, built_in_kind, readers_of
+from dqn_core.spec.model import Spec
+
+
+def idle_keys(spec: Spec) -> Iterator[str]:
+    """One message per such key. They are not refused, since a spec may inherit them from a preset."""
+    for key, condition in _unmet_conditions(spec).items():
+        *path, name = key.split(".")
+        section: Any = reduce(getattr, path, spec)
+        if getattr(section, name) != type(section).model_fields[name].default:
+            yield f"{key} has no effect here. It applies only when {condition}."
+
+
+def refuse_idle_variation(specs: Sequence[Spec]) -> None:
+    """Refuse a sweep or a study over a key that none of its runs reads, since it would rank equal runs."""
+    if not specs or any(spec.agent.kind not in KINDS for spec in specs):  # a user's class may read any key
+        return
+    unmet = [_unmet_conditions(spec) for spec in specs]
+    for key, condition in unmet[0].items():
+        values = [attrgetter(key)(spec) for spec in specs]
+        if all(key in each for each in unmet) and any(value != values[0] for value in values):
+            raise InputError(f"{key} is varied, but has no effect in any run. It applies only when {condition}.")
+
+
+def _unmet_conditions(spec: Spec) -> dict[str, str]:
+    """The keys that the spec does not read, each with what would make it."""
+    agent, target = spec.agent, spec.agent.target.kind
+    has_rmsprop = "rmsprop" in (spec.optimizer.kind, (spec.actor_optimizer or spec.optimizer).kind)
+    needs = {
+        "network.motion_scale": (spec.env.stack > 1, "env.stack is above 1"),
+        "agent.target.tau": (target == "soft", "agent.target.kind is soft"),
+        "agent.target.period": (target == "hard", "agent.target.kind is hard"),
+        "agent.atoms": (agent.loss in ("c51", "quantile"), "agent.loss is c51 or quantile"),
+        "agent.v_min": (agent.loss == "c51", "agent.loss is c51"),
+        "agent.v_max": (agent.loss == "c51", "agent.loss is c51"),
+        "agent.iqn": (agent.loss == "iqn", "agent.loss is iqn"),
+        "agent.sac.target_entropy": (agent.sac.learn_temperature, "agent.sac.learn_temperature is true"),
+        "network.impala": (spec.network.conv == "impala", "network.conv is impala"),
+        "optimizer.centered": (has_rmsprop, "optimizer.kind is rmsprop"),
+        "optimizer.decay": (has_rmsprop, "optimizer.kind is rmsprop"),
+    }
+    if kind := built_in_kind(agent.kind):
+        for key in ("agent.epsilon", "agent.noise", "agent.td3", "agent.sac"):
+            needs[key] = (key in kind.keys, f"agent.kind is {readers_of(key)}")
+    return {key: condition for key, (applies, condition) in needs.items() if not applies}

@@ -1,0 +1,204 @@
+"""One stage of a spec's `pipeline`. `graph.py` has the rules that the stages must keep together."""
+
+import itertools
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from dqn_core.errors import suggest
+from dqn_core.spec.edges import Condition
+from dqn_core.spec.reading.merging import flatten
+from dqn_core.spec.rules import Until
+from dqn_core.spec.section import Section
+
+BUILT_IN_TASKS = (
+    "prefill",
+    "import_data",
+    "train_epoch",
+    "evaluate",
+    "simulate",
+    "render_gif",
+    "report",
+    "export",
+    "register",
+)
+MOST_COMBINATIONS = 256
+
+_PLAYING_TASKS = ("evaluate", "simulate", "render_gif")
+_SHIPPING_TASKS = ("export", "register")
+_TIMEOUT_SECONDS = 300.0
+
+DEFAULT_PIPELINE: dict[str, dict[str, Any]] = {
+    "prefill": {"task": "prefill", "at": "start"},
+    "train": {"task": "train_epoch", "needs": ["prefill"]},
+    "evaluate": {"task": "evaluate", "needs": ["train"]},
+    "gif": {"task": "render_gif", "needs": ["train"], "at": "end"},
+    "report": {"task": "report", "needs": ["evaluate", "gif"], "at": "end"},
+}
+
+
+class Stage(Section):
+    task: str
+    """`prefill`, `import_data`, `train_epoch`, `evaluate`, `simulate`, `render_gif`, `report`, `export`, `register`,
+    or your own `module:function`."""
+    needs: list[str] = Field(default_factory=list)
+    """Stages that run first. A stage that is due brings these with it."""
+    at: Literal["start", "end"] | None = None
+    """Run once, before or after training."""
+    every: PositiveInt | None = None
+    """Run at each multiple of this many steps. With neither `at` nor `every`, a stage follows its needs."""
+    arguments: dict[str, Any] = Field(default_factory=dict, alias="with")
+    """The task's arguments, in which `${STAGE.KEY}` stands for another stage's output."""
+    settings: dict[str, Any] = Field(default_factory=dict, alias="set")
+    """Dotted keys of the spec that hold for this stage alone."""
+    until: Until | None = None
+    """When a `train_epoch` stage ends: the keys of `stop`, counted from the phase's start."""
+    when: list[str] = Field(default_factory=list)
+    """Conditions such as `trial.return_mean > 5`. Unless all hold, this stage and all that need it are skipped."""
+    for_each: dict[str, list[Any]] = Field(default_factory=dict)
+    """Dotted keys and their values. The stage runs once for each combination, side by side."""
+    background: bool = False
+    """Run your own function beside training, in a process of its own."""
+    timeout_seconds: PositiveFloat | None = None
+    """Fail an attempt whose process makes no progress for this long. Unset, 300 for built-in tasks, and none for
+    your own."""
+    retries: Annotated[int, Field(ge=0, le=100)] = 0
+    """Further attempts after a failure."""
+    retry_seconds: NonNegativeFloat = 1.0
+    """The wait between attempts."""
+    on_failure: Literal["stop", "continue"] | None = None
+    """Whether a failure ends the run. Unset, `render_gif` and `report` continue, and all others stop."""
+
+    @field_validator("needs", "when", mode="before")
+    @classmethod
+    def _one_name(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("when")
+    @classmethod
+    def _can_be_read(cls, texts: list[str]) -> list[str]:
+        return [Condition.parse(text).text for text in texts]
+
+    @field_validator("for_each", mode="before")
+    @classmethod
+    def _dotted(cls, grid: Any) -> Any:
+        return flatten(grid) if isinstance(grid, dict) else grid  # `--set` nests its keys
+
+    @field_validator("for_each")
+    @classmethod
+    def _within_the_limit(cls, grid: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        if not 0 < (count := math.prod(map(len, grid.values()))) <= MOST_COMBINATIONS:
+            raise ValueError(f"makes {count:,} combinations, but must make from 1 to {MOST_COMBINATIONS}")
+        return grid
+
+    @field_validator("task")
+    @classmethod
+    def _known_task(cls, task: str) -> str:
+        if ":" in task:
+            return task
+        if task.lower() not in BUILT_IN_TASKS:
+            hint = suggest(task, BUILT_IN_TASKS)
+            raise ValueError(f"unknown task '{task}'.{hint} Name your own as 'module:function'")
+        return task.lower()
+
+    @model_validator(mode="after")
+    def _fits_its_task(self) -> Self:
+        if self.at and self.every:
+            raise ValueError("give 'at' or 'every', not both; set the other to null")
+        if self.task == "train_epoch" and (self.at or self.every):
+            raise ValueError("train_epoch takes neither 'at' nor 'every'; train.epoch_steps sets its length")
+        if self.task == "prefill" and (self.every or self.at == "end"):
+            raise ValueError("prefill can only run at the start")
+        if self.task == "import_data" and (self.every or self.at == "end"):
+            raise ValueError("import_data runs once: at the start, or before the phase that needs it")
+        if self.fills_replay and (self.retries or self.on_failure == "continue"):
+            raise ValueError(f"{self.task} cannot be retried or passed over; resume the run instead")
+        if self.until and self.until.is_empty:
+            raise ValueError("until has no rule")
+        plays = self.is_users or self.plays
+        for key, is_given, is_allowed in (
+            ("with", self.arguments, not (self.trains or self.task == "report")),
+            ("set", self.settings, plays or self.is_phase),
+            ("until", self.until, self.is_phase),
+            ("for_each", self.for_each, plays),
+            ("background", self.background, self.is_users or self.has_process),
+        ):
+            if is_given and not is_allowed:
+                raise ValueError(f"{self.task} takes no '{key}'")
+        section = {"evaluate": "eval", "simulate": "eval", "render_gif": "gif"}.get(self.task)
+        for key in self.arguments:
+            if f"{section}.{key}" in flatten(self.settings) | self.for_each:
+                raise ValueError(f"'with' has {key}, which would override {section}.{key}. Give it once")
+        if self.timeout_seconds and not self.has_process:
+            raise ValueError("timeout_seconds needs a stage with a process of its own; for yours, set background")
+        return self
+
+    @property
+    def is_users(self) -> bool:
+        return ":" in self.task
+
+    @property
+    def is_phase(self) -> bool:
+        return self.task == "train_epoch"
+
+    @property
+    def trains(self) -> bool:
+        return self.task in ("prefill", "train_epoch")
+
+    @property
+    def ships(self) -> bool:
+        return self.task in _SHIPPING_TASKS
+
+    @property
+    def plays(self) -> bool:
+        return self.task in _PLAYING_TASKS
+
+    @property
+    def takes_a_policy(self) -> bool:
+        """Whether it is a built-in task that plays or ships one."""
+        return self.plays or self.ships
+
+    @property
+    def simulates(self) -> bool:
+        return self.task == "simulate"
+
+    @property
+    def fills_replay(self) -> bool:
+        return self.trains or self.task == "import_data"
+
+    @property
+    def has_process(self) -> bool:
+        """Whether it runs in a process of its own."""
+        return (self.background or bool(self.for_each)) if self.is_users else self.takes_a_policy
+
+    @property
+    def is_foreground(self) -> bool:
+        """Whether training waits for it."""
+        return not (self.background if self.is_users else self.has_process)
+
+    @property
+    def checkpoint(self) -> str | None:
+        """The policy that a built-in task takes, if that is not simply the present one. A task that ships takes the
+        best only where no test says otherwise."""
+        default = "best" if self.ships or self.simulates else None
+        found = None if self.is_users else self.arguments.get("checkpoint", default)
+        return None if found is None else str(found).strip().lower().replace("_", "")
+
+    @property
+    def timeout(self) -> float | None:
+        return self.timeout_seconds or (None if self.is_users else _TIMEOUT_SECONDS)
+
+    @property
+    def conditions(self) -> list[Condition]:
+        return list(map(Condition.parse, self.when))
+
+    @property
+    def combinations(self) -> list[dict[str, Any]]:
+        """Those of `for_each`, with the last key changing fastest. Without it, a single empty one."""
+        return [dict(zip(self.for_each, values, strict=True)) for values in itertools.product(*self.for_each.values())]
+
+    @property
+    def optional(self) -> bool:
+        """Whether the run goes on when this stage fails."""
+        return self.on_failure == "continue" if self.on_failure else self.task in ("render_gif", "report")

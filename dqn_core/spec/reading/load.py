@@ -1,0 +1,203 @@
+"""From a preset, a file or a mapping, through `extends` and overrides, to a checked `Spec`."""
+
+import copy
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import to_json
+
+from dqn_core.errors import InputError, suggest
+from dqn_core.spec.model import Spec
+from dqn_core.spec.pipeline import DEFAULT_PIPELINE
+from dqn_core.spec.reading.merging import TUPLE, is_tuple, merge
+from dqn_core.spec.reading.messages import OVERRIDE, explain, explain_key
+from dqn_core.spec.reading.storable import storable
+from dqn_core.spec.reading.yaml_text import Document, KeyPath, parse_yaml, read_yaml
+from dqn_core.text.foreign import described, how_to_name, why_not_a_spec
+
+MAX_EXTENDS = 16
+_GYMNASIUM_ID = re.compile(r"[\w.:/-]+-v\d+")
+
+SpecSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def load_spec(
+    source: SpecSource,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    presets: Mapping[str, Path] | None = None,
+    folder: Path | None = None,
+) -> Spec:
+    """Read and check a spec. Relative paths start at `folder`, by default the current one."""
+    merged = merged_document(source, overrides, presets, folder)
+    spec = check_spec(merged, _name_of(source))
+    try:
+        # The run stores JSON, and must train on exactly what a resume will read back.
+        resolved = spec.to_json()
+    except ValueError as error:
+        for key, value in _leaves(spec.model_dump()):
+            try:
+                to_json(value)
+            except ValueError:
+                cause = f"{key} is {described(value)}.{how_to_name(value)}"
+                raise InputError(f"A spec holds plain values only, but {cause}") from None
+        raise InputError(f"A spec holds plain values only: {error}.") from None
+    return Spec.model_validate(resolved)
+
+
+def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is no mapping and no list, with its dotted key."""
+    if not isinstance(value, dict | list):
+        yield key.removeprefix("."), value
+        return
+    for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from _leaves(inner, f"{key}.{name}")
+
+
+def merged_document(
+    source: SpecSource, overrides: Mapping[str, Any] | None, presets: Mapping[str, Path] | None, folder: Path | None
+) -> Document:
+    """The spec as it was written, before any check."""
+    merged = Document({"pipeline": copy.deepcopy(DEFAULT_PIPELINE)})
+    defined = _stage_names(merged.data)
+    for layer in _layers(source, presets or {}, folder or Path(), ()):
+        merged.data.pop("description", None)
+        if _is_whole_pipeline(layer.data.get("pipeline")):
+            merged.data["pipeline"] = {}
+        merge(merged.data, layer.data)
+        merged.places |= layer.places
+        defined |= _stage_names(merged.data)
+    for key, value in (overrides or {}).items():
+        apply_override(merged, key, value)
+    _drop_removed_stages(merged, defined, _name_of(source))
+    return merged
+
+
+def _name_of(source: SpecSource) -> str:
+    return "the spec" if isinstance(source, Mapping) else str(source)
+
+
+def check_spec(document: Document, source: str, context: str | None = None) -> Spec:
+    """`source` stands in a message for a key whose place is not known."""
+    try:
+        return Spec.model_validate(storable(document, source), context=context)
+    except ValidationError as error:
+        raise InputError(explain(error, document, source)) from None
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    """Read `KEY=VALUE` strings, each value as YAML."""
+    overrides: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"--set takes KEY=VALUE, such as agent.gamma=0.95, but got '{assignment}'.")
+        overrides.pop(key.strip(), None)  # they apply in order, so a repeated key takes its later place
+        overrides[key.strip()] = parse_yaml(text, f"--set {key}").data
+    return overrides
+
+
+def dump_spec(spec: Spec) -> str:
+    return yaml.dump(spec.to_json(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        # PyYAML would leave `1e6` unquoted, which dqnflow reads as a number.
+        return self.represent_scalar("tag:yaml.org,2002:str", text, "'" if text[:1] in "+-.0123456789" else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _layers(
+    source: SpecSource, presets: Mapping[str, Path], folder: Path, chain: tuple[Path, ...], place: str = ""
+) -> Iterator[Document]:
+    """The documents that make up a spec, most basic first."""
+    if isinstance(source, Mapping):
+        document = Document(dict(source))
+    else:
+        path = _find(os.fspath(source), presets, folder, place)
+        if path.resolve() in chain:
+            raise InputError(f"{place}'extends' goes round in a circle, back to {path}.")
+        if len(chain) >= MAX_EXTENDS:
+            raise InputError(f"{place}'extends' chains more than {MAX_EXTENDS} specs, the limit.")
+        document, folder, chain = read_yaml(path), path.parent, (*chain, path.resolve())
+        if not isinstance(document.data, dict):
+            raise InputError(f"{path} must hold keys and values, such as 'extends: cartpole'.")
+    if (parent := document.data.pop("extends", None)) is not None:
+        place = f"{document.places.get(('extends',), 'the spec')}: "
+        if not isinstance(parent, str):
+            raise InputError(f"{place}'extends' takes the name of one preset or file.")
+        yield from _layers(parent, presets, folder, chain, place)
+    yield document
+
+
+def _find(name: str, presets: Mapping[str, Path], folder: Path, place: str) -> Path:
+    if name.lower() in presets:
+        return presets[name.lower()]
+    path = folder / os.path.expanduser(name)
+    if os.path.isfile(path):
+        if cause := why_not_a_spec(path):
+            raise InputError(f"{place}{cause}")
+        return path
+    if _GYMNASIUM_ID.fullmatch(name):
+        raise InputError(
+            f"{place}'{name}' is neither a preset nor a file. If it is a simulator's id, give it as env.id, in a spec "
+            f"or on top of a preset: `dqnflow train cartpole --set env.id={name}`."
+        )
+    nearby = [str(Path(name).with_name(file.name)) for file in path.parent.glob("*.y*ml")] if Path(name).name else []
+    raise InputError(f"{place}'{name}' is neither a preset nor a file.{suggest(name, [*presets, *nearby])}")
+
+
+def _is_whole_pipeline(stages: Any) -> bool:
+    """A pipeline with its own training stage replaces the inherited one; any other adds to it."""
+    return isinstance(stages, Mapping) and any(
+        isinstance(stage, Mapping) and str(stage.get("task")).lower() == "train_epoch" for stage in stages.values()
+    )
+
+
+def apply_override(document: Document, key: str, value: Any) -> None:
+    path: KeyPath = tuple(str(key).split("."))
+    if key == "extends":
+        raise InputError("'extends' cannot be overridden. Give that preset or file as the spec.")
+    found: Any = document.data
+    for length, part in enumerate(path[:-1], 1):
+        found = found.get(part) if isinstance(found, dict) else None
+        whole = ".".join(map(str, path[:length]))
+        if isinstance(found, tuple) or (is_tuple(found) and path[length:] != (TUPLE,)):
+            raise InputError(f"override {key}: {whole} is a tuple. Set all of it, as in '{whole}={{{TUPLE}: [...]}}'.")
+        if isinstance(found, list):
+            raise InputError(f"override {key}: {whole} is a list. Set the entire list, as in '{whole}=[...]'.")
+    if key == "pipeline" and _is_whole_pipeline(value):
+        document.data["pipeline"] = {}
+    document.places = {known: place for known, place in document.places.items() if known[: len(path)] != path}
+    for length in range(len(path), 0, -1):
+        document.places.setdefault(path[:length], f"{OVERRIDE}{key}")
+        value = {path[length - 1]: value}
+    merge(document.data, value)
+
+
+def _stage_names(data: dict[str, Any]) -> set[str]:
+    stages = data.get("pipeline")
+    return {str(name) for name, stage in stages.items() if stage is not None} if isinstance(stages, dict) else set()
+
+
+def _drop_removed_stages(document: Document, defined: set[str], source: str) -> None:
+    """A stage set to null leaves the pipeline, and the needs of the others. `defined` are those that may be."""
+    if not isinstance(stages := document.data.get("pipeline"), dict):
+        return
+    removed = [name for name, stage in stages.items() if stage is None]
+    for name in removed:
+        if name not in defined:
+            cause = f"there is no such stage to remove.{suggest(str(name), sorted(defined))}"
+            raise InputError(explain_key(("pipeline", name), cause, document.places, source))
+        del stages[name]
+    for stage in stages.values():
+        if isinstance(stage, dict) and isinstance(needs := stage.get("needs"), list | str):
+            stage["needs"] = [need for need in ([needs] if isinstance(needs, str) else needs) if need not in removed]

@@ -1,0 +1,65 @@
+"""Laying one part of a spec over another: mappings merge key by key, and anything else replaces."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from dqn_core.spec.kinds import KINDS
+from dqn_core.spec.reading.yaml_text import KeyPath
+
+_REPLACES: dict[KeyPath, list[tuple[str, str]]] = {
+    ("env",): [("id", "functions"), ("id", "plant"), ("functions", "plant"), ("plant", "id"), ("plant", "functions")],
+    ("eval",): [("episodes", "steps")],
+    ("pipeline", "*"): [("at", "every"), ("every", "at")],
+}
+"""By section: a key, and the inherited one that makes the same choice another way."""
+SPACES = {("env", "functions", "observation_space"), ("env", "functions", "action_space"), ("init", "action_space")}
+TUPLE = "$tuple"
+_CLEARED_BY_NULL = {("env", "kwargs"), ("network", "kwargs"), ("agent", "options")}
+
+
+def is_tuple(value: Any) -> bool:
+    """Whether it is a spec's `{$tuple: [...]}`, which is one value like a list."""
+    return isinstance(value, Mapping) and TUPLE in value
+
+
+def merge(base: dict[str, Any], layer: Mapping[str, Any], path: KeyPath = ()) -> None:
+    """Change `base` in place. `path` is where in a spec the two stand."""
+    section = ("pipeline", "*") if len(path) == 2 and path[0] == "pipeline" else path
+    evaluates = section == ("pipeline", "*") and str(layer.get("task", base.get("task"))).lower() == "evaluate"
+    for key, replaced in _REPLACES.get(section, ()):
+        if layer.get(key) is not None and replaced not in layer:
+            base.pop(replaced, None)
+    if path == ("agent",) and "munchausen" not in layer and _rules_out_munchausen(layer):
+        base.pop("munchausen", None)
+    for key, value in layer.items():
+        if isinstance(value, Mapping):
+            # A declared space is one value: half of a box and half of a discrete would be neither.
+            is_one_value = is_tuple(value) or is_tuple(base.get(key)) or ((*path, key) in SPACES and "type" in value)
+            if is_one_value or not isinstance(base.get(key), dict):
+                base[key] = {}
+            merge(base[key], value, ("eval",) if key == "with" and evaluates else (*path, key))
+        else:
+            base[key] = {} if value is None and (*path, key) in _CLEARED_BY_NULL else value
+
+
+def _rules_out_munchausen(agent: Mapping[str, Any]) -> bool:
+    kind = KINDS.get(str(agent.get("kind")).strip().lower())
+    if kind and "agent.munchausen" not in kind.keys:
+        return True
+    try:
+        return TypeAdapter(bool).validate_python(agent.get("double", False))
+    except ValidationError:  # the spec's own check reports it
+        return False
+
+
+def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one mapping of dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in data.items():
+        if isinstance(value, Mapping) and value and not is_tuple(value):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

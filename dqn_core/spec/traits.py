@@ -1,0 +1,33 @@
+"""What is true of a key beyond its type. A field declares it in its annotation, for itself and all keys below it."""
+
+import enum
+from collections.abc import Iterator
+
+from pydantic import BaseModel
+
+from dqn_core.spec.section import members
+
+
+class Trait(enum.Enum):
+    CHANGEABLE = "It may change when a run is resumed."
+    FIXED = "It never changes, whatever its section allows."
+    INCIDENTAL = "It says where and how a run is kept and watched, so it splits no rows in `compare`."
+    PER_PHASE = "A phase's `set` may change it."
+    PER_STAGE = "The `set` or `for_each` of a stage that plays the policy may change it."
+
+
+CHANGEABLE, FIXED, INCIDENTAL, PER_PHASE, PER_STAGE = Trait
+
+
+def keys_with(trait: Trait, model: type[BaseModel]) -> Iterator[str]:
+    """The dotted keys that declare `trait`."""
+    for name, field in model.model_fields.items():
+        if trait in field.metadata:
+            yield name
+        for inner in members(field.annotation):
+            if isinstance(inner, type) and issubclass(inner, BaseModel):
+                yield from (f"{name}.{key}" for key in keys_with(trait, inner))
+
+
+def has_trait(key: str, trait: Trait, model: type[BaseModel]) -> bool:
+    return any(f"{key}.".startswith(f"{declared}.") for declared in keys_with(trait, model))

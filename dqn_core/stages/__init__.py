@@ -1,0 +1,1 @@
+"""A pipeline's stages: their graph, schedule, queue, gates and records."""

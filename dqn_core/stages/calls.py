@@ -1,0 +1,161 @@
+"""What passes between the pipeline, the tasks that do a stage's work, and whatever orchestrates them."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+
+from dqn_core.envs.factory import EnvFactory
+from dqn_core.envs.spaces import Spaces
+from dqn_core.errors import RunError
+from dqn_core.policy.file import PolicyFile, read_policy_file
+from dqn_core.policy.policy import Policy
+from dqn_core.runs.run import Run
+from dqn_core.spec.edges import texts_in
+from dqn_core.spec.model import Spec
+from dqn_core.spec.pipeline import Stage
+from dqn_core.stages.data_files import noting_data_files
+from dqn_core.training.devices import stage_device
+
+if TYPE_CHECKING:
+    from dqn_core.session.session import Session
+
+T = TypeVar("T")
+
+
+@dataclass
+class Result:
+    outputs: Any = field(default_factory=dict)
+    """A mapping. Merging the combinations of `for_each` may make it a list of them."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    policies: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    """The policies and data files that the task read, for its `Fingerprint`."""
+
+
+@dataclass
+class Call:
+    """All that a task needs for one run of a stage. It can be sent to another process."""
+
+    run: Run
+    name: str
+    step: int
+    spec: Spec
+    """With the stage's `set` and its combination."""
+    trained: Spec
+    arguments: dict[str, Any]
+    index: int | None
+    """The number of the combination, if the stage has `for_each`."""
+    is_main_evaluation: bool
+    inputs: dict[str, Any]
+    metrics: dict[str, float]
+    policies: dict[str, Path]
+    """By `best`, `last` and the saved steps."""
+    has_probe: bool
+    device: str
+    env_factory: EnvFactory | None = None
+    on_progress: Callable[[], None] = field(default=lambda: None, compare=False)
+    """A long task calls it often: it obeys a request to stop, and shows that the task does not hang."""
+    policy_step: int | None = None
+    """The step of the policy that the task took last."""
+    taken: dict[str, str] = field(default_factory=dict)
+    """The weights' SHA-256 of each policy that the task took, by the keys of `policies`."""
+
+    @property
+    def stage(self) -> Stage:
+        return self.trained.pipeline[self.name]
+
+    @property
+    def label(self) -> str:
+        return self.name if self.index is None else f"{self.name}[{self.index}]"
+
+    @property
+    def file_stem(self) -> str:
+        """The name of a file that shows or holds the policy which the task has taken."""
+        return f"{self.name}{'' if self.index is None else f'-{self.index}'}-{self.policy_step:09d}"
+
+    def policy_file(self, checkpoint: str | int) -> PolicyFile:
+        which = str(checkpoint).strip().lower().replace("_", "")
+        if which not in self.policies:
+            choices = ", ".join(self.policies)
+            raise RunError(f"Stage '{self.name}' finds no checkpoint '{checkpoint}'. The run has: {choices}.")
+        file = read_policy_file(self.policies[which])
+        self.policy_step, self.taken[which] = file.step, file.sha256
+        return file
+
+    def policy(self, checkpoint: str | int = "last") -> Policy:
+        """A copy of the present policy, or of the `best` or a saved one, with this stage's simulator."""
+        file = self.policy_file(checkpoint)
+        spec = self.trained.model_copy(update={key: getattr(self.spec, key) for key in ("seed", "env", "eval", "gif")})
+        policy = Policy(spec, Spaces.from_json(file.spaces), file.weights, stage_device(self.device))
+        if self.env_factory:
+            policy.env_factory = self.env_factory
+        return policy
+
+    def checked_arguments(self) -> Any:
+        return self.spec.arguments_of(self.name, self.arguments)
+
+    def perform(self, task: Callable[["Call"], Result]) -> Result:
+        """The task's result, with the policies and data files that it read."""
+        inputs = texts_in(self.spec.env.model_dump(mode="json"))
+        with noting_data_files(self.run.home, inputs, texts_in(self.arguments)) as files:
+            result = task(self)
+        return replace(result, policies=dict(self.taken), files=files)
+
+    @property
+    def alias_uri(self) -> str:
+        """The alias that a `register` stage sets."""
+        options = self.checked_arguments()
+        return f"models:/{options.name or self.run.name}@{options.alias}"
+
+
+class Tasks(Protocol):
+    """Does the work of stages."""
+
+    def run_here(self, session: "Session", call: Call) -> Result: ...
+
+    def train_epoch(self, session: "Session") -> None: ...
+
+    def in_own_process(self, call: Call) -> Callable[[], Result] | None:
+        """A function, for any thread, that makes one attempt in a new process. None if that cannot be done."""
+
+    def merge(self, call: Call, results: Sequence[Result]) -> Result:
+        """A stage's one result, from those of its combinations. `call` is that of the first."""
+
+    def move_alias(self, run: Run, uri: str, version: int | None) -> None:
+        """Point an alias that the run has set at another of its versions, or delete it."""
+
+    def cancel(self) -> None:
+        """End the processes of all attempts, which then raise `Stopped`."""
+
+
+class TaskRun(NamedTuple):
+    name: str
+    stage: Stage
+    label: str
+    """Such as `evaluate at 2,500`."""
+    after: list[str]
+    """The labels of the task runs that it needed."""
+
+
+class Orchestrator:
+    """Runs the attempts at a stage. This one makes one attempt and keeps no record; Prefect's retries and does."""
+
+    def call(self, run: TaskRun, work: Callable[[], T]) -> T:
+        return work()
+
+    def submit(self, run: TaskRun, work: Callable[[], T]) -> Future[T]:
+        thread = ThreadPoolExecutor(1, "dqnflow-stage")
+        future = thread.submit(work)
+        thread.shutdown(wait=False)
+        return future
+
+    def cancel(self) -> None:
+        """Cut the waits between attempts short."""
+
+    def skip(self, run: TaskRun, reason: str) -> None:
+        pass
+
+    def fail(self, run: TaskRun, error: BaseException) -> None:
+        """Note that a stage could not even start."""

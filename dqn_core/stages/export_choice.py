@@ -1,0 +1,60 @@
+"""Which policy `dqnflow export` writes, and whether the run's gates allow it. Nothing here imports torch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from dqn_core.errors import InputError, RunError
+from dqn_core.policy.file import PolicyFile, read_policy_file
+from dqn_core.runs.checkpoints import Checkpoint
+from dqn_core.runs.migrations import UNKNOWN_TERMS, stages_in
+from dqn_core.runs.run import Run
+from dqn_core.runs.verdicts import Verdict
+from dqn_core.spec.model import Spec
+from dqn_core.stages.graph import Graph
+from dqn_core.stages.shipping import gates_of
+
+
+def choose_export(run: Run, which: str | None, *, force: bool) -> tuple[str, str | None]:
+    """The checkpoint, by default the one that the gates judged last, and the caution that its file must carry."""
+    graph, checkpoint = Graph(Spec.model_validate(run.record()["spec"]).pipeline), run.checkpoints.latest()
+    gated = [name for name in graph.order if graph.stages[name].ships and gates_of(graph, name)]
+    if not (gated and checkpoint):
+        return which or "best", None
+    verdicts = [Verdict(**stored) for stored in checkpoint.state()["verdicts"] if stored["stage"] in gated]
+    choices = [which] if which else ["best", "last", *map(str, checkpoint.manifest["saved"])]
+    policies = {choice: read_policy_file(run.policy_path(choice, checkpoint)) for choice in choices}
+    judged = (c for verdict in reversed(verdicts) for c in choices if policies[c].sha256 == verdict.weights_sha256)
+    which = next(judged, choices[0])
+    subject = f"The policy of step {policies[which].step:,} of run '{run.name}'"
+    has_changed = Spec.model_validate(checkpoint.manifest["run"]["spec"]).pipeline != graph.stages
+    verdicts = [each for each in verdicts if each.refusal or not (has_changed or each.terms == UNKNOWN_TERMS)]
+    own = [verdict for verdict in verdicts if verdict.weights_sha256 == policies[which].sha256]
+    anew = _decided_anew(graph, gated, checkpoint, policies[which])
+    own = own or [verdict for verdict in anew if verdict.refusal or not _refusal(verdicts)]
+    if not (failed := _refusal(own or verdicts)):
+        return which, None if own else f"{subject} was not tested by the gate of stage '{gated[0]}'."
+    what = "failed" if own else "was not tested, and the run failed"
+    objection = f"{subject} {what} the gate of stage '{failed.stage}': {failed.refusal}."
+    if not force:
+        raise InputError(f"{objection} Nothing was written. --force writes it all the same, and the file then says so.")
+    return which, objection
+
+
+def _decided_anew(graph: Graph, gated: Sequence[str], checkpoint: Checkpoint, policy: PolicyFile) -> Iterator[Verdict]:
+    """What the present gates say of the figures that the run holds for this policy, where no stage has decided yet."""
+    outputs = {name: stage["outputs"] for name, stage in stages_in(checkpoint.manifest).items()}
+    for name in gated:
+        gates, reasons = gates_of(graph, name), list[str | None]()
+        for gate in gates:
+            found = outputs.get(gate.stage) or {}
+            if all(each.get("step") == policy.step for each in (found if isinstance(found, list) else [found])):
+                with suppress(RunError):  # the gate names an output that is not there
+                    reasons.append(gate.why_false(outputs))
+        if (refusal := next(filter(None, reasons), None)) or len(reasons) == len(gates):
+            yield Verdict(name, checkpoint.step, 0, policy.sha256, None, refusal=refusal)
+
+
+def _refusal(verdicts: Sequence[Verdict]) -> Verdict | None:
+    """The first that refuses, among each stage's latest."""
+    latest = {verdict.stage: verdict for verdict in verdicts}
+    return next((verdict for verdict in latest.values() if verdict.refusal), None)

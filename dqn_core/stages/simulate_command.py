@@ -1,0 +1,112 @@
+"""A run's `simulate` stage outside its pipeline, as `dqnflow simulate` repeats it. The run stays as it is."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dqn_core.control.plants.checks import check_new_plant
+from dqn_core.errors import InputError, suggest
+from dqn_core.policy.file import PolicyFile, read_policy_file
+from dqn_core.runs.documents import Json
+from dqn_core.runs.run import Run
+from dqn_core.spec.edges import substitute
+from dqn_core.spec.env import EnvSpec
+from dqn_core.spec.model import Spec
+from dqn_core.spec.reading.load import load_spec
+from dqn_core.spec.stage_specs import stage_spec
+from dqn_core.spec.task_arguments import Simulate
+from dqn_core.stages.graph import Graph
+
+_SIGNAL_SUFFIXES = (".csv", ".mat")
+
+
+@dataclass(frozen=True)
+class Simulation:
+    name: str
+    policy: PolicyFile
+    nominal: EnvSpec
+    options: Simulate
+    scenarios: list[tuple[Json, Spec]]
+    """Each one's settings, and the spec that they make."""
+    default_folder: Path
+
+    def run(self, output: Path | None = None) -> Json:
+        """Return the outputs of a stage, but with whole paths. `output` is a folder, or one of the files."""
+        import torch
+
+        from dqn_core.control.trials.figures import summarize
+        from dqn_core.control.trials.plot import plot_name
+        from dqn_core.control.trials.report import REPORT, write_report
+        from dqn_core.control.trials.scenario import simulate_scenario
+        from dqn_core.control.trials.signal_files import signal_file
+        from dqn_core.policy.policy import Policy
+
+        torch.set_num_threads(1)
+        suffix, options, found = output.suffix.lower() if output else "", self.options, []
+        report, all_signals = (output if suffix in wanted else None for wanted in ((".html",), _SIGNAL_SUFFIXES))
+        folder = self.default_folder if report or all_signals or not output else output
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"--output must name a folder or an .html, .csv or .mat file, but is '{output}'.")
+        with signal_file(all_signals) as write_all:
+            for number, (settings, spec) in enumerate(self.scenarios):
+                policy = Policy.with_spec(self.policy, spec)
+                signals = all_signals or (options.format and folder / f"scenario-{number}.{options.format}")
+                with nullcontext(write_all) if all_signals else signal_file(signals) as write:
+                    figures = simulate_scenario(policy, self.nominal, options, number, settings, folder, write)
+                files = {"plot": str(folder / plot_name(number)), "signals": signals and str(signals)}
+                found.append(figures | files)
+        summary, report, step = summarize(found), report or folder / REPORT, self.policy.step
+        write_report(report, self.name, step, summary, folder)
+        about = {"checkpoint": options.checkpoint, "step": step, "weights_sha256": self.policy.sha256}
+        return about | {"file": str(report)} | summary
+
+
+def plan_simulation(
+    run: Run, stage: str | None, grid: dict[str, list[Any]], arguments: Json, overrides: Json
+) -> Simulation:
+    """`grid` replaces the stage's `for_each`, `arguments` add to its `with`, and `overrides` hold over all else."""
+    stored = load_spec(run.record()["spec"])
+    name, data = _choose_stage(run, stored, stage), stored.to_json()
+    own = data["pipeline"].setdefault(name, {"task": "simulate", "at": "end", "for_each": {}})
+    own["for_each"] = grid or {key: values for key, values in own["for_each"].items() if key not in overrides}
+    if twice := grid.keys() & overrides.keys():
+        raise InputError(f"{min(twice)} is both in the grid and set to one value. Leave it out of one.")
+    of_pipeline = {key: value for key, value in overrides.items() if key.partition(".")[0] == "pipeline"}
+    settings = {key: value for key, value in overrides.items() if key not in of_pipeline}
+    spec = load_spec(data, of_pipeline | {f"pipeline.{name}.with": arguments})
+    outputs = {other: found["outputs"] for other, found in run.status()["stages"].items()}
+    options = spec.arguments_of(name, substitute(spec.pipeline[name].arguments, spec.pipeline, outputs))
+    policy = read_policy_file(run.policy_path(options.checkpoint))
+    trained, phase, scenarios = Spec.model_validate(policy.spec), _phase_of(run, spec, name), []
+    for combination in spec.pipeline[name].combinations:
+        found = stage_spec(spec, phase, name, settings | combination)
+        check_new_plant(found.env, stored.env)
+        played = trained.model_copy(update={key: getattr(found, key) for key in ("seed", "env", "eval")})
+        scenarios.append((combination, played))
+    # No stage's name has a dot, so no stage's report is overwritten.
+    folder = run.artifacts_path / "simulations" / f"command.{policy.step:09d}"
+    return Simulation(run.name, policy, stored.env, options, scenarios, folder)
+
+
+def _choose_stage(run: Run, spec: Spec, wanted: str | None) -> str:
+    """A run without one gets a name that is free."""
+    names = [name for name in Graph(spec.pipeline).order if spec.pipeline[name].simulates]
+    if wanted is not None and wanted not in names:
+        raise InputError(f"Run '{run.name}' has no simulate stage '{wanted}'.{suggest(wanted, names)}")
+    free = "simulate"
+    while free in spec.pipeline:
+        free += "_"
+    return wanted or (names[-1] if names else free)
+
+
+def _phase_of(run: Run, spec: Spec, name: str) -> str:
+    """The one whose simulator the stage played last."""
+    graph, checkpoint = Graph(spec.pipeline), run.checkpoints.latest()
+    number = checkpoint.manifest["state"]["schedule"].get("phase", 0) if checkpoint else 0
+    begun = graph.phases[: max(0, number) + 1]
+    if graph.timing[name] == "loop":
+        begun = [phase for phase in begun if phase in graph.phases_of(name)] or begun
+    elif graph.timing[name] != "end":
+        begun = [phase for phase in begun if phase in graph.ancestors[name]] or begun[:1]
+    return begun[-1]
