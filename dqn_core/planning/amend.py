@@ -20,7 +20,6 @@ from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import check_spec
 from dqn_core.spec.reading.yaml_text import Document
 from dqn_core.spec.stage_specs import phase_spec
-from dqn_core.stages.graph import Graph
 from dqn_core.training.devices import pick_device
 from dqn_core.training.provenance import pinned
 
@@ -75,7 +74,7 @@ def _check_code(run: Run, spec: Spec, before: Spec, stored: Spaces) -> None:
 
 def _check_begun_phases(before: Spec, after: Spec, number: int) -> None:
     """Phases that have yet to begin may change freely. A run's only phase may be renamed."""
-    old, new = (Graph(spec.pipeline).phases[: max(0, number) + 1] for spec in (before, after))
+    old, new = (spec.graph.phases[: max(0, number) + 1] for spec in (before, after))
     if old != new and len(old) > 1:
         raise InputError(f"The phases {', '.join(old)} have begun, so they must stay the first ones, in that order.")
     differences = differing_keys(phase_spec(before, old[-1]).to_json(), phase_spec(after, new[-1]).to_json())

@@ -12,18 +12,18 @@ from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError, suggest
 from dqn_core.own_code.references import resolve
 from dqn_core.spec.edges import referenced_stages, references
+from dqn_core.spec.graph import Graph
 from dqn_core.spec.metric_names import BUILT_IN_PREFIXES
 from dqn_core.spec.model import Spec
 from dqn_core.spec.rules import EPISODE_RULES
 from dqn_core.spec.stage_specs import phase_specs, stage_spec
 from dqn_core.spec.task_arguments import STEP_FIGURES, output_keys
-from dqn_core.stages.graph import Graph
 from dqn_core.stages.shipping import untested_shipments
 
 
 def check_stages(spec: Spec, before: Spec | None = None) -> None:
     """All that needs no simulator. `before` is the spec that a resumed run has had so far."""
-    graph = Graph(spec.pipeline)
+    graph = spec.graph
     if clashing := _named_like_built_in_metrics(spec) - (_named_like_built_in_metrics(before) if before else set()):
         raise InputError(
             f"pipeline.{min(clashing)}: this stage logs under its own name, but '{min(clashing)}/' holds built-in "
@@ -58,12 +58,12 @@ def edge_problems(spec: Spec) -> Iterator[str]:
                 if condition.key in STEP_FIGURES and spec.pipeline[condition.stage].simulates:
                     hint = " Give it `with: {step_response: {signal: ..., reference: ...}}`."
                 yield f"pipeline.{name}.when: '{condition.stage}' has no output '{condition.key}'.{hint}"
-    yield from untested_shipments(Graph(spec.pipeline))
+    yield from untested_shipments(spec.graph)
 
 
 def _named_like_built_in_metrics(spec: Spec) -> set[str]:
     logging = {name for name, stage in spec.pipeline.items() if stage.task == "evaluate" or stage.simulates}
-    return (logging - {Graph(spec.pipeline).main_evaluation}).intersection(BUILT_IN_PREFIXES)
+    return (logging - {spec.graph.main_evaluation}).intersection(BUILT_IN_PREFIXES)
 
 
 def _check_phase(graph: Graph, name: str, spec: Spec) -> None:
@@ -89,8 +89,8 @@ def check_stage_settings(spec: Spec, spaces: Spaces, before: Spec | None = None)
 
     A plant that a resumed run already had `before` is not refused now.
     """
-    graph, checked = Graph(spec.pipeline), [spec.env]
-    known = [found.env for _, found in _stage_specs(before, Graph(before.pipeline))] if before else []
+    graph, checked = spec.graph, [spec.env]
+    known = [found.env for _, found in _stage_specs(before, before.graph)] if before else []
     check_new_plant(spec.env, before.env if before else None)
     for name, found in _stage_specs(spec, graph):
         with _about(name):
@@ -129,7 +129,7 @@ def _about(name: str) -> Iterator[None]:
 
 
 def stage_warnings(spec: Spec) -> Iterator[str]:
-    graph = Graph(spec.pipeline)
+    graph = spec.graph
     for name, stage in spec.pipeline.items():
         for other in set(references(stage.arguments)) - set(spec.pipeline):
             if (hint := suggest(other, spec.pipeline)).startswith(" Did"):

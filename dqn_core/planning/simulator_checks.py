@@ -14,7 +14,6 @@ from dqn_core.networks.preprocess import UNBOUNDED
 from dqn_core.spec.env import HUGE_BOUND, EnvSpec
 from dqn_core.spec.model import Spec
 from dqn_core.spec.stage_specs import phase_specs, stage_spec
-from dqn_core.stages.graph import Graph
 
 
 def check_simulators(spec: Spec, spaces: Spaces) -> None:
@@ -46,7 +45,7 @@ def _refuse_huge_observation_bounds(spaces: Spaces) -> None:
 
 
 def _simulators_of_stages(spec: Spec) -> list[tuple[str, EnvSpec]]:
-    last_phase = Graph(spec.pipeline).phases[-1]
+    last_phase = spec.graph.phases[-1]
     return [(name, phase.env) for name, phase in phase_specs(spec).items()] + [
         (name, stage_spec(spec, last_phase, name, combination).env)
         for name, stage in spec.pipeline.items()

@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from dqn_core.spec.env import EnvSpec
+from dqn_core.spec.graph import Graph
 from dqn_core.spec.model import Spec
 from dqn_core.spec.stage_specs import stage_spec
 from dqn_core.spec.traits import INCIDENTAL, keys_with
-from dqn_core.stages.graph import Graph
 
 
 class Scoring(NamedTuple):

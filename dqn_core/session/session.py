@@ -30,10 +30,10 @@ from dqn_core.session.scoring import scoring_of
 from dqn_core.session.trainers import Trainers
 from dqn_core.session.verify import choose_checkpoint, file_sha256
 from dqn_core.session.warm_start import initial_weights
+from dqn_core.spec.graph import Graph
 from dqn_core.spec.model import Spec
 from dqn_core.spec.stage_specs import phase_spec
 from dqn_core.stages.fingerprints import Methods
-from dqn_core.stages.graph import Graph
 from dqn_core.stages.outdating import drop_outdated_results
 from dqn_core.stages.records import Job, Record, StageRecords
 from dqn_core.stages.schedule import Schedule

@@ -23,6 +23,7 @@ from dqn_core.errors import InputError, suggest
 from dqn_core.spec.agent import AgentSpec, Beta, NetworkSpec, OptimizerSpec, Probability
 from dqn_core.spec.edges import referenced_stages
 from dqn_core.spec.env import EnvSpec
+from dqn_core.spec.graph import Graph
 from dqn_core.spec.kinds import KINDS, Kind, readers_of
 from dqn_core.spec.pipeline import DEFAULT_PIPELINE, Stage
 from dqn_core.spec.reading.merging import merge
@@ -31,7 +32,6 @@ from dqn_core.spec.rules import DEFAULT_STEPS, EPISODE_RULES, SaveRules, StopRul
 from dqn_core.spec.section import BACKSLASH_CAUSE, Section, reworded
 from dqn_core.spec.task_arguments import TASK_ARGUMENTS, OfPolicy
 from dqn_core.spec.traits import CHANGEABLE, FIXED, INCIDENTAL, PER_PHASE, PER_STAGE
-from dqn_core.stages.graph import Graph
 
 _AUTOMATIC_EPOCHS = 20
 OF_ONE_STAGE = "of one stage"
@@ -263,7 +263,7 @@ class Spec(Section):
     def _phases_set_the_length(self) -> Self:
         """Where `stop.steps` is not stated, its default never cuts a phase short. A last phase with no `until`
         then gets that many steps of its own, unless the default surely leaves it half of them."""
-        *earlier, last = Graph(self.pipeline).phases
+        *earlier, last = self.graph.phases
         lengths = [(until.steps if (until := self.pipeline[name].until) else None) or math.inf for name in earlier]
         has_room = not self.pipeline[last].until and sum(lengths) <= DEFAULT_STEPS / 2
         if "steps" in self.stop.model_fields_set or has_room:
@@ -318,7 +318,7 @@ class Spec(Section):
             raise ValueError("network.hidden cannot be empty here: a critic must mix features and actions")
 
     def _check_rules(self) -> None:
-        graph = Graph(self.pipeline)
+        graph = self.graph
         phases = [self.pipeline[name] for name in graph.phases]
         if self.stop.is_empty and not phases[-1].until:
             raise ValueError("stop has no rule, so the run would never end")
@@ -360,6 +360,11 @@ class Spec(Section):
                     cause = causes.get(problem["type"], reworded(problem["msg"]))
                     raise InputError(f"pipeline.{name}.with.{key}: {cause}") from None
         return None
+
+    @property
+    def graph(self) -> Graph:
+        """The order and timing of the stages. It is not cached, since a copy of the spec may have other stages."""
+        return Graph(self.pipeline)
 
     @property
     def round_steps(self) -> int:

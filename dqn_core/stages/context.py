@@ -7,9 +7,9 @@ from typing import Any
 
 from dqn_core.errors import InputError
 from dqn_core.policy.policy import Policy
+from dqn_core.spec.graph import Graph
 from dqn_core.spec.metric_names import EVALUATION_FIGURES, check_metric_name, is_built_in_metric
 from dqn_core.spec.model import Spec
-from dqn_core.stages.graph import Graph
 from dqn_core.text.foreign import described
 
 

@@ -9,8 +9,8 @@ from dqn_core.runs.checkpoints import Checkpoint
 from dqn_core.runs.migrations import UNKNOWN_TERMS, stages_in
 from dqn_core.runs.run import Run
 from dqn_core.runs.verdicts import Verdict
+from dqn_core.spec.graph import Graph
 from dqn_core.spec.model import Spec
-from dqn_core.stages.graph import Graph
 from dqn_core.stages.shipping import gates_of
 
 

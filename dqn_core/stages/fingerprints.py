@@ -9,11 +9,11 @@ from typing import Any
 
 from dqn_core.errors import CorruptError
 from dqn_core.policy.file import read_policy_file
+from dqn_core.spec.graph import Graph
 from dqn_core.spec.model import Spec
 from dqn_core.spec.stage_specs import stage_spec
 from dqn_core.spec.traits import INCIDENTAL, keys_with
 from dqn_core.stages.data_files import are_unchanged
-from dqn_core.stages.graph import Graph
 from dqn_core.stages.shipping import phase_followed
 from dqn_core.training.provenance import code_of
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from dqn_core.errors import RunError
-from dqn_core.stages.graph import Graph
+from dqn_core.spec.graph import Graph
 from dqn_core.stages.records import Record
 from dqn_core.stages.shipping import gates_of, judges_of
 

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from dqn_core.spec.graph import Graph
 from dqn_core.stages.fingerprints import Fingerprint, digest
-from dqn_core.stages.graph import Graph
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dqn_core.stages.graph import Graph
+from dqn_core.spec.graph import Graph
 
 
 class Schedule:

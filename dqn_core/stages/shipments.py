@@ -14,9 +14,9 @@ from dqn_core.runs.files import rename, writing
 from dqn_core.runs.run import EXPORTS, WITHDRAWN, Run
 from dqn_core.runs.verdicts import Verdict
 from dqn_core.spec.edges import referenced_stages
+from dqn_core.spec.graph import Graph
 from dqn_core.stages.data_files import are_unchanged
 from dqn_core.stages.fingerprints import Methods, digest
-from dqn_core.stages.graph import Graph
 from dqn_core.stages.records import Job, Record
 from dqn_core.stages.shipping import gates_of, judges_of, testers_of
 

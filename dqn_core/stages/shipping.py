@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dqn_core.spec.edges import Condition, references
-from dqn_core.stages.graph import Graph
+from dqn_core.spec.graph import Graph
 
 _OF_THE_LEARNER = "average_return"
 

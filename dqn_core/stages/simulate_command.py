@@ -16,7 +16,6 @@ from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import load_spec
 from dqn_core.spec.stage_specs import stage_spec
 from dqn_core.spec.task_arguments import Simulate
-from dqn_core.stages.graph import Graph
 
 _SIGNAL_SUFFIXES = (".csv", ".mat")
 
@@ -91,7 +90,7 @@ def plan_simulation(
 
 def _choose_stage(run: Run, spec: Spec, wanted: str | None) -> str:
     """A run without one gets a name that is free."""
-    names = [name for name in Graph(spec.pipeline).order if spec.pipeline[name].simulates]
+    names = [name for name in spec.graph.order if spec.pipeline[name].simulates]
     if wanted is not None and wanted not in names:
         raise InputError(f"Run '{run.name}' has no simulate stage '{wanted}'.{suggest(wanted, names)}")
     free = "simulate"
@@ -102,7 +101,7 @@ def _choose_stage(run: Run, spec: Spec, wanted: str | None) -> str:
 
 def _phase_of(run: Run, spec: Spec, name: str) -> str:
     """The one whose simulator the stage played last."""
-    graph, checkpoint = Graph(spec.pipeline), run.checkpoints.latest()
+    graph, checkpoint = spec.graph, run.checkpoints.latest()
     number = checkpoint.manifest["state"]["schedule"].get("phase", 0) if checkpoint else 0
     begun = graph.phases[: max(0, number) + 1]
     if graph.timing[name] == "loop":

@@ -15,7 +15,6 @@ from dqn_core.spec.edges import look_up
 from dqn_core.spec.metric_names import BUILT_IN_PREFIXES, is_built_in_metric
 from dqn_core.spec.model import Spec
 from dqn_core.spec.task_arguments import output_keys
-from dqn_core.stages.graph import Graph
 from dqn_core.sweeps.run_status import RunStatus
 
 Curve = list[float | None]
@@ -128,7 +127,7 @@ def _output_names(spec: Spec, stage: str) -> list[str]:
 
 def _stage_names(spec: Spec) -> Iterator[str]:
     """The outputs and metrics of the built-in stages."""
-    main = Graph(spec.pipeline).main_evaluation
+    main = spec.graph.main_evaluation
     for name, stage in spec.pipeline.items():
         keys = _output_names(spec, name)
         yield from (f"{name}.{key}" for key in keys)

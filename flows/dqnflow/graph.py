@@ -3,10 +3,10 @@
 import json
 import re
 
+from dqn_core.spec.graph import Graph
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.merging import flatten
 from dqn_core.spec.stage_specs import phase_spec
-from dqn_core.stages.graph import Graph
 from dqn_core.text.safe_text import printable
 
 _ENTITIES = {'"': "#quot;", "<": "#lt;", ">": "#gt;"}
@@ -54,7 +54,7 @@ def _as_label(text: str) -> str:
 
 
 def as_text(spec: Spec) -> str:
-    graph = Graph(spec.pipeline)
+    graph = spec.graph
     rows: list[tuple[str, str, str, str]] = []
     for name in graph.order:
         needs = f"{', '.join(graph.needs[name])} ->" if graph.needs[name] else ""
@@ -66,7 +66,7 @@ def as_text(spec: Spec) -> str:
 
 def as_mermaid(spec: Spec) -> str:
     """A gate is a hexagon, and a fan-out has double sides."""
-    graph = Graph(spec.pipeline)
+    graph = spec.graph
     # Numbered ids, because names such as `end` are Mermaid keywords.
     ids = {name: f"s{number}" for number, name in enumerate(graph.order)}
     nodes = []

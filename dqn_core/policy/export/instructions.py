@@ -17,7 +17,6 @@ from dqn_core.spec.env import EnvSpec
 from dqn_core.spec.model import Spec
 from dqn_core.spec.plant import Plant
 from dqn_core.spec.stage_specs import phase_specs, stage_spec
-from dqn_core.stages.graph import Graph
 
 
 def instructions(spec: Spec) -> list[str]:
@@ -191,7 +190,7 @@ def _departures(spec: Spec) -> Iterator[tuple[str, str]]:
     """Each stage that never plays the spec's own controller, and the values that it has instead."""
     if not spec.env.plant:
         return
-    ours, last_phase = _Loop(spec.env.plant, spec.env).settings(), Graph(spec.pipeline).phases[-1]
+    ours, last_phase = _Loop(spec.env.plant, spec.env).settings(), spec.graph.phases[-1]
     variants = {name: [phase.env] for name, phase in phase_specs(spec).items()}
     for name, stage in spec.pipeline.items():
         if not (stage.is_phase or stage.is_users) and (stage.settings or stage.for_each):

@@ -21,7 +21,6 @@ from dqn_core.errors import InputError, RunError, Stopped
 from dqn_core.processes.stopping import StopControl
 from dqn_core.session.session import Session
 from dqn_core.stages.driver import recording_outcome
-from dqn_core.stages.graph import Graph
 from dqn_core.stages.schedule import Schedule
 from dqn_tasks.stages import BuiltInTasks
 from dqnflow import graph
@@ -341,7 +340,7 @@ def test_ten_million_steps_make_a_page_of_twenty_epochs(phases):
     names, length = [f"phase{number}" for number in range(phases)], 10_000_000 // phases
     stages = {n: {"task": "train_epoch", "needs": names[:i], "until": {"steps": length}} for i, n in enumerate(names)}
     spec = read_spec("atari", {"stop.steps": None, "pipeline": stages | {"evaluate": {"task": "evaluate"}}})
-    schedule, step, ran = Schedule(Graph(spec.pipeline)), 0, []
+    schedule, step, ran = Schedule(spec.graph), 0, []
     while name := schedule.next(step, is_over=step >= length * (schedule.phase_number + 1)):
         if name == "evaluate":
             schedule.done[name] = step
