@@ -15,7 +15,7 @@ from dqn_core.algorithms.base import BaseAlgorithm
 from dqn_core.algorithms.optimizer import Optimizer
 from dqn_core.algorithms.protocol import AlgorithmClass, Setup, Transitions, Update
 from dqn_core.algorithms.user_state import decode_state, encode_state
-from dqn_core.capture.recording import USE_OUR_OPTIMIZER
+from dqn_core.capture.recording import TorchOptimizerError
 from dqn_core.envs.actions import within_bounds
 from dqn_core.envs.masks import require_legal
 from dqn_core.envs.spaces import MASK, Part
@@ -64,9 +64,10 @@ def blaming(name: str, method: str, kind: type[DqnflowError] = RunError) -> Iter
 
 
 def _hint(error: Exception) -> str:
-    """The remedy, if one of torch's optimisers was asked for a method of ours."""
-    if isinstance(error, AttributeError) and isinstance(error.obj, torch.optim.Optimizer):
-        return f" {USE_OUR_OPTIMIZER}" if hasattr(Optimizer, error.name or "") else ""
+    """The remedy, if one of torch's optimisers was captured, or was asked for a method of ours."""
+    lacks = error.name if isinstance(error, AttributeError) and isinstance(error.obj, torch.optim.Optimizer) else None
+    if isinstance(error, TorchOptimizerError) or hasattr(Optimizer, lacks or ""):
+        return " Use dqn_core.algorithms.Optimizer(parameters, setup.spec.optimizer), and its minimize(loss)."
     return ""
 
 

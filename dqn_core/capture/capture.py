@@ -4,7 +4,6 @@ On a batch of 32, Python, modules and autograd take longer than a small network'
 """
 
 import functools
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Literal, TypeVar
 
@@ -14,10 +13,8 @@ from torch import Tensor
 from dqn_core.capture.cuda_graph import GraphProgram, GraphRecorder, fresh_copies, one_at_a_time, run_eagerly
 from dqn_core.capture.native.builder import Unsupported
 from dqn_core.capture.native.program import NativeProgram
-from dqn_core.capture.recording import is_recording, refiller, tensors_in
+from dqn_core.capture.recording import is_recording, refiller, say_once, tensors_in
 from dqn_core.capture.torch_program import TorchRecorder
-
-logger = logging.getLogger(__name__)
 
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
@@ -69,7 +66,7 @@ class Captured(Generic[Argument, Result]):
                 native = NativeProgram(self._function, argument)
             except Unsupported as missing:
                 self.fell_back = True
-                _say_once(f"There is no native kernel for {missing}, so what uses it runs on torch's slower ones.")
+                say_once(f"There is no native kernel for {missing}, so what uses it runs on torch's slower ones.")
             else:
                 return native, native(*tensors)
         with TorchRecorder(tensors) as recorder:
@@ -82,15 +79,10 @@ class Captured(Generic[Argument, Result]):
             result = self._function(refiller(argument)(iter(tensors)))
         program = recorder.program(result)
         if len(recorder.devices) > 1:
-            _say_once("A captured function uses a tensor on the CPU, so it cannot be a CUDA graph, and is slower.")
+            say_once("A captured function uses a tensor on the CPU, so it cannot be a CUDA graph, and is slower.")
             return functools.partial(run_eagerly, program), result
         return GraphProgram(program, recorder.state()), result
 
 
 def _is_expanded(tensor: Tensor) -> bool:
     return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-
-
-@functools.cache
-def _say_once(message: str) -> None:
-    logger.info(message)

@@ -1,5 +1,7 @@
 """What every way of capturing needs: seeing torch's operations, and finding the tensors in an argument."""
 
+import functools
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -11,11 +13,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
-USE_OUR_OPTIMIZER = "Use dqn_core.algorithms.Optimizer(parameters, setup.spec.optimizer), and its minimize(loss)."
-
 _recording = threading.Lock()  # torch notes in global variables that a dispatch mode is active
 _READERS = (Tensor.numpy, Tensor.tolist, Tensor.__array__)
 _MEASURES = (Tensor.__len__, Tensor.size, Tensor.numel, Tensor.shape.__get__)  # type: ignore[attr-defined]
+
+
+class TorchOptimizerError(RuntimeError):
+    """A recorded function stepped one of torch.optim's optimisers, whose Python state a recording cannot follow."""
 
 
 class _RefusingReads(TorchFunctionMode):
@@ -70,7 +74,7 @@ class Recording(TorchDispatchMode):
             raise RuntimeError(f"A captured function cannot read a tensor's value, as {func} does.")
         if func.namespace == "profiler":
             if str(args[0]).startswith("Optimizer."):  # torch.optim's classes label their methods so
-                raise RuntimeError(f"A captured function cannot step a torch.optim optimiser. {USE_OUR_OPTIMIZER}")
+                raise TorchOptimizerError("A captured function cannot step a torch.optim optimiser.")
             return func(*args, **(kwargs or {}))
         # Each call needs its own `torch.tensor(...)`, which it may change. NumPy's memory, not resizable, stays shared.
         if func is torch.ops.aten.lift_fresh.default and args[0].untyped_storage().resizable():
@@ -79,6 +83,11 @@ class Recording(TorchDispatchMode):
         for tensor in tensors_in(result) if _selects_by_value(func, args) else ():
             self._reads.selections[tensor] = True
         return result
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    logging.getLogger(__name__).info(message)
 
 
 def is_recording() -> bool:

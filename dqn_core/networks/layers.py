@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dqn_core.capture.linear import linear
+from dqn_core.networks.linear import linear
 from dqn_core.spec.agent import NetworkSpec
 
 

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import hashlib
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -12,10 +11,9 @@ import torch
 
 from dqn_core.capture.native.builder import Unsupported
 from dqn_core.capture.native.linking import ENTRY
+from dqn_core.capture.recording import say_once
 from dqn_core.errors import StorageError
 from dqn_core.runs.files import cache_folder, write_atomic
-
-logger = logging.getLogger(__name__)
 
 _LEVELS = {"AVX2": "x86-64-v3", "AVX512": "x86-64-v4"}
 _DIGEST_BYTES = 32
@@ -37,7 +35,7 @@ def may_execute() -> bool:
     try:
         llvm.check_jit_execution()
     except OSError:
-        _say_once("This system forbids executable memory, so torch's kernels take the place of the native ones.")
+        say_once("This system forbids executable memory, so torch's kernels take the place of the native ones.")
         return False
     return True
 
@@ -58,7 +56,7 @@ def compiled(source: str) -> Callable[[Any], int]:
         stored = (cache_folder() / "kernels" / key).read_bytes()
     code = stored[_DIGEST_BYTES:]
     if _digest(key, code) != stored[:_DIGEST_BYTES]:
-        _say_once("Compiling this network's kernels. It takes a few seconds, and later runs reuse them.")
+        say_once("Compiling this network's kernels. It takes a few seconds, and later runs reuse them.")
         module = llvm.parse_assembly(source, llvm.create_context())
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         passes = llvm.create_new_module_pass_manager()
@@ -78,8 +76,3 @@ def compiled(source: str) -> Callable[[Any], int]:
 def _digest(key: str, code: bytes) -> bytes:
     """The checksum of a cached file. It covers the key, so code that was compiled from another source never passes."""
     return hashlib.sha256(key.encode() + code).digest()
-
-
-@functools.cache
-def _say_once(message: str) -> None:
-    logger.info(message)

@@ -83,7 +83,7 @@ def test_updates_stay_on_the_device_and_never_wait_for_it(overrides, monkeypatch
     """The meta device refuses both a tensor left on the CPU and any attempt to read a value."""
     graphs = []
     monkeypatch.setattr(capture, "GraphProgram", lambda program, _: graphs.append(program) or program)
-    monkeypatch.setattr(capture, "_say_once", pytest.fail)
+    monkeypatch.setattr(capture, "say_once", pytest.fail)
     continuous = "agent.kind" in overrides
     overrides = {"env.stack": 4, "network.hidden": [8], **overrides}
     agent = agent_for(overrides, TORQUE if continuous else THREE, FRAME, "meta", torch.bfloat16, 0, "cuda_graphs")

@@ -83,7 +83,7 @@ def test_a_subclass_inherits_its_parents_default_target():
         ("FrozenPeriod", {}, "sets capture, but self.updates has changed"),
         ("FrozenInAList", {}, "sets capture, but .* then differed"),
         ("MinimizesWithTorch", {}, "no attribute 'minimize'.* Use dqn_core.algorithms.Optimizer"),
-        ("StepsWithTorch", {}, "cannot step a torch.optim optimiser. Use dqn_core.algorithms.Optimizer"),
+        ("StepsWithTorch", {}, "cannot step a torch.optim optimiser.* Use dqn_core.algorithms.Optimizer"),
         ("MisspeltOverride", {}, "td_targets that nothing calls. Rename it to td_target"),
         ("TrainsACopy", {}, "trains self.network, but not the network that it is given"),
         ("OnTheBase", {"replay.prioritized": {}}, "returns no Update.priorities.* set replay.prioritized to null"),

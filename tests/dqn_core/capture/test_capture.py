@@ -5,9 +5,10 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from dqn_core.capture import capture, linear
+from dqn_core.capture import capture
 from dqn_core.capture.capture import Captured
 from dqn_core.capture.native.jit import processor
+from dqn_core.networks import linear
 from tests.support.algorithms import agent_for, random_batch, transitions
 from tests.support.toys import AGENTS, is_continuous
 
@@ -29,9 +30,9 @@ SIZE = 16
         ({"network": {"conv": "mnih2013", "layer_norm": True, "dueling": True}}, FRAME, torch.bfloat16),
     ],
 )
-@pytest.mark.parametrize("onednn", [False, linear._HAS_ONEDNN])
+@pytest.mark.parametrize("onednn", [False, linear.HAS_ONEDNN])
 def test_captured_updates_and_actions_are_bit_identical(overrides, observation, dtype, onednn, monkeypatch):
-    monkeypatch.setattr(linear, "_MKL_IS_SLOW", onednn)
+    monkeypatch.setattr(linear, "MKL_IS_SLOW", onednn)
     action = Box(-1, 3, (2,)) if is_continuous(overrides) else Discrete(4, start=2)
     sizes = {"env": {"stack": 2, "count": SIZE}, "network.hidden": [12, 7], "train.batch_size": SIZE}
 

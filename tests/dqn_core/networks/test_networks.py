@@ -4,8 +4,8 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch.nn import functional as F
 
-from dqn_core.capture import linear as kernels
 from dqn_core.errors import InputError
+from dqn_core.networks import linear as kernels
 from dqn_core.networks.impala import AdaptiveMaxPool, Residual
 from dqn_core.networks.layers import NoisyDense, draw_noise
 from dqn_core.networks.tensors import observation_to_device
@@ -24,7 +24,7 @@ def test_a_noisy_layer_is_its_noisy_matrix():
 
 
 def test_the_fast_linear_agrees_with_torchs(monkeypatch):
-    monkeypatch.setattr(kernels, "_MKL_IS_SLOW", kernels._HAS_ONEDNN)
+    monkeypatch.setattr(kernels, "MKL_IS_SLOW", kernels.HAS_ONEDNN)
     tensors = [torch.randn(shape, requires_grad=True) for shape in ((64, 300), (200, 300), (200,))]
     ours, theirs = kernels.linear(*tensors), torch.nn.functional.linear(*tensors)
     slope = torch.randn_like(theirs)

@@ -1,4 +1,4 @@
-"""Faster routes through torch's own CPU kernels. Each gives what the plain operation gives, up to rounding."""
+"""A dense layer by the fastest of torch's CPU kernels. Each route gives what `F.linear` gives, up to rounding."""
 
 from typing import Any
 
@@ -8,10 +8,10 @@ from torch.nn import functional as F
 
 _SMALLEST_PRODUCT = 2_000_000  # multiplications; below it, oneDNN's set-up costs more than it saves
 _LARGE_WEIGHT = 200_000  # elements
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 # torch sends fp32 products to MKL, which leaves AVX-512 unused on AMD's processors and so runs at half speed.
-_MKL_IS_SLOW = (
-    _HAS_ONEDNN
+MKL_IS_SLOW = (
+    HAS_ONEDNN
     and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
@@ -22,7 +22,7 @@ def _is_eager_fp32_on_cpu(tensor: Tensor) -> bool:
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    return _MKL_IS_SLOW and _is_eager_fp32_on_cpu(left) and len(left) * right.numel() >= _SMALLEST_PRODUCT
+    return MKL_IS_SLOW and _is_eager_fp32_on_cpu(left) and len(left) * right.numel() >= _SMALLEST_PRODUCT
 
 
 def _is_large(inputs: Tensor, weight: Tensor) -> bool:
@@ -30,7 +30,7 @@ def _is_large(inputs: Tensor, weight: Tensor) -> bool:
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, outside autograd."""
+    """Compute `left @ right`, outside autograd."""
     if _suits_onednn(left, right):
         outputs: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
         return outputs
