@@ -49,8 +49,8 @@ class NoisyDense(Dense):
         dtype = input.dtype
         before, after = self.noise.to(dtype).split([self.in_features, self.out_features])
         # Scaling the input and the output is the same as building the noisy matrix, and far cheaper.
-        noisy = linear(input * before, self.weight_sigma.to(dtype), self.bias_sigma.to(dtype), swap_large=False)
-        mean = linear(input, self.weight.to(dtype), self.bias.to(dtype), swap_large=False)
+        noisy = linear(input * before, self.weight_sigma.to(dtype), self.bias_sigma.to(dtype))
+        mean = linear(input, self.weight.to(dtype), self.bias.to(dtype))
         return torch.addcmul(mean, noisy, after)
 
 

@@ -57,9 +57,9 @@ class _Affine(torch.autograd.Function):
         return to_inputs, _product(gradient.t(), inputs), gradient.sum(0)
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor, *, swap_large: bool = True) -> Tensor:
-    """`F.linear`. With `swap_large`, a large weight is multiplied from the left, which rounds differently."""
-    if not (_suits_onednn(inputs, weight) or (swap_large and _is_large(inputs, weight))):
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Compute `F.linear`, through oneDNN or with a large weight on the left where that is faster."""
+    if not (_suits_onednn(inputs, weight) or _is_large(inputs, weight)):
         return F.linear(inputs, weight, bias)
     outputs: Tensor = _Affine.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
     return outputs
