@@ -16,21 +16,22 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 
 from dqn_core.errors import CorruptError, InputError
 from dqn_core.mirror.store import Store
+from dqn_core.runs.checkpoints import Checkpoint
 from dqn_core.runs.documents import Json, unseal
-from dqn_core.runs.run import State
+from dqn_core.runs.run import Run, State
 from dqn_core.runs.workspace import check_name
 from dqn_core.spec.model import Spec
 
 EPOCH = r"[0-9]{8}-[0-9a-f]{8}"
 JOURNAL = "metrics.jsonl"
 CONTENTS = ("probe.npz", "replay", "policies", "artifacts", JOURNAL, "checkpoints")
-"""What is mirrored of a run's folder, in the order in which it is put back."""
+"""The parts of a run's folder that are mirrored, in the order in which a pull puts them back."""
 
 _COMMIT_NAME = re.compile(rf"{EPOCH}-[0-9]{{8}}\.json")
 _UNSAFE = re.compile(r'[\\:*?"<>|\x00-\x1f\ud800-\udfff]')
 
 Piece = tuple[Annotated[str, Field(pattern=rf"^{EPOCH}-[0-9]{{8}}-[0-9a-f]{{64}}$")], NonNegativeInt]
-"""A name in `data/`, and its length."""
+"""A piece of a file: its name in `data/`, and its length."""
 
 
 def is_mirrored(name: str) -> bool:
@@ -44,6 +45,8 @@ def piece_digest(name: str) -> str:
 
 
 class Commit(BaseModel):
+    """A run at one checkpoint, with the pieces that make up each of its files."""
+
     model_config = ConfigDict(frozen=True)
 
     run: Json
@@ -57,7 +60,7 @@ class Commit(BaseModel):
     files: dict[str, list[Piece]] = Field(default_factory=dict)
 
     @model_validator(mode="after")
-    def _is_a_run(self) -> Self:
+    def _check_run(self) -> Self:
         if missing := {"uid", "created", "spec", "spaces", "changes"} - self.run.keys():
             raise ValueError(f"its record lacks {', '.join(sorted(missing))}")
         Spec.model_validate(self.run["spec"])
@@ -65,6 +68,13 @@ class Commit(BaseModel):
             if not is_mirrored(name):
                 raise ValueError(f"{name!r} is not a file of a run's folder")
         return self
+
+    @classmethod
+    def at(cls, run: Run, checkpoint: Checkpoint | None) -> Self:
+        """Describe a run of the workspace at a checkpoint, without its files."""
+        if checkpoint is None:
+            return cls(run=run.record())
+        return cls(run=run.record(), checkpoint=int(checkpoint.path.name), summary=checkpoint.manifest["summary"])
 
     @property
     def step(self) -> int:
@@ -89,7 +99,7 @@ class Mirror:
         self.store.require_answer(f"{self.name}/leases")
 
     def commits(self) -> Iterator[tuple[str, Commit]]:
-        """The readable commits and their names, newest first. It raises if there are only unreadable ones."""
+        """Yield the readable commits and their names, newest first. Raise if there are only unreadable ones."""
         problems, found = [], False
         for name in reversed(self.store.names(f"{self.name}/commits")):
             if _COMMIT_NAME.fullmatch(name) and (text := self.store.read(f"{self.name}/commits/{name}")) is not None:
@@ -117,7 +127,7 @@ class Mirror:
         return data
 
     def require_free(self, uid: str | None = None) -> None:
-        """Refuse if the place holds a run, other than the one with `uid`."""
+        """Refuse if the mirror holds a run of this name, other than the one with `uid`."""
         if (commit := self.latest()) and commit.run["uid"] != uid:
             raise InputError(
                 f"The mirror {self.store.url} already holds another run named '{self.name}', which is left as it "

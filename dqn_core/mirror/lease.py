@@ -43,11 +43,11 @@ class Term:
     host: str = "another machine"
     seconds: float = _UNREADABLE_SECONDS
     expires: float = float("inf")
-    """By the holder's clock, and 0 once it has let go."""
+    """When the lease ends by its holder's clock, or 0 once it has been released."""
 
 
 def holder_of(run: Run) -> str:
-    """Names this copy of a run. Whoever has its lock knows that an earlier holder of that name is dead."""
+    """Name this copy of a run as a lease's holder. Whoever has its lock knows that an earlier namesake is dead."""
     path = run.path / "mirror" / "copy.json"
     try:
         copy = read_document(path)["id"]
@@ -74,8 +74,8 @@ def latest_term(mirror: Mirror) -> Term | None:
     return Term(epochs[-1])
 
 
-def wait_until_free(mirror: Mirror, holder: str | None, check: Callable[[], None]) -> Term | None:
-    """Wait out a dead holder's lease and return it, or refuse if its holder is alive. `check` may raise."""
+def wait_until_free(mirror: Mirror, holder: str | None, check: Callable[[], None] = lambda: None) -> Term | None:
+    """Wait out a dead holder's lease and return it, or refuse a live one. `check` may raise to end the wait."""
     first, since = None, time.monotonic()
     while (term := latest_term(mirror)) and term.holder != holder and term.expires > time.time():
         if first is None:

@@ -22,8 +22,8 @@ from dqn_core.runs.workspace import Workspace
 logger = logging.getLogger(__name__)
 
 
-def is_ahead(mirror: Mirror, theirs: Commit, ours: Commit) -> bool:
-    """Whether the mirror has come further. It refuses if the copy that is behind has settings of its own."""
+def mirror_is_ahead(mirror: Mirror, theirs: Commit, ours: Commit) -> bool:
+    """Whether the mirror's commit has come further than ours. Refuse if their settings have diverged."""
     positions = [(commit.step, commit.checkpoint, len(_changes(commit.run))) for commit in (theirs, ours)]
     ahead, behind = (theirs, ours) if positions[0] > positions[1] else (ours, theirs)
     if _changes(ahead.run)[: len(_changes(behind.run))] != _changes(behind.run):
@@ -41,17 +41,15 @@ def _changes(record: Json) -> list[Json]:
     return [change for change in record["changes"] if any(not key.startswith("storage.") for key in change["keys"])]
 
 
-def catch_up(run: Run, mirror: Mirror, check: Callable[[], None]) -> None:
+def catch_up(run: Run, mirror: Mirror, check: Callable[[], None] = lambda: None) -> None:
     """Replace a run's files with the mirror's, if that is ahead. The caller holds the run's lock."""
     latest = run.checkpoints.latest()
-    ours = Commit(run=run.record())
-    if latest:
-        ours = Commit(run=run.record(), checkpoint=int(latest.path.name), summary=latest.manifest["summary"])
+    ours = Commit.at(run, latest)
     draft = Run(run.path / "mirror" / "pull")
     problem = None
     for _, commit in mirror.commits():
         # A commit that was passed over for damage has settled whose settings count.
-        if (problem and commit.checkpoint <= ours.checkpoint) or not is_ahead(mirror, commit, ours):
+        if (problem and commit.checkpoint <= ours.checkpoint) or not mirror_is_ahead(mirror, commit, ours):
             break
         logger.info("Pulling run '%s' at step %s from %s.", run.name, f"{commit.step:,}", mirror.store.url)
         try:
@@ -68,7 +66,7 @@ def catch_up(run: Run, mirror: Mirror, check: Callable[[], None]) -> None:
 
 
 def pull(workspace: Workspace, mirror: Mirror) -> Run:
-    """The mirror's run, in the workspace. A run that is new there appears complete or not at all."""
+    """Bring the mirror's run into the workspace. A run that is new there appears complete or not at all."""
     name = mirror.name
     try:
         mirror.require_answer()
@@ -82,47 +80,48 @@ def pull(workspace: Workspace, mirror: Mirror) -> Run:
         with run.hold():
             run.require_self_contained()
             mirror.require_free(run.record()["uid"])
-            wait_until_free(mirror, holder_of(run), lambda: None)
-            catch_up(run, mirror, lambda: None)
+            wait_until_free(mirror, holder_of(run))
+            catch_up(run, mirror)
         return run
     workspace.require_free(name)
-    wait_until_free(mirror, None, lambda: None)
+    wait_until_free(mirror, None)
     # A fixed place, so that the next pull clears what a killed one left.
     draft = Run(workspace.runs_path / ".pulls" / name)
     with writing(draft.path):
         draft.path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with FileLock(draft.path.with_name(f".{name}.lock"), timeout=0):
-            try:
-                shutil.rmtree(draft.path, ignore_errors=True)
-                write_document(draft.record_path, latest.run | {"changes": []})
-                catch_up(draft, mirror, lambda: None)
-                if not draft.checkpoints.latest():
-                    _describe(draft, latest)
-                workspace.require_free(name)
-                with writing(workspace.runs_path / name):
-                    rename(draft.path, workspace.runs_path / name)
-            finally:
-                shutil.rmtree(draft.path, ignore_errors=True)
+        lock = FileLock(draft.path.with_name(f".{name}.lock")).acquire(timeout=0)
     except Timeout:
         raise InputError(f"Another process is pulling run '{name}' into this workspace.") from None
+    with lock:
+        try:
+            shutil.rmtree(draft.path, ignore_errors=True)
+            write_document(draft.record_path, latest.run | {"changes": []})
+            catch_up(draft, mirror)
+            if not draft.checkpoints.latest():
+                _write_records(draft, latest)
+            workspace.require_free(name)
+            with writing(workspace.runs_path / name):
+                rename(draft.path, workspace.runs_path / name)
+        finally:
+            shutil.rmtree(draft.path, ignore_errors=True)
     sync_folder(workspace.runs_path)
     return workspace.run(name)
 
 
 def pull_metrics(mirror: Mirror, commit: Commit, folder: Path) -> Run:
-    """Enough of a run to report on it: no replay and no weights."""
+    """Download enough of a run to report on it: no replay and no weights."""
     run = Run(folder / mirror.name)
     names = [name for name in commit.files if name == JOURNAL or name.endswith(f"/{MANIFEST}")]
     _download(mirror, commit, names, run.path, run.path, lambda: None)
-    _describe(run, commit)
+    _write_records(run, commit)
     return run
 
 
 def _download(
     mirror: Mirror, commit: Commit, names: Iterable[str], target: Path, local: Path, check: Callable[[], None]
 ) -> None:
-    """Pieces that the files in `local` hold already are not downloaded."""
+    """Assemble the named files in `target`. Pieces that the files in `local` hold already are copied from there."""
     shutil.rmtree(target, ignore_errors=True)
     for name in names:
         with atomic_file(target / name) as file:
@@ -142,12 +141,15 @@ def _read_local(path: Path, start: int, length: int, piece: str) -> bytes | None
 
 
 def _swap(draft: Run, run: Run, commit: Commit) -> None:
-    """The old checkpoints go first and the new one comes last, so none ever lies beside another's replay.
-    After a kill in between, the run has no checkpoint, and the next resume pulls again."""
+    """Move the draft's files into the run.
+
+    The old checkpoints go first and the new one comes last, so none ever lies beside another's replay. After a kill in
+    between, the run has no checkpoint, and the next resume pulls again.
+    """
     with writing(run.path):
         for folder in run.checkpoints.committed():
             (folder / MANIFEST).unlink()
-        _describe(run, commit)
+        _write_records(run, commit)
         for name in CONTENTS:
             new, old = draft.path / name, run.path / name
             if name == "artifacts":  # no checkpoint depends on them, and the user may have added some
@@ -161,7 +163,7 @@ def _swap(draft: Run, run: Run, commit: Commit) -> None:
         sync_folder(run.path)
 
 
-def _describe(run: Run, commit: Commit) -> None:
+def _write_records(run: Run, commit: Commit) -> None:
     write_document(run.record_path, commit.run)
     run.update_tracking(**(commit.tracking | run.tracking()))
     if commit.state == "running":

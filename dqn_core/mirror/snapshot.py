@@ -15,12 +15,12 @@ from dqn_core.runs.checkpoints import Checkpoint
 from dqn_core.runs.files import TEMPORARY_SUFFIX
 from dqn_core.runs.run import Run
 
-_PIECE_BYTES = 32 << 20  # in RAM at a time
-_JOURNAL_PIECE_BYTES = 64 << 10  # only the last piece changes, so this bounds what is sent twice
-_SETTLED_NS = 3 * 10**9  # FAT counts time in steps of 2 s, so a younger file can change and look the same
+PIECE_BYTES = 32 << 20  # in RAM at a time
+JOURNAL_PIECE_BYTES = 64 << 10  # only the last piece changes, so this bounds what is sent twice
+SETTLED_NS = 3 * 10**9  # FAT counts time in steps of 2 s, so a younger file can change and look the same
 
 
-class _Pin:
+class _HardLink:
     """A second name for a file's present content, which lasts for as long as a segment refers to it."""
 
     def __init__(self, source: Path, folder: Path) -> None:
@@ -41,7 +41,7 @@ def _discard(path: Path) -> None:
 class Segment:
     """A stretch of a file: waiting in `source`, or uploaded as `piece`, or neither if the mirror has lost it."""
 
-    source: _Pin | Path | None
+    source: _HardLink | Path | None
     start: int
     length: int
     piece: str | None = None
@@ -56,12 +56,12 @@ class Segment:
 @dataclass(frozen=True)
 class Snapshot:
     commit: Commit
-    """Still without its files."""
+    """The commit to publish. The writer adds its `files` once their pieces are uploaded."""
     files: dict[str, list[Segment]]
 
 
 class Snapshots:
-    """A file that has not changed since the last snapshot shares its segments with it, and is not read again."""
+    """Takes a run's snapshots. An unchanged file shares its segments with the last one, and is not read again."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -71,7 +71,7 @@ class Snapshots:
         self.clear()
 
     def take(self, checkpoint: Checkpoint) -> Snapshot:
-        """Call it between a checkpoint and the next step."""
+        """Hold the run's files as they are at a checkpoint. Call this before training's next step."""
         self._folder.mkdir(parents=True, exist_ok=True)
         found: dict[str, tuple[object, list[Segment]]] = {}
         for name, path in self._files(checkpoint):
@@ -79,19 +79,17 @@ class Snapshots:
             stamp = (status.st_ino, status.st_size, status.st_mtime_ns)
             earlier, segments = self._earlier.get(name, (None, []))
             if earlier != stamp or not all(segment.source or segment.piece for segment in segments):
-                segments = _cut(_Pin(path, self._folder), status.st_size, _PIECE_BYTES)
-            found[name] = (stamp if time.time_ns() - status.st_mtime_ns > _SETTLED_NS else None, segments)
+                segments = _cut(_HardLink(path, self._folder), status.st_size, PIECE_BYTES)
+            found[name] = (stamp if time.time_ns() - status.st_mtime_ns > SETTLED_NS else None, segments)
         self._earlier = found
-        # The journal only grows, so it needs no pin.
-        journal = _cut(self._run.journal_path, checkpoint.manifest["journal"]["bytes"], _JOURNAL_PIECE_BYTES)
+        # The journal only grows, so it needs no link.
+        journal = _cut(self._run.journal_path, checkpoint.manifest["journal"]["bytes"], JOURNAL_PIECE_BYTES)
         for index, old in enumerate(self._journal):
             if old.piece and old.length == journal[index].length:
                 journal[index] = old
         self._journal = journal
-        commit = Commit(
-            run=self._run.record(), checkpoint=int(checkpoint.path.name), summary=checkpoint.manifest["summary"]
-        )
-        return Snapshot(commit, {name: segments for name, (_, segments) in found.items()} | {JOURNAL: journal})
+        files = {name: segments for name, (_, segments) in found.items()}
+        return Snapshot(Commit.at(self._run, checkpoint), files | {JOURNAL: journal})
 
     def clear(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -105,5 +103,5 @@ class Snapshots:
                     yield name, path
 
 
-def _cut(source: _Pin | Path, size: int, most: int) -> list[Segment]:
-    return [Segment(source, start, min(most, size - start)) for start in range(0, size, most)]
+def _cut(source: _HardLink | Path, size: int, max_length: int) -> list[Segment]:
+    return [Segment(source, start, min(max_length, size - start)) for start in range(0, size, max_length)]

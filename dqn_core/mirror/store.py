@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +12,8 @@ from dqn_core.errors import InputError, StorageError
 from dqn_core.runs.files import sync_folder, write_atomic
 from dqn_core.spec.model import StorageSpec
 
-_ANSWER_SECONDS = 15.0
-_COLAB_DRIVE = Path("/content/drive")
+ANSWER_SECONDS = 15.0
+COLAB_DRIVE = Path("/content/drive")
 
 
 class MirrorError(StorageError):
@@ -45,26 +45,36 @@ def locate(url: str, folder: Path | None = None) -> str:
 
 
 class Store:
-    """Keys are paths below the mirror's URL, with forward slashes."""
+    """A folder or an object store. Its keys are paths below its URL, with forward slashes."""
 
     def __init__(self, url: str) -> None:
         import fsspec
 
         self.url = locate(url)
         self.is_folder = "://" not in self.url
-        self.guard: Callable[[], None] = lambda: None
-        """Called before each contact. It may raise `MirrorError`."""
+        self._drive_inode: int | None = None
+        self._run_folder = Path(self.url)
         self._root = fsspec.core.strip_protocol(self.url).rstrip("/")
 
     @cached_property
     def _files(self) -> Any:
-        """Made at its first use, since some file systems connect when they are made."""
+        """The fsspec file system. It is made at its first use, since some connect when they are made."""
         import fsspec
 
         # Not the shared instance, since a lease must never be judged by a cached listing.
         files, _ = fsspec.url_to_fs(self.url, skip_instance_cache=True)
         files.dircache.use_listings_cache = False
         return files
+
+    def inode(self) -> int | None:
+        """The inode of the store's folder, or None if there is no such folder."""
+        with suppress(OSError):
+            return os.stat(self.url).st_ino
+        return None
+
+    def expect_drive(self, inode: int | None, run_name: str) -> None:
+        """Refuse every contact while the store's folder has another inode than this, and lacks the run's folder."""
+        self._drive_inode, self._run_folder = inode, Path(self.url, run_name)
 
     def require_answer(self, folder: str) -> None:
         """Fail soon if the mirror is down: S3 clients retry for minutes, and a lost mount blocks for ever."""
@@ -78,9 +88,9 @@ class Store:
 
         asking = threading.Thread(target=ask, name="dqnflow-mirror-probe", daemon=True)
         asking.start()
-        asking.join(_ANSWER_SECONDS)
+        asking.join(ANSWER_SECONDS)
         if asking.is_alive():
-            raise MirrorError(f"The mirror {self.url} did not answer within {_ANSWER_SECONDS:g} s.")
+            raise MirrorError(f"The mirror {self.url} did not answer within {ANSWER_SECONDS:g} s.")
         if failures:
             raise failures[0]
 
@@ -107,7 +117,7 @@ class Store:
             self._files.pipe_file(path, data)
 
     def delete(self, keys: Iterable[str], *, emptying: bool = False) -> None:
-        """`emptying` is for a drive whose trash counts towards its quota."""
+        """Delete files. `emptying` truncates each first, for a drive whose trash counts towards its quota."""
         for key in keys:
             with self._contact(), suppress(FileNotFoundError):
                 if emptying and self.is_folder:
@@ -117,17 +127,22 @@ class Store:
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}"
 
-    def _require_colabs_drive(self) -> None:
-        """Unless Drive is mounted, its path would be made on the very disk that the mirror is to outlast."""
-        top = next((path for path in (Path(self.url), *Path(self.url).parents) if path.parent == _COLAB_DRIVE), None)
+    def _require_mounted(self) -> None:
+        """Refuse a drive that is not mounted. Its path would be made on the very disk that the mirror is to outlast."""
+        top = next((path for path in (Path(self.url), *Path(self.url).parents) if path.parent == COLAB_DRIVE), None)
         if top and not top.is_dir():
             raise MirrorError(f"The mirror {self.url} is not on Drive: {top} is missing. Call drive.mount first.")
+        # A drive that is mounted again may have other inodes, but then it has the run's own folder.
+        if self._drive_inode is not None and not self._run_folder.is_dir() and self.inode() != self._drive_inode:
+            raise MirrorError(
+                f"The mirror {self.url} has gone, as when its drive is unmounted. If you deleted it, "
+                f"make the folder {self._run_folder} to have it filled again."
+            )
 
     @contextmanager
     def _contact(self) -> Iterator[None]:
         try:
-            self._require_colabs_drive()
-            self.guard()
+            self._require_mounted()
             yield
         except MirrorError:
             raise

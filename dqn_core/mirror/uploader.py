@@ -9,9 +9,9 @@ from dataclasses import replace
 from dqn_core.diagnostics.waiting import WaitNotice
 from dqn_core.errors import CorruptError, InputError, Stopped
 from dqn_core.mirror.commits import Mirror
-from dqn_core.mirror.drive import Drive
+from dqn_core.mirror.drive import recall_drive, remember_drive
 from dqn_core.mirror.lease import RENEWALS_PER_TERM, LeaseGone, LeaseLost, holder_of
-from dqn_core.mirror.pull import catch_up, is_ahead
+from dqn_core.mirror.pull import catch_up, mirror_is_ahead
 from dqn_core.mirror.snapshot import Snapshot, Snapshots
 from dqn_core.mirror.store import MirrorError
 from dqn_core.mirror.writer import Writer
@@ -21,34 +21,35 @@ from dqn_core.runs.run import Run, State
 
 logger = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 2.0
-_LAST_TRIES_SECONDS = 20.0
-_STALLED_SECONDS = 120.0
+RETRY_SECONDS = 2.0
+LAST_TRIES_SECONDS = 20.0
+STALLED_SECONDS = 120.0
 
 
 class Uploader:
-    """The caller holds the run's lock. If checkpoints come faster than they upload, only the newest is sent."""
+    """Sends a run's checkpoints to its mirror, and only the newest if they come faster than they upload.
+
+    The caller holds the run's lock. `pace` is the storage section's `interval_seconds` and `sync_seconds`.
+    """
 
     def __init__(
         self, run: Run, mirror: Mirror, lease_seconds: float, control: StopControl, pace: tuple[float, float] = (0, 0)
     ) -> None:
-        """`pace` is that of `StorageSpec`."""
         run.require_self_contained()
         self.replaced = False
         """Whether the run was stopped because the mirror belongs to another process now."""
         self._run = run
         self._mirror = mirror
         self._control = control
-        self._drive = Drive(run, mirror)
-        mirror.store.guard = self._drive.require_mounted
+        recall_drive(run, mirror.store)
         self._writer = Writer(mirror, run.record()["uid"], holder_of(run), lease_seconds, pace[1])
         self._interval, self._due = pace[0], time.monotonic()
         self._snapshots = Snapshots(run)
         self._newest: Snapshot | None = None
         self._published: Snapshot | None = None
-        self._claimed = self._failing = self._closing = self._unpinned = False
-        self._moved_at = time.monotonic()
-        self._news = threading.Event()
+        self._claimed = self._failing = self._closing = self._snapshot_failed = False
+        self._progress_at = time.monotonic()
+        self._wake = threading.Event()
         self._ended = threading.Event()
         self._uploading = threading.Thread(target=self._upload, name="dqnflow-mirror", daemon=True)
         self._renewing = threading.Thread(target=self._renew, name="dqnflow-lease", daemon=True)
@@ -65,31 +66,31 @@ class Uploader:
         except MirrorError as error:
             self._warn(error)
             return
-        self._drive.remember()
+        remember_drive(self._run, self._mirror.store)
         self._claimed = True
         catch_up(self._run, self._mirror, self._control.check)
 
     def add(self, checkpoint: Checkpoint) -> None:
-        """Have a checkpoint uploaded. Call it before training goes on."""
+        """Have a checkpoint uploaded. Call this before training goes on."""
         if self.replaced:
             return
         try:
             self._newest = self._snapshots.take(checkpoint)
         except OSError as error:
-            if not self._unpinned:
+            if not self._snapshot_failed:
                 logger.warning("The checkpoint at step %s is not mirrored: %s.", f"{checkpoint.step:,}", error)
-            self._unpinned = True
+            self._snapshot_failed = True
         else:
-            self._unpinned = False
-            self._news.set()
+            self._snapshot_failed = False
+            self._wake.set()
 
     def close(self, state: State, reason: str | None) -> None:
-        """Send the last checkpoint and the run's outcome, for as long as there is time and headway."""
-        if self._newest and not self._unpinned:
+        """Send the last checkpoint and the run's outcome, for as long as there is time and the upload advances."""
+        if self._newest and not self._snapshot_failed:
             outcome = self._newest.commit.model_copy(update={"state": state, "reason": reason})
             self._newest = replace(self._newest, commit=outcome)
-        self._closing, self._moved_at = True, time.monotonic()
-        self._news.set()
+        self._closing, self._progress_at = True, time.monotonic()
+        self._wake.set()
         notice = WaitNotice("the mirror to take the last checkpoint")
         try:
             while self._uploading.is_alive() and self._is_worth_waiting():
@@ -98,7 +99,7 @@ class Uploader:
         finally:
             self._ended.set()
             self._snapshots.clear()
-        if not self.replaced and (self._unpinned or self._newest is not self._published):
+        if not self.replaced and (self._snapshot_failed or self._newest is not self._published):
             logger.warning(
                 "The mirror does not have this run's last checkpoint. It is safe here, and `dqnflow resume %s` "
                 "sends the rest.",
@@ -107,31 +108,31 @@ class Uploader:
 
     def _is_worth_waiting(self) -> bool:
         left = self._control.seconds_left()
-        patience = _LAST_TRIES_SECONDS if self._failing else _STALLED_SECONDS
-        return (left is None or left > 0.5) and time.monotonic() - self._moved_at < patience
+        patience = LAST_TRIES_SECONDS if self._failing else STALLED_SECONDS
+        return (left is None or left > 0.5) and time.monotonic() - self._progress_at < patience
 
     def _upload(self) -> None:
         while not self._ended.is_set():
-            self._news.clear()
+            self._wake.clear()
             is_last, snapshot = self._closing, self._newest
             if not is_last and (early := self._due - time.monotonic()) > 0:
-                self._news.wait(early)
+                self._wake.wait(early)
             elif snapshot and snapshot is not self._published:
                 try:
                     self._publish(snapshot)
                 except Stopped:
                     break
                 except (LeaseLost, InputError) as error:
-                    self._give_way(error)
+                    self._stop_as_replaced(error)
                 except (MirrorError, CorruptError, OSError) as error:
                     self._claimed &= not isinstance(error, LeaseGone)
                     if not self._ended.is_set():
                         self._warn(error)
-                    self._ended.wait(_RETRY_SECONDS)
+                    self._ended.wait(RETRY_SECONDS)
             elif is_last:
                 break
             else:
-                self._news.wait()
+                self._wake.wait()
         self._ended.set()
         self._renewing.join()
         if self._writer.lease.epoch:
@@ -140,13 +141,13 @@ class Uploader:
 
     def _publish(self, snapshot: Snapshot) -> None:
         if not self._claimed:
-            theirs = self._writer.claim(self._check)
-            if theirs and is_ahead(self._mirror, theirs, snapshot.commit):
+            theirs = self._writer.claim(self._require_running)
+            if theirs and mirror_is_ahead(self._mirror, theirs, snapshot.commit):
                 raise LeaseLost(f"its mirror is further on, at step {theirs.step:,}")
-            self._drive.remember()
+            remember_drive(self._run, self._mirror.store)
             self._claimed = True
         commit = snapshot.commit.model_copy(update={"tracking": self._run.tracking()})
-        self._writer.publish(replace(snapshot, commit=commit), self._note_headway)
+        self._writer.publish(replace(snapshot, commit=commit), self._note_progress)
         self._published, self._due = snapshot, time.monotonic() + self._interval
         if self._failing:
             logger.info("The mirror can be written again, and has step %s.", f"{commit.step:,}")
@@ -159,25 +160,25 @@ class Uploader:
                 if self._claimed:
                     lease.renew()
             except LeaseLost as error:
-                self._give_way(error)
+                self._stop_as_replaced(error)
             except MirrorError as error:
                 self._warn(error)
 
-    def _check(self) -> None:
+    def _require_running(self) -> None:
         if self._ended.is_set():
             raise Stopped
 
-    def _note_headway(self) -> None:
-        self._moved_at = time.monotonic()
-        self._check()
+    def _note_progress(self) -> None:
+        self._progress_at = time.monotonic()
+        self._require_running()
 
-    def _give_way(self, cause: Exception) -> None:
+    def _stop_as_replaced(self, cause: Exception) -> None:
         if not self.replaced:
             self.replaced = True
             logger.warning("Run '%s' stops here: %s.", self._run.name, str(cause).rstrip("."))
             self._control.request(str(cause) if isinstance(cause, LeaseLost) else "its mirror is not its own")
         self._ended.set()
-        self._news.set()
+        self._wake.set()
 
     def _warn(self, error: Exception) -> None:
         if not self._failing:

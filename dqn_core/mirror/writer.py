@@ -13,12 +13,12 @@ from dqn_core.runs.documents import seal
 
 
 class PiecesMissing(MirrorError):
-    """The mirror has lost files that the snapshot no longer holds. The next one will."""
+    """The mirror has lost pieces whose bytes the snapshot no longer holds. The next snapshot reads them again."""
 
 
 class Writer:
-    """Keeps the last two commits. Where files sync late, it also keeps one that is older than `sync_seconds`: a machine
-    may be lost when its deletions have arrived, but not yet its new files.
+    """Publishes commits, and keeps the last two. Where files sync late, it also keeps one older than `sync_seconds`:
+    a machine may be lost when its deletions have arrived, but not yet its new files.
 
     However late the calls of a replaced writer land, they do no harm. Its commits sort below its successor's.
     It prunes only if its lease was still the highest after its commit, so any successor starts from that

@@ -13,7 +13,7 @@ from tests.support.runs import TINY
 
 
 def test_nothing_is_written_in_place_of_colabs_drive(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "_COLAB_DRIVE", drive := tmp_path / "drive")
+    monkeypatch.setattr(store, "COLAB_DRIVE", drive := tmp_path / "drive")
     mirror = store.Store(str(drive / "MyDrive/runs"))
     for contact in (lambda: mirror.write("a/b", b"x"), lambda: mirror.require_answer("a")):
         with pytest.raises(store.MirrorError, match=r"Call drive\.mount first"):

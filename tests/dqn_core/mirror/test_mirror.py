@@ -57,7 +57,7 @@ def writes(monkeypatch):
         seen.append((key, len(data)))
 
     monkeypatch.setattr(Store, "write", recording)
-    monkeypatch.setattr(uploader, "_RETRY_SECONDS", 0.02)
+    monkeypatch.setattr(uploader, "RETRY_SECONDS", 0.02)
     return seen
 
 
@@ -113,7 +113,7 @@ def test_a_mirror_added_later_gets_the_whole_run(a, b, url, unbroken, monkeypatc
 
 
 def test_only_new_data_is_sent_the_commit_goes_last_and_the_mirror_is_pruned(a, spec, url, writes, monkeypatch):
-    monkeypatch.setattr(snapshot, "_JOURNAL_PIECE_BYTES", 1000)
+    monkeypatch.setattr(snapshot, "JOURNAL_PIECE_BYTES", 1000)
     commits = []
     run = a.train(spec | {"stop.steps": 1600}, lambda _, new: commits.append(wait_until_mirrored(url, new)))
     order = [key.rpartition("/")[2] for key, _ in writes]
@@ -162,7 +162,7 @@ def test_training_runs_on_while_an_upload_hangs_and_that_upload_stays_whole(
             go_on.set()
 
     monkeypatch.setattr(Store, "write", slow_write)
-    monkeypatch.setattr(snapshot, "_SETTLED_NS", 0)
+    monkeypatch.setattr(snapshot, "SETTLED_NS", 0)
     assert_same(a.train(spec, hook), unbroken)
     assert mirror_at(tmp_path / "then").latest().step == 200
     assert_same(b.resume(mirror=tmp_path / "then"), unbroken)
@@ -183,8 +183,8 @@ def test_a_mirror_that_is_down_warns_and_catches_up(a, b, spec, url, unbroken, w
 def test_a_mirror_that_never_answers_holds_up_nothing(a, spec, unbroken, monkeypatch, caplog):
     answer = threading.Event()
     monkeypatch.setattr(Store, "names", lambda *_: answer.wait(120) and [])
-    monkeypatch.setattr(store, "_ANSWER_SECONDS", 0.05)
-    monkeypatch.setattr(uploader, "_LAST_TRIES_SECONDS", 0.05)
+    monkeypatch.setattr(store, "ANSWER_SECONDS", 0.05)
+    monkeypatch.setattr(uploader, "LAST_TRIES_SECONDS", 0.05)
     try:
         assert_same(a.train(spec), unbroken)
     finally:
@@ -194,7 +194,7 @@ def test_a_mirror_that_never_answers_holds_up_nothing(a, spec, unbroken, monkeyp
 
 
 def test_a_mirror_that_is_emptied_is_filled_again(a, b, spec, url, unbroken, writes, monkeypatch, tmp_path):
-    monkeypatch.setattr(snapshot, "_SETTLED_NS", 0)
+    monkeypatch.setattr(snapshot, "SETTLED_NS", 0)
 
     def hook(session, checkpoint):
         if checkpoint.step == 200 and not (tmp_path / "gone").exists():
@@ -232,7 +232,7 @@ def test_a_resume_does_not_make_a_mirror_that_has_gone_again(a, b, spec, url, un
     a.train(spec, stop_at(200))
     shutil.rmtree(url.parent)
     with monkeypatch.context() as patch:
-        patch.setattr(uploader, "_LAST_TRIES_SECONDS", 0.05)
+        patch.setattr(uploader, "LAST_TRIES_SECONDS", 0.05)
         a.resume(hook=stop_at(400))
     assert not url.parent.exists()
     assert f"make the folder {url}/run" in caplog.text
@@ -257,11 +257,11 @@ def test_a_live_holder_keeps_others_out(a, b, spec, url, unbroken):
 
 
 @pytest.mark.parametrize("clock_ahead", [0, 10_000])
-def test_a_dead_holders_lease_expires(url, clock_ahead):
-    dead = Lease(mirror_at(url), "dead", 0.3)
-    dead.claim(never)
-    started = time.time()
-    dead._write(started + 0.3 + clock_ahead)
+def test_a_dead_holders_lease_expires(url, clock_ahead, monkeypatch):
+    dead, started = Lease(mirror_at(url), "dead", 0.3), time.time()
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: started + clock_ahead)
+        dead.claim(never)
     heir = Lease(mirror_at(url), "heir", 60)
     heir.claim(never)
     assert time.time() - started >= 0.3
