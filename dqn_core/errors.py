@@ -45,7 +45,7 @@ class Stopped(Exception):
 
 
 def failing_stage(error: BaseException, name: str) -> BaseException:
-    """Mark an error as that of a stage, for `status`."""
+    """Return the error, marked with the name of the stage that raised it, which `status` shows."""
     vars(error)["stage"] = name
     return error
 

@@ -11,7 +11,7 @@ def install_hint(extra: str) -> str:
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:
-    """`purpose` is the key or the work that needs it."""
+    """Import a module of an optional extra, or say how to install it. `purpose` is the key or work that needs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

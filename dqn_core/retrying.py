@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def keep_trying(call: Callable[[], T], error: type[Exception], seconds: float) -> T:
-    """The last try's error is raised."""
+    """Repeat a call while it raises `error`, for up to `seconds`. After that the error is raised."""
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(error),
         wait=tenacity.wait_exponential(0.02, max=1),
@@ -19,7 +19,7 @@ def keep_trying(call: Callable[[], T], error: type[Exception], seconds: float) -
 
 
 def wait_for(condition: Callable[[], T], seconds: float) -> T | None:
-    """Its first result that is true, or None."""
+    """Poll a condition and return its first true result, or None after `seconds`."""
     return tenacity.Retrying(
         retry=tenacity.retry_if_not_result(bool),
         wait=tenacity.wait_fixed(0.1),

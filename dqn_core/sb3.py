@@ -25,15 +25,15 @@ from dqn_core.runs.files import cache_folder, is_in_ram
 __all__ = ["DiskReplayBuffer"]
 
 _PADDING = "observation.padding"
-"""How many of a stack's oldest frames are zeros, or if negative, how many are from before what the log holds."""
-_DEEPEST_STACK = 16
-_MOST_DRAWS = 100
+"""The column that counts a stack's oldest frames that are zeros or, if negative, that the log does not hold."""
+_MAX_STACK = 16
+_MAX_DRAWS = 100
 
 Parts = dict[str, np.ndarray]
 
 
 class DiskReplayBuffer(ReplayBuffer):
-    """Its store is a temporary folder within `folder`. A pickle of it holds the store, still compressed."""
+    """A replay buffer that lies in a temporary folder within `folder`. Its pickle holds the data, compressed."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class DiskReplayBuffer(ReplayBuffer):
         self.optimize_memory_usage, self.handle_timeout_termination = optimize_memory_usage, handle_timeout_termination
         self.dones: Any = {}  # `learn` marks a cut episode here. `add` sees that by itself
         self.frame_stack = frame_stack
-        """The frames along an observation's first axis. Unless it is given, the first step shows it."""
+        """The number of frames along an observation's first axis. Unless given, the first step shows it."""
         self._parent, self._cache_bytes, self._n_steps, self._gamma = folder, cache_mb << 20, n_steps, gamma
         self._is_dict = isinstance(observation_space, spaces.Dict)
         self._spaces = (
@@ -104,7 +104,7 @@ class DiskReplayBuffer(ReplayBuffer):
             log.prune(log.commit())
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        """It draws from NumPy's global generator, which Stable-Baselines3 seeds."""
+        """Draw a batch, with NumPy's global generator, which Stable-Baselines3 seeds."""
         batch = self._draw(batch_size)
         now, then = (self._observations(stacks, env) for stacks in (batch.observation, batch.next_observation))
         rewards = self._normalize_reward(batch.reward[:, None], env)
@@ -139,7 +139,7 @@ class DiskReplayBuffer(ReplayBuffer):
 
     def _possible_depths(self) -> list[int]:
         shape = self._shapes.get("", ())
-        return [depth for depth in range(_DEEPEST_STACK, 1, -1) if len(shape) > 1 and shape[0] % depth == 0]
+        return [depth for depth in range(_MAX_STACK, 1, -1) if len(shape) > 1 and shape[0] % depth == 0]
 
     def _of_env(self, observations: Any, index: int) -> Parts:
         parts = observations if self._is_dict else {"": observations}
@@ -149,7 +149,7 @@ class DiskReplayBuffer(ReplayBuffer):
         }
 
     def _row(self, observation: Parts, padding: int) -> Parts:
-        """Of a stack, the newest frame."""
+        """The columns to store for an observation. Only the newest frame of a stack is kept."""
         newest = (values[-(len(values) // (self.frame_stack or 1)) :] for values in observation.values())
         return {f"observation.{number}": values for number, values in enumerate(newest)} | {
             _PADDING: np.array(padding, np.int8)
@@ -161,7 +161,7 @@ class DiskReplayBuffer(ReplayBuffer):
         self._following[index] = None
 
     def _new_folder(self) -> Path:
-        """A new store's folder. The stores that killed processes have left beside it are deleted."""
+        """Make the folder of a new store, and delete those that killed processes have left beside it."""
         parent = Path(_temporary_folder_on_disk() if self._parent is None else self._parent)
         parent.mkdir(parents=True, exist_ok=True)
         prefix = f"dqnflow-replay-{platform.node()}-"
@@ -179,7 +179,7 @@ class DiskReplayBuffer(ReplayBuffer):
             action=Field((self.action_dim,), np.dtype(self._maybe_cast_dtype(self.action_space.dtype)).name),
             capacity=self.buffer_size * self.n_envs,
             streams=self.n_envs,
-            history=_DEEPEST_STACK,
+            history=_MAX_STACK,
             cache_bytes=self._cache_bytes,
         )
         return self._own(log)
@@ -189,7 +189,7 @@ class DiskReplayBuffer(ReplayBuffer):
         return log
 
     def _draw(self, count: int) -> Batch:
-        """Steps whose stacks reach back before the log are drawn again."""
+        """Sample steps uniformly. Those whose stacks reach back before the log are drawn again."""
         if self.log is None:
             raise InputError("The replay buffer is empty.")
         sampler = Sampler(
@@ -198,7 +198,7 @@ class DiskReplayBuffer(ReplayBuffer):
         for index in () if sampler.ready else range(self.n_envs):  # the newest steps wait for their future
             self._end_episode(index)
         ready, steps, again = sampler.ready, np.zeros(count, np.int64), np.ones(count, bool)
-        for _ in range(_MOST_DRAWS):
+        for _ in range(_MAX_DRAWS):
             steps[again] = np.random.randint(ready.start, ready.stop, again.sum())
             rows, streams = np.divmod(steps, self.n_envs)
             if not (again := self.log.columns[_PADDING].read(streams, rows) < 0).any():
@@ -237,7 +237,7 @@ def _follows(now: np.ndarray, then: np.ndarray, depth: int) -> bool:
 
 
 def _padding_of(first: np.ndarray, depth: int) -> int:
-    """`VecFrameStack` pads an episode's first frame with zeros. Gymnasium repeats it, as our sampler does."""
+    """The `_PADDING` of an episode's first stack. `VecFrameStack` pads with zeros; Gymnasium and we repeat a frame."""
     *older, newest = np.split(first, depth)
     if all(np.array_equal(frame, newest) for frame in older):
         return 0
@@ -245,7 +245,7 @@ def _padding_of(first: np.ndarray, depth: int) -> int:
 
 
 def _begins_a_stack(now: np.ndarray, then: np.ndarray, depth: int) -> bool:
-    """A picture of one colour follows itself at any depth, so it shows nothing."""
+    """Whether a first step shows stacks of this depth. A picture of one colour fits any depth, and shows nothing."""
     return now.ndim == 3 and bool(np.ptp(now[-1])) and _follows(now, then, depth)
 
 

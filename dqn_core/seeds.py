@@ -10,5 +10,5 @@ def derive_seed(seed: int, *purpose: str | int) -> int:
 
 
 def fresh_seed(seed: int = 0) -> int:
-    """For episodes that no run trains or evaluates on, so that they cannot have chosen its best checkpoint."""
+    """A seed for episodes that no run trains or evaluates on, so that they cannot have chosen its best checkpoint."""
     return derive_seed(seed, "fresh episodes")

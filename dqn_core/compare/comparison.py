@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from dqn_core.compare.baselines import baseline
-from dqn_core.compare.groups import Group, group_by, make_groups
+from dqn_core.compare.groups import RunGroup, group_by, make_groups
 from dqn_core.compare.series import read_series
 from dqn_core.compare.statistics import iqm, iqm_interval, mean_by_seed
 from dqn_core.runs.documents import Json
@@ -23,9 +23,9 @@ _RETURNS = re.compile(r"episode/return(_avg)?|[^/]+/return_(mean|min|max)")
 class Comparison:
     metric: str
     score: Score
-    groups: list[Group]
+    groups: list[RunGroup]
     rows: list[Json]
-    """One for each group, then one for each configuration that has human-normalised scores on several games."""
+    """A row for each group, then one for each configuration with human-normalised scores on several games."""
 
     @classmethod
     def of(cls, workspace: Workspace, names: Sequence[str], metric: str, score: Score) -> "Comparison":
@@ -33,7 +33,7 @@ class Comparison:
         is_return = bool(_RETURNS.fullmatch(metric))
         rows = [_row(group, score, is_return) for group in groups]
         games = group_by((row for row in rows if row["human_normalized"]), lambda row: row["configuration"])
-        return cls(metric, score, groups, [*rows, *(_across(games) for games in games if len(games) > 1)])
+        return cls(metric, score, groups, [*rows, *(_row_across_games(games) for games in games if len(games) > 1)])
 
     @property
     def title(self) -> str:
@@ -48,20 +48,11 @@ class Comparison:
         return {"metric": self.metric, "score": self.score, "rows": self.rows}
 
     def cells(self) -> list[list[str]]:
-        """For people to read: a header, then the rows."""
+        """The table for people to read: a header, then the rows. The last two columns are left out if empty."""
         kinds = self.interval_kinds
-        lines = [
-            [
-                "CONFIGURATION",
-                "ENV",
-                "RUNS",
-                "STEPS",
-                "MEAN",
-                f"IQM [{' or '.join(kinds)}]" if kinds else "IQM",
-                "HUMAN-NORMALISED IQM",
-                "CODE CHANGED ON RESUME",
-            ]
-        ]
+        estimate = f"IQM [{' or '.join(kinds)}]" if kinds else "IQM"
+        optional = ["HUMAN-NORMALISED IQM", "CODE CHANGED ON RESUME"]
+        lines = [["CONFIGURATION", "ENV", "RUNS", "STEPS", "MEAN", estimate, *optional]]
         for row in self.rows:
             steps = sorted({run["step"] for run in row["runs"]})
             unfinished = sum(run["state"] != "finished" for run in row["runs"])
@@ -86,7 +77,7 @@ def changed_code(row: Json) -> str:
     return "; ".join(f"{run['name']}: {', '.join(run['changed'])}" for run in row["runs"] if run["changed"])
 
 
-def _row(group: Group, score: Score, is_return: bool) -> Json:
+def _row(group: RunGroup, score: Score, is_return: bool) -> Json:
     known = baseline(group.runs[0].record["spec"]["env"]) if is_return else None
     runs = [
         {
@@ -110,7 +101,7 @@ def _row(group: Group, score: Score, is_return: bool) -> Json:
     }
 
 
-def _across(games: list[Json]) -> Json:
+def _row_across_games(games: list[Json]) -> Json:
     strata = [game["runs"] for game in games]
     return games[0] | {
         "env": f"{len(games)} games",

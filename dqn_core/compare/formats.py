@@ -9,6 +9,7 @@ from pathlib import Path
 from dqn_core.compare.comparison import Comparison, changed_code
 from dqn_core.compare.plot import draw
 from dqn_core.errors import InputError
+from dqn_core.runs.documents import Json
 from dqn_core.sweeps.grid import canonical
 from dqn_core.text.csv_cells import write_csv_rows
 
@@ -20,40 +21,32 @@ _STYLE = (
 
 
 def as_csv(comparison: Comparison) -> bytes:
-    figures = [*_FIGURES, *(f"human_normalized_{name}" for name in _FIGURES)]
-    lines: list[list[object]] = [
-        [
-            "configuration",
-            "env",
-            "metric",
-            "runs",
-            "unfinished",
-            "step",
-            *figures,
-            "names",
-            "settings",
-            "changed",
-            "interval",
-        ]
-    ]
-    for row in comparison.rows:
-        runs = row["runs"]
-        lines.append(
-            [
-                *(row["configuration"], row["env"], comparison.metric, len(runs)),
-                *(sum(run["state"] != "finished" for run in runs), min(run["step"] for run in runs)),
-                *((row[key] or {}).get(name) for key in ("score", "human_normalized") for name in _FIGURES),
-                *(" ".join(run["name"] for run in runs), canonical(row["settings"]), changed_code(row)),
-                (row["score"] or row["human_normalized"])["interval"],
-            ]
-        )
+    rows = [_csv_row(row, comparison.metric) for row in comparison.rows]
     file = io.BytesIO()
-    write_csv_rows(file, lines, quote_text=True)
+    write_csv_rows(file, [list(rows[0]), *(list(row.values()) for row in rows)], quote_text=True)
     return file.getvalue()
 
 
+def _csv_row(row: Json, metric: str) -> Json:
+    runs, score, normalized = row["runs"], row["score"] or {}, row["human_normalized"] or {}
+    return {
+        "configuration": row["configuration"],
+        "env": row["env"],
+        "metric": metric,
+        "runs": len(runs),
+        "unfinished": sum(run["state"] != "finished" for run in runs),
+        "step": min(run["step"] for run in runs),
+        **{name: score.get(name) for name in _FIGURES},
+        **{f"human_normalized_{name}": normalized.get(name) for name in _FIGURES},
+        "names": " ".join(run["name"] for run in runs),
+        "settings": canonical(row["settings"]),
+        "changed": changed_code(row),
+        "interval": (score or normalized)["interval"],
+    }
+
+
 def as_html(comparison: Comparison) -> bytes:
-    """One file that loads nothing and runs nothing."""
+    """Render the table and the curves as one page, which loads nothing and runs nothing."""
     rows = (
         "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in line)
         for number, line in enumerate(comparison.cells())

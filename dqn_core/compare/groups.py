@@ -1,4 +1,4 @@
-"""Sorting runs into configurations. Runs that differ only in their seed are samples of one."""
+"""Sorting runs into configurations. Runs that differ only in their seed are samples of one configuration."""
 
 import logging
 from collections import defaultdict
@@ -18,16 +18,18 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_LONGEST_LABEL = 80
+_MAX_LABEL = 80
 
 
 @dataclass(frozen=True)
-class Group:
+class RunGroup:
+    """The runs of one configuration on one simulator."""
+
     label: str
-    """The same for one configuration on several simulators."""
+    """The configuration's name, which is the same on every simulator."""
     env: str
     settings: Json
-    """Its values of the keys in which the configurations differ."""
+    """The configuration's values of the keys in which the configurations differ."""
     runs: list[Series]
 
 
@@ -38,7 +40,7 @@ def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
-def make_groups(runs: Sequence[Series]) -> list[Group]:
+def make_groups(runs: Sequence[Series]) -> list[RunGroup]:
     settings = {run.name: _settings(run) for run in runs}
 
     def differing(among: Sequence[Series]) -> list[str]:
@@ -56,7 +58,7 @@ def make_groups(runs: Sequence[Series]) -> list[Group]:
     # Runs that were trained with different code are no samples of one configuration.
     for alike in group_by(runs, lambda run: (_env(run), canonical(chosen(run)))):
         for module in _differing_code(alike):
-            keys += [] if (key := f"code of {module}") in keys else [key]
+            keys.append(key := f"code of {module}")
             for run in runs:
                 settings[run.name][key] = run.code[module][:8] if module in run.code else None
     # One seed that was run twice with another incidental key is an experiment on that key.
@@ -68,9 +70,9 @@ def make_groups(runs: Sequence[Series]) -> list[Group]:
     groups = []
     for configuration in group_by(runs, lambda run: canonical(chosen(run))):
         label = describe(values := chosen(configuration[0])) or "all"
-        if len(label) > _LONGEST_LABEL:
+        if len(label) > _MAX_LABEL:
             label = f"as {configuration[0].name}"
-        groups += [Group(label, _env(same[0]), values, same) for same in group_by(configuration, _env)]
+        groups += [RunGroup(label, _env(same[0]), values, same) for same in group_by(configuration, _env)]
     return groups
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from dqn_core.compare.comparison import Comparison
 from dqn_core.compare.groups import group_by
-from dqn_core.compare.series import MOST_POINTS, Series
+from dqn_core.compare.series import MAX_POINTS, Series
 from dqn_core.compare.statistics import MIN_BOOTSTRAP_SCORES, iqm, iqm_interval, mean_by_seed
 from dqn_core.text.safe_text import printable
 
@@ -28,8 +28,8 @@ def band(runs: Sequence[Series]) -> Band:
     """The IQM and its interval, over the steps that every run covers. Beyond them, only survivors would count."""
     steps = np.unique(np.concatenate([run.steps for run in runs]))
     steps = steps[(steps >= max(run.steps[0] for run in runs)) & (steps <= min(run.steps[-1] for run in runs))]
-    if len(steps) > MOST_POINTS:
-        steps = np.linspace(steps[0], steps[-1], MOST_POINTS)
+    if len(steps) > MAX_POINTS:
+        steps = np.linspace(steps[0], steps[-1], MAX_POINTS)
     values = np.stack([np.interp(steps, run.steps, run.values) for run in runs], axis=1)
     values = mean_by_seed([run.seed for run in runs], values)
     bounds = np.array([(iqm_interval([point]) or (point[0], point[0]))[:2] for point in values]).reshape(-1, 2)

@@ -1,31 +1,28 @@
 """Reading one metric of the named runs and sweeps. Only what a checkpoint covers counts."""
 
 import logging
-import math
-import tempfile
-from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from dqn_core.errors import InputError, suggest
-from dqn_core.mirror.pull import pull_metrics
 from dqn_core.runs.documents import Json
 from dqn_core.runs.journal import read_journal
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
-from dqn_core.sweeps.run_status import RunStatuses
+from dqn_core.sweeps.run_status import RunStatuses, metric_points
 from dqn_core.sweeps.sweep import Sweep
 
 logger = logging.getLogger(__name__)
 
-MOST_POINTS = 200
+MAX_POINTS = 200
 
 
 @dataclass(frozen=True)
 class Series:
+    """One metric of one run."""
+
     name: str
     state: str
     record: Json
@@ -33,7 +30,7 @@ class Series:
     last: float
     best: float
     steps: np.ndarray
-    """The curve, with neighbouring points averaged if there are many."""
+    """The steps of the curve. Neighbouring points are averaged if there are many."""
     values: np.ndarray
     code: dict[str, str]
     """Hashes of the user's own code."""
@@ -52,8 +49,7 @@ def read_series(workspace: Workspace, names: Sequence[str], metric: str) -> list
     for name, url in dict(_runs(workspace, names)).items():
         series = None
         if status := statuses.of(name, url):
-            with tempfile.TemporaryDirectory() as folder:
-                run = pull_metrics(*status.remote, Path(folder)) if status.remote else workspace.run(name)
+            with statuses.open_run(name, status) as run:
                 series = _read(run, status.state, metric, metrics)
         if series:
             found.append(series)
@@ -67,7 +63,7 @@ def read_series(workspace: Workspace, names: Sequence[str], metric: str) -> list
 
 
 def _runs(workspace: Workspace, names: Sequence[str]) -> Iterator[tuple[str, str | None]]:
-    """Each run's name and, if it is a sweep's, its mirror."""
+    """Yield each run's name and, if it belongs to a sweep, its mirror's URL."""
     sweeps = workspace.sweep_names()
     for name in names:
         if workspace.has(name):
@@ -82,18 +78,10 @@ def _runs(workspace: Workspace, names: Sequence[str]) -> Iterator[tuple[str, str
 def _read(run: Run, state: str, metric: str, metrics: set[str]) -> Series | None:
     if (checkpoint := run.checkpoints.latest()) is None:
         return None
-    points = array("d")
-    for entry in read_journal(run.journal_path, checkpoint.manifest["journal"]["bytes"]):
-        metrics.update(entry.metrics)
-        if metric in entry.metrics:
-            if points and points[-2] == entry.step:  # a stage that ran again replaces its earlier point
-                del points[-2:]
-            if math.isfinite(value := entry.metrics[metric]):
-                points.extend((entry.step, value))
-    if not points:
+    points = metric_points(read_journal(run.journal_path, checkpoint.manifest["journal"]["bytes"]), metric, metrics)
+    if not len(curve := points[np.isfinite(points[:, 1])]):
         return None
-    curve = np.frombuffer(points).reshape(-1, 2)
-    thinned = np.array([part.mean(axis=0) for part in np.array_split(curve, min(len(curve), MOST_POINTS))])
+    thinned = np.array([part.mean(axis=0) for part in np.array_split(curve, min(len(curve), MAX_POINTS))])
     last, best = float(curve[-1, 1]), float(curve[:, 1].max())
     machine = checkpoint.manifest.get("machine", {})
     code, changed = machine.get("code", {}), machine.get("changed", [])

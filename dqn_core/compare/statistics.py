@@ -6,11 +6,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 MIN_BOOTSTRAP_SCORES = 8
-"""From here on the bootstrap covers the truth about 93% of the time. With 3 normal scores it is 74%, with 6, 89%."""
+"""With this many scores the bootstrap covers the truth about 93% of the time; with 3, 74%, and with 6, 89%."""
 _RESAMPLES = 2000
 
 
-class Interval(NamedTuple):
+class ScoreInterval(NamedTuple):
     low: float
     high: float
     kind: Literal["range", "95% CI"]
@@ -22,7 +22,7 @@ def iqm(scores: np.ndarray) -> np.ndarray:
     return np.asarray(np.sort(scores)[..., count // 4 : count - count // 4].mean(axis=-1))
 
 
-def iqm_interval(strata: Sequence[np.ndarray]) -> Interval | None:
+def iqm_interval(strata: Sequence[np.ndarray]) -> ScoreInterval | None:
     """An interval for the IQM of all scores. Each stratum, such as a game, is resampled on its own.
 
     It is the 95% percentile bootstrap. With too few scores for that, it is the range: from the IQM that each
@@ -38,12 +38,12 @@ def iqm_interval(strata: Sequence[np.ndarray]) -> Interval | None:
             else end(strata[0])
             for end in (np.min, np.max)
         )
-        return Interval(float(low), float(high), "range")
+        return ScoreInterval(float(low), float(high), "range")
     rng = np.random.default_rng(0)  # so that the same runs, in any order, give the same table
     ordered = sorted(np.sort(scores).tolist() for scores in strata)
     resampled = np.concatenate([rng.choice(scores, (_RESAMPLES, len(scores))) for scores in ordered], axis=1)
     low, high = np.percentile(iqm(resampled), [2.5, 97.5])
-    return Interval(float(low), float(high), "95% CI")
+    return ScoreInterval(float(low), float(high), "95% CI")
 
 
 def mean_by_seed(seeds: Sequence[int], values: np.ndarray) -> np.ndarray:

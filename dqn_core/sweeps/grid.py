@@ -14,7 +14,7 @@ from dqn_core.spec.reading.yaml_text import parse_yaml
 
 MAX_RUNS = 1000
 MAX_NAME = 48
-_LONGEST_SUFFIX = 48
+_MAX_SUFFIX = 48
 
 
 def parse_grid(assignments: Iterable[str]) -> dict[str, list[Any]]:
@@ -43,7 +43,7 @@ def parse_variants(texts: Iterable[str]) -> list[Json]:
 
 
 def combinations(grid: Mapping[str, Sequence[Any]], variants: Sequence[Mapping[str, Any]]) -> list[Json]:
-    """Each variant with each point of the grid. The last key changes fastest."""
+    """The settings of each run: each variant with each point of the grid. The last key changes fastest."""
     if not grid and not variants:
         raise InputError("A sweep needs a grid or variants, such as --grid seed=0,1,2.")
     for key, values in grid.items():
@@ -58,7 +58,7 @@ def combinations(grid: Mapping[str, Sequence[Any]], variants: Sequence[Mapping[s
 
 
 def canonical(value: object) -> str:
-    """The same text for equal settings, in whatever order their keys were given."""
+    """Write settings as JSON that is the same for equal ones, in whatever order their keys were given."""
     try:
         return json.dumps(value, sort_keys=True)
     except (TypeError, ValueError) as error:
@@ -75,12 +75,12 @@ def describe(values: Mapping[str, Any]) -> str:
 
 
 def run_name(sweep: str, values: Mapping[str, Any], taken: Container[str]) -> str:
-    """Such as `games-Pong-v5-seed=0`. `taken` is in lower case, since not every drive tells cases apart."""
+    """Name a run, as in `games-Pong-v5-seed=0`. `taken` is in lower case, since some drives ignore case."""
     parts = []
     for key, value in values.items():
         text = re.split("[/:]", str(value))[-1] if key == "env.id" else describe({key.rpartition(".")[2]: value})
         parts.append(re.sub(r"[^\w.=+-]+", "_", text, flags=re.ASCII).replace("=_", "=").strip("._"))
     suffix = "-".join(parts) or "base"
-    if len(suffix) > _LONGEST_SUFFIX or f"{sweep}-{suffix}".lower() in taken:
-        suffix = f"{suffix[:_LONGEST_SUFFIX]}-{digest(values)}"
+    if len(suffix) > _MAX_SUFFIX or f"{sweep}-{suffix}".lower() in taken:
+        suffix = f"{suffix[:_MAX_SUFFIX]}-{digest(values)}"
     return f"{sweep}-{suffix}"

@@ -15,7 +15,7 @@ from dqn_core.spec.edges import look_up
 from dqn_core.spec.metric_names import BUILT_IN_PREFIXES, is_built_in_metric
 from dqn_core.spec.model import Spec
 from dqn_core.spec.task_arguments import output_keys
-from dqn_core.sweeps.run_status import RunStatus
+from dqn_core.sweeps.run_status import RunStatus, metric_points
 
 Curve = list[float | None]
 """A run's score at each of a study's milestones that it has passed. The last milestone stands for the run's end."""
@@ -52,20 +52,15 @@ class Objective:
         return (prefix != "eval" and is_built_in_metric(self.name)) or self.name in _stage_names(spec)
 
     def curve(self, status: RunStatus, entries: Iterable[Entry], milestones: Sequence[int]) -> Curve:
-        """A run that ended early keeps its score at the later milestones. Raises `NoScore`."""
+        """Score a run at each milestone that it has passed. One that ended early keeps its score at the later ones.
+
+        A finished run that has no score raises `NoScore`.
+        """
         (stage, _, key), is_finished = self.name.partition("."), status.state == "finished"
         if key and stage in status.record["spec"]["pipeline"]:
             return [*[None] * (len(milestones) - 1), _output(status.summary, stage, key)] if is_finished else []
-        steps: list[int] = []
-        values: list[float] = []
         names: set[str] = set()
-        for entry in entries:
-            names.update(entry.metrics)
-            if self.name in entry.metrics:
-                if steps[-1:] == [entry.step]:  # a stage that ran again replaces its earlier point
-                    del steps[-1], values[-1]
-                steps.append(entry.step)
-                values.append(entry.metrics[self.name])
+        steps, values = metric_points(entries, self.name, names).T.tolist()
         # An evaluation may lag behind training, so a milestone is passed only once the metric has reached it.
         passed = [step for step in milestones[:-1] if is_finished or (steps and step <= steps[-1])]
         curve = [self._reduce(values[: bisect_right(steps, step)]) for step in passed]
@@ -106,7 +101,7 @@ class Objective:
 
 
 def _output(summary: Json, stage: str, key: str) -> float:
-    """After `for_each`, the mean over the combinations."""
+    """The number that a stage has output. After `for_each`, it is the mean over the combinations."""
     if (record := summary["stages"].get(stage, {"state": "waiting"}))["state"] != "done":
         raise NoScore(f"stage '{stage}' is marked {record['state']}: {record.get('reason', 'it never ran')}")
     try:
@@ -121,7 +116,7 @@ def _output(summary: Json, stage: str, key: str) -> float:
 
 
 def _output_names(spec: Spec, stage: str) -> list[str]:
-    """Those that hold numbers. There are none for a user's stage."""
+    """The names of a built-in stage's outputs that hold numbers. A user's stage has none that are known."""
     return [key for key in output_keys(spec.pipeline[stage], spec.env.log_info) if key not in _NOT_NUMBERS]
 
 

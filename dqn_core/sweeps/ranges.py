@@ -22,7 +22,7 @@ _DIGITS = 4
 
 @dataclass(frozen=True)
 class Interval:
-    """Both ends belong to it."""
+    """The numbers from `low` to `high`, both included."""
 
     low: float
     high: float
@@ -30,7 +30,7 @@ class Interval:
     integer: bool = False
 
     def __str__(self) -> str:
-        kind = "log" * self.log + "int" * self.integer
+        kind = ("log" if self.log else "") + ("int" if self.integer else "")
         return f"{kind}:{self.low:.15g}..{self.high:.15g}".removeprefix(":")
 
     @property
@@ -39,7 +39,7 @@ class Interval:
 
     @property
     def extremes(self) -> list[Any]:
-        return [self._tidy(self.low), self._tidy(self.high)]
+        return [self._clamp(self.low), self._clamp(self.high)]
 
     @property
     def has_whole_ends(self) -> bool:
@@ -53,20 +53,20 @@ class Interval:
         return FloatDistribution(self.low, self.high, log=self.log)
 
     def value_for(self, parameter: Any) -> Any:
-        """With a few digits, so that people can read and type it."""
+        """The value for Optuna's parameter, rounded to a few digits so that people can read and type it."""
         narrowness = round(math.log10(max(abs(self.low), abs(self.high)) / (self.high - self.low)))
-        return self._tidy(parameter if self.integer else float(f"{parameter:.{_DIGITS + max(0, narrowness)}g}"))
+        return self._clamp(parameter if self.integer else float(f"{parameter:.{_DIGITS + max(0, narrowness)}g}"))
 
     def parameter_for(self, value: Any) -> Any:
         return value
 
-    def _tidy(self, value: float) -> float:
+    def _clamp(self, value: float) -> float:
         return (int if self.integer else float)(min(max(value, self.low), self.high))
 
 
 @dataclass(frozen=True)
 class Choices:
-    """Optuna is given their positions, since a choice may be a list or a mapping."""
+    """A list of values. Optuna is given their positions, since a value may be a list or a mapping."""
 
     values: list[Any]
 

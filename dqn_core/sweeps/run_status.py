@@ -3,9 +3,13 @@
 import logging
 import tempfile
 import time
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from dqn_core.mirror.commits import Commit, Mirror
 from dqn_core.mirror.lease import latest_term
@@ -13,7 +17,7 @@ from dqn_core.mirror.pull import pull_metrics
 from dqn_core.mirror.store import MirrorError, Store
 from dqn_core.runs.documents import Json
 from dqn_core.runs.journal import Entry, read_journal
-from dqn_core.runs.run import CRASH_REASON
+from dqn_core.runs.run import CRASH_REASON, Run
 from dqn_core.runs.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -25,9 +29,9 @@ class RunStatus:
     reason: str | None
     record: Json
     summary: Json
-    """That of its last checkpoint."""
+    """The summary of the run's last checkpoint."""
     remote: tuple[Mirror, Commit] | None = None
-    """Set if the mirror has come further than the workspace."""
+    """The run's mirror and its latest commit, if that has come further than the workspace."""
 
     @property
     def step(self) -> int:
@@ -40,27 +44,32 @@ class RunStatuses:
         self._stores: dict[str, Store | None] = {}
 
     def of(self, name: str, url: str | None) -> RunStatus | None:
-        """None for a run that does not exist yet."""
-        here, there = self._here(name), self._there(name, url) if url else None
+        """How a run stands, in the workspace or in the mirror at `url`. None if it does not exist yet."""
+        here, there = self._in_workspace(name), self._in_mirror(name, url) if url else None
         if here is None or there is None or here.record["uid"] != there.record["uid"]:
             return here or there
         return max(here, there, key=lambda status: (status.step, status.state == "finished"))
 
-    def journal(self, name: str, status: RunStatus) -> Iterator[Entry]:
-        """The metrics that its last checkpoint covers."""
+    @contextmanager
+    def open_run(self, name: str, status: RunStatus) -> Iterator[Run]:
+        """Yield the workspace's run or, if the mirror has come further, a temporary copy of its records and metrics."""
         with tempfile.TemporaryDirectory() as folder:
-            run = pull_metrics(*status.remote, Path(folder)) if status.remote else self.workspace.run(name)
+            yield pull_metrics(*status.remote, Path(folder)) if status.remote else self.workspace.run(name)
+
+    def journal(self, name: str, status: RunStatus) -> Iterator[Entry]:
+        """The metrics that the run's last checkpoint covers."""
+        with self.open_run(name, status) as run:
             if checkpoint := run.checkpoints.latest():
                 yield from read_journal(run.journal_path, checkpoint.manifest["journal"]["bytes"])
 
-    def _here(self, name: str) -> RunStatus | None:
+    def _in_workspace(self, name: str) -> RunStatus | None:
         if not self.workspace.has(name):
             return None
         run = self.workspace.run(name)
         status = run.status()
         return RunStatus(status["state"], status["reason"], run.record(), status)
 
-    def _there(self, name: str, url: str) -> RunStatus | None:
+    def _in_mirror(self, name: str, url: str) -> RunStatus | None:
         try:
             if url not in self._stores:
                 self._stores[url] = opened = Store(url)
@@ -76,3 +85,15 @@ class RunStatuses:
             logger.warning("%s Only what is in the workspace counts.", error)
             self._stores[url] = None
             return None
+
+
+def metric_points(entries: Iterable[Entry], metric: str, seen: set[str]) -> np.ndarray:
+    """A metric's points as rows of step and value. The names of all the entries' metrics are added to `seen`."""
+    points = array("d")
+    for entry in entries:
+        seen.update(entry.metrics)
+        if metric in entry.metrics:
+            if points and points[-2] == entry.step:  # a stage that ran again replaces its earlier point
+                del points[-2:]
+            points.extend((entry.step, entry.metrics[metric]))
+    return np.array(points).reshape(-1, 2)

@@ -24,12 +24,12 @@ def check_keys(ranges: Mapping[str, Range], overrides: Mapping[str, object]) -> 
 
 
 def try_extremes(ranges: Mapping[str, Range], check: Callable[[Json], T]) -> list[T]:
-    """What `check` makes of each end and each choice. It raises InputError for values that it refuses."""
+    """Call `check` with each end and each choice, and return its results. It refuses one with an InputError."""
     return [_try(ranges, key, value, check) for key, found in ranges.items() for value in found.extremes]
 
 
 def with_integer_keys(ranges: Mapping[str, Range], read_spec: Callable[[Json], object]) -> dict[str, Range]:
-    """An interval holds only integers if its key takes no fraction."""
+    """The ranges, with each interval made an integer one if its key takes no fraction."""
     result = dict(ranges)
     for key, found in ranges.items():
         if isinstance(found, Interval) and found.has_whole_ends:
@@ -41,7 +41,7 @@ def with_integer_keys(ranges: Mapping[str, Range], read_spec: Callable[[Json], o
 
 
 def _try(ranges: Mapping[str, Range], key: str, value: object, check: Callable[[Json], T]) -> T:
-    """A value gets a second chance with the other keys at their far ends, since it may suit only some of theirs."""
+    """Check a value with the other keys at their first ends, or else at their last, since it may suit only some."""
     first, last = ({other: found.extremes[end] for other, found in ranges.items()} | {key: value} for end in (0, -1))
     try:
         return check(first)

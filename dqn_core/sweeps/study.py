@@ -37,14 +37,14 @@ class Trial:
     number: int
     values: Json
     curves: list[Curve]
-    """One for each seed."""
+    """The curve of each seed's run."""
     state: Literal["running", "finished", "pruned", "failed"] = "running"
-    """A running one has yet to end, whether or not any of its runs trains now."""
+    """A trial is `running` until it ends, whether or not any of its runs trains now."""
     reason: str | None = None
 
     @property
     def scores(self) -> list[float | None]:
-        """Each seed's, once its run has finished."""
+        """The final score of each seed's run, or None where that has yet to finish."""
         return [curve[-1] if len(curve) == MILESTONES else None for curve in self.curves]
 
     @property
@@ -55,17 +55,17 @@ class Trial:
         return f"{study}-{self.number:03d}-"
 
     def means(self, seeds: Sequence[int]) -> dict[int, float]:
-        """By milestone, the mean over the seeds at these positions, where each has a score."""
+        """The mean score by milestone, over the seeds at these positions, wherever all of them have one."""
         columns = enumerate(zip(*(self.curves[seed] for seed in seeds), strict=False))
         return {milestone: fmean(column) for milestone, column in columns if None not in column}
 
 
 @dataclass(frozen=True)
 class Strategy:
-    """It may change from one call to the next."""
+    """How a study draws and prunes its trials. Unlike its ranges, this may change when it is resumed."""
 
     startup_trials: int = 5
-    """How many must end before Optuna's model chooses values, and finish before any is pruned."""
+    """How many trials must end before Optuna's model chooses values, and finish before any is pruned."""
     prune: bool = True
     prune_after: int | None = None
     """The first step at which a run may be pruned. Unset, a quarter of the run."""
@@ -75,7 +75,7 @@ class Strategy:
 class Study:
     sweep: Sweep
     spec: Spec
-    """With a value from each range."""
+    """The spec that the trials vary, with one value from each range."""
     ranges: Mapping[str, Range]
     seed_count: int
     objective: Objective
@@ -118,7 +118,7 @@ class Study:
         return [f"{trial.run_prefix(self.sweep.name)}seed={seed}" for seed in self.seeds]
 
     def load(self) -> None:
-        """Take up the trials of earlier calls. Refuse if those asked another question."""
+        """Read the trials of earlier calls. Refuse if those had other ranges, seeds, settings or another score."""
         name = self.sweep.name
         if not self.sweep.study_path.exists():
             if self.sweep.record_path.exists():
@@ -126,10 +126,11 @@ class Study:
             return
         stored = read_document(self.sweep.study_path)
         self.trials = [Trial(**trial) for trial in stored["trials"]]
-        question = self._question()
-        changed = [f"--{key}" for key in ("range", "seeds") if stored[key] != question[key]]
-        if stored["objective"] != question["objective"]:
-            changed += ["score"] * self.has_scores
+        definition = self._definition()
+        changed = [f"--{key}" for key in ("range", "seeds") if stored[key] != definition[key]]
+        if stored["objective"] != definition["objective"]:
+            if self.has_scores:
+                changed.append("score")
             # Until a run is scored, a wrong name can be mended, and what has trained still counts.
             self.trials = [Trial(trial.number, trial.values, [[] for _ in self.seeds]) for trial in self.trials]
         if changed := changed or changed_keys(Spec.model_validate(stored["spec"]), self.spec):
@@ -137,10 +138,10 @@ class Study:
 
     def save(self) -> None:
         trials, best = [asdict(trial) for trial in self.trials], self.best
-        write_document(self.sweep.study_path, self._question() | {"trials": trials, "best": best and best.number})
+        write_document(self.sweep.study_path, self._definition() | {"trials": trials, "best": best and best.number})
 
     def write_best(self, path: Path) -> None:
-        """The entire spec of the best trial's first run, which depends on no other file."""
+        """Write the entire spec of the best trial's first run, as a file that depends on no other."""
         best = self.best
         assert best
         spec = Spec.model_validate(self.sweep.record()["runs"][self.run_names(best)[0]]["spec"])
@@ -151,7 +152,7 @@ class Study:
         write_atomic(path, ("".join(f"# {line}\n" for line in lines) + dump_spec(spec)).encode())
 
     def ask(self) -> Trial:
-        """A new trial, with values that no other has. They depend on the seed and the trials so far alone."""
+        """Add a trial with values that no other has. They depend only on the seed and the trials so far."""
         assert len(self.trials) < self.size
         study, number = self._optuna_study(range(self.seed_count)), len(self.trials)
         from optuna.samplers import RandomSampler, TPESampler
@@ -169,7 +170,7 @@ class Study:
         return trial
 
     def tell(self, trial: Trial, curves: Sequence[Curve]) -> None:
-        """Take up how far each seed's run has come. The trial may then be pruned, or finished."""
+        """Record how far each seed's run has come. The trial may then be pruned, or finished."""
         trial.curves = list(curves)
         if (milestone := self._pruning_milestone(trial)) is not None:
             # What the runs did before they were stopped depends on timing, and must not steer later trials.
@@ -182,7 +183,7 @@ class Study:
             trial.state = "finished"
 
     def _pruning_milestone(self, trial: Trial) -> int | None:
-        """The first at which the seeds that have begun are behind the same seeds of the finished trials."""
+        """The first milestone at which the trial's begun seeds are behind the same seeds of the finished trials."""
         seeds = [seed for seed, curve in enumerate(trial.curves) if curve]
         if not (self.can_prune and seeds):
             return None
@@ -230,14 +231,14 @@ class Study:
     def _finished(self) -> list[Trial]:
         return [trial for trial in self.trials if trial.state == "finished"]
 
-    def _question(self) -> Json:
+    def _definition(self) -> Json:
         ranges = {key: str(found) for key, found in self.ranges.items()}
         objective = asdict(self.objective)
         return {"spec": self.spec.to_json(), "range": ranges, "seeds": self.seed_count, "objective": objective}
 
 
 def changed_keys(before: Spec, after: Spec) -> list[str]:
-    """Those that would keep the scores of two specs from being compared."""
+    """The keys in which two specs differ so that their scores cannot be compared."""
     return [key for key in differing_keys(before.to_json(), after.to_json()) if not key.startswith(_MAY_DIFFER)]
 
 

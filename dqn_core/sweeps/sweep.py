@@ -29,7 +29,7 @@ class Sweep:
         self.logs_path = self.path / "logs"
 
     def record(self) -> Json:
-        """`uid`, `created`, `experiment`, and `runs`: by name, the `values`, first `spec` and present `mirror`."""
+        """The sweep's `uid`, `created`, `experiment` and `runs`. A run has its `values`, first `spec` and `mirror`."""
         return read_document(self.record_path) if self.record_path.exists() else {"runs": {}}
 
     @contextmanager
