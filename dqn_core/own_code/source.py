@@ -44,6 +44,8 @@ class Source:
         self.unconditional: set[str] = set()
         """The functions and classes that every import of the module defines."""
         self._read(self._tree, "", True)
+        deleted = set(_deleted_attributes(self._tree))
+        self.unconditional = {name for name in self.unconditional if deleted.isdisjoint(name.split(".")[1:])}
 
     def _read(self, block: ast.AST, prefix: str, is_certain: bool) -> None:
         for node in ast.iter_child_nodes(block):
@@ -199,6 +201,15 @@ class Source:
                 pairs = zip(targets, values, strict=False) if len(targets) == len(values) else ()
                 return next((value for target, value in pairs if _last_name(target) == name.rpartition(".")[2]), None)
         return None
+
+
+def _deleted_attributes(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(ctx=ast.Del(), attr=name):
+                yield name
+            case ast.Call(func=ast.Name(id="delattr"), args=[_, ast.Constant(value=str(name))]):
+                yield name
 
 
 def _bound_by(statement: ast.stmt) -> list[str]:

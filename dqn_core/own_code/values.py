@@ -78,7 +78,11 @@ class Description:
             self._depth -= 1
 
     def _write(self, value: object) -> None:
-        self.size += len(text := f"{value!r},".encode(errors="backslashreplace"))
+        try:
+            text = f"{value!r},".encode(errors="backslashreplace")
+        except ValueError:  # Python refuses to print an integer of thousands of digits
+            text = cloudpickle.dumps(value, protocol=5)
+        self.size += len(text)
         self._hash.update(text)
 
     def _parts(self, value: Any) -> Iterator[Any]:

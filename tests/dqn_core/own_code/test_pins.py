@@ -242,6 +242,8 @@ def test_an_edit_that_autoreload_has_patched_in_is_taken(workspace, importer, ol
     [
         "class Valve:\n    def old(self): ...\nclass Valve:\n    def new(self): ...",
         "class Valve:\n    def flow(self): ...\nValve = Valve()",
+        "class Valve:\n    def flow(self): ...\ndel Valve.flow",
+        "class Valve:\n    class Seat:\n        def wear(self): ...\ndelattr(Valve, 'Seat')",
         "import typing\nclass Valve(typing.NamedTuple):\n    gain: float = 1.0",
         "import dataclasses\n@dataclasses.dataclass(slots=True)\nclass Valve:\n    gain: float = 1.0",
     ],
@@ -272,6 +274,16 @@ def test_a_table_counts_by_its_cells_its_names_and_its_index():
     table = pd.DataFrame({"day": pd.date_range("2026", periods=2), "unit": ["a", "b"], "curve": [[1], [2]]})
     others = [table.assign(unit="a"), table.assign(curve=[[1], [3]]), table.add_prefix("x"), table.set_axis([5, 6])]
     assert len({Description(each).digest for each in (table, table.copy(), *others)}) == 5
+
+
+def test_an_integer_too_long_to_print_counts_by_its_value():
+    Path("rig_primes.py").write_text("LARGE = 10**5000\nTABLE = [1, LARGE]")
+    importlib.invalidate_caches()
+    before = code_of("rig_primes:step")
+    assert code_of("rig_primes:step") == before
+    as_script("import rig_primes; rig_primes.LARGE += 1; rig_primes.TABLE[1] += 1")
+    changed = {name for name, _ in code_of("rig_primes:step").items() - before.items()}
+    assert changed == {"rig_primes:LARGE", "rig_primes:TABLE"}
 
 
 def test_a_new_comment_is_no_reason_to_refuse(workspace):
