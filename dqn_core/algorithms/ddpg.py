@@ -67,5 +67,4 @@ class DDPG(ActorCriticAlgorithm[ActorCritic]):
 
     def load_state(self, state: dict[str, Any]) -> None:
         super().load_state(state)
-        if "noise" in state:  # an offline run of format 1 has none
-            self._noise.latest = state["noise"].copy()
+        self._noise.latest = state["noise"].copy()

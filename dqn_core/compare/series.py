@@ -83,8 +83,8 @@ def _read(run: Run, state: str, metric: str, metrics: set[str]) -> Series | None
         return None
     thinned = np.array([part.mean(axis=0) for part in np.array_split(curve, min(len(curve), MAX_POINTS))])
     last, best = float(curve[-1, 1]), float(curve[:, 1].max())
-    machine = checkpoint.manifest.get("machine", {})
-    code, changed = machine.get("code", {}), machine.get("changed", [])
+    machine = checkpoint.manifest["machine"]
+    code, changed = machine["code"], machine["changed"]
     return Series(
         run.name, state, run.record(), checkpoint.step, last, best, thinned[:, 0], thinned[:, 1], code, changed
     )

@@ -87,10 +87,8 @@ def pack(histories: Sequence[History], action: Field) -> dict[str, Any]:
     }
 
 
-def unpack(state: dict[str, Any] | list[dict[str, Any]]) -> list[dict[str, Any]]:
+def unpack(state: dict[str, Any]) -> list[dict[str, Any]]:
     """For each environment, its `seedings`, `digest`, `actions` or None, and `trail`."""
-    if isinstance(state, list):  # formats 1 and 2
-        return [each | {"trail": b""} for each in state]
     lengths = state["lengths"]
     actions = np.split(state["actions"], lengths.clip(0).cumsum()[:-1])
     trails = np.split(state["trails"], 2 * (lengths + 1).cumsum()[:-1])

@@ -12,12 +12,13 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
 
 from dqn_core.errors import CorruptError, InputError
 from dqn_core.mirror.store import Store
 from dqn_core.runs.checkpoints import Checkpoint
 from dqn_core.runs.documents import Json, unseal
+from dqn_core.runs.migrations.records import migrate_run_record
 from dqn_core.runs.run import Run, State
 from dqn_core.runs.workspace import check_name
 from dqn_core.spec.model import Spec
@@ -59,15 +60,25 @@ class Commit(BaseModel):
     tracking: dict[str, str] = Field(default_factory=dict)
     files: dict[str, list[Piece]] = Field(default_factory=dict)
 
-    @model_validator(mode="after")
-    def _check_run(self) -> Self:
-        if missing := {"uid", "created", "spec", "spaces", "changes"} - self.run.keys():
+    @field_validator("run")
+    @classmethod
+    def _migrate_and_check_record(cls, record: Json) -> Json:
+        if missing := {"uid", "created", "spec", "spaces", "changes"} - record.keys():
             raise ValueError(f"its record lacks {', '.join(sorted(missing))}")
-        Spec.model_validate(self.run["spec"])
-        for name in self.files:
+        try:
+            record = migrate_run_record(record)
+        except (LookupError, TypeError, AttributeError):
+            raise ValueError("its spec was not written by dqnflow") from None
+        Spec.model_validate(record["spec"])
+        return record
+
+    @field_validator("files")
+    @classmethod
+    def _check_file_names(cls, files: dict[str, list[Piece]]) -> dict[str, list[Piece]]:
+        for name in files:
             if not is_mirrored(name):
                 raise ValueError(f"{name!r} is not a file of a run's folder")
-        return self
+        return files
 
     @classmethod
     def at(cls, run: Run, checkpoint: Checkpoint | None) -> Self:

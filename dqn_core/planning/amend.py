@@ -54,7 +54,7 @@ def amend(run: Run, overrides: Mapping[str, Any]) -> Checkpoint | None:
         refuse_what_cannot_fit(spec, spaces)
         checkpoint = choose_checkpoint(run)
         if checkpoint:
-            _check_begun_phases(before, spec, checkpoint.manifest["state"]["schedule"].get("phase", 0))
+            _check_begun_phases(before, spec, checkpoint.manifest["state"]["schedule"]["phase"])
         change = {"time": now(), "step": checkpoint.step if checkpoint else 0, "keys": changed}
         record |= {"spec": spec.to_json(), "spaces": spaces.to_json(), "changes": [*record["changes"], change]}
     write_document(run.record_path, record)

@@ -12,6 +12,7 @@ import safetensors.numpy
 
 from dqn_core.errors import CorruptError
 from dqn_core.runs.documents import Json, read_bytes, seal, unseal
+from dqn_core.runs.migrations.records import migrate_spec
 
 _METADATA_KEY = "dqnflow"
 
@@ -49,7 +50,7 @@ def read_policy_file(path: Path) -> PolicyFile:
     except (safetensors.SafetensorError, KeyError, ValueError):
         raise CorruptError(f"{path} is damaged, or is not a dqnflow policy.") from None
     about = unseal(sealed, path)
-    policy = PolicyFile(about["spec"], about["spaces"], about["step"], weights)
+    policy = PolicyFile(migrate_spec(about["spec"]), about["spaces"], about["step"], weights)
     if policy.sha256 != about["weights_sha256"]:
         raise CorruptError(f"{path} is damaged: its checksum does not match.")
     return policy

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dqn_core.runs.documents import Json
+from dqn_core.runs.migrations.records import migrate_layout
 
 ZSTD_LEVEL = 3
 _SMALL_CHUNK_BYTES = 4096  # one disk page: a smaller read would cost no less
@@ -83,7 +84,7 @@ class Layout:
     @classmethod
     def from_json(cls, stored: Json) -> "Layout":
         field = Field(tuple(stored["shape"]), stored["dtype"])
-        return cls(field, stored["chunk_rows"], stored["shard_rows"], stored.get("shard_streams", 1))
+        return cls(field, stored["chunk_rows"], stored["shard_rows"], migrate_layout(stored)["shard_streams"])
 
     def shard_name(self, group: int, shard: int) -> str:
         return f"c.{group}.{shard}" + ".0" * len(self.field.shape)

@@ -14,7 +14,7 @@ import safetensors.numpy
 from dqn_core.errors import CorruptError
 from dqn_core.runs.documents import Json, read_bytes, read_document, write_document
 from dqn_core.runs.files import sync_folder, write_atomic
-from dqn_core.runs.migrations import migrate_state
+from dqn_core.runs.migrations.checkpoints import migrate_arrays, migrate_manifest
 
 MANIFEST = "manifest.json"
 POLICY = "policy.safetensors"
@@ -51,7 +51,8 @@ class Checkpoint:
             state: dict[str, Any] = _join(self.manifest["state"], safetensors.numpy.load(self._read(ARRAYS)))
         except (safetensors.SafetensorError, KeyError):
             raise CorruptError(f"{self.path / ARRAYS} is damaged, or was not written by dqnflow.") from None
-        return migrate_state(state, self.manifest["run"]["spec"]["pipeline"])
+        migrate_arrays(state["trainer"], self.manifest["run"])
+        return state
 
     def _read(self, name: str) -> bytes:
         data = read_bytes(self.path / name)
@@ -111,7 +112,11 @@ class Checkpoints:
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
-    return Checkpoint(folder, read_document(folder / MANIFEST))
+    """Read a checkpoint's manifest, in the present format."""
+    try:
+        return Checkpoint(folder, migrate_manifest(read_document(folder / MANIFEST)))
+    except (LookupError, TypeError, AttributeError) as error:
+        raise CorruptError(f"{folder / MANIFEST} was not written by dqnflow ({error!r}).") from None
 
 
 def _split(tree: Any, arrays: dict[str, np.ndarray], path: str) -> Any:

@@ -15,7 +15,7 @@ from dqn_core.errors import CorruptError, InputError, StorageError
 from dqn_core.runs.checkpoints import Checkpoint, Checkpoints
 from dqn_core.runs.documents import Json, read_document, write_document
 from dqn_core.runs.files import TEMPORARY_SUFFIX, writing
-from dqn_core.runs.migrations import stages_in
+from dqn_core.runs.migrations.records import migrate_run_record
 
 State = Literal["running", "stopped", "finished", "failed", "crashed"]
 
@@ -30,6 +30,7 @@ _NO_SUMMARY: Json = {
     **dict.fromkeys(("step", "updates", "episodes", "seconds"), 0),
     **dict.fromkeys(("weights_sha256", "average_return", "eval_return", "best")),
     "replay": {"size": 0, "bytes": 0},
+    "stages": {},
 }
 
 
@@ -38,7 +39,7 @@ def now() -> str:
 
 
 def new_record(spec: Json, spaces: Json) -> Json:
-    return {"uid": uuid.uuid4().hex, "created": now(), "spec": spec, "spaces": spaces, "changes": []}
+    return {"uid": uuid.uuid4().hex, "created": now(), "spec": spec, "spaces": spaces, "changes": [], "resolved": {}}
 
 
 class Run:
@@ -67,7 +68,7 @@ class Run:
     def record(self) -> Json:
         """The run's `uid`, `created`, `spec`, `spaces` and `changes`. Each checkpoint holds a spare copy."""
         try:
-            return read_document(self.record_path)
+            return migrate_run_record(read_document(self.record_path))
         except CorruptError:
             if checkpoint := self.checkpoints.latest():
                 return dict(checkpoint.manifest["run"])
@@ -162,7 +163,7 @@ class Run:
             state, reason = "crashed", CRASH_REASON
         record, checkpoint = self.record(), self.checkpoints.latest()
         summary = checkpoint.manifest["summary"] if checkpoint else _NO_SUMMARY
-        env, recorded = record["spec"]["env"], stages_in(checkpoint.manifest) if checkpoint else {}
+        env, recorded = record["spec"]["env"], summary["stages"]
         stages = {name: recorded.get(name, {"state": "waiting", "outputs": {}}) for name in record["spec"]["pipeline"]}
         if state == "failed" and (failed := _read_if_intact(self._status_path).get("stage")) in stages:
             stages[failed] = {"state": "failed", "outputs": {}, "reason": reason}
@@ -211,7 +212,7 @@ class Run:
 
 
 def _simulator_name(env: Json) -> str | None:
-    if env.get("plant"):
+    if env["plant"]:
         from dqn_core.spec.plant import Plant  # pydantic would slow every `status` down
 
         return Plant.model_validate(env["plant"]).name

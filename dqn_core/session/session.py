@@ -133,7 +133,7 @@ class Session:
         PINS.load_state(state["module_settings"])
         self.stages.load_state(state["stages"])
         self.shipments.load_state(state["verdicts"])
-        self._trainers.earlier_restarts = state.get("simulator_restarts", 0)
+        self._trainers.earlier_restarts = state["simulator_restarts"]
 
     def _follow_new_scoring(self, earlier: Spec) -> None:
         """After a resume that has changed the main evaluation, its old scores cannot be compared with those to come."""
@@ -166,10 +166,7 @@ class Session:
     def commit_what_was_outdated(self) -> None:
         """Take a checkpoint if opening the run has dropped results or verdicts, so that `status` shows none."""
         stored = self.last_checkpoint.manifest["state"]
-        if "verdicts" in stored and (stored["stages"], stored["verdicts"]) != (
-            self.stages.state(),
-            self.shipments.state(),
-        ):
+        if (stored["stages"], stored["verdicts"]) != (self.stages.state(), self.shipments.state()):
             self.checkpoint()
 
     def _phase_spec(self) -> Spec:

@@ -115,7 +115,7 @@ def _side_problems(run: Run, checkpoint: Checkpoint) -> Iterator[str]:
         yield f"{run.probe_path} is damaged: its checksum does not match."
     for which in ("best", *map(str, manifest["saved"])):
         yield from _failure(read_policy_file, run.policy_path(which, checkpoint))
-    for step in manifest.get("pending", ()):
+    for step in manifest["pending"]:
         yield from _failure(read_policy_file, run.saved_policy_path(step, "pending"))
 
 

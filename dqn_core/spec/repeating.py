@@ -13,7 +13,7 @@ _MOST_SHOWN = 12
 
 
 def _once_had(record: dict[str, Any], key: str, value: object) -> bool:
-    history = [record.get("resolved", {}), *(change["keys"] for change in record["changes"])]
+    history = [record["resolved"], *(change["keys"] for change in record["changes"])]
     return any(key in keys and keys[key][0] == value for keys in history)
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dqn_core.errors import InputError, RunError
 from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.runs.checkpoints import Checkpoint
-from dqn_core.runs.migrations import UNKNOWN_TERMS, stages_in
+from dqn_core.runs.migrations.checkpoints import UNKNOWN_TERMS
 from dqn_core.runs.run import Run
 from dqn_core.runs.verdicts import Verdict
 from dqn_core.spec.graph import Graph
@@ -42,7 +42,7 @@ def choose_export(run: Run, which: str | None, *, force: bool) -> tuple[str, str
 
 def _decided_anew(graph: Graph, gated: Sequence[str], checkpoint: Checkpoint, policy: PolicyFile) -> Iterator[Verdict]:
     """What the present gates say of the figures that the run holds for this policy, where no stage has decided yet."""
-    outputs = {name: stage["outputs"] for name, stage in stages_in(checkpoint.manifest).items()}
+    outputs = {name: stage["outputs"] for name, stage in checkpoint.manifest["summary"]["stages"].items()}
     for name in gated:
         gates, reasons = gates_of(graph, name), list[str | None]()
         for gate in gates:

@@ -102,7 +102,7 @@ def _choose_stage(run: Run, spec: Spec, wanted: str | None) -> str:
 def _phase_of(run: Run, spec: Spec, name: str) -> str:
     """The one whose simulator the stage played last."""
     graph, checkpoint = spec.graph, run.checkpoints.latest()
-    number = checkpoint.manifest["state"]["schedule"].get("phase", 0) if checkpoint else 0
+    number = checkpoint.manifest["state"]["schedule"]["phase"] if checkpoint else 0
     begun = graph.phases[: max(0, number) + 1]
     if graph.timing[name] == "loop":
         begun = [phase for phase in begun if phase in graph.phases_of(name)] or begun

@@ -15,6 +15,7 @@ from dqn_core.errors import InputError
 from dqn_core.extras import import_extra
 from dqn_core.runs.documents import Json, read_document, write_document
 from dqn_core.runs.files import write_atomic
+from dqn_core.runs.migrations.records import migrate_spec
 from dqn_core.seeds import derive_seed
 from dqn_core.spec.changes import differing_keys
 from dqn_core.spec.model import Spec
@@ -133,7 +134,7 @@ class Study:
                 changed.append("score")
             # Until a run is scored, a wrong name can be mended, and what has trained still counts.
             self.trials = [Trial(trial.number, trial.values, [[] for _ in self.seeds]) for trial in self.trials]
-        if changed := changed or changed_keys(Spec.model_validate(stored["spec"]), self.spec):
+        if changed := changed or changed_keys(Spec.model_validate(migrate_spec(stored["spec"])), self.spec):
             raise InputError(f"Study '{name}' exists with another {', '.join(changed)}. Give this one another --name.")
 
     def save(self) -> None:

@@ -8,6 +8,7 @@ from filelock import FileLock, Timeout
 from dqn_core.errors import InputError
 from dqn_core.runs.documents import Json, read_document
 from dqn_core.runs.files import writing
+from dqn_core.runs.migrations.records import migrate_sweep_record
 from dqn_core.runs.workspace import SWEEP_RECORD, Workspace, check_name
 from dqn_core.sweeps.grid import MAX_NAME
 
@@ -30,7 +31,7 @@ class Sweep:
 
     def record(self) -> Json:
         """The sweep's `uid`, `created`, `experiment` and `runs`. A run has its `values`, first `spec` and `mirror`."""
-        return read_document(self.record_path) if self.record_path.exists() else {"runs": {}}
+        return migrate_sweep_record(read_document(self.record_path)) if self.record_path.exists() else {"runs": {}}
 
     @contextmanager
     def hold(self) -> Iterator[None]:

@@ -132,9 +132,9 @@ class Collector:
         self._stacks.frames = {name: frames.copy() for name, frames in state["stacks"].items()}
         self._returns, self._lengths = state["returns"], state["lengths"]
         self._first_values = state["first_values"]
-        if unfinished := state.get("unfinished"):
-            self._actions, self._waiting = unfinished["actions"], list(unfinished["waiting"])
-            self._ended = [Episode(*fields) for fields in unfinished["ended"]]
+        unfinished = state["unfinished"]
+        self._actions, self._waiting = unfinished["actions"], list(unfinished["waiting"])
+        self._ended = [Episode(*fields) for fields in unfinished["ended"]]
         if state["envs"] is None:  # they have run on, while the trainer was rebuilt
             return
         restarted = {i: fresh for i, fresh in enumerate(self._environments.restore(state["envs"])) if fresh is not None}

@@ -64,8 +64,8 @@ class SavedPolicies:
     def prune(self, kept: Sequence[Checkpoint]) -> None:
         run = self._run
         listed = {run.policy_path(which, c) for c in kept for which in ("best", *map(str, c.manifest["saved"]))}
-        listed |= {run.saved_policy_path(step, "pending") for c in kept for step in c.manifest.get("pending", ())}
-        listed |= {run.saved_policy_path(step) for c in kept for step in c.manifest.get("saved_for_stages", ())}
+        listed |= {run.saved_policy_path(step, "pending") for c in kept for step in c.manifest["pending"]}
+        listed |= {run.saved_policy_path(step) for c in kept for step in c.manifest["saved_for_stages"]}
         for path in set(run.policies_path.glob("*.safetensors")) - listed:
             with suppress(OSError):
                 path.unlink()
@@ -75,7 +75,7 @@ class SavedPolicies:
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.best, self.saved, self._seen = state["best"], state["saved"], state["seen"]
-        self.best_is_outdated = state.get("best_is_outdated", False)
+        self.best_is_outdated = state["best_is_outdated"]
         if self.best:
             try:
                 read_policy_file(self._run.saved_policy_path(self.best["step"], "best"))

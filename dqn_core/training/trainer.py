@@ -126,8 +126,8 @@ class Trainer:
     def start(self, state: dict[str, Any] | None = None) -> None:
         """Start the first episodes, or go back to `state`."""
         if state:
-            self.step, self._round_begun_at = state["step"], state.get("round_begun_at", -1)
-            self._normalizer.rows = state.get("normalized_rows", 0)
+            self.step, self._round_begun_at = state["step"], state["round_begun_at"]
+            self._normalizer.rows = state["normalized_rows"]
             self.algorithm.load_state(state["algorithm"])
             self.learner.load_state(state["learner"])
             self.prefetcher.load_state(state["prefetcher"])

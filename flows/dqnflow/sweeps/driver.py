@@ -145,10 +145,7 @@ def save_record(sweep: Sweep, spec: Spec, members: list[Member]) -> None:
     mirror = spec.storage.mirror
     # With a mirror, a sweep that is taken up on another machine finds its MLflow run again.
     uid = f"{digest(mirror)}{digest(sweep.name)}" if mirror else uuid.uuid4().hex
-    record = {"uid": uid, "created": now(), **sweep.record()}
-    # An earlier release noted none, and took that of the first run.
-    first = next(iter(record["runs"].values()), {"spec": spec.to_json()})
-    record.setdefault("experiment", first["spec"]["tracking"]["experiment"])
+    record = {"uid": uid, "created": now(), "experiment": spec.tracking.experiment, **sweep.record()}
     for member in members:
         entry = {"values": member.values, "spec": member.first_spec, "mirror": member.spec.storage.mirror}
         changed = {*record["runs"].get(member.name, {}).get("changed", ()), *member.changes}

@@ -76,7 +76,7 @@ class MlflowSync:
             self._link_in_note(url)
         self._send_tags(tags)
         if checkpoint:
-            if changed := checkpoint.manifest["machine"].get("changed"):
+            if changed := checkpoint.manifest["machine"]["changed"]:
                 self._send_tags({"dqnflow.changed_code": ", ".join(changed)})
             self._send_params(checkpoint)
             for batch in self._unsent(self._points(checkpoint, state)):

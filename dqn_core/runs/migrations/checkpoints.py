@@ -1,0 +1,115 @@
+"""Migrations of a checkpoint: first of its manifest, and then of the parts of its state that hold arrays."""
+
+import json
+
+import numpy as np
+
+from dqn_core.runs.documents import Json
+from dqn_core.runs.migrations.records import migrate_run_record
+
+UNKNOWN_TERMS = "unknown"
+"""The terms of a verdict whose gates were not recorded."""
+
+
+def migrate_manifest(manifest: Json) -> Json:
+    """Migrate a manifest, and with it the checkpoint's state, in which arrays are still only named."""
+    record, summary, state = migrate_run_record(manifest["run"]), manifest["summary"], manifest["state"]
+    if "keeper" in state:
+        summary = summary | {"stages": {name: {"state": "done", "outputs": {}} for name in state["schedule"]["done"]}}
+        state = _from_format_1(state)
+    if "verdicts" not in state:
+        state = _with_verdicts(state, record["spec"]["pipeline"])
+    state = {"simulator_restarts": 0} | state
+    state["trainer"] = {"round_begun_at": -1, "normalized_rows": 0} | state["trainer"]
+    state["saved_policies"] = {"best_is_outdated": False} | state["saved_policies"]
+    machine = {"code": {}, "changed": [], "kernels": "torch"} | manifest["machine"]
+    migrated = {"run": record, "summary": summary, "state": state, "machine": machine}
+    return {"pending": [], "saved_for_stages": []} | manifest | migrated
+
+
+def migrate_arrays(trainer: Json, record: Json) -> None:
+    """Migrate a trainer's state in place, once its arrays are loaded. `record` is the run's."""
+    spec, learner, collector = record["spec"], trainer["learner"], trainer["collector"]
+    learner["sums"] = learner["sums"][: len(learner["counts"])]  # format 1 kept sums even of no updates
+    if spec["agent"]["kind"] in ("ddpg", "td3"):  # an offline run of format 1 has no noise
+        trainer["algorithm"].setdefault("noise", np.zeros((spec["env"]["count"], *record["spaces"]["action"]["shape"])))
+    if collector and isinstance(envs := collector["envs"], list):  # formats 1 and 2
+        collector["envs"] = _packed_histories(envs)
+        collector["unfinished"] = {"actions": None, "waiting": list(range(len(envs))), "ended": []}
+
+
+def _packed_histories(envs: list[Json]) -> Json:
+    """Join the environments' action histories into a few arrays. No trails of digests were recorded."""
+    lengths = [-1 if env["actions"] is None else len(env["actions"]) for env in envs]
+    actions = [env["actions"] for env, length in zip(envs, lengths, strict=True) if length > 0]
+    return {
+        "seedings": np.array([env["seedings"] for env in envs]),
+        "digests": np.array([env["digest"] for env in envs], np.uint32),
+        "lengths": np.array(lengths),
+        "actions": np.concatenate(actions) if actions else np.zeros(0),
+        "trails": np.zeros(0, np.uint8),
+    }
+
+
+def _with_verdicts(state: Json, pipeline: Json) -> Json:
+    """Before format 4, results had no fingerprints and a run kept no verdicts.
+
+    The last result of each stage that ships becomes a verdict, on terms that no gate has.
+    """
+    stages, phase_number = json.loads(state["stages"]), state["schedule"]["phase"]
+
+    def records(stored: Json) -> Json:
+        kept = ("state", "step", "outputs", "reason")
+        return {
+            name: {key: record[key] for key in kept if key in record}
+            | {"phase_number": phase_number, "fingerprint": None}
+            for name, record in stored.items()
+        }
+
+    def is_gated(name: str) -> bool:
+        stage = pipeline[name]
+        return stage["task"] != "train_epoch" and bool(stage["when"] or any(map(is_gated, stage["needs"])))
+
+    verdicts = [
+        {"stage": name, "step": record["step"], "phase_number": phase_number, "refusal": record["reason"]}
+        | {key: record["outputs"].get(key) for key in ("weights_sha256", "file", "uri", "version")}
+        | {"terms": UNKNOWN_TERMS if is_gated(name) else None}
+        for name, record in stages["records"].items()
+        if pipeline.get(name, {}).get("task") in ("export", "register") and record["state"] != "failed"
+    ]
+    jobs = [job | {"upstream": records(job["upstream"])} for job in stages["jobs"]]
+    text = json.dumps({"records": records(stages["records"]), "jobs": jobs, "outdated": {}})
+    return state | {"stages": text, "verdicts": verdicts, "module_settings": []}
+
+
+def _from_format_1(state: Json) -> Json:
+    """Format 1 had one phase, kept no results of stages, and divided the trainer into other parts."""
+    trainer = state["trainer"]
+    agent, learner, collector = trainer["agent"], trainer["learner"], trainer["collector"]
+    algorithm = {key: agent[key] for key in ("updates", "target", "optimizers")} | {"acting_network": agent["actor"]}
+    if collector:
+        collector = dict(collector)
+        explorer = collector.pop("explorer")
+        algorithm["noise"], collector["rng"] = explorer["noise"], explorer["rng"]
+    names = ("loss", "q_mean", "td_error") if learner["count"] else ()
+    records = {name: {"state": "done", "step": step} for name, step in state["schedule"]["done"].items()}
+    return {
+        "trainer": {
+            **{key: trainer[key] for key in ("step", "prefill")},
+            "algorithm": algorithm,
+            "learner": {
+                "updates": agent["updates"],
+                "sums": learner["sums"],
+                "counts": dict.fromkeys(names, learner["count"]),
+                "averages": {name.removeprefix("train/"): value for name, value in learner["averages"].items()},
+            },
+            "prefetcher": trainer["feeder"],
+            "collector": collector,
+        },
+        "scores": trainer["scores"],
+        "clock": trainer["clock"],
+        "phase": {"start": 0, "start_seconds": 0.0, "scores": trainer["scores"], "restarts": 0},
+        "schedule": state["schedule"] | {"phase": 0},
+        "stages": json.dumps({"jobs": [], "records": records}),
+        "saved_policies": state["keeper"],
+    }
