@@ -7,7 +7,7 @@ from typing import Any
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import CorruptError, InputError, suggest
-from dqn_core.planning.checks import check_stage_settings, check_stages
+from dqn_core.planning.checks import check_stage_settings, check_stages, check_tasks
 from dqn_core.planning.logged_actions import after_change
 from dqn_core.planning.plan import check_algorithm
 from dqn_core.planning.sizes import refuse_what_cannot_fit
@@ -49,6 +49,7 @@ def amend(run: Run, overrides: Mapping[str, Any]) -> Checkpoint | None:
         _check_code(run, spec, before, stored)
         if changed:
             check_stage_settings(spec, spaces, before)
+            check_tasks(spec, spaces, before)
     checkpoint = None
     if changed:
         refuse_what_cannot_fit(spec, spaces)

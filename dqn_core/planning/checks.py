@@ -3,10 +3,10 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pkgutil import resolve_name
 
 from dqn_core.algorithms.build import make_setup
 from dqn_core.control.plants.checks import check_new_plant
-from dqn_core.control.trials.scenario import Player, check_scenario
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError, suggest
@@ -17,7 +17,7 @@ from dqn_core.spec.metric_names import BUILT_IN_PREFIXES
 from dqn_core.spec.model import Spec
 from dqn_core.spec.rules import EPISODE_RULES
 from dqn_core.spec.stage_specs import phase_specs, stage_spec
-from dqn_core.spec.task_arguments import STEP_FIGURES, output_keys
+from dqn_core.spec.task_arguments import STEP_FIGURES
 from dqn_core.stages.shipping import untested_shipments
 
 
@@ -53,7 +53,7 @@ def edge_problems(spec: Spec) -> Iterator[str]:
         if referenced_stages([stage.settings, stage.for_each], spec.pipeline):
             yield f"pipeline.{name}: ${{…}} is filled in only in 'with', not in 'set' or 'for_each'."
         for condition in stage.conditions:
-            if (keys := output_keys(spec.pipeline[condition.stage], spec.env.log_info)) and condition.key not in keys:
+            if (keys := spec.pipeline[condition.stage].output_keys(spec.env.log_info)) and condition.key not in keys:
                 hint = suggest(condition.key, keys)
                 if condition.key in STEP_FIGURES and spec.pipeline[condition.stage].simulates:
                     hint = " Give it `with: {step_response: {signal: ..., reference: ...}}`."
@@ -62,13 +62,13 @@ def edge_problems(spec: Spec) -> Iterator[str]:
 
 
 def _named_like_built_in_metrics(spec: Spec) -> set[str]:
-    logging = {name for name, stage in spec.pipeline.items() if stage.task == "evaluate" or stage.simulates}
+    logging = {name for name, stage in spec.pipeline.items() if stage.row.logs_metrics}
     return (logging - {spec.graph.main_evaluation}).intersection(BUILT_IN_PREFIXES)
 
 
 def _check_phase(graph: Graph, name: str, spec: Spec) -> None:
     until, main = graph.stages[name].until, graph.main_evaluation
-    imports = [other for other, stage in graph.stages.items() if stage.task == "import_data"]
+    imports = [other for other, stage in graph.stages.items() if stage.imports]
     has_data = spec.init.replay or name != graph.phases[0] or any(graph.timing[other] == "start" for other in imports)
     if spec.init.offline and not has_data:
         raise InputError(f"pipeline.{name} is offline, but no import_data stage or init.replay comes before it.")
@@ -105,12 +105,14 @@ def check_stage_settings(spec: Spec, spaces: Spaces, before: Spec | None = None)
                         f"its simulator has the spaces {theirs.observation} and {theirs.action}, but all stages share "
                         f"the run's: {spaces.observation} and {spaces.action}."
                     )
+
+
+def check_tasks(spec: Spec, spaces: Spaces, before: Spec | None = None) -> None:
+    """Run the check that each task's row names. A shipment that a resumed run already had `before` is not refused."""
     for name, stage in spec.pipeline.items():
-        if stage.simulates and not referenced_stages(stage.arguments, spec.pipeline):
-            found = stage_spec(spec, graph.phases[-1], name, stage.combinations[0])
-            with _about(name), EnvFactory(found.env).opened(raw=True) as env:
-                options = spec.arguments_of(name, stage.arguments)
-                check_scenario(Player(env, str(found.env.name), spec.env, spaces, options))
+        if stage.row.check and not (before and stage.ships and stage == before.pipeline.get(name)):
+            with _about(name):
+                resolve_name(stage.row.check)(spec, name, spaces)
 
 
 def _stage_specs(spec: Spec, graph: Graph) -> Iterator[tuple[str, Spec]]:

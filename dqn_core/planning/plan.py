@@ -18,15 +18,13 @@ from dqn_core.envs.pool import EnvPool
 from dqn_core.envs.sharing import refuse_shared_state
 from dqn_core.envs.spaces import Observation, Spaces
 from dqn_core.errors import InputError, SimulatorError
-from dqn_core.planning.checks import check_stage_settings, check_stages, stage_warnings
+from dqn_core.planning.checks import check_stage_settings, check_stages, check_tasks, stage_warnings
 from dqn_core.planning.memory_limits import memory_limit
 from dqn_core.planning.recorded import keeps_all_imports, sources_of, spaces_and_rows
 from dqn_core.planning.simulator_checks import check_simulators
 from dqn_core.planning.sizes import MB, estimate, refuse_what_cannot_fit
-from dqn_core.policy.export import check_exportable
 from dqn_core.runs.workspace import Workspace
 from dqn_core.session.warm_start import initial_weights
-from dqn_core.spec.edges import referenced_stages
 from dqn_core.spec.idle_keys import idle_keys
 from dqn_core.spec.kinds import built_in_kind
 from dqn_core.spec.model import Spec
@@ -98,7 +96,7 @@ def _make_plan(spec: Spec, workspace: Workspace, folder: Path | None) -> Plan:
     existing = next(path for path in (workspace.runs_path, *workspace.runs_path.parents) if path.exists())
     free = shutil.disk_usage(existing).free
     refuse_what_cannot_fit(spec, spaces, free)
-    _check_exports(spec, spaces)
+    check_tasks(spec, spaces)
     network = build_network(spec, spaces)
     if not is_built_in(spec):
         spec = with_all_options(spec, spaces)
@@ -141,12 +139,3 @@ def _random_play(spec: Spec, spaces: Spaces, warnings: list[str]) -> Iterator[Ob
                     return
     except SimulatorError as error:
         warnings.append(f"{error} This happened in a trial with random actions.")
-
-
-def _check_exports(spec: Spec, spaces: Spaces) -> None:
-    for name, stage in spec.pipeline.items():
-        if stage.task == "export" and not referenced_stages(stage.arguments.get("format"), spec.pipeline):
-            try:
-                check_exportable(spec, spaces, str(stage.arguments.get("format", "pt2")).strip().lower())
-            except InputError as error:
-                raise InputError(f"pipeline.{name}: {error}") from None

@@ -21,7 +21,7 @@ def sources_of(spec: Spec) -> dict[str, str]:
 def _data_of(spec: Spec) -> dict[str, ImportData]:
     found = {"init.replay": spec.init.data} if spec.init.data else {}
     for name, stage in spec.pipeline.items():
-        if stage.task == "import_data" and not referenced_stages(stage.arguments, spec.pipeline):
+        if stage.imports and not referenced_stages(stage.arguments, spec.pipeline):
             found[f"pipeline.{name}.with.file"] = spec.arguments_of(name, stage.arguments)
     return found
 
@@ -46,7 +46,7 @@ def spaces_and_rows(spec: Spec, workspace: Workspace) -> tuple[Spaces, int]:
         spaces = first.spaces
     rows = sum(source.check(spaces) for source in sources)
     # Data that a stage has yet to name may hold any action of the simulator.
-    is_all_known = len(sources) == bool(spec.init.data) + sum(s.task == "import_data" for s in spec.pipeline.values())
+    is_all_known = len(sources) == bool(spec.init.data) + sum(s.imports for s in spec.pipeline.values())
     if is_all_known or not spec.env.name:
         spaces = with_logged_actions(spec, spaces, sources)
     return spaces, rows

@@ -131,7 +131,7 @@ def _needs_of_phase(spec: Spec, spaces: Spaces, frame: int, activations: int) ->
 
 def _processes(spec: Spec) -> list[_Need]:
     workers = max(phase.env.workers for phase in phase_specs(spec).values())
-    if any(stage.task == "evaluate" for stage in spec.pipeline.values()):  # it starts workers of its own
+    if any(stage.row.evaluates for stage in spec.pipeline.values()):  # it starts workers of its own
         workers += min(workers, spec.eval.episodes)
     return [
         _Need(_BASE_MB * MB, "Python with torch, Prefect and MLflow", ""),

@@ -26,7 +26,7 @@ def column_names(spec: Spec, spaces: Spaces) -> dict[str, list[str]]:
     if plant := spec.env.plant:
         fits = OBSERVATION in parts and parts[OBSERVATION].field.shape == (len(plant.observed),)  # wrappers may differ
         return {OBSERVATION: plant.observed} if fits else {}
-    imports = [stage.arguments.get("columns") for stage in spec.pipeline.values() if stage.task == "import_data"]
+    imports = [stage.arguments.get("columns") for stage in spec.pipeline.values() if stage.imports]
     for mapping in (spec.init.columns, *imports):
         for role, columns in mapping.items() if isinstance(mapping, Mapping) else ():
             if columns and (part := re.sub(rf"^{_STEM}(?=\.|$)", OBSERVATION, role)) in parts:

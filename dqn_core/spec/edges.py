@@ -21,7 +21,7 @@ _ORDERINGS: dict[str, Callable[[Any, Any], bool]] = {
 }
 
 Outputs = Mapping[str, Any]
-"""By stage: a mapping, or after `for_each` a list of mappings."""
+"""The outputs of each stage: a mapping, or after `for_each` a list of mappings."""
 
 
 def look_up(outputs: Outputs, stage: str, key: str) -> Any:
@@ -59,7 +59,7 @@ def referenced_stages(value: Any, stages: Collection[str]) -> list[str]:
 
 
 def substitute(value: Any, stages: Collection[str], outputs: Outputs) -> Any:
-    """A reference that is an entire value keeps its type. One that names no stage stays text."""
+    """Fill in each `${STAGE.KEY}`. As an entire value it keeps its type, and if it names no stage it stays text."""
     if isinstance(value, dict):
         return {key: substitute(item, stages, outputs) for key, item in value.items()}
     if isinstance(value, list):
@@ -96,7 +96,7 @@ class Condition(NamedTuple):
         return cls(match[0], stage, key, comparison, value)
 
     def why_false(self, outputs: Outputs) -> str | None:
-        """None if it holds, which after `for_each` it must for every combination. No ordering holds for null."""
+        """Why the condition fails, or None if it holds for every combination. No ordering holds for null."""
         found, fans_out = look_up(outputs, self.stage, self.key), isinstance(outputs[self.stage], list)
         for index, value in enumerate(found if fans_out else [found]):
             if self.comparison not in _ORDERINGS:
@@ -107,5 +107,6 @@ class Condition(NamedTuple):
                 raise RunError(f"{self.stage}.{self.key} is {value!r:.60}, which is not a number.")
             if not holds:
                 shown = f"{value:.6g}" if isinstance(value, float) else json.dumps(value)[:60]
-                return f"'{self.text}' is false: {self.key} is {shown}{f' in combination {index}' * fans_out}"
+                where = f" in combination {index}" if fans_out else ""
+                return f"'{self.text}' is false: {self.key} is {shown}{where}"
         return None

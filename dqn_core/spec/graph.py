@@ -14,12 +14,12 @@ Timing = Literal["start", "between", "loop", "end"]
 
 
 class Graph:
-    """Raises ValueError for stages that cannot run."""
+    """The order and timing of a spec's stages. Building one raises ValueError if they cannot run."""
 
     def __init__(self, stages: Mapping[str, Stage]) -> None:
         self.stages = stages
         self.needs = {name: self._needs_of(name) for name in stages}
-        """A stage also needs those that its `when` and its `with` name."""
+        """By stage, its `needs` and the stages that its `when` and its `with` name."""
         self.ancestors: dict[str, set[str]] = {}
         self.sources: dict[str, set[str]] = {}
         """The ancestors that are reached without passing through a stage that fills replay, and do not fill it."""
@@ -28,8 +28,8 @@ class Graph:
             direct = (need for need in self.needs[name] if not stages[need].fills_replay)
             self.sources[name] = {found for need in direct for found in (need, *self.sources[need])}
         self.main_evaluation = self._main_evaluation()
-        """It logs to `eval/`, picks the best policy, and is what rules mean by `eval_return`."""
-        self.order = self._sorted({name: [*needs, *self._picker_of_best(name)] for name, needs in self.needs.items()})
+        """The stage that logs to `eval/`, picks the best policy, and gives rules their `eval_return`."""
+        self.order = self._sorted({name: [*needs, *self._needs_for_best(name)] for name, needs in self.needs.items()})
         self.phases = [name for name in self.order if stages[name].is_phase]
         self._check_phases()
         self.timing = self._timings()
@@ -57,22 +57,22 @@ class Graph:
         return list(dict.fromkeys([*stage.needs, *gates, *referenced_stages(stage.arguments, self.stages)]))
 
     def _main_evaluation(self) -> str | None:
-        """The first that scores the present policy. A check that a phase needs gives way to one that repeats."""
+        """The first stage that scores the present policy. One that a phase needs gives way to one that repeats."""
         stages = self.stages
-        plain = [name for name, s in stages.items() if s.task == "evaluate" and not s.for_each and not s.checkpoint]
+        plain = [name for name, s in stages.items() if s.row.evaluates and not s.for_each and not s.checkpoint]
         needed = {need for name, stage in stages.items() if stage.is_phase for need in self.ancestors[name]}
         if plain and plain[0] in needed and not (stages[plain[0]].at or stages[plain[0]].every):
             return next((name for name in plain if name not in needed and not stages[name].at), plain[0])
         return next(iter(plain), None)
 
-    def _picker_of_best(self, name: str) -> list[str]:
+    def _needs_for_best(self, name: str) -> list[str]:
         """Whatever tests or ships a kept policy comes after the evaluation that may still replace the best one."""
         main, stage = self.main_evaluation, self.stages[name]
         may_take_best = stage.checkpoint or (stage.is_users and stage.at == "end")
         return [main] if main and may_take_best and name not in self.ancestors[main] else []
 
     def _sorted(self, needs: Mapping[str, list[str]]) -> list[str]:
-        """Each after its needs, and otherwise in the order of the spec."""
+        """The stages, each after its needs and otherwise in the order of the spec."""
         order: list[str] = []
         ready: list[str] = []
         sorter = graphlib.TopologicalSorter(needs)
@@ -88,7 +88,7 @@ class Graph:
         return order
 
     def _check_phases(self) -> None:
-        if not self.phases or sum(stage.task == "prefill" for stage in self.stages.values()) > 1:
+        if not self.phases or sum(stage.prefills for stage in self.stages.values()) > 1:
             raise ValueError("there must be at least one train_epoch stage, and at most one prefill stage")
         for earlier, later in pairwise(self.phases):
             if earlier not in self.ancestors[later]:
@@ -101,9 +101,9 @@ class Graph:
         once = {need for phase in self.phases for need in self.needs[phase]}
         for name in reversed(self.order):
             stage = self.stages[name]
-            if stage.at or stage.task == "prefill":
+            if stage.at or stage.row.timing == "start":
                 timing[name] = stage.at or "start"
-            elif stage.task == "import_data" or (
+            elif stage.row.timing == "once" or (
                 name in once and not (stage.is_phase or stage.every or name == self.main_evaluation)
             ):
                 is_needed = any(name in self.ancestors[phase] for phase in self.phases)

@@ -30,7 +30,7 @@ from dqn_core.spec.reading.merging import merge
 from dqn_core.spec.recorded import ColumnNames, DecimalMark, ImportData
 from dqn_core.spec.rules import DEFAULT_STEPS, EPISODE_RULES, SaveRules, StopRules, Until
 from dqn_core.spec.section import BACKSLASH_CAUSE, Section, reworded
-from dqn_core.spec.task_arguments import TASK_ARGUMENTS, OfPolicy
+from dqn_core.spec.task_arguments import PolicyArguments
 from dqn_core.spec.traits import CHANGEABLE, FIXED, INCIDENTAL, PER_PHASE, PER_STAGE
 
 _AUTOMATIC_EPOCHS = 20
@@ -287,7 +287,7 @@ class Spec(Section):
         return self
 
     def _check_data(self) -> None:
-        imports = any(stage.task == "import_data" for stage in self.pipeline.values())
+        imports = any(stage.imports for stage in self.pipeline.values())
         if self.init.offline and not self.init.replay and not imports:
             raise ValueError("init.offline needs init.replay or an import_data stage, the transitions to learn from")
         if (self.init.columns or self.init.decimal) and not self.init.replay:
@@ -340,15 +340,17 @@ class Spec(Section):
                 raise ValueError(str(error)) from None
 
     def arguments_of(self, name: str, given: dict[str, Any], late: Collection[str] = ()) -> Any:
-        """The `with` of a built-in task, checked: an `EvalSpec`, a `GifSpec`, or one of `TASK_ARGUMENTS`."""
-        task = self.pipeline[name].task
-        section = {"evaluate": self.eval, "render_gif": self.gif}.get(task)
-        model = type(section) if section else TASK_ARGUMENTS.get(task)
+        """A stage's `with` as the model or the section that its task's row names. The keys in `late` may be missing,
+        and the result is then None."""
+        row = self.pipeline[name].row
+        section = getattr(self, row.section) if row.section and not row.arguments else None
+        model = type(section) if section else row.arguments
+        given = ({"checkpoint": row.checkpoint} if row.checkpoint else {}) | given
         try:
             if section is None:
                 return model and model.model_validate(given)
-            OfPolicy.model_validate({key: value for key, value in given.items() if key == "checkpoint"})
-            return with_arguments(section, {key: value for key, value in given.items() if key != "checkpoint"})
+            PolicyArguments(checkpoint=given.pop("checkpoint", "last"))
+            return with_arguments(section, given)
         except ValidationError as error:
             for problem in error.errors():
                 if (key := str(problem["loc"][0])) not in late:
@@ -381,7 +383,7 @@ class Spec(Section):
     def most_steps(self) -> int | None:
         """The step at which the run ends at the latest, if its rules name one."""
         lengths = [(stage.until and stage.until.steps) or 0 for stage in self.pipeline.values() if stage.is_phase]
-        prefills = any(stage.task == "prefill" for stage in self.pipeline.values())
+        prefills = any(stage.prefills for stage in self.pipeline.values())
         planned = sum(lengths) + prefills * self.replay.prefill if all(lengths) else None
         return min(filter(None, (self.stop.steps, planned)), default=None)
 

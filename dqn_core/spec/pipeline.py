@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -11,22 +12,10 @@ from dqn_core.spec.edges import Condition
 from dqn_core.spec.reading.merging import flatten
 from dqn_core.spec.rules import Until
 from dqn_core.spec.section import Section
+from dqn_core.spec.task_arguments import Simulate, checkpoint_name
+from dqn_core.spec.tasks import TASKS, TaskRow, task_row
 
-BUILT_IN_TASKS = (
-    "prefill",
-    "import_data",
-    "train_epoch",
-    "evaluate",
-    "simulate",
-    "render_gif",
-    "report",
-    "export",
-    "register",
-)
-MOST_COMBINATIONS = 256
-
-_PLAYING_TASKS = ("evaluate", "simulate", "render_gif")
-_SHIPPING_TASKS = ("export", "register")
+_MAX_COMBINATIONS = 256
 _TIMEOUT_SECONDS = 300.0
 
 DEFAULT_PIPELINE: dict[str, dict[str, Any]] = {
@@ -38,10 +27,12 @@ DEFAULT_PIPELINE: dict[str, dict[str, Any]] = {
 }
 
 
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
 class Stage(Section):
-    task: str
-    """`prefill`, `import_data`, `train_epoch`, `evaluate`, `simulate`, `render_gif`, `report`, `export`, `register`,
-    or your own `module:function`."""
+    task: str = Field(description=f"{_listed(TASKS)}, or your own `module:function`.")
     needs: list[str] = Field(default_factory=list)
     """Stages that run first. A stage that is due brings these with it."""
     at: Literal["start", "end"] | None = None
@@ -67,17 +58,20 @@ class Stage(Section):
     """Further attempts after a failure."""
     retry_seconds: NonNegativeFloat = 1.0
     """The wait between attempts."""
-    on_failure: Literal["stop", "continue"] | None = None
-    """Whether a failure ends the run. Unset, `render_gif` and `report` continue, and all others stop."""
+    on_failure: Literal["stop", "continue"] | None = Field(
+        default=None,
+        description="Whether a failure ends the run. Unset, it does, except for "
+        f"{_listed(name for name, row in TASKS.items() if row.on_failure == 'continue')}.",
+    )
 
     @field_validator("needs", "when", mode="before")
     @classmethod
-    def _one_name(cls, value: Any) -> Any:
+    def _as_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
     @field_validator("when")
     @classmethod
-    def _can_be_read(cls, texts: list[str]) -> list[str]:
+    def _parse_conditions(cls, texts: list[str]) -> list[str]:
         return [Condition.parse(text).text for text in texts]
 
     @field_validator("for_each", mode="before")
@@ -88,8 +82,8 @@ class Stage(Section):
     @field_validator("for_each")
     @classmethod
     def _within_the_limit(cls, grid: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        if not 0 < (count := math.prod(map(len, grid.values()))) <= MOST_COMBINATIONS:
-            raise ValueError(f"makes {count:,} combinations, but must make from 1 to {MOST_COMBINATIONS}")
+        if not 0 < (count := math.prod(map(len, grid.values()))) <= _MAX_COMBINATIONS:
+            raise ValueError(f"makes {count:,} combinations, but must make from 1 to {_MAX_COMBINATIONS}")
         return grid
 
     @field_validator("task")
@@ -97,8 +91,8 @@ class Stage(Section):
     def _known_task(cls, task: str) -> str:
         if ":" in task:
             return task
-        if task.lower() not in BUILT_IN_TASKS:
-            hint = suggest(task, BUILT_IN_TASKS)
+        if task.lower() not in TASKS:
+            hint = suggest(task, TASKS)
             raise ValueError(f"unknown task '{task}'.{hint} Name your own as 'module:function'")
         return task.lower()
 
@@ -106,19 +100,19 @@ class Stage(Section):
     def _fits_its_task(self) -> Self:
         if self.at and self.every:
             raise ValueError("give 'at' or 'every', not both; set the other to null")
-        if self.task == "train_epoch" and (self.at or self.every):
-            raise ValueError("train_epoch takes neither 'at' nor 'every'; train.epoch_steps sets its length")
-        if self.task == "prefill" and (self.every or self.at == "end"):
-            raise ValueError("prefill can only run at the start")
-        if self.task == "import_data" and (self.every or self.at == "end"):
-            raise ValueError("import_data runs once: at the start, or before the phase that needs it")
+        if self.is_phase and (self.at or self.every):
+            raise ValueError(f"{self.task} takes neither 'at' nor 'every'; train.epoch_steps sets its length")
+        if self.row.timing == "start" and (self.every or self.at == "end"):
+            raise ValueError(f"{self.task} can only run at the start")
+        if self.row.timing == "once" and (self.every or self.at == "end"):
+            raise ValueError(f"{self.task} runs once: at the start, or before the phase that needs it")
         if self.fills_replay and (self.retries or self.on_failure == "continue"):
             raise ValueError(f"{self.task} cannot be retried or passed over; resume the run instead")
         if self.until and self.until.is_empty:
             raise ValueError("until has no rule")
         plays = self.is_users or self.plays
         for key, is_given, is_allowed in (
-            ("with", self.arguments, not (self.trains or self.task == "report")),
+            ("with", self.arguments, self.is_users or self.row.arguments or self.row.section),
             ("set", self.settings, plays or self.is_phase),
             ("until", self.until, self.is_phase),
             ("for_each", self.for_each, plays),
@@ -126,7 +120,7 @@ class Stage(Section):
         ):
             if is_given and not is_allowed:
                 raise ValueError(f"{self.task} takes no '{key}'")
-        section = {"evaluate": "eval", "simulate": "eval", "render_gif": "gif"}.get(self.task)
+        section = self.row.section
         for key in self.arguments:
             if f"{section}.{key}" in flatten(self.settings) | self.for_each:
                 raise ValueError(f"'with' has {key}, which would override {section}.{key}. Give it once")
@@ -135,55 +129,69 @@ class Stage(Section):
         return self
 
     @property
+    def row(self) -> TaskRow:
+        return task_row(self.task)
+
+    @property
     def is_users(self) -> bool:
-        return ":" in self.task
+        """Whether the task is a user's `module:function`."""
+        return self.row.role == "user"
 
     @property
     def is_phase(self) -> bool:
-        return self.task == "train_epoch"
+        return self.row.timing == "phase"
 
     @property
     def trains(self) -> bool:
-        return self.task in ("prefill", "train_epoch")
+        return self.row.role == "trains"
 
     @property
-    def ships(self) -> bool:
-        return self.task in _SHIPPING_TASKS
+    def prefills(self) -> bool:
+        return self.trains and not self.is_phase
 
     @property
-    def plays(self) -> bool:
-        return self.task in _PLAYING_TASKS
-
-    @property
-    def takes_a_policy(self) -> bool:
-        """Whether it is a built-in task that plays or ships one."""
-        return self.plays or self.ships
-
-    @property
-    def simulates(self) -> bool:
-        return self.task == "simulate"
+    def imports(self) -> bool:
+        return self.row.role == "imports"
 
     @property
     def fills_replay(self) -> bool:
-        return self.trains or self.task == "import_data"
+        return self.trains or self.imports
+
+    @property
+    def ships(self) -> bool:
+        return self.row.role == "ships"
+
+    @property
+    def plays(self) -> bool:
+        return self.row.role == "plays"
+
+    @property
+    def simulates(self) -> bool:
+        """Whether the stage plays scenarios against baseline controllers."""
+        return self.row.arguments is Simulate
+
+    @property
+    def takes_a_policy(self) -> bool:
+        """Whether the task is built in and reads a policy."""
+        return self.row.checkpoint is not None
 
     @property
     def has_process(self) -> bool:
-        """Whether it runs in a process of its own."""
-        return (self.background or bool(self.for_each)) if self.is_users else self.takes_a_policy
+        """Whether the stage runs in a process of its own."""
+        return (self.background or bool(self.for_each)) if self.is_users else self.row.process == "own"
 
     @property
     def is_foreground(self) -> bool:
-        """Whether training waits for it."""
+        """Whether training waits for the stage."""
         return not (self.background if self.is_users else self.has_process)
 
     @property
     def checkpoint(self) -> str | None:
-        """The policy that a built-in task takes, if that is not simply the present one. A task that ships takes the
-        best only where no test says otherwise."""
-        default = "best" if self.ships or self.simulates else None
-        found = None if self.is_users else self.arguments.get("checkpoint", default)
-        return None if found is None else str(found).strip().lower().replace("_", "")
+        """The kept policy that a built-in task takes, or None if it simply takes the present one. A task that ships
+        takes the best only where no test says otherwise."""
+        default = None if self.row.checkpoint == "last" else self.row.checkpoint
+        found = self.arguments.get("checkpoint", default) if self.takes_a_policy else None
+        return None if found is None else checkpoint_name(found)
 
     @property
     def timeout(self) -> float | None:
@@ -195,10 +203,19 @@ class Stage(Section):
 
     @property
     def combinations(self) -> list[dict[str, Any]]:
-        """Those of `for_each`, with the last key changing fastest. Without it, a single empty one."""
+        """Every combination of `for_each`, the last key changing fastest. Without `for_each`, one that is empty."""
         return [dict(zip(self.for_each, values, strict=True)) for values in itertools.product(*self.for_each.values())]
 
     @property
     def optional(self) -> bool:
         """Whether the run goes on when this stage fails."""
-        return self.on_failure == "continue" if self.on_failure else self.task in ("render_gif", "report")
+        return (self.on_failure or self.row.on_failure) == "continue"
+
+    def output_keys(self, log_info: Sequence[str]) -> list[str]:
+        """The dotted keys of the stage's outputs. The list is empty if they cannot be known before it runs."""
+        more = self.row.more_outputs(self.arguments, len(self.combinations))
+        return [] if more is None else [*self.row.outputs, *more, *(log_info if self.row.evaluates else ())]
+
+    def logs(self, figure: str, log_info: Sequence[str]) -> bool:
+        """Whether the metric `STAGE/figure` belongs to the task. All names under a `simulate` stage's do."""
+        return self.simulates or (self.row.logs_metrics and figure != "step" and figure in self.output_keys(log_info))

@@ -7,8 +7,7 @@ from typing import Any
 
 from dqn_core.errors import InputError
 from dqn_core.policy.policy import Policy
-from dqn_core.spec.graph import Graph
-from dqn_core.spec.metric_names import EVALUATION_FIGURES, check_metric_name, is_built_in_metric
+from dqn_core.spec.metric_names import check_metric_name, is_built_in_metric
 from dqn_core.spec.model import Spec
 from dqn_core.text.foreign import described
 
@@ -49,8 +48,7 @@ class StageContext:
 
 def _is_taken(name: str, spec: Spec) -> bool:
     prefix, _, figure = name.partition("/")
-    graph = Graph(spec.pipeline)
-    task = graph.stages[prefix].task if figure and prefix in graph.stages and prefix != graph.main_evaluation else None
-    if figure in spec.env.log_info and (prefix in ("episode", "eval") or task == "evaluate"):
+    if is_built_in_metric(name) or (prefix in ("episode", "eval") and figure in spec.env.log_info):
         return True
-    return is_built_in_metric(name) or task == "simulate" or (task == "evaluate" and figure in EVALUATION_FIGURES)
+    stage = spec.pipeline.get(prefix) if figure and prefix != spec.graph.main_evaluation else None
+    return bool(stage and stage.logs(figure, spec.env.log_info))

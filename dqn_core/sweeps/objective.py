@@ -14,7 +14,6 @@ from dqn_core.runs.journal import Entry
 from dqn_core.spec.edges import look_up
 from dqn_core.spec.metric_names import BUILT_IN_PREFIXES, is_built_in_metric
 from dqn_core.spec.model import Spec
-from dqn_core.spec.task_arguments import output_keys
 from dqn_core.sweeps.run_status import RunStatus, metric_points
 
 Curve = list[float | None]
@@ -88,7 +87,7 @@ class Objective:
             return None
         if is_output:
             keys = _output_names(spec, stage)
-            is_known = output_keys(spec.pipeline[stage], spec.env.log_info)
+            is_known = spec.pipeline[stage].output_keys(spec.env.log_info)
             return f"stage '{stage}' has no such number among its outputs.{suggest(key, keys)}" if is_known else None
         if key and "/" not in stage and (hint := suggest(stage, spec.pipeline)).startswith(" Did"):
             return f"there is no stage '{stage}'.{hint}"
@@ -117,7 +116,7 @@ def _output(summary: Json, stage: str, key: str) -> float:
 
 def _output_names(spec: Spec, stage: str) -> list[str]:
     """The names of a built-in stage's outputs that hold numbers. A user's stage has none that are known."""
-    return [key for key in output_keys(spec.pipeline[stage], spec.env.log_info) if key not in _NOT_NUMBERS]
+    return [key for key in spec.pipeline[stage].output_keys(spec.env.log_info) if key not in _NOT_NUMBERS]
 
 
 def _stage_names(spec: Spec) -> Iterator[str]:
@@ -129,7 +128,7 @@ def _stage_names(spec: Spec) -> Iterator[str]:
         keys = [key for key in keys if key != "step" and not key.startswith("scenarios.")]
         if stage.simulates:
             yield from (f"{name}/{key.removeprefix('baselines.').replace('.', '/')}" for key in keys)
-        elif stage.task == "evaluate":
+        elif stage.row.logs_metrics:
             endings = [f"/{index}" for index in range(len(stage.combinations))] if stage.for_each else [""]
-            for key in keys if spec.env.name else ["avg_max_q"]:
+            for key in ["avg_max_q"] if stage.row.evaluates and not spec.env.name else keys:
                 yield from (f"{'eval' if name == main else name}/{key}{ending}" for ending in endings)

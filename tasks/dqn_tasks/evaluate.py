@@ -13,7 +13,8 @@ logger = logging.getLogger(__name__)
 
 def evaluate(call: Call) -> Result:
     """The main evaluation logs to `eval/`, and others under their own names. All combinations get the same seeds."""
-    options, policy = call.checked_arguments(), call.policy(call.arguments.get("checkpoint", "last"))
+    options = call.checked_arguments()
+    policy = call.policy(str(call.arguments.get("checkpoint", call.stage.row.checkpoint)))
     scores = {}
     if call.has_probe:
         try:

@@ -10,7 +10,7 @@ from dqn_core.stages.calls import Call, Result
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 120
+_TRACKER_WAIT_SECONDS = 120
 
 
 def register(call: Call) -> Result:
@@ -51,12 +51,12 @@ def move_alias(run: Run, uri: str, version: int | None) -> None:
 
 
 def _mlflow_run_id(call: Call) -> str:
-    """The tracker creates the MLflow run, and a short run can get here first."""
+    """Wait for the id of the MLflow run. The tracker creates that run, and a short training can get here first."""
 
     def look() -> str | None:
         call.on_progress()
         return call.run.tracking().get("mlflow_run_id")
 
-    if not (found := wait_for(look, _PATIENCE_SECONDS)):
+    if not (found := wait_for(look, _TRACKER_WAIT_SECONDS)):
         raise RunError(f"Stage '{call.name}' cannot register the policy, since MLflow cannot be written.")
     return str(found)

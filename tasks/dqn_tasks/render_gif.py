@@ -14,7 +14,8 @@ def render_gif(call: Call) -> Result:
     if not spec.env.name:
         logger.info("No GIF: this run has no simulator.")
         return Result()
-    options, policy = call.checked_arguments(), call.policy(call.arguments.get("checkpoint", "last"))
+    options = call.checked_arguments()
+    policy = call.policy(str(call.arguments.get("checkpoint", call.stage.row.checkpoint)))
     file = f"gifs/{call.file_stem}.gif"
     path, seed = call.run.artifacts_path / file, derive_seed(spec.seed, "gif", call.step)
     try:

@@ -6,9 +6,14 @@ from collections.abc import Sequence
 from dqn_core.control.trials.figures import summarize
 from dqn_core.control.trials.plot import plot_name
 from dqn_core.control.trials.report import REPORT, write_report
-from dqn_core.control.trials.scenario import simulate_scenario
+from dqn_core.control.trials.scenario import Player, check_scenario, simulate_scenario
 from dqn_core.control.trials.signal_files import signal_file
+from dqn_core.envs.factory import EnvFactory
+from dqn_core.envs.spaces import Spaces
 from dqn_core.runs.documents import Json
+from dqn_core.spec.edges import referenced_stages
+from dqn_core.spec.model import Spec
+from dqn_core.spec.stage_specs import stage_spec
 from dqn_core.stages.calls import Call, Result
 
 logger = logging.getLogger(__name__)
@@ -18,8 +23,17 @@ def _folder(call: Call) -> str:
     return f"simulations/{call.name}-{call.policy_step:09d}"
 
 
+def check_first_scenario(spec: Spec, name: str, spaces: Spaces) -> None:
+    """Refuse signals and baselines that do not fit the simulator, unless another stage has yet to supply some."""
+    stage = spec.pipeline[name]
+    if not referenced_stages(stage.arguments, spec.pipeline):
+        played = stage_spec(spec, spec.graph.phases[-1], name, stage.combinations[0]).env
+        with EnvFactory(played).opened(raw=True) as env:
+            check_scenario(Player(env, str(played.name), spec.env, spaces, spec.arguments_of(name, stage.arguments)))
+
+
 def simulate(call: Call) -> Result:
-    """One scenario. Its seeds do not depend on the step, so a stage that repeats plays the same episodes."""
+    """Play one scenario. Its seeds do not depend on the step, so a stage that repeats plays the same episodes."""
     options, number = call.checked_arguments(), call.index or 0
     policy, folder, artifacts = call.policy(options.checkpoint), _folder(call), call.run.artifacts_path
     settings = call.stage.combinations[number]
@@ -33,7 +47,7 @@ def simulate(call: Call) -> Result:
 
 
 def merge_scenarios(call: Call, results: Sequence[Result]) -> Result:
-    """The stage's one result, and its report. `call` is that of any scenario."""
+    """Merge the scenarios' results into one, and write the report. `call` may be any scenario's."""
     summary = summarize([result.outputs for result in results])
     policy = call.policy_file(call.checked_arguments().checkpoint)
     folder = call.run.artifacts_path / _folder(call)

@@ -46,7 +46,7 @@ def _template_path(database: Path) -> Path:
 
 
 def _copy_template(database: Path) -> bool:
-    """Return whether there was an intact one."""
+    """Copy the cached empty database into place, and return whether there was an intact one."""
     with suppress(*_CACHE_FAILURES):
         write_atomic(database, _template_path(database).read_bytes())
         with closing(sqlite3.connect(database)) as copy:
@@ -57,7 +57,7 @@ def _copy_template(database: Path) -> bool:
 
 
 def _keep_template(database: Path) -> None:
-    """Unless a client has written to the database already."""
+    """Cache a copy of the new database, unless a client has already written to it."""
     with closing(sqlite3.connect(database)) as source, closing(sqlite3.connect(":memory:")) as copy:
         source.backup(copy)
         tables = _tables(copy)

@@ -1,4 +1,4 @@
-"""Doing a stage's work, in this process or in its own. Each built-in task has a file beside this one."""
+"""Calling the function that a stage's row of `TASKS` names, in this process or in one of its own."""
 
 import logging
 import pickle
@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.sharing import shares_state
@@ -14,29 +15,27 @@ from dqn_core.errors import DqnflowError, RunError, Stopped
 from dqn_core.own_code.pins import PINS
 from dqn_core.runs.run import Run
 from dqn_core.session.session import Session
+from dqn_core.spec.tasks import TASKS, USER_TASK
 from dqn_core.stages.calls import Call, Result
 from dqn_core.stages.data_files import noting_data_files
-from dqn_tasks.evaluate import evaluate
-from dqn_tasks.export import export
-from dqn_tasks.import_data import import_data
-from dqn_tasks.prefill import prefill
 from dqn_tasks.processes.packing import pack
 from dqn_tasks.processes.pool import StageProcesses
-from dqn_tasks.register import move_alias, register
-from dqn_tasks.render_gif import render_gif
-from dqn_tasks.report import report
-from dqn_tasks.simulate import merge_scenarios, simulate
+from dqn_tasks.register import move_alias
 from dqn_tasks.train_epoch import train_epoch
-from dqn_tasks.user_stage import user_stage
 
 logger = logging.getLogger(__name__)
 
-_OF_THE_SESSION = {task.__name__: task for task in (prefill, import_data, report)}
-_OF_A_CALL = {task.__name__: task for task in (evaluate, simulate, render_gif, export, register)}
+# Every task is imported with this module, which the fork server loads once for all stages' processes.
+_FUNCTIONS: dict[str, Callable[..., Result]] = {
+    reference: resolve_name(reference)
+    for row in (*TASKS.values(), USER_TASK)
+    for reference in (row.function, row.merge)
+    if reference
+}
 
 
 @contextmanager
-def _naming(call: Call) -> Iterator[None]:
+def _naming_failures(call: Call) -> Iterator[None]:
     try:
         yield
     except (DqnflowError, Stopped):
@@ -49,19 +48,19 @@ def _naming(call: Call) -> Iterator[None]:
 
 def _perform(call: Call, on_progress: Callable[[], None]) -> Result:
     call = replace(call, on_progress=on_progress)
-    with _naming(call):
-        return call.perform(_OF_A_CALL.get(call.stage.task, user_stage))
+    with _naming_failures(call):
+        return call.perform(_FUNCTIONS[call.stage.row.function])
 
 
 def _perform_packed(work: bytes, home: Path, on_progress: Callable[[], None]) -> Result:
-    """Unpacking the work imports the user's modules, and the files that they read then count too."""
+    """Unpack the work and do it. Unpacking imports the user's modules, so the files that they read count too."""
     with noting_data_files(home) as files:
         result: Result = pickle.loads(work)(on_progress)
     return replace(result, files=files | result.files)
 
 
-def _baselines(call: Call) -> list[str]:
-    """Their kinds, and the functions of the plant that an LQR is designed on."""
+def _baseline_code(call: Call) -> list[str]:
+    """The kinds of a stage's baselines, and the functions of the plant that an LQR is designed on."""
     given = call.arguments.get("baselines") if call.stage.simulates else None
     baselines = given.values() if isinstance(given, dict) else ()
     kinds = [str(each.get("kind") if isinstance(each, dict) else each) for each in baselines]
@@ -80,9 +79,9 @@ class BuiltInTasks:
 
     def run_here(self, session: Session, call: Call) -> Result:
         session.control.check()
-        if task := _OF_THE_SESSION.get(call.stage.task):
-            with _naming(call):
-                return task(session, call)
+        if call.stage.row.process == "training":
+            with _naming_failures(call):
+                return _FUNCTIONS[call.stage.row.function](session, call)
         with PINS.open_to_changes() if call.stage.is_users else nullcontext(), session.control.interruptible():
             return _perform(call, session.keep_responsive)
 
@@ -90,7 +89,12 @@ class BuiltInTasks:
         if not self._processes or call.name in self._unsendable:
             return None
         call = replace(call, env_factory=EnvFactory(call.spec.env) if call.spec.env.name else None)
-        references = (call.stage.task, call.spec.agent.kind, call.spec.network.module or "", *_baselines(call))
+        references = (
+            call.stage.task,
+            call.spec.agent.kind,
+            call.spec.network.module or "",
+            *_baseline_code(call),
+        )
         try:
             work = pack(partial(_perform, call), [reference for reference in references if ":" in reference])
         except Exception as error:
@@ -110,8 +114,8 @@ class BuiltInTasks:
         return partial(self._processes.run, work, call.label, call.stage.timeout)
 
     def merge(self, call: Call, results: Sequence[Result]) -> Result:
-        if call.stage.simulates:
-            return merge_scenarios(call, results)
+        if merge := call.stage.row.merge:
+            return _FUNCTIONS[merge](call, results)
         if not call.stage.for_each:
             return results[0]
         metrics = {f"{key}/{n}": value for n, result in enumerate(results) for key, value in result.metrics.items()}

@@ -14,7 +14,7 @@ from dqn_tasks.stage_scope import within_stage
 
 logger = logging.getLogger(__name__)
 
-_MOST_OUTPUT_BYTES = 1 << 20  # every checkpoint holds them
+_MAX_OUTPUT_BYTES = 1 << 20  # every checkpoint holds them
 
 
 class _Metrics(dict[str, float]):
@@ -31,12 +31,13 @@ class _Metrics(dict[str, float]):
 
 
 def _needs_a_test(call: Call) -> bool:
+    """Whether a stage that this one needs may have tested a policy."""
     stages = (call.trained.pipeline[name] for name in call.inputs)
     return any(stage.takes_a_policy or stage.is_users for stage in stages)
 
 
 def user_stage(call: Call) -> Result:
-    """Its metrics count only if it succeeds, so a retry doubles none."""
+    """Call the stage's function. Its metrics count only if it succeeds, so a retry doubles none."""
     context = StageContext(
         run_name=call.run.name,
         stage=call.name,
@@ -61,10 +62,10 @@ def user_stage(call: Call) -> Result:
 
 
 def _as_outputs(returned: Mapping[Any, Any], stage: str) -> dict[str, Any]:
-    """Arrays and tensors become lists or numbers, and NaN and infinity null. A value that cannot be kept costs
-    none of the others."""
+    """What a user's function returned, as JSON. Arrays and tensors become lists or numbers, and NaN and infinity
+    null. A value that cannot be kept costs none of the others."""
     outputs: dict[str, Any] = {}
-    room = _MOST_OUTPUT_BYTES
+    room = _MAX_OUTPUT_BYTES
     for key, value in returned.items():
         try:
             text = to_json({key: value}, inf_nan_mode="null", fallback=_plain)

@@ -8,7 +8,7 @@ import torch
 import dqnflow
 from dqn_core.errors import InputError
 from dqn_core.policy.file import read_policy_file
-from dqn_core.spec.task_arguments import TASK_OUTPUTS
+from dqn_core.spec.tasks import TASKS
 from dqn_tasks.tracking.mlflow_store import MlflowStore
 from dqn_tasks.tracking.mlflow_sync import MlflowSync
 from dqnflow.launch import create_run
@@ -46,7 +46,7 @@ def test_the_policy_that_was_tested_is_exported_and_registered_once(workspace, s
     assert {stages[name]["outputs"]["step"] for name in ("trial", "export", "register")} == {best.step}
     assert {stages[name]["outputs"]["weights_sha256"] for name in ("export", "register")} == {best.sha256}
     for name, stage in pipeline.items():
-        assert stages[name]["outputs"].keys() == set(TASK_OUTPUTS[stage["task"]])
+        assert stages[name]["outputs"].keys() == set(TASKS[stage["task"]].outputs)
 
     expected = dqnflow.load_policy("run", home=workspace.home).predict(BATCH)
     program = torch.export.load(run.artifacts_path / stages["export"]["outputs"]["file"]).module()

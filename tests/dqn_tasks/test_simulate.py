@@ -17,7 +17,8 @@ from dqn_core.errors import InputError, SimulatorError
 from dqn_core.planning import checks
 from dqn_core.policy.file import read_policy_file
 from dqn_core.runs.workspace import Workspace
-from dqn_core.spec.task_arguments import STEP_FIGURES, TASK_OUTPUTS, Simulate
+from dqn_core.spec.task_arguments import STEP_FIGURES, Simulate
+from dqn_core.spec.tasks import TASKS
 from dqnflow.launch import create_run
 from tests.support.hooks import HOOKS
 from tests.support.loops import DT, LOOPS
@@ -65,7 +66,7 @@ def run(home, processes):
 
 def test_the_outputs_are_one_mapping_over_all_scenarios_for_the_policy_alone(run):
     found = outputs(run)
-    assert found.keys() == {*TASK_OUTPUTS["simulate"], *STEP_FIGURES, "step_responses"}
+    assert found.keys() == {*TASKS["simulate"].outputs, *STEP_FIGURES, "step_responses"}
     scenarios, best = found["scenarios"], read_policy_file(run.policy_path("best"))
     assert [each["settings"]["env.kwargs.load"] for each in scenarios] == [0, 0.5]
     assert (found["step"], found["weights_sha256"], found["episodes"]) == (best.step, best.sha256, 4)

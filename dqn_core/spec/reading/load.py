@@ -18,6 +18,7 @@ from dqn_core.spec.reading.merging import TUPLE, is_tuple, merge
 from dqn_core.spec.reading.messages import OVERRIDE, explain, explain_key
 from dqn_core.spec.reading.storable import storable
 from dqn_core.spec.reading.yaml_text import Document, KeyPath, parse_yaml, read_yaml
+from dqn_core.spec.tasks import task_row
 from dqn_core.text.foreign import described, how_to_name, why_not_a_spec
 
 MAX_EXTENDS = 16
@@ -158,7 +159,7 @@ def _find(name: str, presets: Mapping[str, Path], folder: Path, place: str) -> P
 def _is_whole_pipeline(stages: Any) -> bool:
     """A pipeline with its own training stage replaces the inherited one; any other adds to it."""
     return isinstance(stages, Mapping) and any(
-        isinstance(stage, Mapping) and str(stage.get("task")).lower() == "train_epoch" for stage in stages.values()
+        isinstance(stage, Mapping) and task_row(stage.get("task")).timing == "phase" for stage in stages.values()
     )
 
 

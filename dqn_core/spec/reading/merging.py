@@ -7,6 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from dqn_core.spec.kinds import KINDS
 from dqn_core.spec.reading.yaml_text import KeyPath
+from dqn_core.spec.tasks import task_row
 
 _REPLACES: dict[KeyPath, list[tuple[str, str]]] = {
     ("env",): [("id", "functions"), ("id", "plant"), ("functions", "plant"), ("plant", "id"), ("plant", "functions")],
@@ -27,7 +28,7 @@ def is_tuple(value: Any) -> bool:
 def merge(base: dict[str, Any], layer: Mapping[str, Any], path: KeyPath = ()) -> None:
     """Change `base` in place. `path` is where in a spec the two stand."""
     section = ("pipeline", "*") if len(path) == 2 and path[0] == "pipeline" else path
-    evaluates = section == ("pipeline", "*") and str(layer.get("task", base.get("task"))).lower() == "evaluate"
+    overridden = task_row(layer.get("task", base.get("task"))).section if section == ("pipeline", "*") else None
     for key, replaced in _REPLACES.get(section, ()):
         if layer.get(key) is not None and replaced not in layer:
             base.pop(replaced, None)
@@ -39,7 +40,7 @@ def merge(base: dict[str, Any], layer: Mapping[str, Any], path: KeyPath = ()) ->
             is_one_value = is_tuple(value) or is_tuple(base.get(key)) or ((*path, key) in SPACES and "type" in value)
             if is_one_value or not isinstance(base.get(key), dict):
                 base[key] = {}
-            merge(base[key], value, ("eval",) if key == "with" and evaluates else (*path, key))
+            merge(base[key], value, (overridden,) if key == "with" and overridden else (*path, key))
         else:
             base[key] = {} if value is None and (*path, key) in _CLEARED_BY_NULL else value
 
