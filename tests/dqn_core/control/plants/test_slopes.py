@@ -72,3 +72,32 @@ def test_a_coarse_count_has_its_slope_beside_a_smooth_term():
     plant = plant_spec({"output": f"{HERE}:squared", "outputs": ["seen"]}).env.plant
     found = slopes(lambda x, u: np.array([-x[0], 50 * round(x[0] / 50) + u[0]]), np.zeros(1), np.zeros(1), plant, 1e-6)
     assert (found.C.item(), found.D.item()) == pytest.approx((1, 1), rel=1e-3)
+
+
+@pytest.mark.parametrize("rounded", [round, math.floor])
+@pytest.mark.parametrize("count", [1e-9, 3e-7, 1e-6, 4e-6, 1e-4, 0.001534, 0.5, 1, 25])
+def test_a_state_that_enters_both_rounded_and_smoothly_has_both_slopes(rounded, count):
+    for at, step in [(0, 1e-6), (0, 1e-4), (0.123, 1e-6), (-160, 1e-4)]:
+        assert slope_of(lambda x: count * rounded(x / count) + 0.1 * x, at, step) == pytest.approx(1.1, rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("output", "at", "slope"),
+    [
+        (lambda x: round(x) + math.sin(x), 0, 2),
+        (lambda x: round(x, 3) + math.sin(x), 1, 1 + math.cos(1)),
+        (lambda x: round(x, 2) - 3 * x, 0, -2),
+        (lambda x: x % math.tau - 5 * x, 1, -4),  # an angle that wraps is not rounded
+        (lambda x: x % 2.5, 1, 1),
+        (lambda x: x + (x > 1) + (x > 2), 0, 1),  # nor are two switches
+        (math.tan, 0.3, 1 / math.cos(0.3) ** 2),
+        (lambda x: math.sin(40 * x), 0, 40),
+    ],
+)
+def test_stairs_on_a_curve_are_told_from_other_jumps(output, at, slope):
+    assert slope_of(output, at) == pytest.approx(slope, rel=1e-3)
+
+
+def test_an_output_that_may_be_rounded_or_may_wrap_is_named():
+    with pytest.raises(InputError, match="the output 'seen' follows 'y' but jumps back every 1,"):
+        slope_of(lambda x: x - 0.3 * round(x))
