@@ -5,7 +5,6 @@ import importlib.util
 import marshal
 import os
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -16,10 +15,10 @@ import psutil
 from dqn_core.errors import InputError
 from dqn_core.own_code.source import Source
 from dqn_core.own_code.stage_settings import Setting, settings_in
-from dqn_core.own_code.values import Description, is_own
+from dqn_core.own_code.values import Description, code_objects, is_own
 from dqn_core.own_code.variables import (
+    ModuleVariable,
     Place,
-    Variable,
     holder_of,
     is_defined_in,
     name_of,
@@ -30,7 +29,7 @@ from dqn_core.own_code.variables import (
 
 
 class OwnModule:
-    """The source that the module was imported from, and its variables as the user last left them.
+    """One of the user's modules: the source that it was imported from, and its variables as the user left them.
 
     What a run does to a variable is no setting of the user's, so the record keeps the value from before that run.
     """
@@ -39,9 +38,9 @@ class OwnModule:
         self.name, self.is_installed = spec.name, is_installed
         self.folders = spec.submodule_search_locations and list(spec.submodule_search_locations)
         self.source = Source(Path(str(spec.origin)).read_bytes(), str(spec.origin), spec.parent)
-        self.variables: dict[Place, Variable] = {}
-        self._left: dict[Place, str] = {}
-        """The digest of each variable when the user's own code last had the turn."""
+        self.variables: dict[Place, ModuleVariable] = {}
+        self._last_digests: dict[Place, str] = {}
+        """The digest of each variable when it was last read or noted. A later difference is the user's doing."""
         self._import = self.module and self.module.__spec__  # `importlib.reload` makes a new one
         self._is_outdated = bool(self.module and not is_installed and self._differs_from_source(self.module))
 
@@ -54,17 +53,17 @@ class OwnModule:
         return bool(self.module and self.module.__spec__ is self._import)
 
     @property
-    def has_followed_an_edit(self) -> bool:
-        """Whether an edit since `source` is in the loaded module, as IPython's autoreload puts it there in place."""
+    def was_autoreloaded(self) -> bool:
+        """Whether the file was edited since `source`, and the edit patched into the module, as autoreload does."""
         with suppress(OSError, SyntaxError, ValueError):
             if self.module and (text := Path(self.source.path).read_bytes()) != self.source.text:
                 return _runs_new_code(self.module, Source(text, self.source.path), self.source.compiled())
         return False
 
     def note_import(self) -> None:
-        """The module has just been imported from `source`."""
+        """Start afresh, because the module has just been imported from `source`."""
         self._import = self.module and self.module.__spec__
-        self._left, self.variables = {}, {}
+        self._last_digests, self.variables = {}, {}
         self.read_variables()
 
     def require_current(self) -> None:
@@ -82,20 +81,22 @@ class OwnModule:
             )
 
     def read_variables(self) -> None:
-        """Take in what the user has changed since `note_values`."""
+        """Read again the variables that the user has changed since `note_values`."""
         if not self.module:
             return
-        earlier, left, self.variables, self._left = self.variables, self._left, {}, {}
-        of_process = _names_of_one_process(self.source, {self.name})
+        earlier, left, self.variables, self._last_digests = self.variables, self._last_digests, {}, {}
+        process_local = _process_local_names(self.source, {self.name})
         for place, value in variables_of(self.module, self.source):
-            self._left[place] = (found := Description(value)).digest
-            if self._left[place] == left.get(place):
+            self._last_digests[place] = (found := Description(value)).digest
+            if self._last_digests[place] == left.get(place):
                 self.variables |= {key: each for key, each in earlier.items() if key[: len(place)] == place}
             else:
-                self.variables |= read_variable(place, value, found, self.source, is_of_process=place[-1] in of_process)
+                self.variables |= read_variable(
+                    place, value, found, self.source, is_process_local=place[-1] in process_local
+                )
 
     def read_changes_of_stage(self) -> list[Setting]:
-        """Take in what a stage has set. The run's own code did that, so the record stays as it is."""
+        """Read and return what a stage has set. The run's own code did that, so the record stays as it is."""
         earlier = self.variables
         self.read_variables()
         settings: list[Setting] = []
@@ -115,10 +116,10 @@ class OwnModule:
         """Remember the variables as a run leaves them."""
         if self.module and self.is_same_import:
             found = variables_of(self.module, self.source)
-            self._left = {place: Description(value).digest for place, value in found}
+            self._last_digests = {place: Description(value).digest for place, value in found}
 
     def digests(self, *, with_computed: bool) -> dict[str, str]:
-        """The module's own digest is that of its source, unless something was set on it."""
+        """The digests for the run's record: one of the source and all that was set, and one for each computed value."""
         recorded = {name_of(place): each for place, each in self.variables.items() if each.record}
         settings = sorted((name, each.record) for name, each in recorded.items() if each.is_set)
         text = self.source.text.replace(b"\r\n", b"\n") + (repr(settings).encode() if settings else b"")
@@ -128,7 +129,7 @@ class OwnModule:
         return found
 
     def _differs_from_source(self, module: ModuleType) -> bool:
-        """Python keeps no source of what it has imported, but it does keep the functions, and mostly the bytecode."""
+        """Whether the loaded module came from another source, judged by its functions and its cached bytecode."""
         if type(module.__spec__ and module.__spec__.loader) is not SourceFileLoader:
             return False  # an import hook may have rewritten the code
         try:
@@ -137,7 +138,7 @@ class OwnModule:
             return True
         if (earlier := self._other_bytecode(compiled)) and not _runs_new_code(module, self.source, earlier):
             return True
-        known = {(code.co_qualname, _digest(code)) for code in _code_within(compiled)}
+        known = {(code.co_qualname, _digest(code)) for code in code_objects(compiled)}
         for name in self.source.unconditional:
             holder, _, last = name.rpartition(".")
             scope: object = module
@@ -168,20 +169,20 @@ class OwnModule:
         return None
 
     def _drop_bytecode(self) -> None:
-        """Python takes a file's time in seconds and its size for its contents, so a reload could run old bytecode."""
+        """Delete the cached bytecode. Python knows a file by its size and second, so a reload could run it again."""
         with suppress(OSError, NotImplementedError):
             os.unlink(importlib.util.cache_from_source(self.source.path))
 
 
-def _names_of_one_process(source: Source, seen: set[str]) -> set[str]:
+def _process_local_names(source: Source, seen: set[str]) -> set[str]:
     imported: set[str] = set()
     for name in [name for each in source.imports for name in (each.module, f"{each.module}.{each.name}")]:
         if name not in seen and is_own(name) and (path := str(sys.modules[name].__file__)).endswith(".py"):
             seen.add(name)
             with suppress(OSError):
                 inner = Source(Path(path).read_bytes(), path, sys.modules[name].__package__)
-                imported |= _names_of_one_process(inner, seen)
-    return source.names_of_one_process(imported)
+                imported |= _process_local_names(inner, seen)
+    return source.process_local_names(imported)
 
 
 def _runs_new_code(module: ModuleType, source: Source, earlier: CodeType) -> bool:
@@ -197,16 +198,9 @@ def _runs_new_code(module: ModuleType, source: Source, earlier: CodeType) -> boo
 
 
 def _constants_in(code: CodeType) -> set[str]:
-    return {Description(constant).digest for each in (code, *_code_within(code)) for constant in each.co_consts}
+    return {Description(constant).digest for each in code_objects(code) for constant in each.co_consts}
 
 
 def _digest(code: CodeType) -> str:
     """The digest of a piece of code, wherever in its file it stands."""
     return Description(code).digest
-
-
-def _code_within(code: CodeType) -> Iterator[CodeType]:
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield inner
-            yield from _code_within(inner)

@@ -18,18 +18,18 @@ from dqn_core.errors import RunError
 from dqn_core.own_code.modules import OwnModule
 from dqn_core.own_code.references import import_module
 from dqn_core.own_code.stage_settings import Setting, apply_setting
-from dqn_core.own_code.variables import Place, Variable, name_of, set_variables
+from dqn_core.own_code.variables import ModuleVariable, Place, name_of, set_variables
 
 
 class PinnedSource(NamedTuple):
     text: bytes
     path: str
     folders: list[str] | None
-    """Where its submodules lie, if it is a package."""
+    """The folders of the module's submodules, if it is a package."""
 
 
-class _Loader(SourceFileLoader):
-    def __init__(self, name: str, source: PinnedSource, finder: "_Finder") -> None:
+class _PinnedLoader(SourceFileLoader):
+    def __init__(self, name: str, source: PinnedSource, finder: "_PinnedFinder") -> None:
         super().__init__(name, source.path)
         self._text, self._finder = source.text, finder
 
@@ -41,8 +41,8 @@ class _Loader(SourceFileLoader):
             super().exec_module(module)
 
 
-class _Finder(MetaPathFinder):
-    """Calls `on_import` with each module's name once the outermost import is through, and so all modules are whole."""
+class _PinnedFinder(MetaPathFinder):
+    """Imports pinned modules. It calls `on_import` for each once the outermost import ends, when all are whole."""
 
     def __init__(self, sources: dict[str, PinnedSource], on_import: Callable[[str], None]) -> None:
         self.sources, self._on_import = sources, on_import
@@ -51,7 +51,7 @@ class _Finder(MetaPathFinder):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if not (source := self.sources.get(name)):
             return None
-        loader = _Loader(name, source, self)
+        loader = _PinnedLoader(name, source, self)
         return spec_from_file_location(name, source.path, loader=loader, submodule_search_locations=source.folders)
 
     @contextmanager
@@ -85,18 +85,18 @@ class Handover(NamedTuple):
     """What another process needs in order to run the user's code as this one does."""
 
     sources: dict[str, PinnedSource]
-    variables: dict[str, dict[Place, Variable]]
+    variables: dict[str, dict[Place, ModuleVariable]]
     files: dict[str, PinnedFile]
 
     def adopt(self) -> None:
-        """Call it in the other process, before anything of the user's is imported or unpickled.
+        """Make this process run the code as handed over, before anything of the user's is imported or unpickled.
 
         A further handover sets only what has changed since the one before.
         """
         earlier = PINS.adopted.variables if PINS.adopted else {}
         PINS.adopted, PINS.files = self, dict(self.files)
         sys.meta_path.insert(
-            0, _Finder(self.sources, lambda name: set_variables(sys.modules[name], self.variables[name]))
+            0, _PinnedFinder(self.sources, lambda name: set_variables(sys.modules[name], self.variables[name]))
         )
         for name in self.sources.keys() & sys.modules.keys():
             changed = {
@@ -106,20 +106,21 @@ class Handover(NamedTuple):
 
 
 class Pins:
+    """The modules, files and script variables that this process holds still. `PINS` is the only instance."""
+
     def __init__(self) -> None:
         self.modules: dict[str, OwnModule] = {}
         """The modules that are pinned now."""
         self.files: dict[str, PinnedFile] = {}
-        self.script: dict[str, str | None] = {}
-        """The digests of a script's variables."""
+        self._script: dict[str, str | None] = {}
         self.adopted: Handover | None = None
         self.revision = 0
-        """It rises when a stage has changed a variable."""
+        """A count that rises whenever a stage has changed a variable."""
         self._stage_settings: dict[str, Setting] = {}
         self._holders = 0
         self._known: dict[str, OwnModule] = {}
         """The modules that have ever been pinned in this process."""
-        self._finder = _Finder({}, lambda name: self._known[name].note_import())
+        self._finder = _PinnedFinder({}, lambda name: self._known[name].note_import())
 
     @property
     def is_held(self) -> bool:
@@ -127,16 +128,17 @@ class Pins:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Whatever is pinned within this block stays so until its end. Blocks nest where a stage trains a run."""
+        """Keep whatever is pinned within this block until its end. Blocks nest where a stage trains a run."""
         tables: list[dict[str, Any]] = [
             self.modules,
             self.files,
-            self.script,
+            self._script,
             self._stage_settings,
             self._finder.sources,
         ]
         earlier = [set(table) for table in tables]
-        self._read_variables()
+        for module in list(self.modules.values()):
+            module.read_variables()
         if not self._holders:
             sys.meta_path.insert(0, self._finder)
         self._holders += 1
@@ -153,7 +155,7 @@ class Pins:
 
     @contextmanager
     def open_to_changes(self) -> Iterator[None]:
-        """What a stage of the user's does to a module within this block is a setting, which later stages get."""
+        """Treat what a user's stage does to a module within this block as a setting, which later stages get."""
         self._note_values()
         try:
             yield
@@ -179,7 +181,7 @@ class Pins:
 
     def pin_module(self, spec: ModuleSpec, *, is_installed: bool) -> OwnModule:
         module = self._known.get(spec.name)
-        if not (module and module.is_same_import) or module.has_followed_an_edit:
+        if not (module and module.is_same_import) or module.was_autoreloaded:
             module = self._known[spec.name] = OwnModule(spec, is_installed=is_installed)
         module.require_current()
         self.modules[spec.name] = module
@@ -187,13 +189,19 @@ class Pins:
         return module
 
     def pin_file(self, path: str) -> str:
-        """The file's digest. From now on `require_unchanged` compares the file with it."""
+        """Return a file's digest, and have `require_unchanged` compare the file with it from now on."""
         if (path := os.path.abspath(path)) not in self.files:
             self.files[path] = PinnedFile.read(path)
         return self.files[path].digest
 
+    def pin_script_variable(self, name: str, value: object, digest: Callable[[object], str | None]) -> str | None:
+        """Return the digest that a script's variable had when it was first pinned."""
+        if name not in self._script:
+            self._script[name] = digest(value)
+        return self._script[name]
+
     def require_unchanged(self) -> None:
-        """Models and compiled modules are read from their files by each process, so those must stay as they were."""
+        """Fail if a pinned file has changed. Each process reads models and compiled modules from their files."""
         for path, pinned in list(self.files.items()):
             try:
                 now = pinned if _stamp(path) == pinned.stamp else PinnedFile.read(path)
@@ -217,10 +225,6 @@ class Pins:
                 if each.is_set and each.pickle is None:
                     raise TypeError(f"{name}.{name_of(place)} has been set to a value that cannot be pickled")
         return Handover(sources | self._finder.sources, variables, self.files)
-
-    def _read_variables(self) -> None:
-        for module in list(self.modules.values()):
-            module.read_variables()
 
     def _note_values(self) -> None:
         for module in list(self.modules.values()):

@@ -21,7 +21,7 @@ def allow_imports_from(*folders: Path) -> None:
 
 
 def refuse_imports_from(*folders: Path) -> None:
-    """Mark folders as data. They lie in the workspace, so `runs.NAME.module` would import a stranger's file."""
+    """Refuse modules in these folders of data. Otherwise `runs.NAME.module` would import a stranger's file."""
     _DATA_FOLDERS.update(folder.resolve() for folder in folders)
 
 

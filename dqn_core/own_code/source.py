@@ -15,7 +15,7 @@ _MUTATORS = _ACCUMULATORS | {"clear", "fill", "update"}
 _VOLATILE = re.compile("(strf)?time(_ns)?|now|today|perf_counter|monotonic|gethostname|uuid4|empty(_like)?")
 _GUARD = re.compile("built|connect|init|load|open|ready|regist|running|set_?up|start", re.IGNORECASE)
 _MANGLED = re.compile("__.*(?<!__)")
-_OF_ONE_PROCESS = re.compile(
+_PROCESS_LOCAL = re.compile(
     "getpid|current_process|mk[ds]?temp|(Named)?Temporary(Directory|File)|uuid[14]|getsockname|.*(free|unused)_?port"
 )
 _OPENER = re.compile("alloc|connect|create|fileno|getpid|init|load|new|open|start", re.IGNORECASE)
@@ -31,7 +31,7 @@ class Import(NamedTuple):
 
 
 class Source:
-    """The names here are dotted where they belong to a class, as in `Boiler.volume`."""
+    """A module's parsed source. Names in it are dotted where they belong to a class, as in `Boiler.volume`."""
 
     def __init__(self, text: bytes, path: str, package: str | None = None) -> None:
         self.text, self.path, self._package = text, path, package
@@ -71,7 +71,7 @@ class Source:
         return compile(self.text, self.path, "exec", dont_inherit=True)
 
     def means_the_same_as(self, other: "Source") -> bool:
-        """Whether the two differ only in comments and layout."""
+        """Whether two sources differ only in comments and layout."""
         return ast.dump(self._tree) == ast.dump(other._tree)
 
     @cached_property
@@ -91,7 +91,7 @@ class Source:
         return found
 
     def literal(self, name: str) -> tuple[Any] | None:
-        """The value, in a tuple, of a name that is bound once, to a constant that cannot be changed in place."""
+        """The value of a name that is bound once to an immutable constant, in a tuple since it may be None."""
         if expression := self._expression(name):
             with suppress(ValueError, TypeError):
                 hash(value := ast.literal_eval(expression))
@@ -117,7 +117,7 @@ class Source:
 
     @cached_property
     def handles(self) -> set[str]:
-        """The undotted names that get what a call such as `connect` returns. An integer there is of one process."""
+        """The undotted names that get the result of a call such as `connect`. An integer there is process-local."""
         return {
             _last_name(target)
             for node in ast.walk(self._tree)
@@ -127,7 +127,7 @@ class Source:
             for target in (node.targets if isinstance(node, ast.Assign) else [node.target])
         }
 
-    def names_of_one_process(self, imported: set[str]) -> set[str]:
+    def process_local_names(self, imported: set[str]) -> set[str]:
         """The undotted names of scratch folders, ports and process ids, and of all that is made from them.
 
         `imported` are such names of the modules that this one imports.
@@ -138,7 +138,7 @@ class Source:
                 calls = [_last_name(part.func) for part in ast.walk(node) if isinstance(part, ast.Call)]
                 is_assigned = isinstance(node, ast.Assign | ast.AnnAssign)
                 is_derived = is_assigned and not found.isdisjoint(map(_last_name, ast.walk(node)))
-                if is_derived or (not isinstance(node, ast.ClassDef) and any(map(_OF_ONE_PROCESS.fullmatch, calls))):
+                if is_derived or (not isinstance(node, ast.ClassDef) and any(map(_PROCESS_LOCAL.fullmatch, calls))):
                     found.add(name.rpartition(".")[2])
         return found
 

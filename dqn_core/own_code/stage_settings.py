@@ -11,29 +11,25 @@ from typing import Any
 
 import numpy as np
 
-from dqn_core.own_code.values import attributes_of, is_own
-from dqn_core.own_code.variables import Item, Place, holder_of, set_member
+from dqn_core.own_code.variables import Item, Place, holder_of, members_in, set_member
 
 Setting = dict[str, Any]
-"""A `place`, in which an item's key is a list of one, and either a `literal` or an `array`."""
+"""One value that a stage has set: its `place`, with an item's key as a list of one, and a `literal` or an `array`."""
 
-_DEEPEST = 6
+_MAX_DEPTH = 6
 
 
 def settings_in(place: Place, value: Any) -> Iterator[Setting]:
-    """The value, or if it is a dict or an instance that holds more than data, the data in it."""
+    """Yield a value as a setting or, if it is a dict or an instance that holds more than data, the data in it."""
     stored: Setting = {"place": [[step.key] if isinstance(step, Item) else step for step in place]}
     value = value.item() if isinstance(value, np.generic) else value
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         yield stored | {"array": value.copy()}
     elif text := _literal(value):
         yield stored | {"literal": text}
-    elif len(place) < _DEEPEST and isinstance(value, dict):
-        for key in (key for key in value if isinstance(key, str)):
-            yield from settings_in((*place, Item(key)), value[key])
-    elif len(place) < _DEEPEST and (is_own(type(value).__module__) or type(value).__module__ == "types"):
-        for name, member in attributes_of(value).items():
-            yield from settings_in((*place, name), member)
+    elif len(place) < _MAX_DEPTH:
+        for step, member in members_in(value).items():
+            yield from settings_in((*place, step), member)
 
 
 def _literal(value: object) -> str | None:

@@ -23,7 +23,7 @@ import numpy as np
 SCRIPT = "__main__"
 OUR_PACKAGES = {"dqnflow", "dqn_tasks", "dqn_core"}
 
-_DEEPEST = 32
+_MAX_DEPTH = 32
 _ADDRESSES = range(1 << 40, 1 << 48, 8)
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 
@@ -51,9 +51,9 @@ class Description:
         self.size = 0
         self.has_script_code = False
         self.has_resource = False
-        """Whether it holds what belongs to one process: a random generator, an address, or something to close."""
+        """Whether the value holds what belongs to one process: a random generator, an address, or a thing to close."""
         self.modules: set[str] = set()
-        """The modules of the functions and classes that it holds."""
+        """The modules of the functions and classes that the value holds."""
         self._with_paths = with_paths
         self._hash, self._depth = hashlib.sha256(), 0
         self._met: dict[int, object] = {}
@@ -67,7 +67,7 @@ class Description:
             self._write(value.item() if isinstance(value, np.generic) else value)
         elif type(value) in (list, tuple) and set(map(type, value)) <= {int, float}:
             self._write(value)  # a long table is written far faster in one piece
-        elif id(value) not in self._met and self._depth < _DEEPEST:
+        elif id(value) not in self._met and self._depth < _MAX_DEPTH:
             if not isinstance(value, tuple | frozenset | CodeType):  # Python shares equal ones as it likes
                 self._met[id(value)] = value
             self._depth += 1
@@ -133,7 +133,7 @@ class Description:
             yield {name: function.__globals__.get(name) for name in globals_read_by(function.__code__)}
 
     def _parts_of_table(self, pandas: ModuleType, value: Any) -> Iterator[Any]:
-        """As one array, a table with a column of dates or text would be gone through cell by cell."""
+        """Yield a pandas table by columns. As one array, dates or text would be gone through cell by cell."""
         for name, column in pandas.DataFrame(value).items():
             try:
                 yield from (name, pandas.util.hash_pandas_object(column).to_numpy())
@@ -203,11 +203,17 @@ def members_of(namespace: type | ModuleType) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def globals_read_by(code: CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+def code_objects(code: CodeType) -> Iterator[CodeType]:
+    """Yield a piece of code, and then the code of all functions and classes within it."""
+    yield code
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from globals_read_by(inner)
+            yield from code_objects(inner)
+
+
+def globals_read_by(code: CodeType) -> Iterator[str]:
+    steps = (step for each in code_objects(code) for step in dis.get_instructions(each))
+    return (step.argval for step in steps if step.opname == "LOAD_GLOBAL")
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -227,7 +233,7 @@ def require_importable(module: str) -> None:
 
 
 class _PatchPickler(Pickler):
-    """A patch may carry the name of the function that it replaces, so the user's functions go by their code."""
+    """Pickles the user's functions by their code, since a patch may carry the name of the function it replaces."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, FunctionType):

@@ -23,7 +23,7 @@ from dqn_core.errors import RunError
 from dqn_core.own_code.source import Source
 from dqn_core.own_code.values import Description, attributes_of, is_address, is_own, members_of, pickled
 
-_MOST_BYTES = 32 << 20  # a larger value that was computed on import is compared, but not copied
+_MAX_BYTES = 32 << 20  # a larger value that was computed on import is compared, but not copied
 
 
 class Item(NamedTuple):
@@ -34,7 +34,7 @@ Place = tuple[str | Item, ...]
 """The attributes and items that lead from a module to a variable."""
 
 
-class Variable(NamedTuple):
+class ModuleVariable(NamedTuple):
     digest: str
     """The digest by which another process tells whether its own value differs."""
     pickle: bytes | None
@@ -50,7 +50,7 @@ def name_of(place: Place) -> str:
 
 
 def variables_of(module: ModuleType, source: Source) -> Iterator[tuple[Place, Any]]:
-    """Its globals, the members of its classes, and the defaults of its functions. A library's names are left out."""
+    """Yield a module's globals, its classes' members and its functions' defaults, but no library's names."""
     package = module.__name__.partition(".")[0]
     imports = [
         each
@@ -97,32 +97,32 @@ def is_defined_in(module: ModuleType, name: str, value: object) -> bool:
 
 
 def read_variable(
-    place: Place, value: Any, found: Description, source: Source, *, is_of_process: bool
-) -> dict[Place, Variable]:
-    """What to keep of one variable, whose value `found` describes.
+    place: Place, value: Any, found: Description, source: Source, *, is_process_local: bool
+) -> dict[Place, ModuleVariable]:
+    """Decide what to keep of one variable, whose value `found` describes, by the table at the top of this file.
 
-    `is_of_process` says that the source makes it from a scratch folder, a port or a process id.
+    `is_process_local` says that the source makes the variable from a scratch folder, a port or a process id.
     """
     name = name_of(place)
     is_state = place[-1] in source.state
     literal = source.literal(name)
     if literal and Description(literal[0]).digest == found.digest:
-        return {place: Variable(found.digest, pickled(value), None, False)}
+        return {place: ModuleVariable(found.digest, pickled(value), None, False)}
     is_handle = isinstance(value, int) and (place[-1] in source.handles or (is_address(value) and not literal))
     if is_handle or (isinstance(value, bool) and source.is_guard(str(place[-1]))):
         return {}
     is_set = not is_state and bool(literal or found.has_script_code or source.is_plain_function(name))
-    if is_of_process and not is_set and not found.has_resource:
-        members = _members_in(value)
+    if is_process_local and not is_set and not found.has_resource:
+        members = members_in(value)
         if isinstance(value, str | PurePath | int) or any(
             isinstance(item, str | PurePath) for item in members.values()
         ):
             return {
-                (*place, step): Variable(Description(item).digest, data, None, False)
+                (*place, step): ModuleVariable(Description(item).digest, data, None, False)
                 for step, item in members.items()
                 if not isinstance(item, str | PurePath) and (data := pickled(item))
             }
-    is_too_large = found.size > _MOST_BYTES and not is_set
+    is_too_large = found.size > _MAX_BYTES and not is_set
     data = None if is_too_large else pickled(value)
     if not is_set and (found.has_resource or (data is None and not is_too_large)):
         return dict(_numbers_in(place, value))
@@ -132,23 +132,24 @@ def read_variable(
     is_code |= place[-1] in ("__defaults__", "__kwdefaults__")
     is_recorded = not (is_state or is_code or source.is_volatile(name))
     record = Description(value, with_paths=is_set).digest if is_recorded else None
-    return {place: Variable(found.digest, data, record, is_set, frozenset(found.modules))}
+    return {place: ModuleVariable(found.digest, data, record, is_set, frozenset(found.modules))}
 
 
-def _members_in(value: Any) -> dict[Any, Any]:
+def members_in(value: Any) -> dict[Any, Any]:
+    """The items of a dict that have text keys, or the attributes of a namespace or of an instance of the user's."""
     if isinstance(value, dict):
         return {Item(key): item for key, item in value.items() if isinstance(key, str)}
     return attributes_of(value) if is_own(type(value).__module__) or type(value).__module__ == "types" else {}
 
 
-def _numbers_in(place: Place, value: Any) -> Iterator[tuple[Place, Variable]]:
-    """An engine stays in its process, but the real numbers that it holds may be settings."""
-    for step, item in _members_in(value).items():
-        if isinstance(item, float | np.floating) or (type(item) is np.ndarray and item.nbytes < _MOST_BYTES):
-            yield (*place, step), Variable(Description(item).digest, pickled(item), None, False)
+def _numbers_in(place: Place, value: Any) -> Iterator[tuple[Place, ModuleVariable]]:
+    """Yield the real numbers that an engine holds. The engine stays in its process, but they may be settings."""
+    for step, item in members_in(value).items():
+        if isinstance(item, float | np.floating) or (type(item) is np.ndarray and item.nbytes < _MAX_BYTES):
+            yield (*place, step), ModuleVariable(Description(item).digest, pickled(item), None, False)
 
 
-def set_variables(module: ModuleType, variables: dict[Place, Variable]) -> None:
+def set_variables(module: ModuleType, variables: dict[Place, ModuleVariable]) -> None:
     """Give a module that this process has imported the values that it has in the training process."""
     for place, variable in variables.items():
         if (holder := holder_of(module, place)) is None:
@@ -165,7 +166,7 @@ def set_variables(module: ModuleType, variables: dict[Place, Variable]) -> None:
 
 
 def holder_of(module: ModuleType, place: Place) -> Any:
-    """What holds the variable at `place`, or None. The way there leads through no other module."""
+    """The object that holds the variable at `place`, or None. The way there leads through no other module."""
     holder: Any = module
     with suppress(AttributeError, LookupError, TypeError):
         for step in place[:-1]:

@@ -188,9 +188,8 @@ class _Reached:
             self.code |= module.digests(with_computed=is_imported)
         state = Source("\n".join(self._script_sources).encode(), SCRIPT).state if self._script_values else ()
         for name, value in self._script_values.items():
-            if name not in PINS.script:
-                PINS.script[name] = None if name.rpartition(".")[2] in state else _digest_of_setting(value)
-            if digest := PINS.script[name]:
+            digest_of = (lambda _: None) if name.rpartition(".")[2] in state else _digest_of_setting
+            if digest := PINS.pin_script_variable(name, value, digest_of):
                 self.code[f"{SCRIPT}:{name}"] = digest
 
     def _add_global(self, name: str) -> None:
@@ -221,7 +220,7 @@ class _Reached:
 
 def _digest_of_setting(value: object) -> str | None:
     """The digest of a script's variable, if it holds data and nothing that belongs to this process."""
-    if isinstance(value, int | float):
+    if isinstance(value, float) or (isinstance(value, int) and abs(value) < 10**4300):  # Python prints no longer one
         return hashlib.sha256(repr(value).encode()).hexdigest()
     if callable(value) or isinstance(value, ModuleType) or hasattr(type(value), "__get__"):
         return None
