@@ -5,7 +5,8 @@ bookkeeping is a large part of a small network's update. Adam's fused kernel is 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,13 @@ class Optimizer:
         # A tensor, so that a captured update follows it.
         self._rate = torch.zeros((), dtype=torch.float64 if device.type == "cpu" else torch.float32, device=device)
         self._present_rate = 0.0
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Have `gradients` hold those of a step within this block, captured or not, or none if it takes no step."""
+        self.gradients, self.is_watched = [], True
+        yield
+        self.is_watched = False
 
     def schedule(self, step: int) -> None:
         """Take up the learning rate of environment step `step`."""

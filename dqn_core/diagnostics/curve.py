@@ -7,9 +7,9 @@ from typing import Any
 from dqn_core.runs.files import atomic_file
 
 PHASE = "pipeline/phase"
-"""The metric that is logged when a phase begins: its number, from 0."""
+"""The metric that is logged when a phase begins. Its value is the phase's number, from 0."""
 
-_MOST_POINTS = 2000
+_MAX_POINTS = 2000
 _PANELS: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
     "return": {
         "episode/return": ("episode", {"color": "#9ecae1", "linewidth": 0.7}),
@@ -24,8 +24,8 @@ _PANELS: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
 }
 
 
-class _Series:
-    """Keeps every k-th point and the newest, doubling k whenever it is full."""
+class EvenSample:
+    """A bounded sample of a curve. It keeps every k-th point and the newest, and doubles k whenever it is full."""
 
     def __init__(self) -> None:
         self.points: list[tuple[int, float]] = []
@@ -37,7 +37,7 @@ class _Series:
             self.points.pop()
         self.points.append((step, value))
         self._seen += 1
-        if len(self.points) > _MOST_POINTS:
+        if len(self.points) > _MAX_POINTS:
             self.points, self._spacing = self.points[::2], self._spacing * 2
 
 
@@ -46,7 +46,7 @@ class Curve:
         self._phases = phases
         self._boundaries: list[tuple[int, int]] = []
         self._title = title
-        self._series = {key: _Series() for panel in _PANELS.values() for key in panel}
+        self._series = {key: EvenSample() for panel in _PANELS.values() for key in panel}
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
         for key, value in metrics.items():

@@ -18,8 +18,8 @@ from dqn_core.envs.spaces import Observation, Part, Spaces, as_array
 from dqn_core.replay import Outcome
 from dqn_core.spec.env import EnvSpec
 
-_MOST_TWIN_STEPS = 1000
-_MOST_MEMORY_SAMPLES = 200
+_MAX_TWIN_STEPS = 1000
+_MAX_MEMORY_SAMPLES = 200
 _LEAK_MB = 2.0
 
 
@@ -35,7 +35,7 @@ class EnvCheck:
     out_of_bounds: list[str] = field(default_factory=list)
     """The parts of the observation that left their Box."""
     first_out_of_bounds: list[str] = field(default_factory=list)
-    """For each of them, the element and its value."""
+    """For each part in `out_of_bounds`, the first element that left the Box, and its value."""
     notices: list[str] = field(default_factory=list)
     memory_growth_mb: float = 0.0
     leaks: bool = False
@@ -75,7 +75,7 @@ def check_env(spec: EnvSpec, steps: int, seconds: float = np.inf) -> EnvCheck:
     with EnvPool(factory, [0], make_env=factory) as used:
         found = EnvCheck(used.spaces, notices=used.notices())
         _play(used, found, steps, seconds)
-        found.deterministic = _agree(used, factory, min(max(found.steps // 4, 1), _MOST_TWIN_STEPS))
+        found.deterministic = _is_deterministic(used, factory, min(max(found.steps // 4, 1), _MAX_TWIN_STEPS))
     found.render_problem = _render_problem(factory)
     return found
 
@@ -102,7 +102,7 @@ def _play(pool: EnvPool, found: EnvCheck, steps: int, seconds: float) -> None:
             found.terminated += result.outcome == Outcome.TERMINATED
         if found.steps % spacing == 0:
             memory.append(resident().total)
-            if len(memory) == _MOST_MEMORY_SAMPLES:
+            if len(memory) == _MAX_MEMORY_SAMPLES:
                 memory, spacing = memory[1::2], spacing * 2
     found.steps_per_s = found.steps / max(busy, 1e-9)
     journal_mb = min(found.steps * (spaces.action_field.nbytes + 2), ACTION_HISTORY_BYTES) / 2**20
@@ -133,9 +133,11 @@ def _check_bounds(observation: Observation, found: EnvCheck) -> None:
                 found.first_out_of_bounds.append(f"{Part.first_of(values, outside)}, outside {low:g} to {high:g}")
 
 
-def _agree(used: EnvPool, factory: EnvFactory, steps: int) -> bool:
-    """A resume repeats in a new simulator what a used one did, so these two must agree. They take turns, as in
-    training, so state that they share shows too."""
+def _is_deterministic(used: EnvPool, factory: EnvFactory, steps: int) -> bool:
+    """Whether a new simulator repeats what a used one does, as a resume needs.
+
+    The two take turns, as in training, so state that they share shows too.
+    """
     rng, start = np.random.default_rng(1), used.state() | {"lengths": np.array([-1])}
     with EnvPool(factory, [0], make_env=factory) as fresh:
         observations = [pool.restore(start)[0] for pool in (used, fresh)]  # both begin from the same, new seed

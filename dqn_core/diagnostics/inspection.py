@@ -21,7 +21,7 @@ from dqn_core.spec.model import Spec
 
 SAMPLES = 12
 
-_MOST_NUMBERS = 8 << 20  # in all samples together; large observations get fewer
+_MAX_NUMBERS = 8 << 20  # in all samples together; large observations get fewer
 
 
 def inspect_run(run: Run, path: Path, seed: int) -> Json:
@@ -36,8 +36,10 @@ def inspect_run(run: Run, path: Path, seed: int) -> Json:
 
 
 def network_inputs(spec: Spec, spaces: Spaces, batch: Batch, weights: Mapping[str, np.ndarray]) -> dict[str, Sample]:
-    """Each part after the network's own preprocessing, whose running statistics are among `weights`.
-    Images and matrices keep their sides."""
+    """Run a batch through the network's own preprocessing, whose running statistics are among `weights`.
+
+    Images and matrices keep their height and width.
+    """
     preprocess, stack = Preprocess(spaces, spec.network, spec.env.stack), spec.env.stack
     load_weights(preprocess, {name: weights[f"preprocess.{name}"] for name in preprocess.state_dict()})
     samples = {}
@@ -61,7 +63,7 @@ def _caption(action: np.ndarray, reward: float, discount: float) -> str:
 
 def _read(run: Run, spec: Spec, spaces: Spaces, seed: int) -> tuple[PolicyFile, Json, Batch]:
     numbers = sum(map(math.prod, Preprocess(spaces, spec.network, spec.env.stack).shapes.values()))
-    count = max(1, min(SAMPLES, _MOST_NUMBERS // numbers))
+    count = max(1, min(SAMPLES, _MAX_NUMBERS // numbers))
     while True:
         checkpoint = run.checkpoints.latest()
         if checkpoint is None:

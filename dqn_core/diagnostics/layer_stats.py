@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 
@@ -31,14 +32,13 @@ class LayerStats:
         self._histograms: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     def update(self, batch: Transitions, step: int) -> Update:
-        """`Algorithm.update`, measuring each layer's gradient, after clipping, and how far its weights move."""
+        """Run `Algorithm.update`, and measure each layer's gradient, after clipping, and how far its weights move."""
         optimizers = self._optimizers
         before = {name: weight.detach().clone() for name, weight in self._weights.items()}
-        for optimizer in optimizers:
-            optimizer.gradients, optimizer.is_watched = [], True
-        update = self._algorithm.update(batch, step)
-        for optimizer in optimizers:
-            optimizer.is_watched = False
+        with ExitStack() as watching:
+            for optimizer in optimizers:
+                watching.enter_context(optimizer.watched())
+            update = self._algorithm.update(batch, step)
         # TD3's actor sits some updates out, and then has no gradients.
         gradients = {id(p): g for o in optimizers for p, g in zip(o.parameters, o.gradients, strict=False)}
         gradients |= {id(p): p.grad for p in self._weights.values() if p.grad is not None}  # a user's torch.optim
@@ -50,13 +50,13 @@ class LayerStats:
         return update
 
     def finish(self, batches: list[Transitions], errors: Tensor | None, dtype: torch.dtype) -> None:
-        """Look at the weights, and at the activations on the round's own observations."""
+        """Measure the weights, and the activations on the round's own observations."""
         if errors is not None:
-            self._count("TD error", errors)
+            self._add_histogram("TD error", errors)
             self._samples["td_error/mean"].append(float(errors.mean()))
             self._samples["td_error/max"].append(float(errors.max()))
         for name, weight in self._weights.items():
-            self._count(name, weight)
+            self._add_histogram(name, weight)
         network = self._network.frozen_copy(dtype)
         seen: dict[str, list[Tensor]] = defaultdict(list)
         for name, layer in network.named_modules():
@@ -66,7 +66,7 @@ class LayerStats:
             for batch in batches[:8]:
                 network.value(batch.inputs)
         for name, outputs in seen.items():
-            self._count(f"{name} output", outputs[0])
+            self._add_histogram(f"{name} output", outputs[0])
             # A unit is a channel or a dense output. It is dead if no observation moves it.
             units = torch.cat([output.transpose(0, 1).flatten(1) for output in outputs], 1)
             self._samples[f"dead_units/{name}"].append(float((units.amax(1) == units.amin(1)).float().mean()))
@@ -89,6 +89,6 @@ class LayerStats:
         with atomic_file(path, durable=False) as file:
             figure.savefig(file, format="png", dpi=80)
 
-    def _count(self, name: str, values: Tensor) -> None:
+    def _add_histogram(self, name: str, values: Tensor) -> None:
         array = to_array(values).astype(np.float64)
         self._histograms[name] = np.histogram(array[np.isfinite(array)], _BINS)

@@ -17,7 +17,7 @@ _BLOCK_NUMBERS = 2 << 20
 
 
 def _block_size(numbers_per_state: int) -> int:
-    """The states in RAM at a time: 3,200 Atari states together would take 90 MB, and 64 from a camera 900."""
+    """How many states to hold in RAM at a time. 3,200 Atari states would take 90 MB, and 64 from a camera 900."""
     return max(1, min(_BLOCK_STATES, _BLOCK_NUMBERS // numbers_per_state))
 
 

@@ -15,15 +15,15 @@ from dqn_core.runs.files import atomic_file
 
 _WIDTH = 12.0  # inches
 _COUNTS_HEIGHT = 2.6
-_MOST_FRAMES = 8
-_MOST_LABELS = 21
+_MAX_FRAMES = 8
+_MAX_LABELS = 21
 _BLUE = "#3182bd"
 
 
 class Sample(NamedTuple):
     kind: Literal["image", "matrix", "vector"]
     values: np.ndarray
-    """Shaped (samples, frames, height, width, 1 or 3), or (samples, inputs) for a vector."""
+    """The inputs, shaped (samples, frames, height, width, 1 or 3), or (samples, inputs) for a vector."""
 
 
 def draw_replay_figure(
@@ -31,7 +31,8 @@ def draw_replay_figure(
 ) -> None:
     pictures = {name: part for name, part in parts.items() if part.kind != "vector"}
     vectors = {name: part.values for name, part in parts.items() if part.kind == "vector"}
-    heights = [_grid(part.values)[2] for part in pictures.values()] + [3.8] * bool(vectors) + [_COUNTS_HEIGHT]
+    heights = [_grid(part.values)[2] for part in pictures.values()]
+    heights += [3.8, _COUNTS_HEIGHT] if vectors else [_COUNTS_HEIGHT]
     figure = Figure(figsize=(_WIDTH, sum(heights) + 0.4), layout="constrained")
     figure.suptitle(title, parse_math=False, fontweight="bold")
     panels = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
@@ -45,9 +46,9 @@ def draw_replay_figure(
 
 
 def _grid(values: np.ndarray) -> tuple[int, int, float]:
-    """Rows, columns, and their height in inches."""
+    """The rows and columns in which to show sampled pictures, and the grid's height in inches."""
     samples, frames, height, width, _ = values.shape
-    aspect = min(frames, _MOST_FRAMES) * width / height
+    aspect = min(frames, _MAX_FRAMES) * width / height
     columns = 6 if aspect < 1.5 else 3 if aspect < 5 else 2
     rows = -(-samples // columns)
     return rows, columns, rows * (min(max(_WIDTH / columns / aspect, 0.4), 2.2) + 0.3) + 0.3
@@ -55,9 +56,9 @@ def _grid(values: np.ndarray) -> tuple[int, int, float]:
 
 def _draw_pictures(panel: SubFigure, name: str, part: Sample, captions: Sequence[str]) -> None:
     frames = part.values.shape[1]
-    values = part.values[:, -_MOST_FRAMES:]
+    values = part.values[:, -_MAX_FRAMES:]
     low, high = float(values.min()), float(values.max())
-    order = "" if frames == 1 else f"; the last {values.shape[1]} of {frames} planes" if frames > _MOST_FRAMES else ""
+    order = "" if frames == 1 else f"; the last {values.shape[1]} of {frames} planes" if frames > _MAX_FRAMES else ""
     order += ", oldest on the left" if frames > 1 else ""
     panel.suptitle(
         f"{name}, as the network sees it: from {low:.3g} to {high:.3g}{order}", fontsize=10, parse_math=False
@@ -119,7 +120,7 @@ def _draw_counts(panel: SubFigure, stats: Json) -> None:
 def _draw_bars(axes: Axes, title: str, counts: Sequence[tuple[str, int]]) -> None:
     labels, heights = zip(*counts, strict=True)
     bars = axes.bar(range(len(counts)), heights, color=_BLUE)
-    stride = -(-len(counts) // _MOST_LABELS)
+    stride = -(-len(counts) // _MAX_LABELS)
     slanted = sum(map(len, labels[::stride])) > 45
     rotation, alignment = (35, "right") if slanted else (0, "center")
     axes.set_xticks(range(0, len(counts), stride), labels[::stride], fontsize=8, rotation=rotation, ha=alignment)

@@ -10,7 +10,7 @@ _NEXT_SECONDS = 15.0
 
 
 class WaitNotice:
-    """Call `show_if_due` often during a wait. A short one passes in silence."""
+    """Tells the user, now and then, that a wait goes on. A short wait passes in silence."""
 
     def __init__(self, what: str) -> None:
         self._what = what
@@ -18,7 +18,7 @@ class WaitNotice:
         self._due = _FIRST_SECONDS
 
     def show_if_due(self) -> bool:
-        """False, so that it can end the condition of a wait."""
+        """Log the notice if it is time to. Return False, so that the call can be part of a wait's condition."""
         if (waited := time.monotonic() - self._since) >= self._due:
             self._due = waited + _NEXT_SECONDS
             logger.info("Waiting for %s (%.0f s so far). Ctrl-C leaves the rest to a resume.", self._what, waited)

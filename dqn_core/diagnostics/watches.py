@@ -15,22 +15,22 @@ from dqn_core.spec.agent import AgentSpec
 
 logger = logging.getLogger(__name__)
 
-_MOST_SAMPLES = 512
+_MAX_SAMPLES = 512
 _LEAK_MB = 100
 _SERVICES = ("dqn_tasks.", "dqnflow.")  # the modules that those processes run
 
 
 class Resident(NamedTuple):
-    """Memory in MiB."""
+    """A run's resident memory, in MiB."""
 
     total: float
-    """Of this process and all that it started."""
+    """The memory of this process and of all that it started."""
     training: float
-    """Without the MLflow tracker and Prefect's server, which grow for a while after they start."""
+    """The total without the MLflow tracker and Prefect's server, which grow for a while after they start."""
 
 
 def is_service(process: psutil.Process) -> bool:
-    """Whether it is MLflow's tracker, Prefect's server, or the process of a stage."""
+    """Whether a process is MLflow's tracker, Prefect's server, or that of a stage."""
     return any(word.startswith(_SERVICES) for word in process.cmdline())
 
 
@@ -46,7 +46,7 @@ def resident() -> Resident:
 
 
 def release_freed_memory() -> None:
-    """A checkpoint's large buffers leave holes in glibc's heap, which stay resident and add up over a run."""
+    """Give freed memory back. A checkpoint's buffers leave holes in glibc's heap, which add up over a run."""
     if trim := _malloc_trim():
         trim(0)
 
@@ -73,7 +73,7 @@ class MemoryWatch:
         if self._seen % self._spacing:
             return
         self._samples.append((step, megabytes))
-        if len(self._samples) > _MOST_SAMPLES:
+        if len(self._samples) > _MAX_SAMPLES:
             self._samples, self._spacing = self._samples[::2], self._spacing * 2
         size = len(self._samples) // 5  # the first fifth is warm-up
         if size < 2:
@@ -96,7 +96,7 @@ class ValueWatch:
     """Warns once when the mean Q value passes what any sequence of the rewards seen so far could earn."""
 
     def __init__(self, spec: AgentSpec, bonus: tuple[float, float] | None) -> None:
-        """`bonus` bounds what the algorithm adds to each reward. Without known bounds, no value is too large."""
+        """Watch an agent whose algorithm adds at most `bonus` to each reward. With None, no value is too large."""
         self._spec = spec
         self._bonus = bonus
         self._warned = False

@@ -18,7 +18,7 @@ from tests.support.runs import opened, train
 
 
 def test_counts_cover_the_window_and_nothing_before_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(replay_stats, "_BLOCK_BYTES", 24)
+    monkeypatch.setattr(replay_stats, "BLOCK_BYTES", 24)
     steps = [  # for two streams in turn: action, reward, outcome, whether the episode ends
         (9, 9.0, Outcome.TERMINATED, True),
         (9, 9.0, Outcome.NONE, True),
@@ -52,7 +52,7 @@ def test_an_action_of_several_elements_is_counted_as_one(tmp_path, space):
 
 
 def test_continuous_rewards_and_actions_get_histograms(tmp_path, monkeypatch):
-    monkeypatch.setattr(replay_stats, "_BLOCK_BYTES", 64)
+    monkeypatch.setattr(replay_stats, "BLOCK_BYTES", 64)
     with ReplayLog.create(tmp_path, observation=Field((), "uint8"), action=Field((2,), "float32"), capacity=99) as log:
         for step in range(30):
             log.add(0, [step / 3 + 0.1, 180], step)

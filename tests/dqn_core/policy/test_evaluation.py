@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
-from dqn_core.diagnostics.curve import Curve
+from dqn_core.diagnostics.curve import Curve, EvenSample
 from dqn_core.diagnostics.probe import average_max_q
 from dqn_core.policy.evaluation import evaluate, step_limit
 from dqn_core.policy.gif import GifWriter, record_gif
@@ -89,10 +89,11 @@ def test_a_gif_that_is_cut_says_so(workspace, tmp_path, caplog):
 
 
 def test_the_curve_keeps_a_bounded_even_sample(tmp_path):
-    curve = Curve("a $name")
+    curve, sample = Curve("a $name"), EvenSample()
     for step in range(50_001):
         curve.add(step, {"episode/return": step, "other": 0})
-    steps = [step for step, _ in curve._series["episode/return"].points]
+        sample.add(step, step)
+    steps = [step for step, _ in sample.points]
     assert (steps[0], steps[-1], len(set(np.diff(steps[:-1])))) == (0, 50_000, 1)
     assert 1000 <= len(steps) <= 2000
     curve.draw(tmp_path / "curve.png")
