@@ -8,7 +8,7 @@ from dqn_core.algorithms.ddpg import DDPG
 from dqn_core.algorithms.dqn import DQN
 from dqn_core.algorithms.exploration import epsilon_greedy
 from dqn_core.algorithms.optimizer import Optimizer
-from dqn_core.algorithms.protocol import Algorithm, Options, Setup, Transitions, Update
+from dqn_core.algorithms.protocol import Algorithm, Capabilities, Experience, Options, Setup, Transitions, Update
 from dqn_core.algorithms.sac import SAC
 from dqn_core.algorithms.td3 import TD3
 from dqn_core.networks.actor_critic import ActorCritic
@@ -24,6 +24,8 @@ __all__ = [
     "ActorCritic",
     "Algorithm",
     "BaseAlgorithm",
+    "Capabilities",
+    "Experience",
     "Optimizer",
     "Options",
     "PolicyNetwork",

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -25,12 +25,10 @@ Network = TypeVar("Network", bound=PolicyNetwork)
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 
-LossFunction = Callable[[Transitions], tuple[Tensor, Update]]
-"""From a batch to the loss, and to what the update reports."""
-
 
 @contextmanager
-def _evaluation_mode(network: nn.Module) -> Iterator[None]:
+def evaluation_mode(network: nn.Module) -> Iterator[None]:
+    """Keep passes that train none of a network's weights from dropping units or moving a BatchNorm's statistics."""
     training = [module for module in network.modules() if module.training]
     for module in training:
         module.training = False
@@ -48,30 +46,29 @@ class BaseAlgorithm(ABC, Generic[Network]):
     """The least and the most that the target adds to a reward, for the warning about runaway Q values."""
 
     capture = False
-    """Whether a user's class may be captured, as ours are. Capture freezes the Python values that its code reads."""
+    """Short for `Capabilities(capture=True)`, except that subclasses inherit it, and it covers a `network.module`."""
 
     def __init__(self, network: Network, setup: Setup) -> None:
         self.spec, self.spaces, self.options, self.device = setup.spec, setup.spaces, setup.options, setup.device
         self.online = network
         self.acting_network = network.frozen_copy(setup.dtype)
-        """The acting network stands still during a round, so acting can run beside the updates."""
+        """A copy of `online` that stands still during a round, so acting can run beside the updates."""
         kind = self.spec.agent.target.kind
         # Small steps of a moving average would be rounded away in bf16.
         target_dtype = setup.dtype if kind == "hard" else torch.float32
         self.target = network if kind == "none" else network.frozen_copy(target_dtype)
         self.optimizers: dict[str, Any] = {}
-        """Each optimiser that is put here is saved, by its `state_dict`."""
+        """The optimisers by name. Each is saved by its `state_dict`."""
         self.updates = 0
         self._prefill = setup.prefill
-        self._is_built_in = type(self).__module__.startswith(f"{__package__}.")
-        self._is_ours = self._is_built_in and not self.spec.network.module
         self._online_tensors, self._acting_tensors, self._target_tensors = (
             list(copy.state_dict().values()) for copy in (self.online, self.acting_network, self.target)
         )
-        self._kernels = setup.kernels if (self._is_ours or self.capture) and not self.spec.train.compile else None
+        self._kernels = setup.kernels if setup.capabilities.capture else None
+        self._is_guarded = setup.guarded
         self._programs: dict[object, Callable[[Transitions], tuple[Update, list[list[Tensor]]]]] = {}
-        self._captured: list[Captured[Any, Any]] = []
-        self._compiled: dict[str, LossFunction] = {}
+        self.captured_functions: list[Captured[Any, Any]] = []
+        """The functions that `captured` has returned."""
         self._logged: dict[str, Tensor] = {}
 
     @classmethod
@@ -142,11 +139,11 @@ class BaseAlgorithm(ABC, Generic[Network]):
         return logged
 
     def captured(self, function: Callable[[Argument], Result]) -> Callable[[Argument], Result]:
-        """`function`, which takes one argument, as a captured program if this class allows it."""
-        if not self._kernels:
+        """Return `function`, which takes one argument, as a captured program if this class allows it."""
+        if not (kernels := self._kernels):
             return function
-        captured = Captured(function, self._kernels) if self._is_ours else GuardedCapture(function, self._kernels, self)
-        self._captured.append(captured)
+        captured = GuardedCapture(function, kernels, self) if self._is_guarded else Captured(function, kernels)
+        self.captured_functions.append(captured)
         return captured
 
     def run_update(self, learn: Callable[[Transitions], Update], batch: Transitions, step: int) -> Update:
@@ -170,31 +167,13 @@ class BaseAlgorithm(ABC, Generic[Network]):
         update = learn(batch) or Update()
         return update.adding(self.take_logged()), [optimizer.gradients for optimizer in watched]
 
-    def _minimize(self, optimizer: str, loss: LossFunction, batch: Transitions) -> Update:
-        """Take one step of the optimiser of that name. It must be given the same `loss` each time."""
-        if compiles := self.spec.train.compile:
-            if optimizer not in self._compiled:
-                # Left to itself, Inductor picks among kernels by timing them.
-                has_graphs = self.device.type == "cuda" and not torch.version.hip
-                options: Any = {"deterministic": True, "triton.cudagraphs": has_graphs}
-                self._compiled[optimizer] = torch.compile(loss, options=options)
-            loss = self._compiled[optimizer]
-            torch.compiler.cudagraph_mark_step_begin()
-
-        def keep(tensor: Tensor) -> Tensor:
-            return tensor.detach().clone() if compiles else tensor.detach()  # a CUDA graph writes over its results
-
-        value, (priorities, metrics) = loss(batch)
-        if not isinstance(value, Tensor) or value.numel() != 1:
+    def _minimize(self, optimizer: str, loss: Tensor, priorities: Tensor | None = None, /, **metrics: Tensor) -> Update:
+        """Take one step of the optimiser of that name, and report `metrics` with those that were logged."""
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise ValueError("a loss must return a tensor of one number, such as batch.mean(losses)")
-        self.optimizers[optimizer].minimize(value)
-        metrics = {name: keep(torch.as_tensor(x)) for name, x in joined_metrics(metrics, self.take_logged()).items()}
-        return Update(None if priorities is None else keep(priorities), metrics)
-
-    def _evaluating(self, network: nn.Module) -> AbstractContextManager[None]:
-        """For passes that train none of its weights, and so must neither drop units nor move a BatchNorm's
-        statistics. Our own layers have one mode only."""
-        return nullcontext() if self._is_ours else _evaluation_mode(network)
+        self.optimizers[optimizer].minimize(loss)
+        metrics = {name: torch.as_tensor(x).detach() for name, x in joined_metrics(metrics, self.take_logged()).items()}
+        return Update(priorities, metrics)
 
     def _random(self, draw: Callable[..., Tensor], shape: tuple[int, ...], purpose: str) -> Tensor:
         """Random numbers for the present update. They are drawn on the CPU, so they are the same on every device."""

@@ -1,10 +1,14 @@
 """From a spec's `agent.kind` to its network and its algorithm."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 from pydantic import BaseModel, ValidationError
 from torch import nn
 
-from dqn_core.algorithms.protocol import Algorithm, AlgorithmClass, Setup
+from dqn_core.algorithms.prefetcher import Prefetcher
+from dqn_core.algorithms.protocol import Algorithm, AlgorithmClass, Capabilities, Experience, Setup
 from dqn_core.algorithms.user import UserAlgorithm, blaming, require_methods
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
@@ -13,9 +17,11 @@ from dqn_core.networks.layers import Conv, Dense
 from dqn_core.networks.tensors import move_network
 from dqn_core.own_code.references import resolve
 from dqn_core.seeds import derive_seed
-from dqn_core.spec.kinds import KINDS, built_in_kind, names_of
+from dqn_core.spec.kinds import KINDS, kind_of, names_of
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.messages import explain_section
+
+_OVERLAPPED = {"act", "value", "end_episode", "prepare", "update", "build_network"}
 
 
 def algorithm_class(spec: Spec) -> AlgorithmClass:
@@ -25,22 +31,43 @@ def algorithm_class(spec: Spec) -> AlgorithmClass:
     return found
 
 
+def experience_class(spec: Spec) -> type[Experience]:
+    return getattr(algorithm_class(spec), "experience_class", Prefetcher)
+
+
+def capabilities_of(spec: Spec) -> Capabilities:
+    """What the algorithm's class declares, less what a subclass's code or a `network.module` might break."""
+    found: Any = algorithm_class(spec)
+    declared = Capabilities()
+    for base in reversed(found.__mro__):
+        own = vars(base).get("capabilities")
+        inherited = Capabilities(overlap=declared.overlap and _OVERLAPPED.isdisjoint(vars(base)))
+        declared = own if isinstance(own, Capabilities) else inherited
+    if spec.network.module:
+        declared = replace(declared, capture=False, raw_pixels=False)
+    return replace(declared, capture=True) if getattr(found, "capture", False) else declared
+
+
 def make_setup(spec: Spec, spaces: Spaces) -> Setup:
-    """For the CPU, with `agent.options` checked."""
+    """The algorithm's setup on the CPU."""
+    return Setup(spec, spaces, _checked_options(spec), capabilities=capabilities_of(spec))
+
+
+def _checked_options(spec: Spec) -> Any:
     model = getattr(algorithm_class(spec), "Options", None)
     if model is None:
-        return Setup(spec, spaces, spec.to_json()["agent"]["options"])
+        return spec.to_json()["agent"]["options"]
     if not (isinstance(model, type) and issubclass(model, BaseModel)):
         raise InputError(f"agent.kind: the Options of '{spec.agent.kind}' must subclass dqn_core.algorithms.Options.")
     try:
-        return Setup(spec, spaces, model.model_validate(spec.agent.options))
+        return model.model_validate(spec.agent.options)
     except ValidationError as error:
         raise InputError(explain_section(error, model, "agent.options")) from None
 
 
-def with_all_options(spec: Spec, spaces: Spaces) -> Spec:
-    """With the defaults of the class's `Options` spelt out, so that a later change to them changes no stored run."""
-    options = make_setup(spec, spaces).options
+def with_all_options(spec: Spec) -> Spec:
+    """Spell out the defaults of the class's `Options`, so that a later change to them changes no stored run."""
+    options = _checked_options(spec)
     filled = options.model_dump(mode="json", by_alias=True) if isinstance(options, BaseModel) else options
     return spec.model_copy(update={"agent": spec.agent.model_copy(update={"options": filled})})
 
@@ -48,9 +75,9 @@ def with_all_options(spec: Spec, spaces: Spaces) -> Spec:
 def build_network(spec: Spec, spaces: Spaces) -> PolicyNetwork:
     """A new network on the CPU. Its weights depend on `spec.seed` alone."""
     name, setup = spec.agent.kind, make_setup(spec, spaces)
-    discrete = spaces.discrete
-    if (kind := built_in_kind(name)) and kind.discrete != discrete:
-        fitting, preset = names_of(lambda kind: kind.discrete == discrete), "cartpole" if discrete else "pendulum-sac"
+    actions, preset = ("discrete", "cartpole") if spaces.discrete else ("box", "pendulum-sac")
+    if (kind := kind_of(name)) and actions not in kind.actions:
+        fitting = names_of(lambda kind: actions in kind.actions)
         raise InputError(
             f"agent.kind '{name}' cannot take the actions {spaces.action}. Use {fitting}, as in the preset {preset}."
         )
@@ -69,11 +96,12 @@ def build_network(spec: Spec, spaces: Spaces) -> PolicyNetwork:
 
 
 def is_built_in(spec: Spec) -> bool:
+    """Whether the project's own tests cover the algorithm, so that it needs no trial and no checks at run time."""
     return spec.agent.kind in KINDS
 
 
 def build_algorithm(network: PolicyNetwork, setup: Setup) -> Algorithm:
-    """`network` moves to the device."""
+    """Move `network` to the device, and build the algorithm that trains it."""
     found = algorithm_class(setup.spec)
     move_network(network, setup.device)
     return found(network, setup) if is_built_in(setup.spec) else UserAlgorithm(found, network, setup)

@@ -11,13 +11,17 @@ from torch import Tensor
 from dqn_core.algorithms import losses
 from dqn_core.algorithms.actor_critic import ActorCriticAlgorithm
 from dqn_core.algorithms.exploration import ActionNoise
-from dqn_core.algorithms.protocol import Setup, Transitions, Update
+from dqn_core.algorithms.protocol import Capabilities, Setup, Transitions, Update
 from dqn_core.networks.actor_critic import ActorCritic
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import to_array
+from dqn_core.spec.kinds import KINDS
 
 
 class DDPG(ActorCriticAlgorithm[ActorCritic]):
+    agent_kind = KINDS["ddpg"]
+    capabilities = Capabilities(capture=True, overlap=True, raw_pixels=True)
+
     @classmethod
     def build_network(cls, setup: Setup) -> ActorCritic:
         return ActorCritic(setup.spec, setup.spaces)

@@ -9,21 +9,25 @@ import torch
 from torch import Tensor
 
 from dqn_core.algorithms import losses
-from dqn_core.algorithms.base import BaseAlgorithm
+from dqn_core.algorithms.base import BaseAlgorithm, evaluation_mode
 from dqn_core.algorithms.exploration import epsilon_greedy
 from dqn_core.algorithms.objectives import build_objective
 from dqn_core.algorithms.optimizer import Optimizer
-from dqn_core.algorithms.protocol import Setup, Transitions, Update, of_actions
+from dqn_core.algorithms.protocol import Capabilities, Setup, Transitions, Update, of_actions
 from dqn_core.networks.layers import draw_noise
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.q_network import QNetwork
 from dqn_core.networks.tensors import to_array
 from dqn_core.seeds import derive_seed
 from dqn_core.spec.agent import Munchausen
+from dqn_core.spec.kinds import KINDS
 
 
 class DQN(BaseAlgorithm[QNetwork]):
-    """Below, `q` is shaped (batch, actions), with a further axis of atoms if the loss is distributional."""
+    """Deep Q-learning. `q` is shaped (batch, actions), with a further axis of atoms for a distributional loss."""
+
+    agent_kind = KINDS["dqn"]
+    capabilities = Capabilities(capture=True, overlap=True, raw_pixels=True, early_targets=True)
 
     @classmethod
     def build_network(cls, setup: Setup) -> QNetwork:
@@ -37,6 +41,8 @@ class DQN(BaseAlgorithm[QNetwork]):
         self._target_q = self.captured(self.target)
         munchausen = self.spec.agent.munchausen
         self._has_online_bonus = munchausen is not None and munchausen.bonus_from == "online"
+        targets_use_online = self.spec.agent.double or self._has_online_bonus
+        self._has_early_targets = setup.capabilities.early_targets and not targets_use_online
         if munchausen:
             self.reward_bonus = (-munchausen.alpha, munchausen.tau * math.log(network.actions))
 
@@ -83,23 +89,20 @@ class DQN(BaseAlgorithm[QNetwork]):
         return self.run_update(self._learn, batch, step)
 
     def _learn(self, batch: Transitions) -> Update:
-        update = self._minimize("q", self._td_loss, batch)
-        self.move_soft_target()
-        return update
-
-    def _td_loss(self, batch: Transitions) -> tuple[Tensor, Update]:
         q = None
         if self._has_online_bonus:
             q = self.online(batch.inputs, batch.extra.get("levels"))
             batch = replace(batch, extra=batch.extra | {"q": q.detach()})
-        with torch.no_grad(), self._evaluating(self.online):
-            target = batch.extra["target"] if "target" in batch.extra else self.td_target(batch)
+        with torch.no_grad(), evaluation_mode(self.online):
+            target = self.td_target(batch) if batch.target is None else batch.target
         if q is None:
             q = self.online(batch.inputs, batch.extra.get("levels"))
         taken = batch.taken(q.detach())
         losses.require_same_shape(taken, target)
         loss, errors = self.loss(batch, q, target), self._objective.errors(taken, target)
-        return loss, Update(errors, {"loss": loss, "q_mean": self.online.q_values(taken), "td_error": errors})
+        update = self._minimize("q", loss, errors, loss=loss, q_mean=self.online.q_values(taken), td_error=errors)
+        self.move_soft_target()
+        return update
 
     def next_q(self, batch: Transitions) -> Tensor:
         """The target network's outputs for the next observations."""
@@ -117,8 +120,8 @@ class DQN(BaseAlgorithm[QNetwork]):
             batch.extra["next_q"] = self._target_q(batch.next_inputs)
             if agent.munchausen and not self._has_online_bonus:
                 batch.extra["q"] = self._target_q(batch.inputs)
-            if self._is_built_in and not (agent.double or self._has_online_bonus):  # a subclass may read `online` too
-                batch.extra, batch.next_inputs = {"target": self.td_target(batch)}, {}
+            if self._has_early_targets:
+                batch.target, batch.next_inputs, batch.extra = self.td_target(batch), {}, {}
         return batch
 
     # Acting

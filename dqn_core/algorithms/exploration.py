@@ -11,7 +11,7 @@ from dqn_core.envs.spaces import Space
 from dqn_core.spec.agent import Noise
 
 Greedy = Callable[[], np.ndarray]
-"""Works out the greedy actions. It is not called when they would all be thrown away."""
+"""A function that works out the greedy actions. It is not called when they would all be thrown away."""
 
 
 def epsilon_greedy(

@@ -14,13 +14,14 @@ from dqn_core.capture.capture import Argument, Captured, Kernels, Result
 from dqn_core.errors import RunError
 
 _FROZEN = (bool, int, float, str, type(None), np.generic, Tensor)
+_WATCHING = threading.RLock()  # watching patches classes, which all threads share
 
 
 class GuardedCapture(Captured[Argument, Result]):
     """A user's captured function, which fails rather than run with an old value of an attribute that it has read.
 
-    The attributes are those of the algorithm, of modules, and of the user's own objects that these lead to. Those that
-    the function sets itself are its working variables, and are left to the trial.
+    The attributes are those of the algorithm, of modules, and of the user's own objects that these lead to.
+    Attributes that the function sets itself are its working variables, and are left to the trial.
     """
 
     def __init__(self, function: Callable[[Argument], Result], kernels: Kernels, algorithm: Any) -> None:
@@ -68,7 +69,7 @@ class GuardedCapture(Captured[Argument, Result]):
                 restoring.enter_context(_replacing(kind, "__getattribute__", read))
                 restoring.enter_context(_replacing(kind, "__setattr__", write))
 
-        with ExitStack() as restoring:
+        with _WATCHING, ExitStack() as restoring:
             watch(type(self._algorithm))
             watch(nn.Module)
             result = self._unwatched(argument)

@@ -16,16 +16,16 @@ _UPDATES = 2  # TD3 and its kin take turns between two programs
 _LATE_ROUND = 10**7  # a class may wait before it learns
 
 
-def can_run_natively(spec: Spec, spaces: Spaces, *, has_before: bool = False) -> bool:
+def can_run_natively(spec: Spec, spaces: Spaces, *, was_native: bool = False) -> bool:
     """Whether this process may run compiled code, and every operation of the updates has a native kernel.
 
-    The second is taken for granted if the run `has_before` used native kernels. A notice gives the cause of a no.
+    The second is taken for granted if the run `was_native` before. A notice gives the cause of a no.
     """
-    if not has_before and spec.network.conv == "impala":  # its pooling has no kernel, and a trial would take long
+    if not was_native and spec.network.conv == "impala":  # its pooling has no kernel, and a trial would take long
         return False
     if not may_execute():
         return False
-    is_known = has_before or (is_built_in(spec) and not spaces.masked)
+    is_known = was_native or (is_built_in(spec) and not spaces.masked)  # the tests have made this trial
     return is_known or _updates_compile(spec, spaces)
 
 
@@ -39,8 +39,9 @@ def _updates_compile(spec: Spec, spaces: Spaces) -> bool:
             return False
         algorithm.begin_round(step)
         transitions = algorithm.prepare(random_transitions(setup, network, _UPDATES, np.random.default_rng(0)))
-        of_prepare = {each: set(each.programs) for each in algorithm.wrapped._captured}
+        captured = algorithm.wrapped.captured_functions
+        of_prepare = {each: set(each.programs) for each in captured}
         for batch in transitions.split(spec.train.batch_size):
             algorithm.update(batch, step)
-    of_updates = [each for each in algorithm.wrapped._captured if set(each.programs) != of_prepare.get(each, set())]
+    of_updates = [each for each in captured if set(each.programs) != of_prepare.get(each, set())]
     return bool(of_updates) and not any(each.fell_back for each in of_updates)

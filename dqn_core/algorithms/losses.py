@@ -17,17 +17,17 @@ def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
 
 
 def huber(prediction: Tensor, target: Tensor) -> Tensor:
-    """Squared within 1 of the target and linear beyond: the error clipping of Mnih et al. 2015."""
+    """The loss that is squared within 1 of the target and linear beyond: the error clipping of Mnih et al. 2015."""
     return F.huber_loss(prediction, target, reduction="none")
 
 
 def half_squared(prediction: Tensor, target: Tensor) -> Tensor:
-    """The loss of Mnih et al. 2013."""
+    """Half the squared error, the loss of Mnih et al. 2013."""
     return 0.5 * F.mse_loss(prediction, target, reduction="none")
 
 
 SCALAR_LOSSES: dict[str, Loss] = {"huber": huber, "squared": half_squared}
-"""By their names in `agent.loss`."""
+"""The losses on one Q value, by their names in `agent.loss`."""
 
 
 def categorical_target(reward: Tensor, discount: Tensor, next_probabilities: Tensor, atoms: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
 
 
 def quantile_huber(quantiles: Tensor, target: Tensor, levels: Tensor | None = None) -> Tensor:
-    """Summed over the predicted quantiles and averaged over the target's (QR-DQN and IQN; Dabney et al. 2018).
+    """The loss of QR-DQN and IQN (Dabney et al. 2018), summed over predicted quantiles and averaged over the target's.
 
     All three are shaped (batch, quantiles). Without `levels`, the quantiles are evenly spaced.
     """
@@ -75,7 +75,7 @@ def behavior_cloning(q: Tensor, actions: Tensor, recorded: Tensor, alpha: float)
 
 
 def require_same_shape(prediction: Tensor, target: Tensor) -> None:
-    """Otherwise a loss would broadcast the two, and silently learn nonsense."""
+    """Refuse a target of another shape, which a loss would broadcast, and silently learn nonsense."""
     if not isinstance(target, Tensor):
         raise TypeError(f"td_target must return a tensor, but returned {target!r:.40}")
     if prediction.shape != target.shape:

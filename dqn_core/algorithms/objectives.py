@@ -11,7 +11,7 @@ from torch import Tensor
 from dqn_core.algorithms import losses
 
 
-class Objective(ABC):
+class ValueObjective(ABC):
     @abstractmethod
     def target(self, reward: Tensor, discount: Tensor, next_outputs: Tensor) -> Tensor: ...
 
@@ -21,15 +21,15 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self, outputs: Tensor, target: Tensor, levels: Tensor | None) -> Tensor:
-        """One for each transition. `levels` are those that IQN drew."""
+        """One loss for each transition. `levels` are those that IQN drew."""
 
     @abstractmethod
     def errors(self, outputs: Tensor, target: Tensor) -> Tensor:
         """What prioritised replay ranks transitions by."""
 
 
-class Scalar(Objective):
-    """One Q value."""
+class Scalar(ValueObjective):
+    """The objective of one Q value for each action."""
 
     def __init__(self, loss: losses.Loss) -> None:
         self._loss = loss
@@ -47,14 +47,14 @@ class Scalar(Objective):
         return (target - outputs).abs()
 
 
-class Quantiles(Objective):
+class Quantiles(ValueObjective):
     """Quantiles of the return, at fixed levels (QR-DQN) or at drawn ones (IQN)."""
 
     def target(self, reward: Tensor, discount: Tensor, next_outputs: Tensor) -> Tensor:
         return losses.td_target(reward[:, None], discount[:, None], next_outputs)
 
     def expectation(self, q: Tensor, log_policy: Tensor) -> Tensor:
-        """Quantile by quantile, as in Munchausen IQN."""
+        """Average the actions quantile by quantile, as in Munchausen IQN."""
         return (log_policy.exp()[:, :, None] * q).sum(1)
 
     def loss(self, outputs: Tensor, target: Tensor, levels: Tensor | None) -> Tensor:
@@ -64,7 +64,7 @@ class Quantiles(Objective):
         return (target.mean(-1) - outputs.mean(-1)).abs()
 
 
-class Categorical(Objective):
+class Categorical(ValueObjective):
     """Logits over a fixed row of returns (C51). Its targets are probabilities."""
 
     def __init__(self, atoms: Tensor) -> None:
@@ -85,7 +85,7 @@ class Categorical(Objective):
         return (losses.cross_entropy(outputs, target) + torch.xlogy(target, target).sum(-1)).clamp(min=0)
 
 
-def build_objective(loss: str, atoms: Tensor | None) -> Objective:
+def build_objective(loss: str, atoms: Tensor | None) -> ValueObjective:
     if atoms is not None:
         return Categorical(atoms)
     return Scalar(losses.SCALAR_LOSSES[loss]) if loss in losses.SCALAR_LOSSES else Quantiles()

@@ -24,9 +24,9 @@ class Optimizer:
     def __init__(self, parameters: Iterable[Tensor], spec: OptimizerSpec) -> None:
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self.gradients: list[Tensor] = []
-        """Those of the latest step, after clipping."""
+        """The gradients of the latest step, after clipping."""
         self.is_watched = False
-        """A captured update keeps `gradients` only while this is set."""
+        """Whether a captured update keeps `gradients`, for diagnostics."""
         self._spec = spec
         device = self.parameters[0].device
         self._fused = spec.kind == "adam" and device.type in _FUSED_DEVICES
@@ -47,7 +47,7 @@ class Optimizer:
         self.is_watched = False
 
     def schedule(self, step: int) -> None:
-        """Take up the learning rate of environment step `step`."""
+        """Apply the learning rate of environment step `step`."""
         if (rate := self._spec.lr * self._spec.lr_scale.at(step)) != self._present_rate:
             self._rate.fill_(rate)
             self._present_rate = rate

@@ -1,4 +1,4 @@
-"""What the training loop asks of an algorithm, and what passes between the two."""
+"""What the training loop asks of an algorithm and of its experience, and what passes between them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from dqn_core.capture.capture import Kernels
+from dqn_core.envs.actor import Actor
 from dqn_core.envs.spaces import Observation, Spaces
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.preprocess import Preprocess, Tensors
 from dqn_core.networks.tensors import observation_to_device, to_device
-from dqn_core.replay import Batch
-from dqn_core.spec.kinds import KINDS
+from dqn_core.replay import Batch, ReplayLog
 from dqn_core.spec.metric_names import joined_metrics
 from dqn_core.spec.model import Spec
 from dqn_core.spec.section import Section
@@ -27,6 +27,24 @@ class Options(Section):
 
 
 @dataclass(frozen=True)
+class Capabilities:
+    """The fast paths that an algorithm's code is fit for, which its class states as `capabilities`.
+
+    They are promises about that class's own code, so a subclass inherits only `overlap`, and that only while it
+    overrides nothing that takes part in it.
+    """
+
+    capture: bool = False
+    """Its updates may be recorded once and replayed, which freezes the Python values that they read."""
+    overlap: bool = False
+    """Acting and `prepare` read nothing that `update` writes, and draw nothing from torch's global generator."""
+    raw_pixels: bool = False
+    """Only towers read a batch's images, so these may stay bytes. As floats, they outgrow the CPU's cache."""
+    early_targets: bool = False
+    """Only `td_target` reads a batch's next observations, so `prepare` may put the targets in their place."""
+
+
+@dataclass(frozen=True)
 class Setup:
     """What an algorithm is built for."""
 
@@ -36,22 +54,18 @@ class Setup:
     """`agent.options`: an instance of the class's `Options`, or a dict if it has none."""
     device: torch.device = CPU
     dtype: torch.dtype = torch.float32
-    """That of the network's inputs."""
+    """The dtype of the network's inputs."""
     prefill: int = 0
     """The step up to which the loop takes random actions, without asking the algorithm."""
     kernels: Kernels | None = "torch"
     """What captured functions run on. With None, nothing is captured."""
+    capabilities: Capabilities = Capabilities()
+    guarded: bool = False
+    """Whether captured functions check, at each call, that the attributes which they have frozen are unchanged."""
 
     def inputs(self, preprocess: Preprocess, observation: Observation) -> Tensors:
-        """Stacks of observations, as the network takes them."""
+        """Turn stacks of observations into the tensors that the network takes."""
         return preprocess.forward(observation_to_device(observation, self.device), self.dtype)
-
-    def _replay_inputs(self, preprocess: Preprocess, observation: Observation) -> Tensors:
-        """Pixels stay bytes where our own compiled update can scale them. As floats, they outgrow the cache."""
-        is_ours = self.spec.agent.kind in KINDS and not self.spec.network.module
-        if is_ours and self.kernels == "native" and preprocess.only_pixels and not preprocess.masked:
-            return observation_to_device(observation, self.device)
-        return self.inputs(preprocess, observation)
 
 
 @dataclass
@@ -71,23 +85,31 @@ class Transitions:
     """The transitions' step numbers in replay."""
     extra: Tensors = field(default_factory=dict)
     """Whatever the algorithm adds."""
+    target: Tensor | None = None
+    """The TD targets, if `prepare` has already worked them out."""
 
     @classmethod
     def of(
         cls, batch: Batch, steps: np.ndarray, weight: np.ndarray | None, preprocess: Preprocess, setup: Setup
     ) -> Self:
+        only_pixels = preprocess.only_pixels and not preprocess.masked
+        is_raw = only_pixels and setup.capabilities.raw_pixels and setup.kernels == "native"
+
+        def inputs(stacks: Observation) -> Tensors:
+            return observation_to_device(stacks, setup.device) if is_raw else setup.inputs(preprocess, stacks)
+
         return cls(
-            setup._replay_inputs(preprocess, batch.observation),
+            inputs(batch.observation),
             to_device(batch.action, setup.device),
             to_device(batch.reward, setup.device),
             to_device(batch.discount, setup.device),
-            setup._replay_inputs(preprocess, batch.next_observation),
+            inputs(batch.next_observation),
             None if weight is None else to_device(weight, setup.device),
             steps,
         )
 
     def taken(self, outputs: Tensor) -> Tensor:
-        """Of a Q-network's outputs, those of the actions that were taken."""
+        """Pick from a Q-network's outputs those of the actions that were taken."""
         return of_actions(outputs, self.action)
 
     def mean(self, losses: Tensor) -> Tensor:
@@ -109,7 +131,7 @@ class Transitions:
 
 
 def of_actions(outputs: Tensor, actions: Tensor) -> Tensor:
-    """From (batch, actions, ...) to (batch, ...)."""
+    """Pick one action's outputs in each row: from (batch, actions, ...) to (batch, ...)."""
     index = actions.view(-1, *[1] * (outputs.ndim - 1))
     return outputs.gather(1, index if outputs.ndim == 2 else index.expand(-1, 1, outputs.shape[2])).squeeze(1)
 
@@ -120,15 +142,14 @@ class Update(NamedTuple):
     priorities: Tensor | None = None
     """Each transition's error, for prioritised replay."""
     metrics: Mapping[str, Tensor] = {}
-    """Each is averaged, over its elements and over updates, and logged as `train/NAME`."""
+    """Each metric is averaged, over its elements and over updates, and logged as `train/NAME`."""
 
     def adding(self, metrics: Mapping[str, Tensor]) -> "Update":
         return Update(self.priorities, joined_metrics(self.metrics, metrics))
 
 
 class Algorithm(Protocol):
-    """Training goes in rounds. With `train.overlap`, a round's updates run beside its acting and preparing, which
-    must then read nothing that `update` writes."""
+    """How an agent acts and learns. The training loop calls these methods, in rounds."""
 
     def act(self, inputs: Tensors, step: int, rng: np.random.Generator) -> np.ndarray:
         """An action for each training environment, exploration included."""
@@ -137,7 +158,7 @@ class Algorithm(Protocol):
         """The expected return of each observation, for `episode/q0`."""
 
     def end_episode(self, index: int) -> None:
-        """The episode in this environment has ended."""
+        """Take note that the episode in environment `index` has ended."""
 
     def begin_round(self, step: int) -> None:
         """Refresh the copies that act and bootstrap. No other method runs meanwhile."""
@@ -153,6 +174,45 @@ class Algorithm(Protocol):
 
     def state(self) -> dict[str, Any]:
         """All that a resume needs, apart from the network's weights."""
+
+    def load_state(self, state: dict[str, Any]) -> None: ...
+
+
+class Experience(Protocol):
+    """Where a round's batches come from. An algorithm's class names its kind as `experience_class`.
+
+    A round learns from `batches()`, then calls `draw` for the next round, and collects its own steps into `log`.
+    A subclass writes `draw`, `batches`, `state` and `load_state`, and inherits the rest.
+    """
+
+    def __init__(
+        self, algorithm: Algorithm, preprocess: Preprocess, setup: Setup, log: ReplayLog, actor: Actor
+    ) -> None:
+        """`actor` holds the observations that follow the newest steps of `log`."""
+
+    def draw(self, count: int, step: int) -> None:
+        """Decide on the next round's batches. `train.steps_per_update` asks for `count`; with 0, there are none."""
+
+    def prefetch(self, share: float) -> None:
+        """Get this share of the batches ready, if they need no step of the present round. It rises from 0 to 1."""
+
+    def batches(self) -> list[Transitions]:
+        """Return the batches that were drawn, after the algorithm's `prepare`. A resume repeats it."""
+
+    def reprioritize(self, steps: np.ndarray, errors: Tensor) -> None:
+        """Take note of the `Update.priorities` of the transitions with these step numbers."""
+
+    def bounded_bytes(self) -> float:
+        """The RAM that grows with replay until that is full, which the warning about leaks leaves out."""
+        return 0
+
+    @classmethod
+    def example(cls, batch: Transitions) -> Transitions:
+        """Give random transitions the form of this experience's own, for the trial of a class."""
+        return batch
+
+    def state(self) -> dict[str, Any]:
+        """All that a resume needs, as JSON values and arrays."""
 
     def load_state(self, state: dict[str, Any]) -> None: ...
 

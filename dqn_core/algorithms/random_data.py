@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from dqn_core.algorithms.build import experience_class
 from dqn_core.algorithms.protocol import Setup, Transitions
 from dqn_core.envs.actions import newest_masks, random_actions
 from dqn_core.envs.masks import flags_of
@@ -63,4 +64,5 @@ def random_transitions(setup: Setup, network: PolicyNetwork, batches: int, rng: 
         random_observations(setup, count, rng),
     )
     weights = rng.random(count, np.float32) if spec.replay.prioritized else None
-    return Transitions.of(batch, rng.integers(spec.replay.capacity, size=count), weights, network.preprocess, setup)
+    steps = rng.integers(spec.replay.capacity, size=count)
+    return experience_class(spec).example(Transitions.of(batch, steps, weights, network.preprocess, setup))

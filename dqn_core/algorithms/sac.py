@@ -9,14 +9,16 @@ from torch.nn import functional as F
 
 from dqn_core.algorithms import losses
 from dqn_core.algorithms.actor_critic import ActorCriticAlgorithm
+from dqn_core.algorithms.base import evaluation_mode
 from dqn_core.algorithms.optimizer import Optimizer
-from dqn_core.algorithms.protocol import Setup, Transitions, Update
+from dqn_core.algorithms.protocol import Capabilities, Setup, Transitions, Update
 from dqn_core.envs.actions import within_bounds
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
 from dqn_core.networks.actor_critic import ActorCritic
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import to_array, to_device
+from dqn_core.spec.kinds import KINDS
 from dqn_core.spec.model import Spec
 
 _LOG_STD_BOUNDS = (-20, 2)
@@ -25,11 +27,13 @@ _LOG_STD_BOUNDS = (-20, 2)
 class GaussianActorCritic(ActorCritic):
     """The actor gives the mean and spread of a Gaussian, which tanh squashes. Its greedy action is the mean's."""
 
+    only_towers = True
+
     def __init__(self, spec: Spec, spaces: Spaces) -> None:
         super().__init__(spec, spaces, critics=2, outputs_per_action=2)
-        most, target = self.centre.numel() * math.log(2), spec.agent.sac.target_entropy
-        if target is not None and target >= most:
-            raise InputError(f"agent.sac.target_entropy must be below {most:.3g}, that of uniformly random actions.")
+        limit, target = self.centre.numel() * math.log(2), spec.agent.sac.target_entropy
+        if target is not None and target >= limit:
+            raise InputError(f"agent.sac.target_entropy must be below {limit:.3g}, that of uniformly random actions.")
         self.log_temperature = nn.Parameter(torch.tensor([math.log(spec.agent.sac.initial_temperature)]))
 
     def unit_actions(self, inputs: Tensors) -> Tensor:
@@ -48,6 +52,8 @@ class GaussianActorCritic(ActorCritic):
 
 
 class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
+    agent_kind = KINDS["sac"]
+    capabilities = Capabilities(capture=True, overlap=True, raw_pixels=True)
     reward_bonus = None  # entropy has no lower bound
 
     @classmethod
@@ -82,10 +88,6 @@ class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
         self.log_metric("entropy", -log_density)
         return (self.temperature * log_density - self.online.q_values(batch.inputs, actions).amin(0)).mean()
 
-    def _temperature_loss(self, batch: Transitions) -> tuple[Tensor, Update]:
-        """ln α (entropy − target): the temperature falls while the policy is more random than its target."""
-        return (self.online.log_temperature * (batch.extra["entropy"].mean() - self._target_entropy)).sum(), Update()
-
     def update(self, batch: Transitions, step: int) -> Update:
         self.updates += 1
         batch.extra |= {name: self._random(torch.randn, batch.action.shape, name) for name in ("noise", "next_noise")}
@@ -96,11 +98,12 @@ class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
         update = update.adding(self._update_actor(batch).metrics).adding({"temperature": self.temperature})
         if self.spec.agent.sac.learn_temperature:
             if type(self).actor_loss is SAC.actor_loss:
-                batch.extra["entropy"] = update.metrics["entropy"]
+                entropy = update.metrics["entropy"]
             else:
-                with self._evaluating(self.online):
-                    batch.extra["entropy"] = -self.online.sample(batch.inputs, batch.extra["noise"])[1].detach()
-            self._minimize("temperature", self._temperature_loss, batch)
+                with evaluation_mode(self.online):
+                    entropy = -self.online.sample(batch.inputs, batch.extra["noise"])[1].detach()
+            # ln α (entropy − target): the temperature falls while the policy is more random than its target.
+            self._minimize("temperature", (self.online.log_temperature * (entropy.mean() - self._target_entropy)).sum())
         self.move_soft_target()
         return update
 

@@ -5,11 +5,15 @@ from torch import Tensor
 
 from dqn_core.algorithms import losses
 from dqn_core.algorithms.ddpg import DDPG
-from dqn_core.algorithms.protocol import Setup, Transitions, Update
+from dqn_core.algorithms.protocol import Capabilities, Setup, Transitions, Update
 from dqn_core.networks.actor_critic import ActorCritic
+from dqn_core.spec.kinds import KINDS
 
 
 class TD3(DDPG):
+    agent_kind = KINDS["td3"]
+    capabilities = Capabilities(capture=True, overlap=True, raw_pixels=True)
+
     @classmethod
     def build_network(cls, setup: Setup) -> ActorCritic:
         return ActorCritic(setup.spec, setup.spaces, critics=2)

@@ -11,6 +11,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from types import FunctionType, ModuleType
 from typing import Any
@@ -36,8 +37,8 @@ logger = logging.getLogger(__name__)
 _ROUNDS = 4
 _LEAP = 10**7
 _UPDATES_PER_ROUND = 2
-_LARGEST_BATCH = 32
-_DEEPEST_ATTRIBUTE = 12
+_MAX_BATCH = 32
+_MAX_DEPTH = 12
 _FUNCTIONS: Any = (FunctionType, classmethod, staticmethod)
 _NOTES = ("unrestored", "reset", "doubts", "mistakes")
 
@@ -46,14 +47,13 @@ Snapshot = dict[str, Any]
 
 
 def try_algorithm(spec: Spec, spaces: Spaces) -> None:
-    """Raise `InputError` if it fails, is not reproducible, or would not resume exactly."""
-    train = spec.train.model_copy(update={"batch_size": min(spec.train.batch_size, _LARGEST_BATCH), "compile": False})
+    """Raise `InputError` if the algorithm fails, is not reproducible, or would not resume exactly."""
+    train = spec.train.model_copy(update={"batch_size": min(spec.train.batch_size, _MAX_BATCH)})
     setup, name = make_setup(spec.model_copy(update={"train": train}), spaces), spec.agent.kind
     logger.info("Trying '%s' on random transitions first. Its breakpoints and prints fire in this trial too.", name)
     with in_trial(name):
         first, second, resumed = (_play(setup, resuming=resuming) for resuming in (False, False, True))
-        is_captured = getattr(algorithm_class(spec), "capture", False)
-        eager = _play(replace(setup, kernels=None), resuming=False) if is_captured else first
+        eager = _play(replace(setup, kernels=None), resuming=False) if setup.capabilities.capture else first
     unsteady = _differences(first, second)
     if results := [key for key in unsteady if not key.startswith("self.")]:
         raise InputError(
@@ -147,11 +147,12 @@ def _play(setup: Setup, *, resuming: bool) -> Snapshot:
     seen: Snapshot = {"unrestored": set(), "reset": []}
     for number in range(1, _ROUNDS + 1):
         step = number * spec.round_steps
-        if number == _ROUNDS and getattr(algorithm.wrapped, "capture", False):  # as late as a schedule may switch
+        if number == _ROUNDS and setup.capabilities.capture:  # as late as a schedule may switch
             step *= _LEAP
             if isinstance(algorithm.wrapped, BaseAlgorithm):
                 algorithm.wrapped.updates += _LEAP
-        batches = _prepare(algorithm, random_transitions(setup, network, _UPDATES_PER_ROUND, rng), setup)
+        with _beside_updates(setup):
+            batches = _prepare(algorithm, random_transitions(setup, network, _UPDATES_PER_ROUND, rng), setup)
         if spec.train.overlap:
             algorithm.begin_round(step)
         torch.manual_seed(step)
@@ -159,8 +160,9 @@ def _play(setup: Setup, *, resuming: bool) -> Snapshot:
         if not spec.train.overlap:
             algorithm.begin_round(step)
         inputs = setup.inputs(network.preprocess, random_observations(setup, spec.env.count, rng))
-        results = {"value": algorithm.value(inputs, step), "act": algorithm.act(inputs, step, rng)}
-        algorithm.end_episode(0)
+        with _beside_updates(setup):
+            results = {"value": algorithm.value(inputs, step), "act": algorithm.act(inputs, step, rng)}
+            algorithm.end_episode(0)
         algorithm.metrics(step)
         for method, result in {**results, "update": priorities}.items():
             seen[f"the result of {method} in round {number}"] = list(_snapshot(result, ""))
@@ -175,6 +177,18 @@ def _play(setup: Setup, *, resuming: bool) -> Snapshot:
     weights, doubts = dict(_snapshot(weights_of(network), "")), list(_doubts(algorithm, network, initial, fresh))
     seen["mistakes"] = list(_mistakes(algorithm, network, setup, initial, fresh))
     return seen | {"the weights": weights, "doubts": doubts} | _attributes(algorithm)
+
+
+@contextmanager
+def _beside_updates(setup: Setup) -> Iterator[None]:
+    """Refuse a draw from torch's generator in code that may overlap with updates, where no seed can be set for it."""
+    before = torch.get_rng_state()
+    yield
+    if setup.capabilities.overlap and not setup.spec.network.module and not before.equal(torch.get_rng_state()):
+        raise InputError(
+            f"agent.kind: '{setup.spec.agent.kind}' declares overlap, but draws from torch's global generator while "
+            "it acts or prepares. Use the rng that act is given, or take overlap out of its capabilities."
+        )
 
 
 def _build(setup: Setup, weights: dict[str, np.ndarray] | None = None) -> tuple[PolicyNetwork, UserAlgorithm]:
@@ -196,7 +210,7 @@ def _prepare(algorithm: UserAlgorithm, batch: Transitions, setup: Setup) -> list
 
 
 def _check_policy(network: PolicyNetwork, setup: Setup, rng: np.random.Generator) -> None:
-    """Evaluation and export use the network alone."""
+    """Try the network without its algorithm, as evaluation and export use it."""
     name, count = setup.spec.agent.kind, 3
     inputs = setup.inputs(network.preprocess, random_observations(setup, count, rng))
     with blaming(name, "copying the network"):
@@ -219,7 +233,7 @@ def _snapshot(value: Any, path: str, depth: int = 0, *, attributes: bool = False
         yield path, repr(value)
     elif isinstance(value, set | frozenset):
         yield path, sorted(map(repr, value))
-    elif depth > _DEEPEST_ATTRIBUTE or isinstance(value, Spec | Spaces | Setup | ModuleType | Captured):
+    elif depth > _MAX_DEPTH or isinstance(value, Spec | Spaces | Setup | ModuleType | Captured):
         return
     elif isinstance(value, dict):
         for key, item in value.items():

@@ -4,11 +4,13 @@ import logging
 import traceback
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 from torch import Tensor
 
 from dqn_core.algorithms.base import BaseAlgorithm
@@ -18,18 +20,17 @@ from dqn_core.algorithms.user_state import decode_state, encode_state
 from dqn_core.capture.recording import TorchOptimizerError
 from dqn_core.envs.actions import within_bounds
 from dqn_core.envs.masks import require_legal
-from dqn_core.envs.spaces import MASK, Part
+from dqn_core.envs.spaces import MASK, Part, Space
 from dqn_core.errors import DqnflowError, InputError, RunError, Stopped
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.preprocess import Tensors
-from dqn_core.networks.tensors import to_array
+from dqn_core.networks.tensors import seed_torch, to_array
 from dqn_core.seeds import derive_seed
 from dqn_core.spec.metric_names import check_metric_name, joined_metrics
 
 logger = logging.getLogger(__name__)
 
 _REQUIRED = ("build_network", "act", "update", "state", "load_state")
-_RUN_SIDE_BY_SIDE = ("act", "value", "end_episode", "prepare", "update")
 _NO_PRIORITIES = "'%s' returned no Update.priorities at step %s, so that batch gets equal ones."
 
 
@@ -72,26 +73,18 @@ def _hint(error: Exception) -> str:
 
 
 class UserAlgorithm:
-    """An `Algorithm`. Before each call it seeds torch's global generator, so that a user's `torch.rand` resumes
-    exactly."""
+    """A user's class as a whole `Algorithm`, with its results checked. Before each call, torch's global generator is
+    seeded, so that a user's `torch.rand` resumes exactly."""
 
     def __init__(self, found: AlgorithmClass, network: PolicyNetwork, setup: Setup, *, warns: bool = True) -> None:
         self._name, self._network, self._setup = setup.spec.agent.kind, network, setup
-        self._own = {method for method in _RUN_SIDE_BY_SIDE if _is_users(getattr(found, method, None))}
-        if _is_users(type(network)):  # its forward pass may draw random numbers
-            self._own |= {"act", "value", "prepare"}
         self._episodes = 0
         self._warns = warns
         self.has_given_priorities = False
         self._of_updates: dict[str, None] = {}
         self._seed("__init__")
         with blaming(self._name, "__init__"):
-            self.wrapped: Any = found(network, setup)
-
-    @property
-    def can_overlap(self) -> bool:
-        """Only our own methods are known to share nothing between acting and updating."""
-        return not self._own
+            self.wrapped: Any = found(network, replace(setup, guarded=True))
 
     @torch.no_grad()
     def act(self, inputs: Tensors, step: int, rng: np.random.Generator) -> np.ndarray:
@@ -135,7 +128,7 @@ class UserAlgorithm:
             return prepared
 
     def update(self, batch: Transitions, step: int) -> Update:
-        """The learner has seeded torch for the round."""
+        """Learn from one batch. The learner has seeded torch for the whole round."""
         with blaming(self._name, "update"):
             update = self.wrapped.update(batch, step)
             if not isinstance(update, Update | None):
@@ -172,24 +165,16 @@ class UserAlgorithm:
         with blaming(self._name, "load_state"):
             self.wrapped.load_state(decode_state(state["user"], self._setup.device))
 
-    @contextmanager
-    def _calling(self, method: str, number: int) -> Iterator[None]:
-        if method in self._own:
+    def _calling(self, method: str, number: int) -> AbstractContextManager[None]:
+        if not self._setup.capabilities.overlap:  # or a seed would disturb the updates on the other thread
             self._seed(method, number)
-        with blaming(self._name, method):
-            yield
+        return blaming(self._name, method)
 
     def _seed(self, *purpose: str | int) -> None:
-        seed = derive_seed(self._setup.spec.seed, "user", *purpose)
-        # `torch.manual_seed` visits every kind of device, which takes longer than a small network's step.
-        (torch.default_generator.manual_seed if self._setup.device.type == "cpu" else torch.manual_seed)(seed)
+        seed_torch(derive_seed(self._setup.spec.seed, "user", *purpose), self._setup.device)
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, device=self._setup.device).detach().float()
-
-
-def _is_users(method: Any) -> bool:
-    return method is not None and not str(getattr(method, "__module__", "")).startswith("dqn_core.")
 
 
 def _array(values: Any) -> np.ndarray:
@@ -202,11 +187,17 @@ def checked_actions(actions: Any, setup: Setup, inputs: Tensors) -> np.ndarray:
         raise ValueError(f"it returned actions of the shape {array.shape}, but must return {wanted}")
     if not spaces.discrete:
         return within_bounds(space, array)
-    if array.dtype.kind not in "iu" or Part((), space).problem(array):
+    if array.dtype.kind not in "iu" or not _are_in(space, array):
         raise ValueError(f"it returned the actions {array.tolist()!s:.60}, which are not all integers in {space}")
     if spaces.masked:
         require_legal(array, to_array(inputs[MASK]), space)
     return array.astype(np.int64)
+
+
+def _are_in(space: Space, actions: np.ndarray) -> bool:
+    if isinstance(space, Discrete):  # this runs at every step, and Python is quicker than NumPy on a few numbers
+        return all(0 <= action - int(space.start) < int(space.n) for action in actions.tolist())
+    return not Part((), space).problem(actions)
 
 
 def checked_values(values: Any, count: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from dqn_core.networks.tensors import to_array
 
 
 def encode_state(value: Any, path: str = "state()") -> Any:
-    """Whatever JSON would alter becomes a dict with a `$type`."""
+    """Copy a state into storable form. Whatever JSON would alter becomes a dict with a `$type`."""
     if isinstance(value, Tensor):
         dtype, data = str(value.dtype).removeprefix("torch."), encode_state(to_array(value), path)
         return {"$type": "tensor", "value": data, "dtype": dtype, "on_cpu": value.is_cpu}

@@ -14,6 +14,7 @@ from dqn_core.spec.model import Spec
 class ActorCritic(PolicyNetwork):
     """An actor and its critics. They exchange unit actions: flat vectors in −1..1, whatever the bounds."""
 
+    only_towers = True
     centre: Tensor
     radius: Tensor
 
@@ -30,7 +31,7 @@ class ActorCritic(PolicyNetwork):
         return torch.tanh(self.actor(inputs))
 
     def q_values(self, inputs: Tensors, unit_actions: Tensor) -> Tensor:
-        """Shaped (critics, batch)."""
+        """Each critic's value of the actions, shaped (critics, batch)."""
         return torch.stack([critic(inputs, unit_actions) for critic in self.critics]).squeeze(2)
 
     def to_unit(self, actions: Tensor) -> Tensor:

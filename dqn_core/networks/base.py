@@ -16,9 +16,14 @@ from dqn_core.spec.model import Spec
 class PolicyNetwork(nn.Module, ABC):
     """Everything that an algorithm learns. Its methods take a batch of inputs, as `self.preprocess` returns them."""
 
+    only_towers = False
+    """A class sets this if all its layers are in towers and its `act` can be captured. It is not inherited."""
+
     def __init__(self, spec: Spec, spaces: Spaces) -> None:
         super().__init__()
         self.preprocess = Preprocess(spaces, spec.network, spec.env.stack)
+        self.is_plain = bool(vars(type(self)).get("only_towers")) and not spec.network.module
+        """Whether the network can compute in bf16, and act as a captured program."""
 
     @abstractmethod
     def act(self, inputs: Tensors) -> Tensor:

@@ -52,7 +52,7 @@ class Encoder(nn.Module):
         return torch.cat(rows, 1) if len(rows) > 1 else rows[0]
 
     def _scaled(self, name: str, images: Tensor) -> Tensor:
-        """Replay's pixels may arrive as they are stored."""
+        """Scale images that arrive as bytes, as those of an algorithm with `raw_pixels` do."""
         return self._parts[name].forward(images, torch.float32) if images.dtype == torch.uint8 else images
 
 

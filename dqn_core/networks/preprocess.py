@@ -29,7 +29,7 @@ def conv_layers(spec: NetworkSpec) -> list[ConvLayer]:
 
 
 def conv_output_side(side: int, layers: list[ConvLayer]) -> int:
-    """0 if the image is too small for the layers."""
+    """An image's side after the layers, or 0 if it is too small for them."""
     for layer in layers:
         side = (side + 2 * layer.padding - layer.kernel) // layer.stride + 1
         if side < 1:
@@ -96,7 +96,7 @@ class Numbers(nn.Module):
         self._motion = None
         self.statistics: RunningStatistics | None = None
         self.limit: float | None = None
-        """Scaled values are clipped to this."""
+        """The bound to which scaled values are clipped."""
         centre = radius = None
         if isinstance(space, Box) and (space.low == 0).all() and (space.high == 255).all():
             self.pixels = (spec.pixel_offset, 1 / spec.pixel_scale)
@@ -138,7 +138,7 @@ class Numbers(nn.Module):
 
 
 def image_layout(device: torch.device) -> torch.memory_format:
-    """Channels last is the faster one, except on MPS, where its gradients are wrong before macOS 15."""
+    """The fastest layout of images: channels last, except on MPS, where its gradients are wrong before macOS 15."""
     return torch.contiguous_format if device.type == "mps" else torch.channels_last
 
 
@@ -151,7 +151,7 @@ def _has_channels_last(shape: tuple[int, ...], choice: str) -> bool:
 
 
 class Preprocess(nn.Module):
-    """Has no weights. Categorical parts become one-hot, and pixels stay uint8 until they are on the device.
+    """Scales observations and makes categorical parts one-hot, without weights. Pixels stay uint8 up to here.
 
     Of a stack of action masks, the newest passes through as bool. It has no entry in `shapes`.
     """
@@ -180,6 +180,6 @@ class Preprocess(nn.Module):
 
     @property
     def statistics(self) -> dict[str, RunningStatistics]:
-        """Those of `network.normalize: running`, by part."""
+        """The statistics of `network.normalize: running`, by part."""
         numbers = {name: part for name, part in self.parts.items() if isinstance(part, Numbers)}
         return {name: part.statistics for name, part in numbers.items() if part.statistics is not None}

@@ -19,8 +19,9 @@ _FORBIDDEN = -1e37  # −∞ would turn into NaN where a probability of 0 multip
 
 
 class QNetwork(PolicyNetwork):
-    """For each action: its Q value, or the logits (`c51`) or quantiles (`quantile`, `iqn`) of its return."""
+    """Predicts for each action its Q value, or the logits (`c51`) or quantiles (`quantile`, `iqn`) of its return."""
 
+    only_towers = True
     atoms: Tensor | None
     """The returns that C51's logits stand for."""
     levels: Tensor | None
@@ -28,7 +29,7 @@ class QNetwork(PolicyNetwork):
     choices: Tensor | None
     """The action that each output stands for, unless the outputs simply count through a Discrete space."""
     flags: Tensor | None
-    """The flags of the mask that each of those needs, shaped (choices, elements)."""
+    """The flags of the mask that each choice needs, shaped (choices, elements)."""
     unlogged: Tensor | None
     """For each output, whether the data of a wholly offline run lacks its action."""
     _origin: Tensor
@@ -70,7 +71,7 @@ class QNetwork(PolicyNetwork):
         )
 
     def forward(self, inputs: Tensors, levels: Tensor | None = None) -> Tensor:
-        """Shaped (batch, actions), or (batch, actions, atoms) for a distribution. Only IQN takes `levels`."""
+        """Return (batch, actions) outputs, or (batch, actions, atoms) for a distribution. Only IQN takes `levels`."""
         if self.levels is not None:
             outputs: Tensor = self.q(inputs, self.levels if levels is None else levels)
         elif self._per_action:
@@ -89,7 +90,7 @@ class QNetwork(PolicyNetwork):
         return outputs.mean(-1) if self._per_action else outputs
 
     def masked(self, values: Tensor, inputs: Tensors) -> Tensor:
-        """`values`, shaped (batch, actions), with illegal and unlogged actions so low that no max or softmax sees them.
+        """Lower the `values` (batch, actions) of illegal and unlogged actions until no max or softmax sees them.
 
         Where no logged action is legal, the legal ones stay.
         """

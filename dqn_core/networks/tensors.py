@@ -36,7 +36,7 @@ def _interleave(stacks: np.ndarray) -> np.ndarray:
 
 
 def to_array(tensor: Tensor) -> np.ndarray:
-    """It may share the tensor's memory. NumPy has no bf16, but fp32 holds it exactly."""
+    """The tensor as an array, which may share its memory. NumPy has no bf16, but fp32 holds it exactly."""
     tensor = tensor.detach().cpu()
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).contiguous().numpy()
 
@@ -53,6 +53,11 @@ def copy_tensors(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> N
     # Before torch 2.13, `_foreach_copy_` between mixed dtypes is faulty on CUDA.
     for destination, source in zip(destinations, sources, strict=True):
         destination.copy_(source)
+
+
+def seed_torch(seed: int, device: torch.device) -> None:
+    """Seed torch's global generator. `torch.manual_seed` visits all devices, which outlasts a small network's step."""
+    (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(seed)
 
 
 def move_network(network: nn.Module, device: torch.device) -> None:

@@ -62,7 +62,7 @@ class ImplicitQuantileTower(nn.Module):
         self.register_buffer("frequencies", math.pi * torch.arange(cosines), persistent=False)
 
     def forward(self, inputs: Tensors, levels: Tensor) -> Tensor:
-        """`levels` is shaped (batch or 1, samples), and the result (batch, outputs, samples)."""
+        """The quantiles, shaped (batch, outputs, samples), at `levels`, shaped (batch or 1, samples)."""
         layers, features = list(self.tower.hidden), self.tower.encoder(inputs)
         for layer in layers[: self._layers_before]:
             features = layer(features)

@@ -26,7 +26,7 @@ from dqn_core.planning.sizes import MB, estimate, refuse_what_cannot_fit
 from dqn_core.runs.workspace import Workspace
 from dqn_core.session.warm_start import initial_weights
 from dqn_core.spec.idle_keys import idle_keys
-from dqn_core.spec.kinds import built_in_kind
+from dqn_core.spec.kinds import kind_of
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import apply_override
 from dqn_core.spec.reading.yaml_text import Document
@@ -68,7 +68,7 @@ class Plan:
 def check_algorithm(spec: Spec) -> None:
     """What the spec's own checks leave out, since it needs a user's class to be imported."""
     algorithm_class(spec)
-    if kind := built_in_kind(spec.agent.kind):
+    if kind := kind_of(spec.agent.kind):
         try:
             spec.check_keys_for(kind)
         except ValueError as error:
@@ -99,7 +99,7 @@ def _make_plan(spec: Spec, workspace: Workspace, folder: Path | None) -> Plan:
     check_tasks(spec, spaces)
     network = build_network(spec, spaces)
     if not is_built_in(spec):
-        spec = with_all_options(spec, spaces)
+        spec = with_all_options(spec)
         try_algorithm(spec, spaces)
     if spec.init.weights:
         initial_weights(spec.init.weights, workspace.runs_path, network, spec, spaces)

@@ -7,7 +7,7 @@ from dqn_core.envs.spaces import Spaces, space_from_json
 from dqn_core.planning.logged_actions import with_logged_actions
 from dqn_core.runs.workspace import Workspace
 from dqn_core.spec.edges import referenced_stages
-from dqn_core.spec.kinds import built_in_kind
+from dqn_core.spec.kinds import kind_of
 from dqn_core.spec.model import ReplaySpec, Spec
 from dqn_core.spec.recorded import ImportData
 from dqn_core.spec.stage_specs import phase_specs
@@ -39,8 +39,8 @@ def spaces_and_rows(spec: Spec, workspace: Workspace) -> tuple[Spaces, int]:
         spaces = EnvFactory(spec.env).spaces()
     elif isinstance(first := sources[0], Recording):
         declared = spec.init.action_space and space_from_json(spec.init.action_space, "init.action_space")
-        kind = built_in_kind(spec.agent.kind)
-        discrete = kind.discrete if kind else None
+        kind = kind_of(spec.agent.kind)
+        discrete = "discrete" in kind.actions if kind and len(kind.actions) == 1 else None
         spaces = first.infer_spaces(discrete=discrete, action=declared or None, masked=spec.env.action_mask)
     else:
         spaces = first.spaces

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from dqn_core.algorithms.build import capabilities_of
+from dqn_core.algorithms.prefetcher import batches_per_load
 from dqn_core.envs.spaces import Observation, Spaces
 from dqn_core.errors import InputError
 from dqn_core.networks.base import PolicyNetwork
@@ -18,7 +20,6 @@ from dqn_core.replay.layout import Layout
 from dqn_core.replay.shards import ChunkCodec
 from dqn_core.spec.model import Spec
 from dqn_core.spec.stage_specs import is_always_offline, phase_specs
-from dqn_core.training.prefetcher import batches_per_load
 
 MB = 1 << 20
 _FLOAT = 4
@@ -108,7 +109,7 @@ def _needs_of_phase(spec: Spec, spaces: Spaces, frame: int, activations: int) ->
     pairs = {"c51": agent.atoms, "quantile": agent.atoms, "iqn": agent.iqn.samples}.get(agent.loss, 0) ** 2
 
     # Plain DQN works its targets out as a batch is loaded, and then drops the next observations.
-    is_plain = (agent.kind, agent.target.kind) == ("dqn", "hard") and agent.loss != "iqn"
+    is_plain = capabilities_of(spec).early_targets and agent.target.kind == "hard" and agent.loss != "iqn"
     drops_next = is_plain and not (agent.double or spec.network.noisy)
     rounds = 2 if spec.train.overlap else 1  # one is learned from while the next is loaded
     held = rounds * _batches(spec) * batch * inputs * (1 if drops_next else 2)

@@ -12,11 +12,11 @@ import numpy as np
 
 from dqn_core.algorithms.exploration import epsilon_greedy
 from dqn_core.envs.actions import newest_masks
+from dqn_core.envs.actor import Actor
 from dqn_core.envs.factory import Env
 from dqn_core.envs.pool import EnvPool
 from dqn_core.envs.simulator import Reset, Step
 from dqn_core.envs.spaces import Observation
-from dqn_core.envs.stacks import Stacks
 from dqn_core.errors import SimulatorError
 from dqn_core.policy.policy import Policy
 from dqn_core.replay import Outcome
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 LONG_EPISODE_STEPS = 10_000
 """An episode of this length gets a warning, if the simulator has no time limit."""
-_MOST_ATTEMPTS = 20  # at one episode, with `env.on_error: restart`
+_MAX_ATTEMPTS = 20  # at one episode, with `env.on_error: restart`
 
 
 class Transition(NamedTuple):
@@ -79,13 +79,13 @@ def play(
     """
     rng = np.random.default_rng(derive_seed(seed, "actions"))
     spaces, seeds = policy.spaces, [derive_seed(seed, "env", index) for index in range(count)]
-    stacks = Stacks(spaces.fields, count, policy.spec.env.stack)
+    actor = Actor(spaces, count, policy.spec.env.stack)
     episodes = dict(enumerate(range(count)))  # by environment, for those that still play
     left, attempts = [len(range(index, options.episodes, count)) for index in range(count)], [1] * count
     steps, choose = 0, policy.captured_greedy()
     with EnvPool(policy.env_factory, seeds, workers, joins=True, make_env=make_env) as pool:
         first = pool.start()
-        if count > 1 and (own := _start_of_one_that_ignores_seeds(pool, first)):
+        if count > 1 and (own := _start_if_seeds_are_ignored(pool, first)):
             logger.warning(
                 "Every copy of '%s' plays the same episodes, whatever seed its reset is given. So one copy plays them "
                 "all, and they are the same in each evaluation. Seed it in reset to get fresh ones.",
@@ -93,33 +93,34 @@ def play(
             )
             first, count, episodes, left = [own], 1, {0: 0}, [options.episodes]
         for index, observation in enumerate(first):
-            stacks.push(index, observation, first=True)
+            actor.observe(index, observation, first=True)
         while episodes and not (options.steps and steps >= options.steps):
-            batch = {name: frames[list(episodes)] for name, frames in stacks.batch().items()}
+            batch = actor.stacks(list(episodes))
             greedy, masks = functools.partial(choose, batch), newest_masks(spaces, batch)
             chosen = epsilon_greedy(greedy, spaces.action, len(episodes), options.epsilon, rng, masks)
             actions = dict(zip(episodes, chosen, strict=True))
             for index, result in pool.step(actions).items():
                 if isinstance(result, Reset):
                     attempts[index] += index in episodes
-                    if attempts[index] > _MOST_ATTEMPTS:
+                    if attempts[index] > _MAX_ATTEMPTS:
                         name = policy.spec.env.name
-                        raise SimulatorError(f"'{name}' has failed in each of {_MOST_ATTEMPTS} attempts at an episode.")
+                        raise SimulatorError(f"'{name}' has failed in each of {_MAX_ATTEMPTS} attempts at an episode.")
                 else:
                     steps += 1
-                    yield Transition(episodes[index], stacks.newest(index), actions[index], result)
+                    yield Transition(episodes[index], actor.newest(index), actions[index], result)
                     if result.last_observation is not None:
                         left[index], attempts[index] = left[index] - 1, 1
                 begins = isinstance(result, Reset) or result.last_observation is not None
-                stacks.push(index, result.observation, first=begins)
+                actor.observe(index, result.observation, first=begins)
                 if begins and index in episodes:
                     episodes[index] += count
                     if not options.steps and not left[index]:
                         del episodes[index]
 
 
-def _start_of_one_that_ignores_seeds(pool: EnvPool, first: list[Observation]) -> Observation | None:
-    """Its copies all start alike, but unlike those of a simulator with a fixed start, not when they are reset again."""
+def _start_if_seeds_are_ignored(pool: EnvPool, first: list[Observation]) -> Observation | None:
+    """A new first observation, if the simulator ignores its seeds. The copies of such a simulator all start alike, but
+    unlike those of one with a fixed start, they start elsewhere when they are reset again."""
     is_alike = all(np.array_equal(each[name], first[0][name]) for each in first[1:] for name in each)
     return pool.restore(pool.state())[0] if is_alike else None
 
@@ -134,7 +135,7 @@ def step_limit(env: EnvSpec, options: EvalSpec) -> int:
 def evaluate(
     policy: Policy, options: EvalSpec, seed: int, watch: Callable[[Transition], None] = lambda _: None
 ) -> Evaluation:
-    """Returns are the simulator's own, unclipped, and a lost life ends nothing. `watch` sees every step."""
+    """Score a policy on the simulator's own, unclipped returns. A lost life ends nothing. `watch` sees every step."""
     env = policy.spec.env
     make_env = functools.partial(policy.env_factory, max_episode_steps=step_limit(env, options))
     # A budget of steps spread over many environments would end before their episodes do.

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from gymnasium.spaces import Discrete
 
-from dqn_core.algorithms.build import build_network, is_built_in
+from dqn_core.algorithms.build import build_network
 from dqn_core.algorithms.user import blaming
 from dqn_core.capture.capture import Captured
 from dqn_core.envs.actions import within_bounds
+from dqn_core.envs.actor import Actor
 from dqn_core.envs.factory import Env, EnvFactory
 from dqn_core.envs.masks import as_mask, has_legal_action, require_legal
 from dqn_core.envs.pixels import is_channels_first, shrink
 from dqn_core.envs.spaces import MASK, MASK_KEY, Observation, Part, Spaces
-from dqn_core.envs.stacks import Stacks
 from dqn_core.errors import InputError
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import load_weights, move_network, observation_to_device, to_array
@@ -38,7 +38,7 @@ class Policy:
         self.network = build_network(spec, spaces).requires_grad_(False).eval()
         load_weights(self.network, weights)
         move_network(self.network, self._device)
-        self._stacks = Stacks(spaces.fields, 1, spec.env.stack)
+        self._actor = Actor(spaces, 1, spec.env.stack)
         self._named = NamedInputs(spec, spaces)
         self._first = True
 
@@ -66,7 +66,7 @@ class Policy:
 
     @cached_property
     def env_factory(self) -> EnvFactory:
-        """It can be set, for a process that cannot look the simulator's id up itself."""
+        """The maker of the policy's simulators. A process that cannot look their id up is given one to set here."""
         return EnvFactory(self.spec.env)
 
     def make_env(self, *, render: bool = False) -> Env:
@@ -85,9 +85,9 @@ class Policy:
         """
         given, own_mask = self._named.split(observation, ())
         parts = {name: self._frames(name, values, ()) for name, values in given.items()}
-        self._stacks.push(0, parts | self._masks(mask, own_mask, ()), first=self._first)
+        self._actor.observe(0, parts | self._masks(mask, own_mask, ()), first=self._first)
         self._first = False
-        action = self.greedy(self._stacks.batch())[0]
+        action = self.greedy(self._actor.stacks())[0]
         return int(action) if isinstance(self.spaces.action, Discrete) else action
 
     def predict(self, observations: Any, mask: Any = None) -> np.ndarray:
@@ -113,14 +113,14 @@ class Policy:
     def greedy(self, stacks: Observation) -> np.ndarray:
         """Actions for stacks in the form that replay stores."""
         actions = within_bounds(self.spaces.action, to_array(self.network.act(self._inputs(stacks))))
-        if self.spaces.masked and not is_built_in(self.spec):
+        if self.spaces.masked and not self.network.is_plain:
             with blaming(self.spec.agent.kind, "the network's act"):
                 require_legal(actions, stacks[MASK][:, -1], self.spaces.action)
         return actions
 
     def captured_greedy(self) -> Callable[[Observation], np.ndarray]:
-        """`greedy`, bit-identical and faster for many calls with a few batch sizes."""
-        if not is_built_in(self.spec) or self.spec.network.module:
+        """Return a bit-identical `greedy` that is faster for many calls with a few batch sizes."""
+        if not self.network.is_plain:
             return self.greedy
         act: Captured[Tensors, torch.Tensor] = Captured(
             lambda stacks: self.network.act(self.network.preprocess(stacks))
@@ -134,7 +134,7 @@ class Policy:
         return greedy
 
     def values(self, stacks: Observation) -> np.ndarray:
-        """The expected returns of such stacks: their max Q."""
+        """The expected returns, or max Q, of stacks in the form that replay stores."""
         return to_array(self.network.value(self._inputs(stacks)))
 
     def _inputs(self, stacks: Observation) -> Tensors:

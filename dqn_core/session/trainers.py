@@ -53,9 +53,9 @@ class Trainers:
             seeds = [derive_seed(seed, "env", index) for index in range(spec.env.count)]
             self.environments = EnvPool(EnvFactory(spec.env), seeds, spec.env.workers)
             self.environments.watch.on_warning = self._on_silence
-        # While torch compiles, every thread takes other kernels. Two threads on MPS abort the process.
-        parallel = spec.train.overlap and machine.cores > 1 and not spec.train.compile and device.type != "mps"
-        if parallel and not getattr(algorithm, "can_overlap", True):
+        # Two threads on MPS abort the process.
+        parallel = spec.train.overlap and machine.cores > 1 and device.type != "mps"
+        if parallel and not setup.capabilities.overlap:
             logger.info("'%s' acts or updates with code of its own, so the two take turns.", spec.agent.kind)
             parallel = False
         parts = (algorithm, self._network, setup, self.environments, self._log, self._clock)

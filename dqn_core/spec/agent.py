@@ -1,6 +1,5 @@
 """The `network`, `agent` and `optimizer` sections of a spec."""
 
-from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,7 +13,7 @@ from pydantic import (
 )
 
 from dqn_core.errors import suggest
-from dqn_core.spec.kinds import KINDS, built_in_kind
+from dqn_core.spec.kinds import KINDS
 from dqn_core.spec.section import Section
 from dqn_core.spec.traits import CHANGEABLE, PER_PHASE
 
@@ -177,7 +176,7 @@ class Iqn(Section):
 
 
 class AgentSpec(Section):
-    kind: Literal["dqn", "ddpg", "td3", "sac"] | Annotated[str, Field(pattern=":")] = "dqn"
+    kind: Literal[*KINDS] | Annotated[str, Field(pattern=":")] = "dqn"  # type: ignore[valid-type]
     """`dqn` for discrete actions, `ddpg`, `td3` or `sac` for Box actions, or your own class as `module:Class`."""
     options: Annotated[dict[str, Any], PER_PHASE] = Field(default_factory=dict)
     """The settings of your own class."""
@@ -228,16 +227,6 @@ class AgentSpec(Section):
         if name.lower() not in KINDS:
             raise ValueError(f"{value!r:.60} is not an option.{suggest(name, KINDS)} Name your own as 'module:Class'")
         return name.lower()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _default_target(cls, data: Any) -> Any:
-        """A stored spec states its target, so reading one imports no user's module."""
-        if isinstance(data, dict) and isinstance(target := data.get("target", {}), dict) and "kind" not in target:
-            with suppress(ValueError):  # a bad name is reported by its own check
-                if kind := built_in_kind(cls._known_kind(data.get("kind", "dqn"))):
-                    return {**data, "target": {"kind": kind.target, **target}}
-        return data
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:

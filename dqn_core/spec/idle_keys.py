@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from dqn_core.errors import InputError
-from dqn_core.spec.kinds import KINDS, built_in_kind, readers_of
+from dqn_core.spec.kinds import KINDS, kind_of, readers_of
 from dqn_core.spec.model import Spec
 
 
@@ -47,7 +47,7 @@ def _unmet_conditions(spec: Spec) -> dict[str, str]:
         "optimizer.centered": (has_rmsprop, "optimizer.kind is rmsprop"),
         "optimizer.decay": (has_rmsprop, "optimizer.kind is rmsprop"),
     }
-    if kind := built_in_kind(agent.kind):
+    if kind := kind_of(agent.kind):
         for key in ("agent.epsilon", "agent.noise", "agent.td3", "agent.sac"):
             needs[key] = (key in kind.keys, f"agent.kind is {readers_of(key)}")
     return {key: condition for key, (applies, condition) in needs.items() if not applies}

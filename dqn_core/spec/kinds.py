@@ -1,21 +1,27 @@
-"""The built-in values of `agent.kind`, and the keys that only some of them read. A spec is checked without torch."""
+"""The table of built-in algorithms. It is apart from their code, so that a spec is checked without torch."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import reduce
+from typing import Any, Literal, NamedTuple
 
+from dqn_core.errors import InputError
 from dqn_core.own_code.references import resolve
 
 
 class Kind(NamedTuple):
+    """What a spec must know of an algorithm. Its class names this row as `agent_kind`, for subclasses and copies."""
+
     reference: str
-    discrete: bool
-    """Whether its actions are discrete, or else a Box."""
-    target: str
-    """Its default `agent.target.kind`."""
+    actions: tuple[Literal["discrete", "box"], ...]
+    """The action spaces that it takes."""
     keys: tuple[str, ...]
     """The keys that it reads and that some other kind does not."""
+    defaults: Mapping[str, Any] = {}
+    """Its own defaults, by dotted key. They fill what a new spec leaves unset, and never change a stored one."""
 
 
+_SOFT = {"agent.target.kind": "soft"}
 _OF_DDPG = ("actor_optimizer", "agent.noise", "agent.behavior_cloning")
 _OF_DQN = (
     "agent.conservative",
@@ -27,24 +33,30 @@ _OF_DQN = (
 )
 
 KINDS = {
-    "dqn": Kind("dqn_core.algorithms.dqn:DQN", True, "hard", _OF_DQN),
-    "ddpg": Kind("dqn_core.algorithms.ddpg:DDPG", False, "soft", _OF_DDPG),
-    "td3": Kind("dqn_core.algorithms.td3:TD3", False, "soft", (*_OF_DDPG, "agent.td3")),
-    "sac": Kind("dqn_core.algorithms.sac:SAC", False, "soft", ("actor_optimizer", "agent.sac")),
+    "dqn": Kind("dqn_core.algorithms.dqn:DQN", ("discrete",), _OF_DQN),
+    "ddpg": Kind("dqn_core.algorithms.ddpg:DDPG", ("box",), _OF_DDPG, _SOFT),
+    "td3": Kind("dqn_core.algorithms.td3:TD3", ("box",), (*_OF_DDPG, "agent.td3"), _SOFT),
+    "sac": Kind("dqn_core.algorithms.sac:SAC", ("box",), ("actor_optimizer", "agent.sac"), _SOFT),
 }
-_BY_REFERENCE = {kind.reference: kind for kind in KINDS.values()}
 
 
-def built_in_kind(name: str) -> Kind | None:
-    """The kind of that name, or the one that a user's `module:Class` descends from, which imports the module."""
-    if name in KINDS:
-        return KINDS[name]
-    bases = (f"{base.__module__}:{base.__name__}" for base in getattr(resolve(name, "agent.kind"), "__mro__", ()))
-    return next((_BY_REFERENCE[base] for base in bases if base in _BY_REFERENCE), None)
+def kind_of(name: str) -> Kind | None:
+    """The row of that name, or the `agent_kind` of a user's `module:Class`, which imports the module."""
+    return KINDS.get(name) or getattr(resolve(name, "agent.kind"), "agent_kind", None)
+
+
+def add_defaults(spec: dict[str, Any]) -> None:
+    """Fill the algorithm's own defaults into a new, unchecked spec. What is malformed is left to the check."""
+    with suppress(InputError, AttributeError):
+        name = spec.get("agent", {}).get("kind", "dqn").strip()
+        kind = kind_of(name if ":" in name else name.lower())
+        for key, value in kind.defaults.items() if kind else ():
+            *path, last = key.split(".")
+            reduce(lambda section, part: section.setdefault(part, {}), path, spec).setdefault(last, value)
 
 
 def names_of(test: Callable[[Kind], bool]) -> str:
-    """The kinds that pass, such as `ddpg, td3 or sac`."""
+    """The names of the kinds that pass `test`, such as `ddpg, td3 or sac`."""
     *others, last = (name for name, kind in KINDS.items() if test(kind))
     return f"{', '.join(others)} or {last}" if others else last
 

@@ -94,8 +94,6 @@ class TrainSpec(Section):
     """Cores to use. Unset, all that are available."""
     kernels: Annotated[Literal["auto", "native", "cuda_graphs", "torch"], CHANGEABLE, INCIDENTAL] = "auto"
     """What runs the updates. `auto` is `native` where torch would use one CPU thread, and `cuda_graphs` on NVIDIA."""
-    compile: Annotated[bool, CHANGEABLE, INCIDENTAL] = False
-    """Compile the loss with `torch.compile`, with CUDA graphs on a GPU."""
 
 
 class EvalSpec(Section):
@@ -312,9 +310,9 @@ class Spec(Section):
         for key in ("actor_optimizer", *of_agent, "network.dueling", "network.noisy"):
             if attrgetter(key)(self) and key not in kind.keys:
                 raise ValueError(f"{key} is for {readers_of(key)}, not {name}")
-        if not kind.discrete and self.agent.loss not in ("huber", "squared"):
+        if "discrete" not in kind.actions and self.agent.loss not in ("huber", "squared"):
             raise ValueError(f"agent.loss '{self.agent.loss}' is for dqn, not {name}")
-        if not kind.discrete and self.network.module and not self.network.hidden:
+        if "discrete" not in kind.actions and self.network.module and not self.network.hidden:
             raise ValueError("network.hidden cannot be empty here: a critic must mix features and actions")
 
     def _check_rules(self) -> None:

@@ -24,7 +24,7 @@ class Clock:
 
     @property
     def seconds(self) -> float:
-        """Without `startup`."""
+        """The run's wall time so far, without `startup`."""
         return time.perf_counter() - self._origin
 
     def charge(self, part: str, since: float) -> None:

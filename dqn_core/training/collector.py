@@ -9,9 +9,9 @@ import numpy as np
 
 from dqn_core.algorithms.protocol import Algorithm, Setup
 from dqn_core.envs.actions import newest_masks, random_actions
+from dqn_core.envs.actor import Actor
 from dqn_core.envs.pool import Environments
 from dqn_core.envs.simulator import Reset, Step
-from dqn_core.envs.stacks import Stacks
 from dqn_core.networks.preprocess import Preprocess
 from dqn_core.replay import ReplayLog
 from dqn_core.seeds import derive_seed
@@ -20,9 +20,9 @@ from dqn_core.training.clock import Clock
 logger = logging.getLogger(__name__)
 
 
-class Episode(NamedTuple):
+class EndedEpisode(NamedTuple):
     step: int
-    """The one with which it ended."""
+    """The step with which the episode ended."""
     total_reward: float
     length: int
     first_value: float
@@ -35,6 +35,7 @@ class Collector:
     def __init__(
         self,
         algorithm: Algorithm,
+        actor: Actor,
         preprocess: Preprocess,
         setup: Setup,
         environments: Environments,
@@ -42,24 +43,23 @@ class Collector:
         clock: Clock,
         seed: int,
     ) -> None:
-        self._algorithm, self._preprocess, self._setup = algorithm, preprocess, setup
+        self._algorithm, self._actor, self._preprocess, self._setup = algorithm, actor, preprocess, setup
         self._environments, self._log, self._clock = environments, log, clock
         count = environments.count
         self._rng = np.random.default_rng(derive_seed(seed, "explore"))
-        self._stacks = Stacks(setup.spaces.fields, count, setup.spec.env.stack)
         self._returns = [0.0] * count
         self._lengths = [0] * count
         self._first_values = [0.0] * count
         # A simulator may fail or hang in the middle of a step, and a checkpoint then holds how far that had come.
         self._actions: np.ndarray | None = None
         self._waiting = list(range(count))
-        self._ended: list[Episode] = []
+        self._ended: list[EndedEpisode] = []
 
     def start(self) -> None:
         for index, observation in enumerate(self._environments.start()):
-            self._stacks.push(index, observation, first=True)
+            self._actor.observe(index, observation, first=True)
 
-    def collect(self, step: int, meanwhile: Callable[[], None]) -> list[Episode]:
+    def collect(self, step: int, meanwhile: Callable[[], None]) -> list[EndedEpisode]:
         """Take a step in every environment, call `meanwhile` as they work, and return the episodes that ended."""
         while self._waiting:  # more than once only after `env.on_error` has restarted a simulator
             if self._actions is None:
@@ -69,7 +69,7 @@ class Collector:
         return ended
 
     def _act(self, step: int) -> np.ndarray:
-        setup, stacks, mark = self._setup, self._stacks.batch(), time.perf_counter()
+        setup, stacks, mark = self._setup, self._actor.stacks(), time.perf_counter()
         if 0 in self._lengths:
             self._note_first_values(step)
         if step < setup.prefill:
@@ -91,23 +91,24 @@ class Collector:
         return results
 
     def _store(self, step: int, actions: np.ndarray, results: dict[int, Step | Reset]) -> None:
-        stacks, again, mark = self._stacks, [], time.perf_counter()
+        actor, again, mark = self._actor, [], time.perf_counter()
         for index, result in results.items():
             if isinstance(result, Reset):
                 if result.failed:
                     self._cut_episode(index)
-                    again += [index] * (index in self._waiting)
-                stacks.push(index, result.observation, first=True)
+                    if index in self._waiting:
+                        again.append(index)
+                actor.observe(index, result.observation, first=True)
                 continue
-            self._log.add(stacks.newest(index), actions[index], result.reward, result.outcome, stream=index)
+            self._log.add(actor.newest(index), actions[index], result.reward, result.outcome, stream=index)
             self._returns[index] += result.reward
             self._lengths[index] += 1
             if result.last_observation is not None:
                 self._log.end_episode(result.last_observation, stream=index)
                 total, length, value = self._returns[index], self._lengths[index], self._first_values[index]
-                self._ended.append(Episode(step + index + 1, total, length, value, result.logged))
+                self._ended.append(EndedEpisode(step + index + 1, total, length, value, result.logged))
                 self._forget_episode(index)
-            stacks.push(index, result.observation, first=result.last_observation is not None)
+            actor.observe(index, result.observation, first=result.last_observation is not None)
         self._actions, self._waiting = None, again
         self._clock.charge("storing", mark)
 
@@ -120,7 +121,7 @@ class Collector:
         return {
             "envs": self._environments.state(),
             "rng": self._rng.bit_generator.state,
-            "stacks": self._stacks.frames,
+            "stacks": self._actor.state(),
             "returns": self._returns,
             "lengths": self._lengths,
             "first_values": self._first_values,
@@ -129,18 +130,18 @@ class Collector:
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._rng.bit_generator.state = state["rng"]
-        self._stacks.frames = {name: frames.copy() for name, frames in state["stacks"].items()}
+        self._actor.load_state(state["stacks"])
         self._returns, self._lengths = state["returns"], state["lengths"]
         self._first_values = state["first_values"]
         unfinished = state["unfinished"]
         self._actions, self._waiting = unfinished["actions"], list(unfinished["waiting"])
-        self._ended = [Episode(*fields) for fields in unfinished["ended"]]
+        self._ended = [EndedEpisode(*fields) for fields in unfinished["ended"]]
         if state["envs"] is None:  # they have run on, while the trainer was rebuilt
             return
         restarted = {i: fresh for i, fresh in enumerate(self._environments.restore(state["envs"])) if fresh is not None}
         for index, observation in restarted.items():
             self._cut_episode(index)
-            self._stacks.push(index, observation, first=True)
+            self._actor.observe(index, observation, first=True)
         if restarted:
             self._actions = None
             failed = self._environments.restarts > 0
@@ -154,15 +155,14 @@ class Collector:
             )
 
     def _note_first_values(self, step: int) -> None:
-        starting = np.flatnonzero(np.equal(self._lengths, 0))
-        stacks = {name: frames[starting] for name, frames in self._stacks.batch().items()}
-        values = self._algorithm.value(self._setup.inputs(self._preprocess, stacks), step)
-        for index, value in zip(starting.tolist(), values.tolist(), strict=True):
+        starting = [index for index, length in enumerate(self._lengths) if not length]
+        values = self._algorithm.value(self._setup.inputs(self._preprocess, self._actor.stacks(starting)), step)
+        for index, value in zip(starting, values.tolist(), strict=True):
             self._first_values[index] = value
 
     def _cut_episode(self, index: int) -> None:
         if self._lengths[index]:
-            self._log.end_episode(self._stacks.newest(index), stream=index)
+            self._log.end_episode(self._actor.newest(index), stream=index)
         self._forget_episode(index)
 
     def _forget_episode(self, index: int) -> None:

@@ -1,4 +1,4 @@
-"""Averages of dead units' gradients decay into denormal numbers, which slow many CPUs more and more."""
+"""Flushing denormal numbers to zero. Averages of dead units' gradients decay into them, which slows many CPUs."""
 
 import ctypes
 import sys
@@ -22,7 +22,7 @@ def flushing_denormals() -> Iterator[None]:
 
 
 def _set_flush(flush: bool) -> None:
-    """It is a setting of each thread, and torch changes only the caller's, so OpenMP takes it to the others."""
+    """Set the flag on every thread. torch changes only the caller's, so OpenMP takes it to the others."""
     torch.set_flush_denormal(flush)
     if _run_on_each_thread and (threads := torch.get_num_threads()) > 1:
         _run_on_each_thread(_SETTERS[flush], None, threads, 0)

@@ -10,55 +10,59 @@ import torch
 from torch import Tensor
 
 from dqn_core.algorithms.build import is_built_in
-from dqn_core.algorithms.protocol import Algorithm, Setup, Update
+from dqn_core.algorithms.protocol import Algorithm, Setup, Transitions, Update
 from dqn_core.diagnostics.layer_stats import LayerStats
 from dqn_core.errors import require_finite
 from dqn_core.networks.base import PolicyNetwork
-from dqn_core.networks.tensors import to_array
+from dqn_core.networks.tensors import seed_torch, to_array
 from dqn_core.seeds import derive_seed
 from dqn_core.training.clock import Clock
 from dqn_core.training.denormals import flushing_denormals
-from dqn_core.training.prefetcher import Batches
 
 _MUST_BE_FINITE = ("loss", "q_mean", "td_error")
 
 
-class Learned(NamedTuple):
+class Errors(NamedTuple):
+    """The priorities that a round's updates gave, with their transitions' step numbers."""
+
     steps: np.ndarray
-    """The step numbers of a round's transitions."""
-    priorities: Tensor | None
+    priorities: Tensor
 
 
 class Learner:
-    """Sums stay on the device until a metric is due, so a GPU is not waited for between updates."""
+    """Runs updates. Their metrics' sums stay on the device until they are due, so a GPU is not waited for."""
 
     def __init__(self, algorithm: Algorithm, network: PolicyNetwork, setup: Setup, clock: Clock) -> None:
         self.updates = 0
-        self.layer_stats: tuple[int, LayerStats] | None = None
-        """The step and result of diagnostics that have not been reported yet."""
+        self._layer_stats: tuple[int, LayerStats] | None = None
         self._algorithm, self._network, self._setup, self._clock = algorithm, network, setup, clock
         self._sums: dict[str, Tensor] = {}
         self._counts: dict[str, int] = {}
         self._averages: dict[str, float] = {}
 
-    def learn(self, batches: Batches, step: int) -> Learned:
-        if not batches.transitions:
-            return Learned(batches.steps, None)
+    def learn(self, batches: list[Transitions], step: int) -> Errors | None:
+        if not batches:
+            return None
         spec, mark = self._setup.spec, time.perf_counter()
         if spec.network.module or not is_built_in(spec):  # a user's code may draw from torch's global generator
-            torch.manual_seed(derive_seed(spec.seed, "module", step))
+            seed_torch(derive_seed(spec.seed, "module", step), self._setup.device)
         every = spec.diagnostics.every
         stats = LayerStats(self._algorithm, self._network) if every and step % every < spec.round_steps else None
         with flushing_denormals():
-            updates = [(stats or self._algorithm).update(batch, step) for batch in batches.transitions]
+            updates = [(stats or self._algorithm).update(batch, step) for batch in batches]
         self._tally(updates)
         errors = [update.priorities for update in updates if update.priorities is not None]
         priorities = torch.cat(errors) if errors else None
         if every and stats:
-            stats.finish(batches.transitions, priorities, self._setup.dtype)
-            self.layer_stats = (step - step % every, stats)
+            stats.finish(batches, priorities, self._setup.dtype)
+            self._layer_stats = (step - step % every, stats)
         self._clock.charge("update", mark)
-        return Learned(batches.steps, priorities)
+        return None if priorities is None else Errors(np.concatenate([b.replay_steps for b in batches]), priorities)
+
+    def take_layer_stats(self) -> tuple[int, LayerStats] | None:
+        """The step and the result of the diagnostics since the last call."""
+        taken, self._layer_stats = self._layer_stats, None
+        return taken
 
     def _tally(self, updates: list[Update]) -> None:
         self.updates += len(updates)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from dqn_core.algorithms.build import algorithm_class
+from dqn_core.algorithms.build import capabilities_of
 from dqn_core.algorithms.kernel_trial import can_run_natively
 from dqn_core.capture.capture import Kernels
 from dqn_core.capture.native.jit import processor
@@ -25,7 +25,7 @@ from dqn_core.training.provenance import Provenance
 logger = logging.getLogger(__name__)
 
 _ARITHMETIC = ("device", "precision", "torch_threads", "kernels", "hardware")
-_MOST_TORCH_THREADS = 8  # a batch of 32 has too little work for more
+_MAX_TORCH_THREADS = 8  # a batch of 32 has too little work for more
 _SMALL_NETWORK = 1_000_000  # weights; below it, waking a second thread costs more than it saves
 
 
@@ -78,7 +78,7 @@ def _machine(spec: Spec, network: PolicyNetwork, device: str, recorded: Json | N
     if same and not spec.train.threads:
         threads = same.torch_threads
     elif device == "cpu" and (convolves or sum(p.numel() for p in network.parameters()) > _SMALL_NETWORK):
-        threads = min(max(1, cores // 2 if spec.train.overlap else cores), _MOST_TORCH_THREADS)
+        threads = min(max(1, cores // 2 if spec.train.overlap else cores), _MAX_TORCH_THREADS)
     else:
         threads = 1
     precision: str = spec.train.precision
@@ -87,15 +87,14 @@ def _machine(spec: Spec, network: PolicyNetwork, device: str, recorded: Json | N
     kernels = _pick_kernels(spec, network, device, precision, threads, same.kernels if same else None)
     provenance = Provenance(spec, kernels)
     machine = Machine(device, precision, cores, threads, hardware, provenance.versions, provenance.code, [], kernels)
-    return _following(earlier, machine) if earlier else machine
+    return _carry_over(earlier, machine) if earlier else machine
 
 
 def _pick_precision(spec: Spec, network: PolicyNetwork, device: str, threads: int) -> str:
-    """Native kernels in fp32 are as fast as torch's in bf16 on the Nature network, and twice as fast on small ones."""
+    """Choose bf16 unless native kernels can run: they match it on the Nature network, and beat it on small ones."""
     # bf16 holds a pixel exactly, but would round a vector beside the image to under three digits.
     only_images = len(network.preprocess.images) == len(network.preprocess.shapes)
-    is_ours = not spec.network.module and type(network).__module__.startswith("dqn_core.")
-    suits_bf16 = only_images and is_ours and has_bf16(device) and spec.train.kernels != "native"
+    suits_bf16 = only_images and network.is_plain and has_bf16(device) and spec.train.kernels != "native"
     return "bf16" if suits_bf16 and _pick_kernels(spec, network, device, "fp32", threads, None) != "native" else "fp32"
 
 
@@ -104,35 +103,33 @@ def _pick_kernels(
 ) -> Kernels:
     """The kernels that will really run the updates."""
     chosen = _preferred_kernels(spec, device, precision, threads, recorded)
-    if chosen == "native" and not can_run_natively(spec, network.preprocess.spaces, has_before=recorded == "native"):
+    if chosen == "native" and not can_run_natively(spec, network.preprocess.spaces, was_native=recorded == "native"):
         return "torch"
     return chosen
 
 
 def _preferred_kernels(spec: Spec, device: str, precision: str, threads: int, recorded: Kernels | None) -> Kernels:
-    """Native kernels use one thread, so torch's serve a large network better where it has several."""
+    """Choose the fastest kernels. Native ones use one thread, so torch's are better where a network has several."""
     possible: list[Kernels] = ["torch"]
-    found = algorithm_class(spec)
-    is_ours = found.__module__.startswith("dqn_core.") and not spec.network.module
-    if not (is_ours or getattr(found, "capture", False)):
-        return "torch"  # nothing is captured
+    if not capabilities_of(spec).capture:
+        return "torch"
     # On ROCm, a capture that fails can end the process.
-    if device.startswith("cuda") and not torch.version.hip and not spec.train.compile:
+    if device.startswith("cuda") and not torch.version.hip:
         possible.append("cuda_graphs")
-    elif device == "cpu" and precision == "fp32" and not spec.train.compile and processor():
+    elif device == "cpu" and precision == "fp32" and processor():
         possible.append("native")
     if (wanted := spec.train.kernels) != "auto":
         if wanted not in possible:
-            needs = "the device cpu, an x86-64 processor with AVX2, fp32" if wanted == "native" else "an NVIDIA GPU"
-            raise InputError(f"train.kernels: '{wanted}' needs {needs}, and train.compile off. Set it to auto.")
+            needs = "the device cpu, an x86-64 processor with AVX2, and fp32" if wanted == "native" else "an NVIDIA GPU"
+            raise InputError(f"train.kernels: '{wanted}' needs {needs}. Set it to auto.")
         return wanted
     if recorded and recorded in possible:
         return recorded
     return "torch" if device == "cpu" and (threads > 1 or sys.platform != "linux") else possible[-1]
 
 
-def _following(earlier: Machine, now: Machine) -> Machine:
-    """`now` with what `earlier` has recorded, after a warning of each difference."""
+def _carry_over(earlier: Machine, now: Machine) -> Machine:
+    """Warn of each difference between two machines, and return `now` with what `earlier` has recorded."""
     edited, upgraded = _differing(earlier.code, now.code), _differing(earlier.versions, now.versions)
     if edited:
         logger.warning(
@@ -154,7 +151,7 @@ def _following(earlier: Machine, now: Machine) -> Machine:
 
 
 def _differing(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    """What only one of them records is no change: an earlier release recorded less, and a stage may be new."""
+    """The names whose values differ. One that only `new` has is no change: a stage or a record may be new."""
     return [name for name in sorted(new) if old.get(name, new[name]) != new[name]]
 
 
@@ -173,7 +170,7 @@ def has_bf16(device: str) -> bool:
 
 
 def _keep_freed_memory() -> None:
-    """By default glibc hands each large tensor back to the kernel, and the next update faults it in again."""
+    """Stop glibc from handing each large tensor back to the kernel, only for the next update to fault it in."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold, arena_max = -1, -3, -8
         libc = ctypes.CDLL(None)

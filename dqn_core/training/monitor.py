@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dqn_core.diagnostics.watches import MemoryWatch, Resident, ValueWatch, resident
-from dqn_core.training.collector import Episode
+from dqn_core.training.collector import EndedEpisode
 from dqn_core.training.scores import Scores
 from dqn_core.training.trainer import Trainer
 
@@ -43,8 +43,8 @@ class Monitor:
         self._speed: float | None = None
         self._rss = (-math.inf, Resident(0, 0))
 
-    def log_episodes(self, episodes: Sequence[Episode], of_the_phase: Scores) -> None:
-        """Those that one step ended."""
+    def log_episodes(self, episodes: Sequence[EndedEpisode], of_the_phase: Scores) -> None:
+        """Score and record the episodes that one step ended."""
         for number, episode in enumerate(episodes):
             for scores in (self._scores, of_the_phase):
                 scores.add_episode(episode.total_reward, episode.length, with_previous=number > 0)
@@ -58,10 +58,10 @@ class Monitor:
             self._record(episode.step, metrics)
 
     def log_if_due(self) -> None:
-        """Points are labelled with multiples of `train.log_every`, wherever the round was paused."""
+        """Record a point for each multiple of `train.log_every` that has passed, wherever the round was paused."""
         trainer = self._trainer
-        if trainer.learner.layer_stats:
-            (at, stats), trainer.learner.layer_stats = trainer.learner.layer_stats, None
+        if diagnostics := trainer.learner.take_layer_stats():
+            at, stats = diagnostics
             self._record(at, stats.metrics())
             stats.draw(self._artifacts / "diagnostics" / f"histograms-{at:09d}.png", at)
         if trainer.step // self._period == self._logged:
@@ -82,8 +82,7 @@ class Monitor:
         self._logged = step // self._period
         if trainer.learner.updates:
             # Caches and priorities fill up to a known bound, which is no leak.
-            priorities = trainer.prefetcher.priorities
-            bounded = trainer.log.cached_bytes + (priorities.BYTES_PER_STEP * len(trainer.log) if priorities else 0)
+            bounded = trainer.log.cached_bytes + trainer.experience.bounded_bytes()
             self._memory.add(step, rss.training - bounded / 2**20)
         if "q_mean" in averages:
             self._values.add(averages["q_mean"], trainer.log.reward_range)

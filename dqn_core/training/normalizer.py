@@ -11,11 +11,11 @@ _BLOCK_BYTES = 1 << 20
 class Normalizer:
     def __init__(self, preprocess: Preprocess, log: ReplayLog) -> None:
         self.rows = 0
-        """Those of each stream that have been counted."""
+        """How many rows of each stream have been counted."""
         self._statistics, self._log = preprocess.statistics, log
 
     def catch_up(self) -> None:
-        """Call it between two rounds: within one, batches must be the same whenever they are loaded."""
+        """Count the new rows. Call it between rounds: within one, a batch must not depend on when it is loaded."""
         log = self._log
         if not self._statistics:
             return

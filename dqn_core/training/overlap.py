@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 class Overlap(Generic[Result]):
-    """If `parallel`, the job gets a thread and, on CUDA, a stream. It must not touch the caller's data."""
+    """Runs one job at a time: if `parallel`, on its own thread and CUDA stream. A job must share no data."""
 
     def __init__(self, device: torch.device, *, parallel: bool) -> None:
         self._executor = ThreadPoolExecutor(1, "dqnflow-learner") if parallel else None

@@ -92,7 +92,7 @@ class _Reached:
         self.code: dict[str, str] = {}
         self._seen: set[tuple[str, bool]] = set()
         self._modules: dict[OwnModule, bool] = {}
-        """Whether each is always imported. The values that any other computes are known only now and then."""
+        """For each module, whether it is always imported. If not, the values that it computes may be unknown."""
         self._unread: list[OwnModule] = []
         self._script_sources: list[str] = []
         self._script_values: dict[str, object] = {}
@@ -110,7 +110,7 @@ class _Reached:
             self.code[name] = PINS.pin_file(path)
 
     def _add_reference(self, text: str) -> None:
-        """Any text of a spec may be a `module:name`, or an id whose simulator is registered."""
+        """Follow a text of the spec, if it is a `module:name` or the id of a registered simulator."""
         if found := _REFERENCE.fullmatch(text):
             if found[1] == SCRIPT:
                 self._add_global(found[2])
@@ -124,7 +124,7 @@ class _Reached:
                     self._add_named_module(str(creator.__module__))
 
     def _add_named_module(self, name: str) -> None:
-        """A script may set a variable of an installed simulator too, or of a module beside it that it imports."""
+        """Add a module that the spec names. Even if installed, a script may set its variables or its neighbours'."""
         self._add_module(name)
         package = name.partition(".")[0]
         if module := PINS.modules.get(name) or self._pin_installed(name):
@@ -176,7 +176,7 @@ class _Reached:
                 self._add_module(inner, is_imported=is_imported and not each.is_lazy)
 
     def _add_values(self) -> None:
-        """A value that was set on a module may lead to further modules."""
+        """Digest the modules' and the script's values, and follow those that lead to further modules."""
         count = None
         while count != (count := len(self._modules)):
             while self._unread:
@@ -198,7 +198,7 @@ class _Reached:
             self._add_object(script[name])
 
     def _add_object(self, value: object) -> None:
-        """A script also holds the lines that start and resume the run, so its definitions are hashed one by one."""
+        """Add an object's code. A script also starts and resumes the run, so its definitions are hashed one by one."""
         if isinstance(value, ModuleType):
             self._add_module(value.__name__)
         elif isinstance(value, Definition) and value.__module__ != SCRIPT:
@@ -237,7 +237,7 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _find(name: str) -> ModuleSpec | None:
-    """`importlib.util.find_spec` would import the packages that lead to a module."""
+    """Find a module without importing its packages, as `importlib.util.find_spec` would."""
     parent, _, last = name.rpartition(".")
     if not parent:
         with suppress(ValueError, ImportError):  # it is no module's name

@@ -43,7 +43,7 @@ def has_reached_a_score(rules: Rules, now: Figures) -> bool:
 
 
 def should_save(rules: SaveRules, before: Figures, now: Figures) -> bool:
-    """Counts save at each multiple of their value. Scores save whenever a new one meets theirs."""
+    """Whether a count has passed a multiple of its rule's value, or a new score has met its rule."""
     periods = ((name, getattr(rules, name)) for name in _COUNTS)
     return bool(
         any(period and now[name] // period > before[name] // period for name, period in periods)

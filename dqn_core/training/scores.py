@@ -10,7 +10,7 @@ class Scores:
         self.episodes = 0
         self.evaluations = 0
         self.episode_return: float | None = None
-        """Of the latest episode; the best, if several ended together."""
+        """The return of the latest episode; the best, if several ended together."""
         self.eval_return: float | None = None
         self._returns: deque[float] = deque(maxlen=window)
         self._lengths: deque[int] = deque(maxlen=window)

@@ -13,13 +13,13 @@ Definition = type | FunctionType
 
 
 def source_of(definition: Definition) -> str:
-    """A notebook keeps the source of methods, but not that of classes. Python's own prompt keeps neither."""
+    """The source of a definition, or of a class's methods in a notebook. Python's own prompt keeps none."""
     return _first_source_of(definition, *(function.__code__ for function in _functions(definition)))
 
 
 @functools.lru_cache(1024)
 def _first_source_of(definition: Definition, *_: CodeType) -> str:
-    """The source is read once for the same code, since a script may be edited while it runs."""
+    """Read the source once for the same code, since a script may be edited while it runs."""
     with suppress(OSError, TypeError):
         return inspect.getsource(definition)
     sources = []

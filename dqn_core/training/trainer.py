@@ -1,34 +1,37 @@
 """The one training loop."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from dqn_core.algorithms.build import experience_class
 from dqn_core.algorithms.protocol import Algorithm, Setup
+from dqn_core.envs.actor import Actor
 from dqn_core.envs.pool import Environments
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.replay import ReplayLog
 from dqn_core.training.clock import Clock
-from dqn_core.training.collector import Collector, Episode
-from dqn_core.training.learner import Learned, Learner
+from dqn_core.training.collector import Collector, EndedEpisode
+from dqn_core.training.learner import Errors, Learner
 from dqn_core.training.normalizer import Normalizer
 from dqn_core.training.overlap import Overlap
-from dqn_core.training.prefetcher import Prefetcher
+
+T = TypeVar("T")
 
 
 class Event(NamedTuple):
-    """Every environment has taken one step."""
+    """What the loop yields each time that every environment has taken one step."""
 
     step: int
-    episodes: Sequence[Episode]
-    """Those that this step ended."""
+    episodes: Sequence[EndedEpisode]
+    """The episodes that this step ended."""
     ends_round: bool
 
 
 class Trainer:
     """Training goes in rounds of `train.round_steps` steps. A round makes the updates whose batches the previous
-    one drew, collects its steps, and loads the next round's batches.
+    one drew from the `Experience`, draws the next round's, and collects its steps.
 
     All of a round's decisions are made at its start. So the results are bit-identical wherever a round is paused,
     and whether its updates run beside its steps (`parallel`) or before them.
@@ -51,23 +54,25 @@ class Trainer:
         self.spec, self.prefill = setup.spec, setup.prefill
         self.step = 0
         self.clock = clock
-        self.prefetcher = Prefetcher(algorithm, network.preprocess, setup, log, self.clock)
+        actor = Actor(setup.spaces, self.spec.env.count, self.spec.env.stack)
+        self.experience = experience_class(self.spec)(algorithm, network.preprocess, setup, log, actor)
+        self.prefetcher: Any = self.experience
         self.learner = Learner(algorithm, network, setup, self.clock)
         self.collector = environments and Collector(
-            algorithm, network.preprocess, setup, environments, log, clock, seed
+            algorithm, actor, network.preprocess, setup, environments, log, clock, seed
         )
         self._normalizer = Normalizer(network.preprocess, log)
         self._round_steps = self.spec.round_steps
         self._round_begun_at = -1
-        """It is the present step only if a simulator has failed in the round's first."""
-        self._overlap: Overlap[Learned] = Overlap(setup.device, parallel=parallel)
+        """The step at which the last round began. It keeps a retried first step from beginning the round twice."""
+        self._overlap: Overlap[Errors | None] = Overlap(setup.device, parallel=parallel)
 
     def run(self, until: int) -> Iterator[Event]:
         """Train to step `until`. A caller may leave at any event, and call again to go on."""
         collector, count = self.collector, self.spec.env.count
         while self.step < until:
             if self.step % self._round_steps == 0 and self._round_begun_at != self.step:
-                batches = self.prefetcher.load()
+                batches = self._sampling(self.experience.batches)
                 self._normalizer.catch_up()
                 if self.spec.train.overlap:  # act with the weights from before this round's updates
                     self._begin_round()
@@ -75,20 +80,20 @@ class Trainer:
                 else:
                     self._reprioritize(self.learner.learn(batches, self.step))
                     self._begin_round()
-                self.prefetcher.read_ahead()
+                self._sampling(self.experience.prefetch, 0.0)
             episodes = collector.collect(self.step, meanwhile=self._load_a_share) if collector else ()
             self.step += count
             if ends_round := self.step % self._round_steps == 0:
-                self.prefetcher.load()
+                self._sampling(self.experience.prefetch, 1.0)
                 self.finish_updates()
             yield Event(self.step, episodes, ends_round)
 
     def finish_updates(self) -> None:
-        """Call it between two events, before reading the weights or the learner's averages."""
+        """Wait for overlapped updates. Call it between two events, before reading the weights or their averages."""
         mark = time.perf_counter()
-        learned = self._overlap.result()
+        errors = self._overlap.result()
         self.clock.charge("update_wait", mark)
-        self._reprioritize(learned)
+        self._reprioritize(errors)
 
     def _begin_round(self) -> None:
         self._round_begun_at, end = self.step, self.step + self._round_steps
@@ -96,19 +101,27 @@ class Trainer:
             mark = time.perf_counter()
             self.algorithm.begin_round(self.step)
             self.clock.charge("update", mark)
-        self.prefetcher.draw(self._updates_due(end) - self._updates_due(self.step), self.step)
+        self._sampling(self.experience.draw, self._updates_due(end) - self._updates_due(self.step), self.step)
 
     def _updates_due(self, step: int) -> int:
         return int(max(0, step - self.prefill) / self.spec.train.steps_per_update)
 
-    def _reprioritize(self, learned: Learned | None) -> None:
-        if learned and learned.priorities is not None:
-            self.prefetcher.reprioritize(learned.steps, learned.priorities)
+    def _reprioritize(self, errors: Errors | None) -> None:
+        if errors:
+            self._sampling(self.experience.reprioritize, *errors)
+
+    def _sampling(self, method: Callable[..., T], *arguments: Any) -> T:
+        """Call a method of the experience, and charge its time."""
+        mark = time.perf_counter()
+        result = method(*arguments)
+        self.clock.charge("sampling", mark)
+        return result
 
     def _load_a_share(self) -> None:
         """Spread the loading over the round's waits for its workers. Without workers, the disk gets the time."""
         if self.spec.env.workers:
-            self.prefetcher.load((self.step % self._round_steps + self.spec.env.count) / self._round_steps)
+            share = (self.step % self._round_steps + self.spec.env.count) / self._round_steps
+            self._sampling(self.experience.prefetch, share)
 
     def state(self) -> dict[str, Any]:
         self.finish_updates()
@@ -119,7 +132,7 @@ class Trainer:
             "normalized_rows": self._normalizer.rows,
             "algorithm": self.algorithm.state(),
             "learner": self.learner.state(),
-            "prefetcher": self.prefetcher.state(),
+            "prefetcher": self.experience.state(),
             "collector": self.collector and self.collector.state(),
         }
 
@@ -130,7 +143,7 @@ class Trainer:
             self._normalizer.rows = state["normalized_rows"]
             self.algorithm.load_state(state["algorithm"])
             self.learner.load_state(state["learner"])
-            self.prefetcher.load_state(state["prefetcher"])
+            self.experience.load_state(state["prefetcher"])
         if self.collector and state and state["collector"]:
             self.collector.load_state(state["collector"])
         elif self.collector:

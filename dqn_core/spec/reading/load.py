@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 
 from dqn_core.errors import InputError, suggest
+from dqn_core.spec.kinds import add_defaults
 from dqn_core.spec.model import Spec
 from dqn_core.spec.pipeline import DEFAULT_PIPELINE
 from dqn_core.spec.reading.merging import TUPLE, is_tuple, merge
@@ -36,6 +37,7 @@ def load_spec(
 ) -> Spec:
     """Read and check a spec. Relative paths start at `folder`, by default the current one."""
     merged = merged_document(source, overrides, presets, folder)
+    add_defaults(merged.data)
     spec = check_spec(merged, _name_of(source))
     try:
         # The run stores JSON, and must train on exactly what a resume will read back.

@@ -36,6 +36,7 @@ COUNTERPARTS = (
     Counterpart("frame_stack frames_stack n_stack stack_num", "env.stack"),
     Counterpart("horizon MaxStepsPerEpisode", "env.max_episode_steps"),
     Counterpart("cuda num_gpus UseDevice", "device", "It is auto, cpu, cuda, cuda:N or mps."),
+    Counterpart("compile torch_compile", "", "Leave it out: updates are compiled without it, as train.kernels says."),
     Counterpart("policy", "", "Leave it out: the observations decide the kind of network."),
     Counterpart("policy_kwargs model model_config", "network"),
     Counterpart("net_arch hidden_sizes hiddens fcnet_hiddens NumHiddenUnit", "network.hidden", "It is one list."),

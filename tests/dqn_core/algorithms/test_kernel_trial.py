@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from dqn_core.capture.native import jit
-from dqn_core.capture.native.program import NativeProgram
 from dqnflow.launch import create_run, plan_run
 from tests.support.own_algorithms import ALGORITHMS
 from tests.support.runs import TINY, opened
@@ -30,9 +29,9 @@ def test_the_plan_names_the_kernels_of_the_updates(workspace, name, kernels):
     assert plan_run(workspace, "cartpole", overrides).machine.kernels == kernels
     with opened(create_run(workspace, "cartpole", "run", overrides)) as session:
         session.train_until(160)
-        (update,) = session.trainer.algorithm.wrapped._programs.values()
-        (program,) = update.programs.values()
-        assert (session.machine.kernels, isinstance(program, NativeProgram)) == (kernels, kernels == "native")
+        captured = session.trainer.algorithm.wrapped.captured_functions[-1]  # the update is the last to be captured
+        assert (session.machine.kernels, captured.fell_back) == (kernels, kernels != "native")
+        assert captured.programs
 
 
 def test_impala_is_planned_on_torchs_kernels(workspace):

@@ -1,5 +1,6 @@
 import numpy as np
 
+from dqn_core.algorithms.prefetcher import make_sampler
 from dqnflow.launch import create_run
 from tests.support.runs import TINY, history, opened, train
 from tests.support.toys import COUNTER
@@ -10,7 +11,7 @@ def everything_stored(workspace, overrides):
     with opened(run) as session:
         session.train_until(60)
         session.checkpoint()
-        sampler = session.trainer.prefetcher.sampler
+        sampler = make_sampler(session.trainer.spec, session.trainer.log)
         return run, sampler.load(np.array(sampler.ready))
 
 
@@ -37,9 +38,8 @@ def test_the_actor_sees_the_stacks_that_are_sampled_later(workspace):
         agent, act, seen = session.trainer.algorithm, session.trainer.algorithm.act, []
         agent.act = lambda inputs, *rest: (seen.extend(inputs["observation"].numpy().copy()), act(inputs, *rest))[1]
         session.train_until(40)
-        np.testing.assert_array_equal(
-            session.trainer.prefetcher.sampler.load(np.arange(38)).observation["observation"], seen[:38]
-        )
+        sampled = make_sampler(session.trainer.spec, session.trainer.log).load(np.arange(38))
+        np.testing.assert_array_equal(sampled.observation["observation"], seen[:38])
 
 
 def test_updates_keep_their_ratio_whatever_the_number_of_environments(workspace):

@@ -61,13 +61,8 @@ def test_a_checkpoint_moves_between_cuda_and_the_cpu(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("device", "compiled"),
-    [
-        pytest.param("cuda", False, marks=needs_cuda),
-        pytest.param("cuda", True, marks=needs_cuda),
-        pytest.param("cpu", True, marks=pytest.mark.learning),
-    ],
+    "device", [pytest.param("cuda", marks=needs_cuda), pytest.param("cpu", marks=pytest.mark.learning)]
 )
-def test_it_learns_from_pixels(tmp_path, device, compiled):
-    overrides = {"device": device, "train.compile": compiled, "replay.prefill": 2000, "stop.steps": 12_000}
+def test_it_learns_from_pixels(tmp_path, device):
+    overrides = {"device": device, "replay.prefill": 2000, "stop.steps": 12_000}
     assert finish(create(tmp_path, "dot", DOT, overrides))["eval_return"] > 50

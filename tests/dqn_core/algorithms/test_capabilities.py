@@ -1,0 +1,88 @@
+"""An algorithm's speed and arithmetic follow from what its class declares, wherever its file lies."""
+
+import shutil
+import sys
+from importlib import import_module
+
+import pytest
+import torch
+
+from dqn_core.algorithms import DQN, Capabilities
+from dqn_core.algorithms.build import capabilities_of
+from dqn_core.errors import InputError
+from dqn_core.spec.kinds import KINDS
+from dqnflow.launch import create_run, read_spec
+from tests.support.own_algorithms import ALGORITHMS
+from tests.support.runs import TINY, train
+
+
+@pytest.fixture
+def copy_of_kind(tmp_path, monkeypatch):
+    """Copy a built-in algorithm's file into the current folder, and return the copy's `agent.kind`."""
+
+    def copy(kind):
+        module, name = KINDS[kind].reference.split(":")
+        shutil.copy(import_module(module).__file__, tmp_path / "copied.py")
+        return f"copied:{name}"
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield copy
+    sys.modules.pop("copied", None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "preset", "more"),
+    [
+        ("dqn", "cartpole", {}),
+        ("dqn", "moving-dot", {"stop.steps": 200, "train.threads": 1, "env.workers": 0}),
+        ("sac", "pendulum-sac", {"stop.steps": 200}),
+    ],
+)
+def test_a_copy_of_a_built_in_file_trains_to_the_same_weights(workspace, copy_of_kind, kind, preset, more):
+    runs = [train(workspace, preset, TINY | more | {"agent.kind": name}) for name in (kind, copy_of_kind(kind))]
+    ours, theirs = (
+        [run.status()["weights_sha256"], run.checkpoints.latest().manifest["machine"]["kernels"]] for run in runs
+    )
+    assert ours == theirs
+    assert runs[0].status()["updates"] > 0
+
+
+def test_a_copy_has_the_defaults_and_the_action_spaces_of_its_kind(workspace, copy_of_kind):
+    spec = {"env": {"id": "CartPole-v1"}, "agent": {"kind": copy_of_kind("td3")}}
+    assert read_spec(spec).agent.target.kind == "soft"
+    assert read_spec(spec, {"agent.target.kind": "hard"}).agent.target.kind == "hard"
+    with pytest.raises(InputError, match="cannot take the actions Discrete"):
+        create_run(workspace, spec, None, TINY)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({"agent.kind": f"{ALGORITHMS}:Unchanged"}, Capabilities(overlap=True)),
+        ({"agent.kind": f"{ALGORITHMS}:UnchangedAndCaptured"}, Capabilities(capture=True, overlap=True)),
+        ({"agent.kind": f"{ALGORITHMS}:Augmented"}, Capabilities()),
+        ({"agent.kind": f"{ALGORITHMS}:WithDropout"}, Capabilities()),
+        ({"agent.kind": f"{ALGORITHMS}:Plain"}, Capabilities()),
+        ({"network.module": "mine:Encoder"}, Capabilities(overlap=True, early_targets=True)),
+    ],
+)
+def test_code_that_declared_nothing_gets_only_what_it_cannot_break(overrides, expected):
+    assert capabilities_of(read_spec("cartpole", overrides)) == expected
+
+
+class DrawsBesideUpdates(DQN):
+    capabilities = DQN.capabilities
+
+    def act(self, inputs, step, rng):
+        return torch.randint(2, (1,))
+
+
+def test_a_false_claim_of_overlap_is_refused(workspace):
+    with pytest.raises(InputError, match="declares overlap, but draws from torch's global generator"):
+        create_run(workspace, "cartpole", None, TINY | {"agent.kind": f"{__name__}:DrawsBesideUpdates"})
+
+
+def test_a_spec_that_sets_compile_is_told_what_took_its_place():
+    with pytest.raises(InputError, match=r"train\.compile.*train\.kernels"):
+        read_spec("cartpole", {"train.compile": True})
