@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dqn_core.datasets.episodes import FIRST, GAP, SKIPPED, Refuse, with_following, with_previous
+from dqn_core.datasets.blocks import FIRST, GAP, SKIPPED, Locator, with_following, with_previous
 from dqn_core.datasets.table import Block, rows_of
 
-_INTERVAL, _EARLIER = "interval", "earlier_interval"  # to a row from the one before, and to that; NaN at a start
+_INTERVAL, _EARLIER = "interval", "earlier_interval"  # the last two intervals before a row; NaN at a start
 _RATE_TOLERANCE = 0.02
 _WINDOW_TOLERANCE = 0.05
 _WINDOW = range(8, 256)  # intervals of one episode, whose rate is judged on its own
@@ -18,7 +18,9 @@ _ROWS_THAT_SHOW_A_PERIOD = 64
 
 
 @dataclass(frozen=True)
-class Clock:
+class LogClock:
+    """A column that advances from row to row. Its `role` is `time` or `step`."""
+
     role: str
     key: str
     """Where the spec maps the columns."""
@@ -26,13 +28,13 @@ class Clock:
     """The advance from row to row. If it is unknown, and the first rows are evenly spaced, they show it."""
     is_dates: bool = False
 
-    def follow(self, blocks: Iterable[Block], refuse: Refuse) -> Iterator[Block]:
+    def follow(self, blocks: Iterable[Block], locator: Locator) -> Iterator[Block]:
         """Set `FIRST` where the clock starts again, and `GAP` where a row is not the sample after the one before."""
         period, blocks = self.period, iter(blocks)
         if period is None:
-            period, blocks = self._shown_period(blocks)
-        rate = _Rate(self, refuse) if self.period else None
-        for block, following in with_following(self._with_intervals(blocks, period, refuse)):
+            period, blocks = self._estimate_period(blocks)
+        rate = _RateCheck(self, locator) if self.period else None
+        for block, following in with_following(self._with_intervals(blocks, period, locator)):
             interval, earlier = block.pop(_INTERVAL), block.pop(_EARLIER)
             if period:
                 steps, later = interval / period, np.where(following[FIRST], np.nan, following[_INTERVAL])
@@ -49,7 +51,7 @@ class Clock:
         if rate:
             rate.finish()
 
-    def _with_intervals(self, blocks: Iterable[Block], period: float | None, refuse: Refuse) -> Iterator[Block]:
+    def _with_intervals(self, blocks: Iterable[Block], period: float | None, locator: Locator) -> Iterator[Block]:
         origin, last = None, math.nan
         for block, previous in with_previous(blocks):
             now, before = block[self.role], previous[self.role]
@@ -61,18 +63,16 @@ class Clock:
             falls = (now < before if self.is_dates or origin >= 1e9 else now <= before) & ~first
             if not period and falls.any():
                 index = int(falls.argmax())
-                refuse(
-                    block,
-                    index,
-                    self.role,
+                problem = (
                     f"goes from {before[index]:.10g} to {now[index]:.10g}, so it may not follow the row before. Sort "
-                    f"the rows, or begin another episode there. To take them as they are, set {self.key}.time to null",
+                    f"the rows, or begin another episode there. To take them as they are, set {self.key}.time to null"
                 )
+                locator.refuse(block, index, self.role, problem)
             interval = np.where(first, np.nan, now - before)
             yield block | {FIRST: first, _INTERVAL: interval, _EARLIER: np.append(last, interval[:-1])}
             last = interval[-1]
 
-    def _shown_period(self, blocks: Iterator[Block]) -> tuple[float | None, Iterator[Block]]:
+    def _estimate_period(self, blocks: Iterator[Block]) -> tuple[float | None, Iterator[Block]]:
         """The period, if most of the first intervals agree on one, and the blocks again."""
         head: list[Block] = []
         times = np.empty(0)
@@ -88,8 +88,8 @@ class Clock:
         return period, itertools.chain(head, blocks)
 
 
-class _Tally:
-    """Intervals, in periods, that begin at the row `start`."""
+class _Intervals:
+    """Running statistics of the intervals from the row `start` on, measured in periods."""
 
     def __init__(self, start: Block) -> None:
         self.start = start
@@ -103,7 +103,7 @@ class _Tally:
         self._sum, self._squares = self._sum + float(errors.sum()), self._squares + float(errors @ errors)
         self._first += steps[: _WINDOW.stop - len(self._first)].tolist()
 
-    def wrong_step(self, tolerance: float, standard_errors: float) -> float | None:
+    def wrong_interval(self, tolerance: float, standard_errors: float) -> float | None:
         """The usual interval, if it is further from a period than the tolerance and the jitter explain."""
         if 2 * self._regular < self.count:
             return float(np.median(self._first))
@@ -114,12 +114,12 @@ class _Tally:
         return 1 + mean if abs(mean) > tolerance + standard_errors * jitter else None
 
 
-class _Rate:
+class _RateCheck:
     """Refuses a log whose rows are not a period apart: on the whole, or in any stretch of an episode."""
 
-    def __init__(self, clock: Clock, refuse: Refuse) -> None:
-        self._clock, self._refuse = clock, refuse
-        self._whole, self._window = _Tally({}), _Tally({})
+    def __init__(self, clock: LogClock, locator: Locator) -> None:
+        self._clock, self._locator = clock, locator
+        self._whole, self._window = _Intervals({}), _Intervals({})
 
     def add(self, block: Block, steps: np.ndarray, is_regular: np.ndarray) -> None:
         for start, stop in itertools.pairwise([0, *np.flatnonzero(block[FIRST]).tolist(), len(steps)]):
@@ -128,9 +128,9 @@ class _Rate:
                 start += 1
             while start < stop:
                 rows = slice(start, min(stop, start + _WINDOW.stop - self._window.count))
-                for tally in (self._whole, self._window):
-                    tally.start = tally.start or rows_of(block, np.array([start]))
-                    tally.add(steps[rows], is_regular[rows])
+                for intervals in (self._whole, self._window):
+                    intervals.start = intervals.start or rows_of(block, np.array([start]))
+                    intervals.add(steps[rows], is_regular[rows])
                 if self._window.count == _WINDOW.stop:
                     self._close_window()
                 start = rows.stop
@@ -142,20 +142,18 @@ class _Rate:
     def _close_window(self) -> None:
         if self._window.count >= _WINDOW.start:
             self._check(self._window, _WINDOW_TOLERANCE, 4)
-        self._window = _Tally({})
+        self._window = _Intervals({})
 
-    def _check(self, tally: _Tally, tolerance: float, standard_errors: float) -> None:
-        if (step := tally.wrong_step(tolerance, standard_errors)) is None:
+    def _check(self, intervals: _Intervals, tolerance: float, standard_errors: float) -> None:
+        if (step := intervals.wrong_interval(tolerance, standard_errors)) is None:
             return
         clock, period = self._clock, self._clock.period or 1
         if clock.role == "step":
             cause = f"begins rows that are {step:.4g} steps apart, not 1. Log every step"
         else:
-            cause = (
-                f"begins rows that are {step * period:.4g} s apart, but env.plant.sample_time is {period:g} s. "
-                "Resample the log, or change sample_time"
-                + ". If its times are not seconds, name their unit, as 'time [ms]' or 'time [d]'"
-                * (not 0.1 < step < 10)
-            )
+            cause = f"begins rows that are {step * period:.4g} s apart, but env.plant.sample_time is {period:g} s. "
+            cause += "Resample the log, or change sample_time"
+            if not 0.1 < step < 10:
+                cause += ". If its times are not seconds, name their unit, as 'time [ms]' or 'time [d]'"
         ending = f". To take the rows as they are, set {clock.key}.{clock.role} to null"
-        self._refuse(tally.start, 0, clock.role, cause + ending)
+        self._locator.refuse(intervals.start, 0, clock.role, cause + ending)

@@ -4,18 +4,18 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from dqn_core.datasets.columns import Columns
-from dqn_core.datasets.table import NEXT, Selection, Table, gather
+from dqn_core.datasets.table import NEXT, DataTable, Selection, gather
 from dqn_core.envs.spaces import MASK, Space, Spaces
 from dqn_core.errors import InputError
 from dqn_core.replay.log import OBSERVATION
 
-_MOST_INFERRED_ACTIONS = 1 << 16
+_MAX_INFERRED_ACTIONS = 1 << 16
 
 
 def infer_spaces(
-    table: Table, columns: Columns, *, discrete: bool | None, action: Space | None, masked: bool
+    table: DataTable, columns: Columns, *, discrete: bool | None, action: Space | None, masked: bool
 ) -> Spaces:
-    """If `discrete` is None, actions that are stored as integers are discrete."""
+    """The spaces of a table's columns. If `discrete` is None, actions that are stored as integers are discrete."""
     parts = sorted(role for role in columns.roles if role.startswith(OBSERVATION))
     # Beside an observation of one array, as `eval -o` writes it, the mask can be no part of a Dict.
     masked |= parts == [OBSERVATION, MASK] and columns.is_part(MASK)
@@ -47,35 +47,35 @@ def infer_spaces(
 
 
 def _actions(
-    table: Table, roles: dict[str, Selection], discrete: bool
+    table: DataTable, roles: dict[str, Selection], discrete: bool
 ) -> tuple[Space, tuple[tuple[int, ...], ...] | None]:
     """The range of the actions, and the discrete ones that occur. Values that are not finite are passed over."""
-    low, high, whole = np.nan, np.nan, True
+    low, high, whole = np.array(np.nan), np.array(np.nan), True
     taken: set[tuple[int, ...]] = set()
     for rows in table.read(roles):
         actions = gather(rows, roles["action"]).astype(float)
         actions[np.isinf(actions)] = np.nan
         whole = whole and not (actions % 1 > 0).any()
         low, high = np.fmin(low, np.fmin.reduce(actions)), np.fmax(high, np.fmax.reduce(actions))
-        if discrete and len(taken) <= _MOST_INFERRED_ACTIONS:
+        if discrete and len(taken) <= _MAX_INFERRED_ACTIONS:
             flat = actions.reshape(len(actions), -1)
             taken.update(tuple(map(int, row)) for row in np.unique(flat[~np.isnan(flat).any(1)], axis=0))
-    least, most = np.nan_to_num(low), np.nan_to_num(high)
+    low, high = np.nan_to_num(low), np.nan_to_num(high)
     if not discrete:
-        return Box(np.atleast_1d(np.float32(least)), np.atleast_1d(np.float32(most))), None
+        return Box(np.atleast_1d(np.float32(low)), np.atleast_1d(np.float32(high))), None
     if not whole:
         raise InputError(
             f"{table.label} has actions that are no integers. For those, set agent.kind to sac, td3 or ddpg."
         )
-    first, last = int(np.min(least)), int(np.max(most))
-    if len(taken) > _MOST_INFERRED_ACTIONS or max(-first, last) > 1 << 53:
+    first, last = int(np.min(low)), int(np.max(high))
+    if len(taken) > _MAX_INFERRED_ACTIONS or max(-first, last) > 1 << 53:
         raise InputError(
             f"{table.label} has too many or too large actions, from {first:,} to {last:,}, for each to get an output. "
             "Number them from 0, or set agent.kind to sac, td3 or ddpg."
         )
     logged = tuple(sorted(taken))
-    if np.size(least) > 1:
-        return MultiDiscrete(np.asarray(most - least + 1, np.int64), start=np.asarray(least, np.int64)), logged
+    if np.size(low) > 1:
+        return MultiDiscrete(np.asarray(high - low + 1, np.int64), start=np.asarray(low, np.int64)), logged
     return Discrete(last - first + 1, start=first), logged
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Dict, Text
 
-from dqn_core.datasets.table import NEXT, Block, Rows, Selection, Table
+from dqn_core.datasets.table import NEXT, Block, DataTable, Rows, Selection
 from dqn_core.envs.spaces import MASK, Space, Spaces
 from dqn_core.errors import InputError, suggest
 from dqn_core.extras import import_extra
@@ -16,7 +16,7 @@ MINARI = "minari:"
 _STEP_ARRAYS = ("actions", "rewards", "terminations", "truncations")
 
 
-class MinariTable(Table):
+class MinariTable(DataTable):
     states_its_length = True
 
     def __init__(self, reference: str) -> None:
@@ -73,7 +73,7 @@ class MinariTable(Table):
 
 
 def _without_text(space: Space) -> Space:
-    """Minigrid's missions are text, which no network here takes."""
+    """A space without its Text parts, such as Minigrid's missions, which no network here takes."""
     if not isinstance(space, Dict):
         return space
     return Dict([(key, _without_text(inner)) for key, inner in space.items() if not isinstance(inner, Text)])

@@ -74,7 +74,7 @@ def is_unit(text: str) -> bool:
 
 
 def is_same_unit(left: str, right: str) -> bool:
-    """Units that are not known here are the same if only their letter case differs."""
+    """Whether two spellings are one unit. Unknown units are the same if only their letter case differs."""
     # As a rate of turning, 1/min is how German and ISO documents write rpm.
     first, second = ({"rev": 1, **p} if p == {"min": -1} else p for p in (_powers(left), _powers(right)))
     return first == second
@@ -126,10 +126,5 @@ def _symbol(word: str) -> str:
     lower = word.lower()
     if word[0] == "M" and lower[1:] in ("v", "a", "w", "j", "pa", "hz"):  # mega, which only its case tells from milli
         return word[0] + lower[1:]
-    if (
-        known := (lower in _SYMBOLS and lower)
-        or _BY_WORD.get(lower)
-        or (len(lower) > 3 and _BY_WORD.get(lower.removesuffix("s")))
-    ):
-        return known
-    return lower.replace("μ", "u")
+    singular = lower.removesuffix("s") if len(lower) > 3 else lower
+    return lower if lower in _SYMBOLS else _BY_WORD.get(lower) or _BY_WORD.get(singular) or lower.replace("μ", "u")

@@ -4,7 +4,7 @@ import numpy as np
 import pandas  # noqa: F401  # before memory is traced
 import pytest
 
-from dqn_core.datasets import cells, table
+from dqn_core.datasets import table
 from dqn_core.datasets.sources import open_source
 from dqn_core.errors import InputError
 from dqn_core.spec.env import EnvSpec
@@ -115,11 +115,11 @@ def test_a_name_is_read_as_itself_in_each_encoding(saved, encoding, name):
     assert read(path, columns={"observation": name})["next_observation"] == [2]
 
 
-@pytest.mark.parametrize("sample", range(30, 38))
+@pytest.mark.parametrize("shift", range(8))
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_a_large_file_has_the_encoding_of_its_start_wherever_that_ends(saved, monkeypatch, encoding, sample):
-    monkeypatch.setattr(cells, "_SAMPLE_BYTES", sample * (1 + (encoding == "utf-16")))
-    path = saved("Δp,action,reward,note\n1,0,1,🚀温度🚀温度\n2,0,1,\n", encoding)
+def test_a_large_file_has_the_encoding_of_its_start_wherever_that_ends(saved, encoding, shift):
+    note = "x" * shift + "🚀温度" * 20_000  # longer than the start that shows the encoding
+    path = saved(f"Δp,action,reward,note\n1,0,1,{note}\n2,0,1,\n", encoding)
     assert read(path, columns={"observation": "Δp"})["next_observation"] == [2]
 
 

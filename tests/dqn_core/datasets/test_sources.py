@@ -7,7 +7,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 from dqn_core.datasets import table
-from dqn_core.datasets.sources import RunReplay
+from dqn_core.datasets.run_replay import RunReplay
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
 from dqn_core.planning.plan import make_plan
@@ -208,7 +208,8 @@ def test_a_stream_that_is_ahead_of_the_others_gives_its_own_next_observations(tm
         record=lambda: {"spaces": Spaces(Discrete(30), Discrete(2)).to_json()},
     )
     source = RunReplay(run, "init.replay")
-    assert [row.next_observation["observation"] for row in source.read(source.rows)] == [11, 21, 22]
+    blocks = source.newest(source.count(source.spaces), source.spaces)
+    assert [seen for block in blocks for seen in block["next_observation"]] == [11, 21, 22]
 
 
 def test_imported_replay_counts_as_prefill_and_is_not_joined_to_new_steps(workspace):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from dqn_core.datasets.arrays import Array
+from dqn_core.datasets.arrays.table import Array
 from dqn_core.extras import import_extra
 
 

@@ -1,10 +1,9 @@
-"""The cells of a text file or a workbook, a block of rows at a time. pandas splits the one, and openpyxl the other."""
+"""The cells of a text file or a workbook, a block of rows at a time. pandas splits text, and openpyxl workbooks."""
 
 import io
 import math
 import re
 import zipfile
-import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -15,17 +14,17 @@ from typing import IO, Any, NamedTuple
 import ftfy
 import numpy as np
 
+from dqn_core.datasets.table import refusing_damage
 from dqn_core.errors import InputError
 
 SPACES = " "
 _DELIMITERS = (";", "\t", "|", ",", SPACES)  # the last two also split numbers and names
-_END = "\x03"
+_END = "\x03"  # a cell that is added to each row, to show where it ended
 _SAMPLE_BYTES = 128 << 10
 _CELL_BYTES = 100  # as a Python string in an array
 _MAX_LINE = 16 << 20
 _MAX_QUOTED = 128 << 10
 _MAX_WORKBOOK_TEXT = 64 << 20
-_DAMAGE = (OSError, EOFError, KeyError, TypeError, ValueError, SyntaxError, zipfile.BadZipFile, zlib.error)
 
 
 class Cells(NamedTuple):
@@ -35,7 +34,7 @@ class Cells(NamedTuple):
     """Each row's number, as a spreadsheet shows it."""
     widths: np.ndarray | None = None
     """How many cells each row has, in a format that writes the empty ones too."""
-    is_open: bool = False
+    is_unterminated: bool = False
     """Whether the file ends in the last of these rows, with no line break."""
 
 
@@ -44,7 +43,7 @@ class Sheet:
     """One way to see a file as rows of cells: a delimiter of a text file, or a worksheet."""
 
     read: Callable[[int, int], Generator[Cells]]
-    """Takes the most bytes and the most rows of a block."""
+    """Reads the cells in blocks, given a block's limits in bytes and in rows."""
     delimiter: str | None = None
     title: str | None = None
     percentages: Callable[[int], set[int]] = lambda row: set()
@@ -52,7 +51,8 @@ class Sheet:
 
 
 def text_sheets(path: Path) -> list[Sheet]:
-    with _reading(path), path.open("rb") as file:
+    """A sheet for each delimiter that the file could have. `find_header` chooses among them."""
+    with refusing_damage(path), path.open("rb") as file:
         # The file's start holds its names and units, and stands for the rest, which may not fit in memory.
         sample = file.read(_SAMPLE_BYTES)
         end = len(sample) // 2 * 2
@@ -69,10 +69,10 @@ def _text_cells(path: Path, encoding: str, delimiter: str, max_bytes: int, max_r
     import pandas as pd
 
     done = 0
-    with _reading(path), path.open(encoding=encoding, errors="backslashreplace") as file:
+    with refusing_damage(path), path.open(encoding=encoding, errors="backslashreplace") as file:
         for lines, width in _line_blocks(file, delimiter, max_bytes, max_rows):
-            is_open = not lines[-1].endswith("\n")
-            if is_open:
+            is_unterminated = not lines[-1].endswith("\n")
+            if is_unterminated:
                 last = lines[-1].rstrip("\0\x1a")  # a crash leaves zeros, and DOS a ^Z
                 lines[-1] = last + '..."' * _leaves_quote_open(last, delimiter) + "\n"
             # pandas fills a short row with empty cells, so a cell of ours shows where each row ended.
@@ -92,7 +92,7 @@ def _text_cells(path: Path, encoding: str, delimiter: str, max_bytes: int, max_r
             cells[np.arange(len(cells)), widths] = ""
             if len(cells) < len(lines):  # a quoted cell has a line break
                 cells = np.frompyfunc(lambda cell: cell.replace(delimiter + _END, ""), 1, 1)(cells)
-            yield Cells(cells, done + 1 + np.arange(len(cells)), widths, is_open)
+            yield Cells(cells, done + 1 + np.arange(len(cells)), widths, is_unterminated)
             done += len(cells)
 
 
@@ -126,8 +126,8 @@ def _leaves_quote_open(line: str, delimiter: str) -> bool:
 
 
 def workbook_sheets(path: Path) -> list[Sheet]:
-    """The visible worksheets."""
-    with _reading(path), zipfile.ZipFile(path) as archive:
+    """A sheet for each visible worksheet."""
+    with refusing_damage(path), zipfile.ZipFile(path) as archive:
         # Worksheets are streamed, but the other parts, such as the cells' text, are read whole.
         whole = [part for part in archive.infolist() if part.filename.endswith(("sharedStrings.xml", "styles.xml"))]
         if sum(part.file_size for part in whole) > _MAX_WORKBOOK_TEXT:
@@ -157,7 +157,7 @@ def _workbook_cells(path: Path, title: str, max_bytes: int, max_rows: int) -> Ge
     with _workbook(path) as workbook:
         workbook[title].reset_dimensions()  # some programs state them wrongly, which would cut rows off
         for values in workbook[title].iter_rows(values_only=True):
-            rows.append([_spelt(value) for value in values])
+            rows.append([_as_text(value) for value in values])
             width, number = max(width, len(values)), number + 1
             if len(rows) >= max_rows or _CELL_BYTES * width * len(rows) >= max_bytes:
                 yield block()
@@ -166,7 +166,7 @@ def _workbook_cells(path: Path, title: str, max_bytes: int, max_rows: int) -> Ge
         yield block()
 
 
-def _spelt(value: object) -> str:
+def _as_text(value: object) -> str:
     """A cell as text. 1.25 is `125e-2`, which holds whatever decimal mark the numbers that are stored as text have."""
     if not isinstance(value, float) or not math.isfinite(value):
         return "" if value is None else str(value)
@@ -177,19 +177,8 @@ def _spelt(value: object) -> str:
 
 @contextmanager
 def _workbook(path: Path) -> Iterator[Any]:
-    """pandas reads workbooks through openpyxl too, but only a whole sheet at a time."""
+    """Open a workbook for streaming. pandas uses openpyxl too, but reads only a whole sheet at a time."""
     import openpyxl
 
-    with _reading(path), closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as workbook:
+    with refusing_damage(path), closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as workbook:
         yield workbook
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except _DAMAGE as error:
-        cause = "a quote is left open" if "EOF inside string" in str(error) else str(error).strip()
-        raise InputError(f"{path} is not a readable {path.suffix.lower()} file: {cause}.") from None

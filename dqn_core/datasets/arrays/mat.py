@@ -12,8 +12,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from dqn_core.datasets.arrays import Array, ArrayTable, read_mapped
-from dqn_core.datasets.hdf5 import open_datasets
+from dqn_core.datasets.arrays.hdf5 import open_datasets
+from dqn_core.datasets.arrays.table import Array, ArrayTable, read_mapped
 from dqn_core.errors import InputError
 
 _MAX_ELEMENTS = 1 << 28  # 2 GiB of doubles, which is the most that MATLAB itself saves before v7.3
@@ -45,8 +45,8 @@ class MatTable(ArrayTable):
                 raise ValueError(str(error) or "a variable does not fit in memory") from None
             yield _without_outer_struct(self._unpacked or {} if version == 1 else dict(_hdf5_variables(path, cleanup)))
 
-    def _time_first(self, arrays: dict[str, Array]) -> dict[str, Array]:
-        """Time is the first axis or the last: Simulink and the RL toolbox log a vector as n × 1 × steps."""
+    def with_time_first(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        """Move time to the first axis. Simulink and the RL toolbox log a vector as n × 1 × steps."""
         firsts = {array.shape[0] for array in arrays.values()}
         shared = set.intersection(*({array.shape[0], array.shape[-1]} for array in arrays.values()))
         if not shared or (len(firsts) == 1 and firsts != {1}):
@@ -64,7 +64,7 @@ class MatTable(ArrayTable):
 
 
 def _without_outer_struct(arrays: dict[str, Array]) -> dict[str, Array]:
-    """A struct that holds all the data, as `save log.mat log` leaves it, needs no naming."""
+    """Drop the name of a struct that holds all the data, as `save log.mat log` leaves one."""
     names = [name for name, array in arrays.items() if math.prod(array.shape) > 1]
     if len(outer := {name.partition(".")[0] for name in names}) == 1:
         prefix = f"{outer.pop()}."
@@ -114,7 +114,7 @@ def _unpack_variables(file: IO[bytes], target: IO[bytes]) -> Iterator[tuple[str,
 
 
 def _complex_arrays(name: str, reader: Any, start: int) -> list[str]:
-    """`mat_dtype` drops imaginary parts, so a second reading tells which of a variable's arrays had them."""
+    """The names of a variable's complex arrays. `mat_dtype` drops imaginary parts, so this reads it again."""
     reader.initialize_read()
     reader.mat_stream.seek(start)
     value = reader.read_var_array(reader.read_var_header()[0])

@@ -10,11 +10,18 @@ from pathlib import Path
 import numpy as np
 
 from dqn_core.datasets import table
-from dqn_core.datasets.cells import Cells, Sheet
-from dqn_core.datasets.decimals import is_missing, is_number, marks_that_fit, parse_cell, parse_plain, shows_grouping
-from dqn_core.datasets.header import find_header
-from dqn_core.datasets.table import Rows, Selection, Table, names_in
-from dqn_core.datasets.timestamps import Timestamps, is_timestamp
+from dqn_core.datasets.sheets.cells import Cells, Sheet
+from dqn_core.datasets.sheets.decimals import (
+    is_missing,
+    is_number,
+    marks_that_fit,
+    parse_cell,
+    parse_plain,
+    shows_grouping,
+)
+from dqn_core.datasets.sheets.header import find_header
+from dqn_core.datasets.sheets.timestamps import is_day_first, is_timestamp, seconds_since
+from dqn_core.datasets.table import DataTable, Rows, Selection, names_in
 from dqn_core.errors import InputError
 
 _SUMMARY = re.compile(r"(?i)\s*((grand |sub)?totals?|sum|summe|gesamt|mean|average|avg|median|min|max|std|stdev):?\s*")
@@ -23,7 +30,7 @@ _DECIMALS = re.compile(r"\s*[-+]?\d*(?:[.,](\d*))?\s*")
 _ROWS_THAT_SHOW_A_FORMAT = 200
 
 
-class SheetTable(Table):
+class SheetTable(DataTable):
     is_flat = True
     noun = "column"
 
@@ -34,7 +41,7 @@ class SheetTable(Table):
         self._names = self._header.names
         self._width = max(at for at, name in enumerate(self._names) if name) + 1
         # LabVIEW, among others, writes no cell for a last column of comments where it has nothing to say.
-        self._least_width = self._width - bool(_NOTES.fullmatch(self._names[self._width - 1]))
+        self._min_width = self._width - bool(_NOTES.fullmatch(self._names[self._width - 1]))
         super().__init__(str(path), {name: _dtype_of(cell) for name, cell in self._header.first_values.items()})
         self.units = self._header.units
         shown = self._header.sheet.percentages(self._header.first_row)
@@ -44,15 +51,14 @@ class SheetTable(Table):
         positions = self._positions(names_in(roles))
         labels = roles["episode"].names if "episode" in roles else ()
         times = roles["time"].names if "time" in roles else ()
-        dates = {name: self._timestamps(name) for name in times if self.dtypes[name].kind == "M"}
+        dates = {name: self._is_day_first(name) for name in times if self.dtypes[name].kind == "M"}
         numeric = [at for name, at in positions.items() if name not in labels and name not in dates]
-        mark = functools.cache(lambda: self._stated_mark or self._decimal_mark(numeric))
+        find_mark = functools.cache(lambda: self._stated_mark or self._decimal_mark(numeric))
 
         @functools.cache
-        def groups(name: str) -> bool:
-            return bool(self._stated_mark) or any(
-                shows_grouping(cell, mark()) for cells in self._data() for cell in cells.text[:, positions[name]]
-            )
+        def has_grouping(name: str) -> bool:
+            column = (cell for cells in self._data() for cell in cells.text[:, positions[name]])
+            return bool(self._stated_mark) or any(shows_grouping(cell, find_mark()) for cell in column)
 
         # A line of text may stand where samples are missing. A clock shows whether it does.
         for cells in self._data(keep_text_lines=not times and "step" not in roles):
@@ -64,7 +70,8 @@ class SheetTable(Table):
                 elif name in dates:
                     columns[name] = self._seconds(text, cells.numbers, name, dates[name])
                 else:
-                    columns[name] = self._parse(text, cells.numbers, name, mark, groups)
+                    mark = find_mark() if "." in (joined := "".join(text)) or "," in joined else "."
+                    columns[name] = self._parse(text, cells.numbers, name, mark, functools.partial(has_grouping, name))
             yield Rows(columns, cells.numbers)
 
     def place(self, row: int, stream: int, name: str) -> str:
@@ -105,17 +112,17 @@ class SheetTable(Table):
                     text[index], keep[index] = "", keep_text_lines
                 elif short or is_long:
                     raise short or self._wrong_width(cells.numbers[index], row, width)
-                elif width < self._least_width:
+                elif width < self._min_width:
                     text[index], short = "", self._wrong_width(cells.numbers[index], row, width)
-                elif cells.is_open and index == len(text) - 1 and _is_cut(row[self._least_width - 1], last_cells):
+                elif cells.is_unterminated and index == len(text) - 1 and _is_cut(row[self._min_width - 1], last_cells):
                     text[index] = ""
                 else:
-                    last_cells.append(row[self._least_width - 1])
+                    last_cells.append(row[self._min_width - 1])
             if keep.any():
                 yield Cells(text[keep], cells.numbers[keep])
 
     def _is_summary(self, row: list[str], first: str) -> bool:
-        """Whether it is a spreadsheet's row of totals. In a column of text, such a word may be an ordinary value."""
+        """Whether a row holds a spreadsheet's totals. In a column of text, such a word may be an ordinary value."""
         if not _SUMMARY.fullmatch(first):
             return False
         name = next((name for name, cell in zip(self._names, row, strict=False) if cell.strip()), "")
@@ -138,12 +145,12 @@ class SheetTable(Table):
                     return fit
         return "," if self._header.sheet.delimiter == ";" else "."
 
-    def _timestamps(self, name: str) -> Timestamps:
+    def _is_day_first(self, name: str) -> bool:
         column = self._names.index(name)
-        return Timestamps(self._header.first_values[name], (cells.text[:, column] for cells in self._data()))
+        return is_day_first(self._header.first_values[name], (cells.text[:, column] for cells in self._data()))
 
-    def _seconds(self, cells: np.ndarray, rows: np.ndarray, name: str, timestamps: Timestamps) -> np.ndarray:
-        seconds = timestamps.seconds(cells)
+    def _seconds(self, cells: np.ndarray, rows: np.ndarray, name: str, day_first: bool) -> np.ndarray:
+        seconds = seconds_since(self._header.first_values[name], cells, day_first)
         for index in np.flatnonzero(np.isnan(seconds)):
             if not is_missing(cells[index]):
                 raise InputError(
@@ -153,20 +160,13 @@ class SheetTable(Table):
         return seconds
 
     def _parse(
-        self,
-        cells: np.ndarray,
-        rows: np.ndarray,
-        name: str,
-        find_mark: Callable[[], str],
-        groups: Callable[[str], bool],
+        self, cells: np.ndarray, rows: np.ndarray, name: str, mark: str, has_grouping: Callable[[], bool]
     ) -> np.ndarray:
-        text = "".join(cells)
-        mark = find_mark() if "." in text or "," in text else "."
         if (values := parse_plain(cells, mark)) is None:
             values = np.empty(len(cells))
             for index, cell in enumerate(cells):
                 try:
-                    values[index] = parse_cell(cell, mark, groups=functools.partial(groups, name))
+                    values[index] = parse_cell(cell, mark, has_grouping=has_grouping)
                 except ValueError as error:
                     raise InputError(f"{self.label}: {self.place(rows[index], 0, name)} {error}.") from None
         return values

@@ -1,11 +1,8 @@
 """A file of named arrays as a table: which axis is time, which rows are filled, and which is the oldest."""
 
 import math
-import struct
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal
@@ -13,17 +10,16 @@ from typing import IO, Literal
 import numpy as np
 
 from dqn_core.datasets import table
-from dqn_core.datasets.table import NEXT, Rows, Selection, Table, is_filled, names_in
+from dqn_core.datasets.table import NEXT, DataTable, Rows, Selection, is_filled, names_in, refusing_damage
 from dqn_core.errors import InputError
 from dqn_core.replay.log import OBSERVATION
 
-_MARKERS = {
+_MARKERS = {  # the names of the single numbers by which a saved replay buffer says how full it is
     "position": ("pos", "ptr", "position", "idx", "index", "insert_index", "top", "cursor"),
     "size": ("size", "count", "length"),
     "full": ("full", "is_full"),
 }
 _ONE_NUMBER_A_STEP = ("reward", "terminated", "truncated")
-_DAMAGE = (OSError, EOFError, RuntimeError, ValueError, KeyError, struct.error, zipfile.BadZipFile, zlib.error)
 
 Index = tuple[slice, ...]
 
@@ -48,17 +44,17 @@ class Array:
 def read_mapped(
     file: IO[bytes], offset: int, shape: tuple[int, ...], dtype: np.dtype, order: Literal["C", "F"], index: Index
 ) -> np.ndarray:
-    """The file is mapped anew for each read, so that its pages do not add up in this process."""
+    """Read a part of an array in a file. The file is mapped anew each time, so that its pages do not add up."""
     return np.array(np.memmap(file, dtype, "r", offset, shape, order)[index], order="C")
 
 
-class ArrayTable(Table):
-    """A format gives `open_arrays`, and is the same from there on."""
+class ArrayTable(DataTable):
+    """The table of any file of named arrays. `open_arrays` is all that depends on the format."""
 
     def __init__(self, path: Path, open_arrays: Callable[[Path], AbstractContextManager[dict[str, Array]]]) -> None:
         self._path, self._open_arrays = path, open_arrays
         self._environments = 1
-        with self._open() as arrays:
+        with refusing_damage(path), open_arrays(path) as arrays:
             super().__init__(str(path), {name: array.dtype for name, array in arrays.items() if array.shape})
             self.units = {name: [array.unit] for name, array in arrays.items() if array.unit}
             self._markers = {
@@ -69,8 +65,8 @@ class ArrayTable(Table):
             }
 
     def read(self, roles: Mapping[str, Selection]) -> Iterator[Rows]:
-        with self._open() as found:
-            arrays = self._time_first({name: _in_numbers(found[name]) for name in names_in(roles)})
+        with refusing_damage(self._path), self._open_arrays(self._path) as found:
+            arrays = self.with_time_first({name: _dates_as_seconds(found[name]) for name in names_in(roles)})
             self._check_lengths(arrays, roles)
             has_environments = self._has_environment_axis(arrays, roles)
             if has_environments and not self._markers and self._time_is_second(arrays, roles):
@@ -84,18 +80,9 @@ class ArrayTable(Table):
     def place(self, row: int, stream: int, name: str) -> str:
         return super().place(row, stream, name) + f" in environment {stream}" * (self._environments > 1)
 
-    def _time_first(self, arrays: dict[str, Array]) -> dict[str, Array]:
+    def with_time_first(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        """Turn the arrays so that their rows are steps. Only MATLAB's may need it."""
         return arrays
-
-    @contextmanager
-    def _open(self) -> Iterator[dict[str, Array]]:
-        try:
-            with self._open_arrays(self._path) as arrays:
-                yield arrays
-        except InputError:
-            raise
-        except _DAMAGE as error:
-            raise InputError(f"{self._path} is not a readable {self._path.suffix.lower()} file: {error}.") from None
 
     def _check_lengths(self, arrays: dict[str, Array], roles: Mapping[str, Selection]) -> None:
         measure = roles.get("reward", next(iter(roles.values()))).names[0]
@@ -156,7 +143,7 @@ class ArrayTable(Table):
         )
 
 
-def _in_numbers(array: Array) -> Array:
+def _dates_as_seconds(array: Array) -> Array:
     """The array itself, or for NumPy's dates and durations, the seconds since the first."""
     if array.dtype.kind not in "mM" or not math.prod(array.shape):
         return array

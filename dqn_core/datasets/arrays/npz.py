@@ -1,4 +1,4 @@
-"""The arrays of a `.npz` file. Nothing in it is unpickled."""
+"""The arrays of a `.npz` file, read without unpickling anything."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from typing import IO
 
 import numpy as np
 
-from dqn_core.datasets.arrays import Array, Index, read_mapped
+from dqn_core.datasets.arrays.table import Array, Index, read_mapped
 
 
 @contextmanager

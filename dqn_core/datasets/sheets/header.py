@@ -6,14 +6,14 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dqn_core.datasets.cells import SPACES, Sheet
-from dqn_core.datasets.decimals import is_missing, is_number
-from dqn_core.datasets.timestamps import is_timestamp
+from dqn_core.datasets.sheets.cells import SPACES, Sheet
+from dqn_core.datasets.sheets.decimals import is_missing, is_number
+from dqn_core.datasets.sheets.timestamps import is_timestamp
 from dqn_core.datasets.units import BRACKETED, is_remark, is_same_unit, is_unit, unit_in_name
 from dqn_core.errors import InputError
 from dqn_core.text.csv_cells import original_text
 
-HEAD_ROWS = 200
+_HEAD_ROWS = 200
 _HEAD_BYTES = 32 << 20
 _HEAD_CELLS = 50  # of each row, which is enough to tell numbers from text
 _COMMENT = re.compile(r"^(#|%(?=\s*\w)|//)[#%/\s]*")  # as numpy.savetxt, MATLAB and C mark a line
@@ -26,12 +26,12 @@ class Header:
     sheet: Sheet
     names: list[str]
     units: dict[str, list[str]]
-    """By name, what the rows above and below state."""
+    """The units that the rows above and below state for each name."""
     first_values: dict[str, str]
-    """By name, the first number or date, or else the first text."""
+    """Each column's first number or date, or else its first text."""
     first_row: int
     needed: int
-    """How many of the names are needed."""
+    """How many of the names are those of columns that would be read."""
     numbers: int
     """How many numbers stand in the first rows below."""
     width: int
@@ -53,7 +53,7 @@ class Header:
 
 
 def find_header(path: Path, sheets: Sequence[Sheet], is_needed: Callable[[str], bool]) -> Header:
-    """The header is the row that has the most of the needed names, in whichever sheet has numbers below it."""
+    """Find the row that has the most of the needed names, in whichever sheet has numbers below it."""
     headers: list[Header] = []
     errors = []
     for sheet in sheets:
@@ -65,7 +65,7 @@ def find_header(path: Path, sheets: Sequence[Sheet], is_needed: Callable[[str], 
         raise errors[0]
     if not headers:
         raise InputError(
-            f"{path} needs a row of column names within its first {HEAD_ROWS} rows, and rows of numbers below it."
+            f"{path} needs a row of column names within its first {_HEAD_ROWS} rows, and rows of numbers below it."
         )
     if not sheets[0].title:
         # Spaces come last, since they also split dates, names and notes.
@@ -82,7 +82,7 @@ def find_header(path: Path, sheets: Sequence[Sheet], is_needed: Callable[[str], 
 def _header_of(sheet: Sheet, is_needed: Callable[[str], bool]) -> Header | None:
     numbered: dict[int, _Row] = {}
     widths: dict[int, int] = {}
-    with suppress(StopIteration), closing(sheet.read(_HEAD_BYTES, HEAD_ROWS)) as blocks:
+    with suppress(StopIteration), closing(sheet.read(_HEAD_BYTES, _HEAD_ROWS)) as blocks:
         head = next(blocks)
         numbered = dict(zip(head.numbers.tolist(), head.text.tolist(), strict=True))
         widths = {} if head.widths is None else dict(zip(numbered, head.widths.tolist(), strict=True))
@@ -139,7 +139,8 @@ def _names(row: _Row, sheet: Sheet, *, merge: bool = True) -> _Row:
 
 
 def _first_data_row(rows: list[_Row], header: int, names: _Row) -> int | None:
-    """Rows of units or descriptions have words where later rows have numbers, and no number but the unit 1."""
+    """The index of the first row of data. Rows of units or descriptions have words where later rows have numbers, and
+    no number but the unit 1."""
     columns = [column for column, name in enumerate(names) if name][:_HEAD_CELLS]
     for at in range(header + 1, len(rows)):
         cells = {column: rows[at][column].strip() for column in columns}
@@ -151,7 +152,10 @@ def _first_data_row(rows: list[_Row], header: int, names: _Row) -> int | None:
 
 
 def _units_in(row: _Row, is_below: bool) -> list[str | None]:
-    """In a row of units every cell is one. Other rows only have those in brackets, and below the names known ones."""
+    """The unit that each cell of a row beside the header states.
+
+    In a row of units every cell is one. Other rows only have units in brackets, and below the names known ones.
+    """
     bare = [match[1] if (match := BRACKETED.match(cell)) else cell for cell in row]
     stated = [cell for cell in bare if not is_remark(cell)]
     is_labelled = bool(row) and row[0].lower().rstrip("s:") == "unit"

@@ -1,0 +1,1 @@
+"""Files of named arrays: `.npz`, HDF5 and MATLAB's `.mat`."""

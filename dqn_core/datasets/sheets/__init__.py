@@ -1,0 +1,1 @@
+"""CSV files and workbooks, as loggers and spreadsheets save them."""
