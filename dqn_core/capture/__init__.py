@@ -1,1 +1,1 @@
-"""Speed from below the algorithms. Nothing here changes what is computed, beyond rounding."""
+"""Recording a function of tensors, to run it again faster. What is computed stays the same, up to rounding."""

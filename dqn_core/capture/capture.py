@@ -20,7 +20,7 @@ Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 
 Kernels = Literal["torch", "cuda_graphs", "native"]
-"""The first two run the function's own kernels. Native ones are compiled for the CPU, and round otherwise."""
+"""`torch` and `cuda_graphs` run the function's own kernels. `native` compiles for the CPU, and rounds otherwise."""
 
 
 class Captured(Generic[Argument, Result]):
@@ -50,7 +50,7 @@ class Captured(Generic[Argument, Result]):
             return result
 
         def copies(*tensors: Tensor) -> Iterator[Tensor]:
-            """A CUDA graph would keep the first value of a number on the CPU."""
+            """Put all on one device, unexpanded. A CUDA graph would keep the first value of a number on the CPU."""
             return (tensor.to(device).contiguous() if _is_expanded(tensor) else tensor.to(device) for tensor in tensors)
 
         inner, result = self._capture(refiller(argument)(copies(*tensors)))

@@ -27,7 +27,7 @@ _CHECKED_CALLS = 2  # memory that a graph fails to clear shows only in the secon
 
 
 @dataclass(frozen=True)
-class State:
+class ProgramState:
     """All that a program may change, such as weights, an optimiser's moments and random number generators."""
 
     tensors: list[Tensor]
@@ -53,7 +53,7 @@ class State:
 
 
 class GraphRecorder(TorchRecorder):
-    """A recorder that also finds the program's `State`."""
+    """A recorder that also finds the program's `ProgramState`."""
 
     _draws = False
 
@@ -61,22 +61,22 @@ class GraphRecorder(TorchRecorder):
         self._draws |= torch.Tag.nondeterministic_seeded in func.tags
         return super().record(func, args, kwargs)
 
-    def state(self) -> State:
-        """Count each tensor that the program holds, since batch norm does not declare its writes."""
-        held = list(self._constants.values())
+    def state(self) -> ProgramState:
+        """Return all that the program may change. Each tensor counts, since batch norm does not declare its writes."""
+        held = list(self.constants.values())
         generators = [value for value in held if isinstance(value, torch.Generator)]
         if self._draws:  # or else another thread may be seeding it
             generators += map(_default_generator, self.devices)
-        return State(tensors_in(held), generators)
+        return ProgramState(tensors_in(held), generators)
 
 
 class GraphProgram:
     """A program that has run once, so that cuBLAS and cuDNN are set up. Its next call captures and checks a graph.
 
-    The graph must match the program bit for bit, because a resumed run makes its first update without one.
+    The graph must match the program bit for bit, because the first call of a new process runs without one.
     """
 
-    def __init__(self, program: Program, state: State) -> None:
+    def __init__(self, program: Program, state: ProgramState) -> None:
         self._program, self._state = program, state
         self._run: Program | None = None
 
@@ -145,7 +145,7 @@ def _capture(program: Program, places: list[Tensor]) -> tuple[Callable[[], None]
     with torch.cuda.device(places[0].device):
         graph = torch.cuda.CUDAGraph()
         # cuBLAS has a workspace for each stream, which graphs that run side by side must not share. torch hands out
-        # the same 32 streams of a priority in turn, so this one takes another priority than the learner's.
+        # the same 32 streams of a priority in turn, so this one takes another priority than the caller's.
         stream = torch.cuda.Stream(priority=-1)
         # If the capture fails, `graph` leaves this thread on its stream, so the outer context restores the old one.
         with (
@@ -159,7 +159,7 @@ def _capture(program: Program, places: list[Tensor]) -> tuple[Callable[[], None]
 
 @contextmanager
 def _without_garbage() -> Iterator[None]:
-    """Destroying an earlier run's graph would spoil a capture, or free the workspace of a later one on its stream."""
+    """Collect garbage now, and none within: destroying a graph spoils a capture, or frees a later one's workspace."""
     was_enabled = gc.isenabled()
     gc.collect()
     gc.disable()

@@ -43,8 +43,8 @@ def _selects_by_value(func: OpOverload, args: Any) -> bool:
     return torch.Tag.dynamic_output_shape in func.tags
 
 
-class Recording(TorchDispatchMode):
-    """Within a recording, each operation of this thread goes to `record`, autograd's backward pass included."""
+class BaseRecorder(TorchDispatchMode):
+    """A context in which each operation of this thread goes to `record`, autograd's backward pass included."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -92,7 +92,7 @@ def say_once(message: str) -> None:
 
 def is_recording() -> bool:
     """Whether this thread is being recorded."""
-    return isinstance(_get_current_dispatch_mode(), Recording)
+    return isinstance(_get_current_dispatch_mode(), BaseRecorder)
 
 
 def tensors_in(nest: Any) -> list[Tensor]:
@@ -118,7 +118,7 @@ def empty_twin(tensor: Tensor) -> Tensor:
 
 
 def refiller(nest: Any) -> Callable[[Iterator[Tensor]], Any]:
-    """A function that builds such a nest again, around other tensors."""
+    """Return a function that rebuilds `nest` around other tensors, given in the order of `tensors_in`."""
     if isinstance(nest, Tensor):
         return next
     if isinstance(nest, dict):

@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dqn_core.capture.recording import Recording, tensors_in
+from dqn_core.capture.recording import BaseRecorder, tensors_in
 
 
 def _memory(tensor: Tensor) -> StorageWeakRef:
@@ -25,13 +25,14 @@ class _Line(NamedTuple):
     mutates: bool
 
 
-class TorchRecorder(Recording):
+class TorchRecorder(BaseRecorder):
     def __init__(self, arguments: Sequence[Tensor]) -> None:
         super().__init__()
         self.devices: set[torch.device] = set()
-        """Those of all tensors that the operations take or give."""
+        """The devices of all tensors that the operations take or give."""
         self._lines: list[_Line] = []
-        self._constants: dict[str, Any] = {}
+        self.constants: dict[str, Any] = {}
+        """The tensors and other values that the program refers to, by their names in its source."""
         self._names = WeakIdKeyDictionary()
         self._variables = 0
         self._variable_memory: set[StorageWeakRef] = set()
@@ -69,7 +70,7 @@ class TorchRecorder(Recording):
                     body.append(f"del {', '.join(done)}")
                 body.append(line.source)
                 needed |= line.inputs
-        scope = dict(self._constants)
+        scope = dict(self.constants)
         exec("\n    ".join([f"def program({', '.join(self._arguments)}):", *reversed(body)]), scope)
         program: Callable[..., Any] = scope["program"]
         return program
@@ -83,8 +84,8 @@ class TorchRecorder(Recording):
         return name
 
     def _constant(self, value: Any) -> str:
-        name = f"c{len(self._constants)}"
-        self._constants[name] = value
+        name = f"c{len(self.constants)}"
+        self.constants[name] = value
         return name
 
     def _source(self, value: Any, inputs: set[str]) -> str:
@@ -95,7 +96,7 @@ class TorchRecorder(Recording):
                     raise RuntimeError("A captured function derived a tensor by other means than torch's operations.")
                 self._names[value] = self._constant(value.detach())
             name: str = self._names[value]
-            if name not in self._constants:
+            if name not in self.constants:
                 inputs.add(name)
             return name
         if not tensors_in(value):

@@ -37,18 +37,14 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     return left.mm(right)
 
 
-def _affine(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if _is_large(inputs, weight):
-        # The libraries repack the right-hand matrix at every call, so the smaller one goes there.
-        return _product(weight, inputs.t()).t().contiguous().add_(bias)
-    return _product(inputs, weight.t()).add_(bias) if _suits_onednn(inputs, weight) else F.linear(inputs, weight, bias)
-
-
 class _Affine(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         context.save_for_backward(inputs, weight)
-        return _affine(inputs, weight, bias)
+        if _is_large(inputs, weight):
+            # The libraries repack the right-hand matrix at every call, so the smaller one goes there.
+            return _product(weight, inputs.t()).t().contiguous().add_(bias)
+        return _product(inputs, weight.t()).add_(bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:

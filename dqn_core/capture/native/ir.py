@@ -9,17 +9,13 @@ from typing import NamedTuple
 
 import torch
 
-TYPES = {
-    torch.float32: "float",
-    torch.float64: "double",
-    torch.int64: "i64",
-    torch.int32: "i32",
-    torch.int16: "i16",
-    torch.int8: "i8",
-    torch.uint8: "i8",
-    torch.bool: "i1",
-}
+from dqn_core.capture.native.expressions import DTYPES, Expression, Formula, evaluate, inputs_of
+
+TYPES = {dtype: f"i{8 * dtype.itemsize}" for dtype in DTYPES}
+TYPES |= {torch.float32: "float", torch.float64: "double", torch.bool: "i1"}
 _UNSIGNED = (torch.uint8, torch.bool)
+_INTRINSICS = ("fma", "sqrt", "rint", "log", "cos", "fabs")
+_RELATIONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 Index = int | str
 """A number, or the name of an `i64`."""
@@ -34,7 +30,7 @@ class Function:
         self._lines: list[str] = []
 
     def text(self) -> str:
-        """What follows the function's name."""
+        """Return the function's definition, from its parameters on."""
         parameters = ", ".join(f"ptr {pointer.name}" for pointer in self.pointers)
         return "\n".join([f"({parameters}) noinline nounwind {{", *self._variables, *self._lines, "ret void", "}"])
 
@@ -52,7 +48,7 @@ class Function:
         return name
 
     def loop(self, count: int, step: int = 1) -> Iterator[Index]:
-        """The body of a Python `for` over it is written once, and runs for 0, `step`, and so on, `count` times."""
+        """Write a loop over 0, `step` and so on, `count` times, whose body is what the caller's `for` writes."""
         if count <= 1:
             yield from range(count)
             return
@@ -65,24 +61,36 @@ class Function:
         self.do(f"store i64 {following}, ptr {counter}\nbr i1 {again}, label %{label}, label %{label}end\n{label}end:")
 
     def chunks(self, size: int, width: int) -> Iterator[tuple[Index, int]]:
-        """The start and width of each: a loop over the full ones, and then the rest."""
+        """Yield the start and the width of each chunk of `size` elements: a loop over full ones, and then the rest."""
         for start in self.loop(size // width, width):
             yield start, width
         if size % width:
             yield size - size % width, size % width
 
-    def constant(self, number: float, dtype: torch.dtype, lanes: int) -> "Vector":
-        if dtype.is_floating_point:
-            literal = "0x" + struct.pack(">d", torch.tensor(number, dtype=dtype).item()).hex()
-        else:
-            literal = str(int(torch.tensor(number).to(dtype)))  # it wraps, as torch's scalars do
-        return Vector(self, dtype, lanes, f"splat ({TYPES[dtype]} {literal})")
+    def constant(self, number: Expression, lanes: int) -> "Vector":
+        literal = f"0x{struct.pack('>d', number.value).hex()}" if number.dtype.is_floating_point else int(number.value)
+        return Vector(self, number.dtype, lanes, f"splat ({TYPES[number.dtype]} {literal})")
+
+    def compute(self, formulas: Sequence[Expression], inputs: Sequence["Vector"]) -> list["Vector"]:
+        """Write the instructions of the formulas, which work on each lane of the inputs."""
+
+        def write(part: Expression, *operands: Vector) -> Vector:
+            if part.operation == "constant":
+                return self.constant(part, inputs[0].lanes)
+            return operands[0].operate(part.operation, *operands[1:], dtype=part.dtype)
+
+        return evaluate(formulas, inputs, write)
 
 
-class Vector:
-    def __init__(self, function: Function, dtype: torch.dtype, lanes: int, name: str) -> None:
-        self.function, self.dtype, self.lanes, self.name = function, dtype, lanes, name
-        self.type = f"<{lanes} x {TYPES[dtype]}>"
+class Vector(NamedTuple):
+    function: Function
+    dtype: torch.dtype
+    lanes: int
+    name: str
+
+    @property
+    def type(self) -> str:
+        return f"<{self.lanes} x {TYPES[self.dtype]}>"
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -90,114 +98,53 @@ class Vector:
     def derived(self, instruction: str, dtype: torch.dtype | None = None, lanes: int | None = None) -> "Vector":
         return Vector(self.function, dtype or self.dtype, lanes or self.lanes, self.function.let(instruction))
 
-    def like(self, value: "Vector | float") -> "Vector":
-        if isinstance(value, Vector):
-            return value.to(self.dtype)
-        return self.function.constant(value, self.dtype, self.lanes)
+    def apply(self, formula: Formula, *others: "Vector") -> "Vector":
+        vectors = (self, *others)
+        return self.function.compute([formula(*inputs_of(*(vector.dtype for vector in vectors)))], vectors)[0]
 
     def to(self, dtype: torch.dtype) -> "Vector":
-        source = self.dtype
-        if TYPES[dtype] == TYPES[source]:
-            return Vector(self.function, dtype, self.lanes, self.name)
-        if dtype == torch.bool:
-            return self.differs(0)
-        grows = source == torch.bool or dtype.itemsize > source.itemsize
-        if source.is_floating_point and dtype.is_floating_point:
-            cast = "fpext" if grows else "fptrunc"
-        elif source.is_floating_point:
-            # LLVM leaves NaN and numbers out of range undefined. torch's are those of x86: the lowest, then wrapped.
-            wide = torch.int64 if dtype in (torch.int64, torch.uint8) else torch.int32
-            lowest = torch.iinfo(wide).min
-            return (abs(self) < -lowest).choose(self.truncated(wide), lowest).to(dtype)
-        elif dtype.is_floating_point:
-            cast = "uitofp" if source in _UNSIGNED else "sitofp"
+        return self if dtype == self.dtype else self.apply(lambda x: x.to(dtype))
+
+    def operate(self, operation: str, *others: "Vector", dtype: torch.dtype = torch.float32) -> "Vector":
+        """Write one operation of an `Expression`, whose first operand is this vector and whose result has `dtype`."""
+        is_float, result = self.dtype.is_floating_point, self._replace(dtype=dtype)
+        if operation == "convert" and result.type == self.type:
+            return result
+        if operation in ("convert", "bitcast"):
+            text = f"{_cast(self.dtype, dtype) if operation == 'convert' else operation} {self} to {result.type}"
+        elif operation == "select":
+            text = f"select {self}, {others[0]}, {others[1]}"
+        elif operation in _INTRINSICS:
+            arguments = ", ".join(map(str, (self, *others)))
+            text = f"call {self.type} @llvm.{operation}.v{self.lanes}f{8 * dtype.itemsize}({arguments})"
+        elif operation in _RELATIONS:
+            text = f"{_comparison(operation, self.dtype)} {self}, {others[0].name}"
         else:
-            cast = "trunc" if not grows else "zext" if source in _UNSIGNED else "sext"
-        return self.derived(f"{cast} {self} to <{self.lanes} x {TYPES[dtype]}>", dtype)
-
-    def truncated(self, dtype: torch.dtype) -> "Vector":
-        """Convert floats to signed integers. Each must be within the range of `dtype`."""
-        return self.derived(f"fptosi {self} to <{self.lanes} x {TYPES[dtype]}>", dtype)
-
-    def call(self, intrinsic: str, *others: "Vector | float") -> "Vector":
-        arguments = ", ".join(str(self.like(value)) for value in (self, *others))
-        suffix = f"v{self.lanes}f{8 * self.dtype.itemsize}"
-        return self.derived(f"call {self.type} @llvm.{intrinsic}.{suffix}({arguments})")
+            text = f"{'f' if is_float else ''}{operation} {self}, {others[0].name}"
+        return self.derived(text, dtype)
 
     def shuffle(self, lanes: Sequence[int], other: "Vector | None" = None) -> "Vector":
         """Pick lanes from two vectors by index, as LLVM's `shufflevector` does."""
         mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
         return self.derived(f"shufflevector {self}, {other or f'{self.type} poison'}, {mask}", lanes=len(lanes))
 
-    def choose(self, if_true: "Vector | float", if_false: "Vector | float") -> "Vector":
-        """For a vector of bool. At least one of the two is a vector."""
-        model = if_true if isinstance(if_true, Vector) else if_false
-        assert isinstance(model, Vector)
-        return model.derived(f"select {self}, {model.like(if_true)}, {model.like(if_false)}")
 
-    def binary(self, instruction: str, other: "Vector | float") -> "Vector":
-        return self.derived(f"{'f' * self.dtype.is_floating_point}{instruction} {self}, {self.like(other).name}")
-
-    def _compare(self, relation: str, other: "Vector | float") -> "Vector":
-        if self.dtype.is_floating_point:
-            test = f"fcmp {'u' if relation == 'ne' else 'o'}{relation}"
-        else:
-            test = f"icmp {'' if relation in ('eq', 'ne') else 'u' if self.dtype in _UNSIGNED else 's'}{relation}"
-        return self.derived(f"{test} {self}, {self.like(other).name}", torch.bool)
-
-    def equals(self, other: "Vector | float") -> "Vector":
-        return self._compare("eq", other)
-
-    def differs(self, other: "Vector | float") -> "Vector":
-        return self._compare("ne", other)
-
-    def __lt__(self, other: "Vector | float") -> "Vector":
-        return self._compare("lt", other)
-
-    def __le__(self, other: "Vector | float") -> "Vector":
-        return self._compare("le", other)
-
-    def __gt__(self, other: "Vector | float") -> "Vector":
-        return self._compare("gt", other)
-
-    def __ge__(self, other: "Vector | float") -> "Vector":
-        return self._compare("ge", other)
-
-    def __add__(self, other: "Vector | float") -> "Vector":
-        return self.binary("or" if self.dtype == torch.bool else "add", other)
-
-    def __sub__(self, other: "Vector | float") -> "Vector":
-        return self.binary("sub", other)
-
-    def __rsub__(self, other: float) -> "Vector":
-        return self.like(other) - self
-
-    def __mul__(self, other: "Vector | float") -> "Vector":
-        return self.binary("mul", other)
-
-    def __truediv__(self, other: "Vector | float") -> "Vector":
-        return self.binary("div", other)
-
-    def __rtruediv__(self, other: float) -> "Vector":
-        return self.like(other) / self
-
-    def __neg__(self) -> "Vector":
-        return self * -1
-
-    def __abs__(self) -> "Vector":
-        return self.call("fabs") if self.dtype.is_floating_point else (self < 0).choose(-self, self)
-
-    def __and__(self, other: "Vector") -> "Vector":
-        return self.binary("and", other)
-
-    def __or__(self, other: "Vector") -> "Vector":
-        return self.binary("or", other)
-
-    def __invert__(self) -> "Vector":
-        return self.binary("xor", -1)
+def _cast(source: torch.dtype, target: torch.dtype) -> str:
+    grows = source == torch.bool or target.itemsize > source.itemsize
+    if source.is_floating_point:
+        return "fptosi" if not target.is_floating_point else "fpext" if grows else "fptrunc"
+    if target.is_floating_point:
+        return "uitofp" if source in _UNSIGNED else "sitofp"
+    return "trunc" if not grows else "zext" if source in _UNSIGNED else "sext"
 
 
-class Variable:
+def _comparison(relation: str, dtype: torch.dtype) -> str:
+    if dtype.is_floating_point:
+        return f"fcmp {'u' if relation == 'ne' else 'o'}{relation}"
+    return f"icmp {'' if relation in ('eq', 'ne') else 'u' if dtype in _UNSIGNED else 's'}{relation}"
+
+
+class Accumulator:
     """A vector that a loop carries."""
 
     def __init__(self, first: Vector) -> None:
@@ -227,7 +174,7 @@ class Pointer(NamedTuple):
         return self._replace(name=self.function.let(f"getelementptr {element}, ptr {self.name}, i64 {index}"))
 
     def load(self, lanes: int, stride: int = 1) -> Vector:
-        """Elements that lie `stride` apart."""
+        """Load elements that lie `stride` apart."""
         vector = Vector(self.function, self._stored, lanes, "poison")
         if stride == 1:
             return vector.derived(f"load {vector.type}, ptr {self.name}, align 1").to(self.dtype)

@@ -42,7 +42,7 @@ def may_execute() -> bool:
 
 @functools.lru_cache(64)
 def compiled(source: str) -> Callable[[Any], int]:
-    """The function releases the GIL while it runs."""
+    """Compile LLVM's text, or load it from the cache, as a function that releases the GIL while it runs."""
     import llvmlite.binding as llvm
 
     if not may_execute():  # LLVM would go on without a word, and the first call would crash
@@ -56,7 +56,7 @@ def compiled(source: str) -> Callable[[Any], int]:
         stored = (cache_folder() / "kernels" / key).read_bytes()
     code = stored[_DIGEST_BYTES:]
     if _digest(key, code) != stored[:_DIGEST_BYTES]:
-        say_once("Compiling this network's kernels. It takes a few seconds, and later runs reuse them.")
+        say_once("Compiling native kernels. It takes a few seconds, and later runs reuse them.")
         module = llvm.parse_assembly(source, llvm.create_context())
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         passes = llvm.create_new_module_pass_manager()

@@ -1,40 +1,52 @@
-"""The kernels: loops over tensors of known shapes and strides. Each function returns the text of one."""
+"""Rendering one kernel as an LLVM function: loops over operands of known shapes and strides."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from dqn_core.capture.native.ir import Function, Index, Pointer, Variable, Vector
-
-Formula = Callable[..., Vector]
+from dqn_core.capture.native.expressions import Formula, constant, inputs_of
+from dqn_core.capture.native.functions import maximum, minimum
+from dqn_core.capture.native.ir import Accumulator, Function, Index, Pointer, Vector
+from dqn_core.capture.native.kernels import Kind, Map, Product, Reduce, Reduction, Strided
 
 _LANES = 16
 _REDUCTION_LANES = 32  # several registers, so that one addition need not wait for the last
 _SCATTERED_LANES = 4  # for elements that are loaded one by one
 _SQUARE = 8
+_COMBINE: dict[str, Formula] = {
+    "sum": operator.add,
+    "max": maximum,
+    "min": minimum,
+    "any": lambda left, right: left.differs(0).choose(left, right),
+}
+
+
+@functools.lru_cache(1024)
+def render_kernel(kind: Kind, *layouts: Strided) -> str:
+    """Return the text of a function that takes a pointer to each operand, the outputs first."""
+    function = Function([layout.dtype for layout in layouts])
+    if isinstance(kind, Product):
+        _product(function, kind, layouts)
+    elif isinstance(kind, Reduce):
+        _reduce(function, kind, layouts)
+    else:
+        _elementwise(function, kind, layouts)
+    return function.text()
 
 
 class Axis(NamedTuple):
     size: int
     strides: tuple[int, ...]
-    """One for each operand."""
+    """Each operand's stride along the axis."""
 
 
-class Reduction(NamedTuple):
-    first: float
-    combine: Callable[[Vector, Vector], Vector]
-    most_in_float32: float = math.inf
-    """The most terms that a lane combines in float32. Rounding errors grow with them, so more are kept in float64."""
-
-
-def axes_of(tensors: Sequence[Tensor], dims: Sequence[int] | None = None, order_by: int | None = None) -> list[Axis]:
-    """The fewest loops that cover `dims` of tensors of one shape, in the order of one operand's memory if given."""
-    dims = range(tensors[0].ndim) if dims is None else dims
-    axes = [Axis(tensors[0].shape[dim], tuple(tensor.stride(dim) for tensor in tensors)) for dim in dims]
+def _axes(layouts: Sequence[Strided], dims: Sequence[int], order_by: int | None = None) -> list[Axis]:
+    """The fewest loops that cover `dims` of the operands, in the order of one operand's memory if that is given."""
+    axes = [Axis(layouts[0].shape[dim], tuple(layout.strides[dim] for layout in layouts)) for dim in dims]
     if order_by is not None:
         axes.sort(key=lambda axis: -(axis.strides[order_by] or math.inf))
     merged: list[Axis] = []
@@ -43,7 +55,7 @@ def axes_of(tensors: Sequence[Tensor], dims: Sequence[int] | None = None, order_
             merged[-1] = Axis(merged[-1].size * axis.size, axis.strides)
         elif axis.size != 1:
             merged.append(axis)
-    return merged or [Axis(1, (1,) * len(tensors))]
+    return merged or [Axis(1, (1,) * len(layouts))]
 
 
 def _moved(pointers: Sequence[Pointer], index: Index, axis: Axis) -> list[Pointer]:
@@ -67,34 +79,22 @@ def _loaded(pointers: Sequence[Pointer], axis: Axis, lanes: int, skip: int) -> l
     return [pointer.load(lanes, stride) for pointer, stride in list(zip(pointers, axis.strides, strict=True))[skip:]]
 
 
-def elementwise(formula: Callable[..., Sequence[Vector]], tensors: Sequence[Tensor], outputs: int) -> str:
-    """The first tensors are the outputs."""
-    function = Function([tensor.dtype for tensor in tensors])
-    *outer, inner = axes_of(tensors, order_by=0)
+def _elementwise(function: Function, kind: Map, layouts: Sequence[Strided]) -> None:
+    """Write an elementwise kernel. A copy that transposes goes through squares that are turned in registers."""
+    *outer, inner = _axes(layouts, range(len(layouts[0].shape)), order_by=0)
+    is_copy = len(layouts) == 2 and kind.formulas == (inputs_of(layouts[1].dtype)[0].to(layouts[0].dtype),)
+    across = next((axis for axis in outer if axis.strides[1] == 1), None) if is_copy else None
+    if across and inner.strides[0] == 1 < inner.strides[1] and inner.size % _SQUARE == across.size % _SQUARE == 0:
+        squares = [Axis(axis.size // _SQUARE, tuple(_SQUARE * s for s in axis.strides)) for axis in (across, inner)]
+        for target, source in _nest(function.pointers, [*(axis for axis in outer if axis is not across), *squares]):
+            for number, column in enumerate(_transposed(source, inner.strides[1])):
+                target.moved(number, across.strides[0]).store(column)
+        return
     for row in _nest(function.pointers, outer):
         for pointers, lanes in _vectors(row, inner, _LANES):
-            for pointer, stride, value in zip(
-                pointers, inner.strides, formula(*_loaded(pointers, inner, lanes, outputs)), strict=False
-            ):
+            values = function.compute(kind.formulas, _loaded(pointers, inner, lanes, len(kind.formulas)))
+            for pointer, stride, value in zip(pointers, inner.strides, values, strict=False):
                 pointer.store(value, stride)
-    return function.text()
-
-
-@functools.lru_cache(256)
-def copy(dtypes: tuple[torch.dtype, torch.dtype], *axes: Axis) -> str:
-    """To the first operand, from the second. A transposition goes through squares that are turned in registers."""
-    function, (*outer, inner) = Function(dtypes), axes
-    across = next((axis for axis in outer if axis.strides[1] == 1), None)
-    if not across or inner.strides[0] != 1 or inner.strides[1] <= 1 or inner.size % _SQUARE or across.size % _SQUARE:
-        for row in _nest(function.pointers, outer):
-            for (target, source), lanes in _vectors(row, inner, _LANES):
-                target.store(source.load(lanes, inner.strides[1]), inner.strides[0])
-        return function.text()
-    squares = [Axis(axis.size // _SQUARE, tuple(_SQUARE * s for s in axis.strides)) for axis in (across, inner)]
-    for target, source in _nest(function.pointers, [*(axis for axis in outer if axis is not across), *squares]):
-        for number, column in enumerate(_transposed(source, inner.strides[1])):
-            target.moved(number, across.strides[0]).store(column)
-    return function.text()
 
 
 def _transposed(source: Pointer, stride: int) -> Iterator[Vector]:
@@ -108,25 +108,25 @@ def _transposed(source: Pointer, stride: int) -> Iterator[Vector]:
             yield upper.shuffle([2, 3, 10, 11, 6, 7, 14, 15], lower)
 
 
-def reduce(
-    reduction: Reduction, formula: Formula, finish: Formula, tensors: Sequence[Tensor], dims: Sequence[int]
-) -> str:
-    """The first tensor is the output, with a stride of 0 along `dims`."""
-    function, dtype = Function([tensor.dtype for tensor in tensors]), tensors[0].dtype
-    kept = axes_of(tensors, [dim for dim in range(tensors[0].ndim) if dim not in dims], order_by=1)
-    reduced = axes_of(tensors, dims, order_by=1)
+def _reduce(function: Function, kind: Reduce, layouts: Sequence[Strided]) -> None:
+    (dtype, shape, _), reduction, combine = layouts[0], kind.reduction, _COMBINE[kind.reduction.name]
+    kept = _axes(layouts, [dim for dim in range(len(shape)) if dim not in kind.dims], order_by=1)
+    reduced = _axes(layouts, kind.dims, order_by=1)
     inner, terms = reduced[-1], math.prod(axis.size for axis in reduced)
     has_output_per_lane = inner.size < 8 <= kept[-1].size or (kept[-1].size > 1 and kept[-1].strides[1] == 1)
     width = _REDUCTION_LANES if max(inner.strides) <= 1 else _SCATTERED_LANES
     terms_per_lane = terms if has_output_per_lane else terms // min(width, inner.size)
-    total_dtype = torch.float64 if dtype == torch.float32 and terms_per_lane > reduction.most_in_float32 else dtype
+    total_dtype = torch.float64 if dtype == torch.float32 and terms_per_lane > reduction.max_float32_terms else dtype
 
-    def start(lanes: int) -> Variable:
-        return Variable(function.constant(reduction.first, total_dtype, lanes))
+    def start(lanes: int) -> Accumulator:
+        return Accumulator(function.constant(constant(reduction.identity, total_dtype), lanes))
 
-    def add(total: Variable, pointers: Sequence[Pointer], axis: Axis, lanes: int) -> None:
-        term = formula(*_loaded(pointers, axis, lanes, 1)).to(dtype)
-        total.set(reduction.combine(total.get(), term.to(total_dtype)))
+    def add(total: Accumulator, pointers: Sequence[Pointer], axis: Axis, lanes: int) -> None:
+        (term,) = function.compute([kind.term], _loaded(pointers, axis, lanes, 1))
+        total.set(total.get().apply(combine, term.to(total_dtype)))
+
+    def finish(total: Vector) -> Vector:
+        return function.compute([kind.finish], [total.to(dtype)])[0]
 
     if has_output_per_lane:
         for row in _nest(function.pointers, kept[:-1]):
@@ -134,76 +134,68 @@ def reduce(
                 total = start(lanes)
                 for place in _nest(pointers, reduced):
                     add(total, place, kept[-1], lanes)
-                pointers[0].store(finish(total.get().to(dtype)), kept[-1].strides[0])
-        return function.text()
+                pointers[0].store(finish(total.get()), kept[-1].strides[0])
+        return
     for row in _nest(function.pointers, kept):
         totals = {lanes: start(lanes) for lanes in (min(width, inner.size), inner.size % width) if lanes}
         for place in _nest(row, reduced[:-1]):
             for pointers, lanes in _vectors(place, inner, width):
                 add(totals[lanes], pointers, inner, lanes)
-        folded = [_fold(reduction, total.get()) for total in totals.values()]
-        row[0].store(finish(functools.reduce(reduction.combine, folded).to(dtype)))
-    return function.text()
+        whole, *rest = [_fold(reduction, total.get()) for total in totals.values()]
+        row[0].store(finish(whole.apply(combine, *rest) if rest else whole))
 
 
 def _fold(reduction: Reduction, vector: Vector) -> Vector:
     """Combine a vector's lanes into one."""
     if spare := (1 << (vector.lanes - 1).bit_length()) - vector.lanes:
-        vector = vector.shuffle([*range(vector.lanes), *[vector.lanes] * spare], vector.like(reduction.first))
+        padding = vector.function.constant(constant(reduction.identity, vector.dtype), vector.lanes)
+        vector = vector.shuffle([*range(vector.lanes), *[vector.lanes] * spare], padding)
     while half := vector.lanes // 2:
-        vector = reduction.combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+        vector = vector.shuffle(range(half)).apply(_COMBINE[reduction.name], vector.shuffle(range(half, 2 * half)))
     return vector
 
 
-class Tile(NamedTuple):
-    """The part of a matrix product that stays in registers."""
-
-    rows: int
-    vectors: int
-    lanes: int
-
-
-@functools.lru_cache(256)
-def product(tile: Tile, rows: tuple[Axis, ...], inner: tuple[Axis, ...], panels: int, addend_stride: int | None) -> str:
-    """Takes the output, the left matrix, the addend, and the right matrix in panels of a tile's width.
-
-    `rows` has strides for the first three, and `inner` for the left matrix alone. Rows of the output may overlap
-    if it is its own addend: each is read just before it is written.
-    """
-    function = Function([torch.float32] * 4)
+def _product(function: Function, tile: Product, layouts: Sequence[Strided]) -> None:
+    """Write a matrix product. The output's rows may overlap if it is its own addend: each is read as it is written."""
+    by_row = [*function.pointers[:2], *function.pointers[3:]]  # all but the right matrix
+    row_dims = len(layouts[0].shape) - 1
+    rows = _axes([*layouts[:2], *layouts[3:]], range(row_dims))
+    inner = _axes(layouts[1:2], range(row_dims, len(layouts[1].shape)))
     width, depth = tile.vectors * tile.lanes, math.prod(axis.size for axis in inner)
+    zero = function.constant(constant(0, torch.float32), tile.lanes)
     steps = [
         Axis(axis.size, (*axis.strides * tile.rows, width * math.prod(later.size for later in inner[number + 1 :])))
         for number, axis in enumerate(inner)
     ]
     for first, height in function.chunks(math.prod(axis.size for axis in rows), tile.rows):
-        outputs, lefts, addends = zip(*(_row(function, rows, first, n) for n in range(height)), strict=True)
-        for panel in function.loop(panels):
-            zero = function.constant(0, torch.float32, tile.lanes)
-            sums = [[Variable(zero) for _ in range(tile.vectors)] for _ in range(height)]
-            start = [*lefts, function.pointers[3].moved(panel, depth * width)]
+        outputs, lefts, *addends = zip(*(_row(by_row, rows, first, n) for n in range(height)), strict=True)
+        for panel in function.loop(layouts[2].shape[0]):
+            sums = [[Accumulator(zero) for _ in range(tile.vectors)] for _ in range(height)]
+            start = [*lefts, function.pointers[2].moved(panel, depth * width)]
             for *left, right in _nest(start, [Axis(step.size, step.strides[-height - 1 :]) for step in steps]):
                 columns = [right.moved(number, tile.lanes).load(tile.lanes) for number in range(tile.vectors)]
                 for pointer, row in zip(left, sums, strict=True):
                     factor = pointer.load(tile.lanes, 0)
                     for column, total in zip(columns, row, strict=True):
-                        total.set(factor.call("fma", column, total.get()))
-            for output, addend, row in zip(outputs, addends, sums, strict=True):
+                        total.set(factor.operate("fma", column, total.get()))
+            for row, output, *addend in zip(sums, outputs, *addends, strict=True):
                 values = [total.get() for total in row]
-                if (stride := addend_stride) is not None:
-                    addend = addend.moved(panel, width * stride)
-                    for number in range(tile.vectors):
-                        values[number] += addend.moved(number, tile.lanes * stride).load(tile.lanes, stride)
+                if addend:
+                    stride = layouts[3].strides[-1]
+                    added = addend[0].moved(panel, width * stride)
+                    for number, value in enumerate(values):
+                        term = added.moved(number, tile.lanes * stride).load(tile.lanes, stride)
+                        values[number] = value.operate("add", term)
                 for number, value in enumerate(values):
                     output.moved(panel, width).moved(number, tile.lanes).store(value)
-    return function.text()
 
 
-def _row(function: Function, rows: Sequence[Axis], first: Index, number: int) -> list[Pointer]:
-    """Where row `first + number` starts. A convolution's rows are counted over images, heights and widths."""
+def _row(pointers: list[Pointer], rows: Sequence[Axis], first: Index, number: int) -> list[Pointer]:
+    """Move to the start of row `first + number`. A convolution's rows are counted over images, heights and widths."""
     if len(rows) == 1:
-        return _moved(_moved(function.pointers[:3], first, rows[0]), number, rows[0])
-    pointers, index = function.pointers[:3], function.let(f"add i64 {first}, {number}")
+        return _moved(_moved(pointers, first, rows[0]), number, rows[0])
+    function = pointers[0].function
+    index = function.let(f"add i64 {first}, {number}")
     for axis in reversed(rows[1:]):
         pointers = _moved(pointers, function.let(f"urem i64 {index}, {axis.size}"), axis)
         index = function.let(f"udiv i64 {index}, {axis.size}")

@@ -1,75 +1,57 @@
 """Variances, layer norm and batch norm, forward and backward."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dqn_core.capture.native.builder import SUM, Builder, Unsupported, require_float32
-from dqn_core.capture.native.ir import Vector
+from dqn_core.capture.native.builder import Builder, Unsupported, require_float32
+from dqn_core.capture.native.expressions import Expression, Formula
+from dqn_core.capture.native.functions import rsqrt
+from dqn_core.capture.native.kernels import SUM
 
 
-def _squared_distance(x: Vector, mean: Vector) -> Vector:
+def _squared_distance(x: Expression, mean: Expression) -> Expression:
     return (x - mean) * (x - mean)
 
 
-def variance(finish: Callable[[Vector], Vector]) -> Callable[..., None]:
-    """The lowering of `var`, or with a square root as `finish`, of `std`. Like torch's, it works in float64."""
-
-    def lower(builder: Builder, result: Tensor, x: Tensor, dims: Any, correction: float | None, _: bool) -> None:
-        count = x.numel() // result.numel()
-        freedom = max(0, count - (1 if correction is None else correction))
-        mean, total = (builder.empty(result.numel(), dtype=torch.float64) for _ in range(2))
-        mean = builder.reduce(SUM, dims, x, finish=lambda total: total / count, output=mean)
-        builder.reduce(SUM, dims, x, mean, formula=lambda x, mean: _squared_distance(mean, x), output=total)
-        builder.map(result, lambda total: finish(total / freedom), total.view(result.shape))
-
-    return lower
+def variance(finish: Formula, builder: Builder, result: Tensor, x: Tensor, dims: Any, correction: Any, _: bool) -> None:
+    """Lower `var`, or `std` if `finish` is a square root. Like torch's, they work in float64."""
+    count = x.numel() // result.numel()
+    freedom = max(0, count - (1 if correction is None else correction))
+    mean, total = (builder.empty(result.numel(), dtype=torch.float64) for _ in range(2))
+    mean = builder.reduce(SUM, dims, x, finish=lambda total: total / count, output=mean)
+    builder.reduce(SUM, dims, x, mean, formula=lambda x, mean: _squared_distance(mean, x), output=total)
+    builder.map(result, lambda total: finish(total / freedom), total.view(result.shape))
 
 
-def layer_norm(
-    builder: Builder, results: Sequence[Tensor], x: Tensor, shape: Sequence[int], gain: Any, bias: Any, eps: float
-) -> None:
+def layer_norm(builder: Builder, results: Sequence[Tensor], x: Tensor, shape: Sequence[int], *arguments: Any) -> None:
+    gain, bias, eps = arguments
     if len(shape) != 1 or gain is None or bias is None:
         raise Unsupported("a LayerNorm of several axes, or without weights")
     require_float32(x)
-    result, mean, scale = results
-    builder.reduce(SUM, [-1], x, finish=lambda total: total / shape[0], output=mean)
-    builder.reduce(
-        SUM,
-        [-1],
-        *(x, mean),
-        formula=_squared_distance,
-        finish=lambda total: 1 / (total / shape[0] + eps).call("sqrt"),
-        output=scale,
-    )
+    (result, mean, scale), (n,) = results, shape
+    builder.reduce(SUM, [-1], x, finish=lambda total: total / n, output=mean)
+    builder.reduce(SUM, [-1], x, mean, formula=_squared_distance, finish=lambda s: rsqrt(s / n + eps), output=scale)
     builder.map(result, lambda x, mean, scale, gain, bias: (x - mean) * scale * gain + bias, x, mean, scale, gain, bias)
 
 
-def layer_norm_backward(
-    builder: Builder,
-    results: Sequence[Tensor | None],
-    gradient: Tensor,
-    x: Tensor,
-    shape: Sequence[int],
-    mean: Tensor,
-    scale: Tensor,
-    gain: Tensor,
-    *_: Any,
-) -> None:
+def layer_norm_backward(builder: Builder, results: Sequence[Tensor | None], *arguments: Any) -> None:
+    gradient, x, shape, mean, scale, gain, *_ = arguments
     require_float32(x)
     to_x, to_gain, to_bias = results
     normal = builder.map(builder.empty(*x.shape), lambda x, mean, scale: (x - mean) * scale, x, mean, scale)
     if to_gain is not None:
-        builder.reduce(SUM, range(x.ndim - 1), gradient, normal, formula=Vector.__mul__, output=to_gain)
+        builder.reduce(SUM, range(x.ndim - 1), gradient, normal, formula=operator.mul, output=to_gain)
     if to_bias is not None:
         builder.reduce(SUM, range(x.ndim - 1), gradient, output=to_bias)
     if to_x is not None:
-        builder.map(to_x, Vector.__mul__, gradient, gain)
+        builder.map(to_x, operator.mul, gradient, gain)
         shift = builder.reduce(SUM, [-1], to_x, finish=lambda total: total / shape[0])
-        slope = builder.reduce(SUM, [-1], to_x, normal, formula=Vector.__mul__, finish=lambda total: total / shape[0])
+        slope = builder.reduce(SUM, [-1], to_x, normal, formula=operator.mul, finish=lambda total: total / shape[0])
         builder.map(to_x, lambda g, n, shift, slope, s: (g - shift - n * slope) * s, to_x, normal, shift, slope, scale)
 
 
@@ -84,11 +66,11 @@ def _channels(x: Tensor) -> tuple[list[int], int, Callable[..., Tensor]]:
 
 
 def _inverse_deviation(builder: Builder, output: Tensor, variance: Tensor, eps: float) -> Tensor:
-    return builder.map(output, lambda variance: 1 / (variance + eps).call("sqrt"), variance)
+    return builder.map(output, lambda variance: rsqrt(variance + eps), variance)
 
 
 def batch_norm(builder: Builder, results: Sequence[Tensor], x: Tensor, *arguments: Any) -> None:
-    """In training mode, it normalises by the batch's statistics and moves the running ones towards them."""
+    """Normalise by the running statistics, or in training mode by the batch's, which the running ones then follow."""
     gain, bias, running_mean, running_variance, is_training, momentum, eps = arguments
     require_float32(x)
     (result, mean, scale), (dims, count, per_channel) = results, _channels(x)
@@ -111,23 +93,18 @@ def batch_norm(builder: Builder, results: Sequence[Tensor], x: Tensor, *argument
     builder.map(result, lambda x, mean, scale, gain, bias: (x - mean) * scale * gain + bias, x, *rows)
 
 
-def batch_norm_backward(
-    builder: Builder, results: Sequence[Tensor | None], gradient: Tensor, x: Tensor, *arguments: Any
-) -> None:
-    gain, running_mean, running_variance, mean, scale, is_training, eps, _ = arguments
+def batch_norm_backward(builder: Builder, results: Sequence[Tensor | None], *arguments: Any) -> None:
+    gradient, x, gain, running_mean, running_variance, mean, scale, is_training, eps, _ = arguments
     require_float32(x)
     (to_x, to_gain, to_bias), (dims, count, per_channel) = results, _channels(x)
     if not is_training:
         mean, scale = running_mean, _inverse_deviation(builder, builder.empty(x.shape[1]), running_variance, eps)
     mean, scale, gain = per_channel(mean), per_channel(scale), per_channel(gain, 1.0)
     normal = builder.map(builder.empty(*x.shape), lambda x, mean, scale: (x - mean) * scale, x, mean, scale)
-    slope = builder.reduce(SUM, dims, gradient, normal, formula=Vector.__mul__, output=to_gain)
+    slope = builder.reduce(SUM, dims, gradient, normal, formula=operator.mul, output=to_gain)
     shift = builder.reduce(SUM, dims, gradient, output=to_bias)
-
-    def through_statistics(gradient: Vector, normal: Vector, shift: Vector, slope: Vector) -> Vector:
-        return gradient - (shift + normal * slope) * (1 / count)
-
     if to_x is not None:
         if is_training:
-            gradient = builder.map(to_x, through_statistics, gradient, normal, shift, slope)
+            inputs = gradient, normal, shift, slope
+            gradient = builder.map(to_x, lambda g, n, shift, slope: g - (shift + n * slope) * (1 / count), *inputs)
         builder.map(to_x, lambda gradient, scale, gain: gradient * scale * gain, gradient, scale, gain)

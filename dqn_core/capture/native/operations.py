@@ -1,34 +1,26 @@
-"""From a torch operation to kernel calls. Each function takes the builder, the result, and the schema's arguments."""
+"""Lowering torch's operations to kernels. Each function takes the builder, the result, and the schema's arguments."""
 
-import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dqn_core.capture.native import indexing, normalization, products
-from dqn_core.capture.native.builder import GRADIENT_SUM, MAX, MIN, SUM, Builder, Unsupported, require_float32
-from dqn_core.capture.native.functions import exp, expm1, log
-from dqn_core.capture.native.ir import Vector
-from dqn_core.capture.native.loops import Reduction
+from dqn_core.capture.native.builder import Builder, Unsupported, require_float32
+from dqn_core.capture.native.expressions import Expression, Formula
+from dqn_core.capture.native.functions import exp, expm1, log, rsqrt
+from dqn_core.capture.native.kernels import GRADIENT_SUM, MAX, MIN, SUM, Reduction
 from dqn_core.capture.native.pointwise import COMPARISONS, FLOAT_FORMULAS, FORMULAS, LOSSES
 
 _NO_REDUCTION, _MEAN = 0, 1
 
 
-def can_lower(name: str) -> bool:
-    return name.removeprefix("_foreach_") in LOWERED
-
-
-def secretly_written(name: str, arguments: list[Any]) -> list[Tensor | None]:
-    """The arguments that an operation changes although its schema does not say so: a batch norm's statistics."""
-    return arguments[3:5] if name == "native_batch_norm" else []
-
-
 def lower(builder: Builder, name: str, result: Any, arguments: list[Any]) -> None:
-    """`name` has no final underscore. The result of an operation that works in place is its first argument."""
+    """Add the kernels of one of the `LOWERED` operations. One that works in place has its first argument as result."""
     if name in _OPERATIONS:
         _OPERATIONS[name](builder, result, *arguments)
     elif name.startswith("_foreach_"):
@@ -42,24 +34,20 @@ def lower(builder: Builder, name: str, result: Any, arguments: list[Any]) -> Non
     elif name in FORMULAS:
         # In place, torch too computes in the type of the widest operand.
         operands = [value for value in arguments if isinstance(value, Tensor) and result is arguments[0]]
-        dtype = functools.reduce(torch.promote_types, (torch.result_type(result, x) for x in operands), result.dtype)
+        dtype = reduce(torch.promote_types, (torch.result_type(result, x) for x in operands), result.dtype)
         if name in FLOAT_FORMULAS and dtype != torch.float32:
             raise Unsupported(f"{name} of {dtype}")
         _pointwise(builder, result, FORMULAS[name], dtype, arguments)
-    elif name in LOSSES:
-        _loss(builder, name, result, arguments)
     else:
-        raise Unsupported(name)
+        _loss(builder, name, result, arguments)
 
 
-def _pointwise(
-    builder: Builder, result: Tensor, formula: Callable[..., Vector], dtype: torch.dtype, arguments: list[Any]
-) -> None:
-    def of_vectors(*vectors: Vector) -> Vector:
-        loaded = iter(vectors)
+def _pointwise(builder: Builder, result: Tensor, formula: Formula, dtype: torch.dtype, arguments: list[Any]) -> None:
+    def of_elements(*elements: Expression) -> Expression:
+        loaded = iter(elements)
         return formula(*(next(loaded).to(dtype) if isinstance(value, Tensor) else value for value in arguments))
 
-    builder.map(result, of_vectors, *(value for value in arguments if isinstance(value, Tensor)))
+    builder.map(result, of_elements, *(value for value in arguments if isinstance(value, Tensor)))
 
 
 def _loss(builder: Builder, name: str, result: Tensor, arguments: list[Any]) -> None:
@@ -75,7 +63,7 @@ def _loss(builder: Builder, name: str, result: Tensor, arguments: list[Any]) -> 
 
 
 def _axes(dims: Any) -> Any:
-    """The form without axes has a dtype in their place."""
+    """The axes of a reduction, or None for its overload without axes, which has a dtype in their place."""
     return None if isinstance(dims, torch.dtype) else dims
 
 
@@ -87,16 +75,14 @@ def _mean(builder: Builder, result: Tensor, x: Tensor, dims: Any = None, *_: Any
     builder.reduce(SUM, _axes(dims), x, finish=lambda total: total / (x.numel() // result.numel()), output=result)
 
 
-def _norm(
-    total: Reduction, builder: Builder, result: Tensor, x: Tensor, order: float, dims: Any = None, *_: Any
-) -> None:
+def _norm(how: Reduction, builder: Builder, result: Tensor, x: Tensor, order: float, dims: Any = None, *_: Any) -> None:
     if order != 2:
         raise Unsupported("a norm other than the Euclidean")
     require_float32(result, x)
     if x.numel() == result.numel():  # the square of one number may overflow, and torch does not take it
         builder.map(result, abs, x.view(result.shape))
     else:
-        builder.reduce(total, _axes(dims), x, formula=lambda x: x * x, finish=lambda x: x.call("sqrt"), output=result)
+        builder.reduce(how, _axes(dims), x, formula=lambda x: x * x, finish=lambda x: x.call("sqrt"), output=result)
 
 
 def _cat(builder: Builder, result: Tensor, parts: Sequence[Tensor], dim: int) -> None:
@@ -113,13 +99,13 @@ def _select_backward(builder: Builder, result: Tensor, gradient: Tensor, _: Any,
 
 
 def _log_of_rest(builder: Builder, x: Tensor, largest: Tensor, dims: Sequence[int]) -> Tensor:
-    """ln Σ exp(x − largest)"""
+    """Compute ln Σ exp(x − largest)."""
     return builder.reduce(SUM, dims, x, largest, formula=lambda x, largest: exp(x - largest), finish=log)
 
 
 def _logsumexp(builder: Builder, result: Tensor, x: Tensor, dims: Sequence[int], keepdim: bool) -> None:
     largest = builder.reduce(MAX, dims, x, finish=lambda x: abs(x).equals(math.inf).choose(0, x))
-    builder.map(result.view(largest.shape), Vector.__add__, largest, _log_of_rest(builder, x, largest, dims))
+    builder.map(result.view(largest.shape), operator.add, largest, _log_of_rest(builder, x, largest, dims))
 
 
 def _log_softmax(builder: Builder, result: Tensor, x: Tensor, dim: int, _: bool) -> None:
@@ -135,11 +121,11 @@ def _log_softmax_backward(builder: Builder, result: Tensor, gradient: Tensor, y:
 
 def _softmax(builder: Builder, result: Tensor, x: Tensor, dim: int, _: bool) -> None:
     builder.map(result, lambda x, largest: exp(x - largest), x, builder.reduce(MAX, [dim], x))
-    builder.map(result, Vector.__mul__, result, builder.reduce(SUM, [dim], result, finish=lambda total: 1 / total))
+    builder.map(result, operator.mul, result, builder.reduce(SUM, [dim], result, finish=lambda total: 1 / total))
 
 
 def _softmax_backward(builder: Builder, result: Tensor, gradient: Tensor, y: Tensor, dim: int, _: Any) -> None:
-    total = builder.reduce(SUM, [dim], gradient, y, formula=Vector.__mul__)
+    total = builder.reduce(SUM, [dim], gradient, y, formula=operator.mul)
     builder.map(result, lambda gradient, y, total: y * (gradient - total), gradient, y, total)
 
 
@@ -155,38 +141,18 @@ def _linear(builder: Builder, result: Tensor, x: Tensor, weight: Tensor, bias: A
     products.matmul(builder, result, x, weight.t(), bias)
 
 
-def _require_plain(images: Tensor, dilation: Sequence[int], transposed: bool, _: Any, groups: int) -> None:
-    if images.ndim != 4 or set(dilation) != {1} or transposed or groups != 1:
-        raise Unsupported("a convolution that is dilated, transposed, grouped or not of images")
-
-
-def _convolution(builder: Builder, result: Tensor, images: Tensor, weight: Tensor, bias: Any, *options: Any) -> None:
-    stride, padding, *others = options
-    _require_plain(images, *others)
-    products.convolution(builder, result, images, weight, bias, stride, padding)
-
-
-def _convolution_backward(
-    builder: Builder, results: Sequence[Tensor | None], gradient: Tensor, images: Tensor, weight: Tensor, *options: Any
-) -> None:
-    _, stride, padding, *others, wanted = options
-    _require_plain(images, *others)
-    outputs = [result if is_wanted else None for result, is_wanted in zip(results, wanted, strict=True)]
-    products.convolution_backward(builder, outputs, gradient, images, weight, stride, padding)
-
-
 def _adam(builder: Builder, _: Any, *arguments: Any) -> None:
     *tensors, _, counts, rate, beta1, beta2, decay, eps, amsgrad, maximize, divisor, overflowed = arguments
     if amsgrad or maximize or overflowed is not None or not isinstance(rate, Tensor):
         raise Unsupported("this variant of Adam")
     factor = torch.ones(()) if divisor is None else builder.map(builder.empty(), lambda x: 1 / x, divisor)
 
-    def corrections(count: Vector, rate: Vector) -> list[Vector]:
+    def corrections(count: Expression, rate: Expression) -> list[Expression]:
         first, second = (-expm1(count * math.log(beta)) for beta in (beta1, beta2))
-        return [count.like(rate) / first, 1 / second.call("sqrt")]
+        return [count.like(rate) / first, rsqrt(second)]
 
-    def step(weight: Vector, gradient: Vector, mean: Vector, square: Vector, *scalars: Vector) -> list[Vector]:
-        factor, size, correction = scalars
+    def step(*elements: Expression) -> list[Expression]:
+        weight, gradient, mean, square, factor, size, correction = elements
         gradient = weight.call("fma", decay, gradient * factor) if decay else gradient * factor
         mean = (gradient - mean).call("fma", 1 - beta1, mean)
         square = (gradient * (1 - beta2)).call("fma", gradient, square * beta2)
@@ -195,7 +161,7 @@ def _adam(builder: Builder, _: Any, *arguments: Any) -> None:
     for weight, gradient, mean, square, count in zip(*tensors, counts, strict=True):
         builder.map_several(scalars := [builder.empty(), builder.empty()], corrections, count, rate)
         builder.map_several([weight, mean, square], step, weight, gradient, mean, square, factor, *scalars)
-        builder.map(gradient, Vector.__mul__, gradient, factor)  # left out later, unless the gradient is read
+        builder.map(gradient, operator.mul, gradient, factor)  # left out later, unless the gradient is read
 
 
 _OPERATIONS: dict[str, Callable[..., object]] = {
@@ -219,8 +185,8 @@ _OPERATIONS: dict[str, Callable[..., object]] = {
     "amax": lambda builder, result, x, dims, _: builder.reduce(MAX, dims, x, output=result),
     "amin": lambda builder, result, x, dims, _: builder.reduce(MIN, dims, x, output=result),
     "argmax": indexing.argmax,
-    "norm": functools.partial(_norm, GRADIENT_SUM),
-    "linalg_vector_norm": functools.partial(_norm, SUM),
+    "norm": partial(_norm, GRADIENT_SUM),
+    "linalg_vector_norm": partial(_norm, SUM),
     "logsumexp": _logsumexp,
     "_softmax": _softmax,
     "_softmax_backward_data": _softmax_backward,
@@ -230,15 +196,15 @@ _OPERATIONS: dict[str, Callable[..., object]] = {
     "native_layer_norm_backward": normalization.layer_norm_backward,
     "native_batch_norm": normalization.batch_norm,
     "native_batch_norm_backward": normalization.batch_norm_backward,
-    "var": normalization.variance(lambda x: x),
-    "std": normalization.variance(lambda x: x.call("sqrt")),
+    "var": partial(normalization.variance, lambda x: x),
+    "std": partial(normalization.variance, lambda x: x.call("sqrt")),
     "mm": products.matmul,
     "addmm": _addmm,
     "_linear_pointwise": _linear,
-    "convolution": _convolution,
-    "convolution_backward": _convolution_backward,
+    "convolution": products.convolution,
+    "convolution_backward": products.convolution_backward,
     "_fused_adam": _adam,
 }
 
 LOWERED = frozenset({*_OPERATIONS, *COMPARISONS, *FORMULAS, *LOSSES})
-"""The names of all operations that have a native kernel."""
+"""The names of all operations that have a native kernel, without `_foreach_` or a final underscore."""

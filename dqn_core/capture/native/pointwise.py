@@ -1,87 +1,72 @@
 """torch's elementwise operations, as formulas. Each takes the arguments of its operation's schema, in order."""
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 from dqn_core.capture.native.builder import Unsupported
-from dqn_core.capture.native.functions import (
-    clamp,
-    exp,
-    expm1,
-    log,
-    log1p,
-    maximum,
-    minimum,
-    sigmoid,
-    tanh,
-)
-from dqn_core.capture.native.ir import Vector
+from dqn_core.capture.native.expressions import Expression, Formula, Term
+from dqn_core.capture.native.functions import clamp, exp, expm1, log, log1p, maximum, minimum, rsqrt, sigmoid, tanh
 
 
 def _scaled(x: Any, alpha: float) -> Any:
     return x if alpha == 1 else x * alpha
 
 
-def _rsqrt(x: Vector) -> Vector:
-    return 1 / x.call("sqrt")
-
-
-_POWERS: dict[float, Callable[[Vector], Vector]] = {
+_POWERS: dict[float, Formula] = {
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
     -1: lambda x: 1 / x,
     -2: lambda x: 1 / (x * x),
     0.5: lambda x: x.call("sqrt"),
-    -0.5: _rsqrt,
+    -0.5: rsqrt,
 }
 
 
-def _power(x: Vector, exponent: float) -> Vector:
-    if not isinstance(x, Vector) or isinstance(exponent, Vector) or exponent not in _POWERS:
+def _power(x: Expression, exponent: float) -> Expression:
+    if not isinstance(x, Expression) or isinstance(exponent, Expression) or exponent not in _POWERS:
         raise Unsupported(f"a power other than {', '.join(map(str, _POWERS))}")
     return _POWERS[exponent](x)
 
 
-def _lerp(x: Vector, end: Vector, weight: Vector | float) -> Vector:
+def _lerp(x: Expression, end: Expression, weight: Term) -> Expression:
     """Start from the nearer end, as torch does, so that a weight of 1 gives `end` exactly."""
     weight = x.like(weight)
     is_near = abs(weight) < 0.5
     return (end - x).call("fma", is_near.choose(weight, weight - 1), is_near.choose(x, end))
 
 
-def _xlogy(x: Vector, y: Vector | float) -> Vector:
+def _xlogy(x: Expression, y: Term) -> Expression:
     y = x.like(y)
     return (x.equals(0) & y.equals(y)).choose(0, x * log(y))
 
 
-def _divide(x: Vector, y: Vector | float, rounding: str | None = None) -> Vector:
+def _divide(x: Expression, y: Term, rounding: str | None = None) -> Expression:
     if rounding:
         raise Unsupported("a rounded division")
     return x / y
 
 
-def _huber(x: Vector, target: Vector, reduction: int, delta: float) -> Vector:
+def _huber(x: Expression, target: Expression, reduction: int, delta: float) -> Expression:
     error = abs(x - target)
     return (error < delta).choose(error * error * 0.5, (error - delta / 2) * delta)
 
 
-def _elu_backward(gradient: Vector, alpha: float, scale: float, slope: float, is_result: bool, x: Vector) -> Vector:
-    below = (x + alpha * scale if is_result else exp(x * slope) * (alpha * scale)) * slope
-    return gradient * (x > 0).choose(scale, below)
+def _elu_backward(dy: Expression, alpha: float, scale: float, slope: float, is_y: bool, x: Expression) -> Expression:
+    below = (x + alpha * scale if is_y else exp(x * slope) * (alpha * scale)) * slope
+    return dy * (x > 0).choose(scale, below)
 
 
-def _silu_backward(gradient: Vector, x: Vector) -> Vector:
+def _silu_backward(gradient: Expression, x: Expression) -> Expression:
     gate = sigmoid(x)
     return gradient * gate * (x * (1 - gate) + 1)
 
 
-FLOAT_FORMULAS: dict[str, Callable[..., Vector]] = {
+FLOAT_FORMULAS: dict[str, Formula] = {
     "div": _divide,
     "reciprocal": lambda x: 1 / x,
     "sqrt": lambda x: x.call("sqrt"),
-    "rsqrt": _rsqrt,
+    "rsqrt": rsqrt,
     "exp": exp,
     "log": log,
     "xlogy": _xlogy,
@@ -101,7 +86,7 @@ FLOAT_FORMULAS: dict[str, Callable[..., Vector]] = {
 }
 """The formulas that are lowered only for float32."""
 
-FORMULAS: dict[str, Callable[..., Vector]] = FLOAT_FORMULAS | {
+FORMULAS: dict[str, Formula] = FLOAT_FORMULAS | {
     "add": lambda x, y, alpha=1: x + _scaled(y, alpha),
     "sub": lambda x, y, alpha=1: x - _scaled(y, alpha),
     "rsub": lambda x, y, alpha=1: x.like(y) - _scaled(x, alpha),
@@ -127,16 +112,16 @@ FORMULAS: dict[str, Callable[..., Vector]] = FLOAT_FORMULAS | {
     "logical_not": lambda x: x.equals(0),
 }
 
-COMPARISONS: dict[str, Callable[..., Vector]] = {
-    "eq": Vector.equals,
-    "ne": Vector.differs,
+COMPARISONS: dict[str, Formula] = {
+    "eq": Expression.equals,
+    "ne": Expression.differs,
     "lt": operator.lt,
     "le": operator.le,
     "gt": operator.gt,
     "ge": operator.ge,
 }
 
-LOSSES: dict[str, Callable[..., Vector]] = {
+LOSSES: dict[str, Formula] = {
     "mse_loss": lambda x, target, reduction: (x - target) * (x - target),
     "mse_loss_backward": lambda gradient, x, target, reduction: (x - target) * 2 * gradient,
     "huber_loss": _huber,

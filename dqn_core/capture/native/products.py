@@ -1,14 +1,14 @@
 """Dense layers and convolutions, forward and backward, as matrix products that read their operands in place."""
 
 import math
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
-from dqn_core.capture.native import loops
-from dqn_core.capture.native.builder import GRADIENT_SUM, SUM, Builder, require_float32
-from dqn_core.capture.native.ir import Vector
-from dqn_core.capture.native.loops import Tile, axes_of
+from dqn_core.capture.native.builder import Builder, Unsupported, require_float32
+from dqn_core.capture.native.kernels import GRADIENT_SUM, SUM, Product
 
 _DEPTH = 384  # terms of each sum that are added in one pass
 _PACKED = 32_768  # elements of the right matrix that are packed at a time; they stay in the second-level cache
@@ -16,14 +16,14 @@ _THIN = 4  # with no more rows or columns than this, dot products are faster tha
 
 
 def matmul(builder: Builder, output: Tensor, left: Tensor, right: Tensor, addend: Tensor | None = None) -> None:
-    """`left @ right + addend`, or the transposed product, whichever moves less memory."""
+    """Compute `left @ right + addend` as it stands or transposed, whichever moves less memory."""
     require_float32(output, left, right)
     (rows, depth), columns = left.shape, right.shape[1]
     addend = None if addend is None else addend.expand_as(output)
     if min(rows, columns) <= _THIN and depth >= 32 and left.stride(1) == right.stride(0) == 1:
-        builder.reduce(SUM, [2], left[:, None], right.t()[None], formula=Vector.__mul__, output=output)
+        builder.reduce(SUM, [2], left[:, None], right.t()[None], formula=operator.mul, output=output)
         if addend is not None:
-            builder.map(output, Vector.__add__, output, addend)
+            builder.map(output, operator.add, output, addend)
     elif _cost(output.t(), left.t()) < _cost(output, right):
         _multiply(builder, output.t(), right.t(), left.t(), None if addend is None else addend.t())
     else:
@@ -31,7 +31,7 @@ def matmul(builder: Builder, output: Tensor, left: Tensor, right: Tensor, addend
 
 
 def _cost(output: Tensor, right: Tensor) -> float:
-    """In cycles, roughly."""
+    """Estimate the cycles that a product takes."""
     depth, columns = right.shape
     arithmetic = len(output) * depth * math.ceil(columns / 8) / 2
     packing = right.numel() * (0.15 if right.stride(1) == 1 else 0.5)
@@ -39,7 +39,7 @@ def _cost(output: Tensor, right: Tensor) -> float:
 
 
 def _multiply(builder: Builder, output: Tensor, left: Tensor, right: Tensor, addend: Tensor | None) -> None:
-    """Shaped (*rows, columns), (*rows, *inner) and (*inner, columns). The addend is shaped like the output."""
+    """Multiply (*rows, *inner) by (*inner, columns) in blocks. The addend is (*rows, columns), like the output."""
     columns, first = output.shape[-1], output.ndim - 1
     if output.stride(-1) != 1 and columns > 1:
         _multiply(builder, upright := builder.empty(*output.shape), left, right, addend)
@@ -54,14 +54,12 @@ def _multiply(builder: Builder, output: Tensor, left: Tensor, right: Tensor, add
         for top in range(0, len(right), height):
             block = right[top : top + height, ..., start:stop]
             packed = builder.contiguous(block.unflatten(-1, (-1, width)).movedim(-2, 0))
-            operands = [target, left.narrow(first, top, len(block)), target if added is None else added]
-            rows, inner = axes_of(operands, range(first)), axes_of(operands[1:2], range(first, left.ndim))
-            stride = None if added is None else added.stride(-1)
-            builder.call(loops.product(tile, tuple(rows), tuple(inner), len(packed), stride), [*operands, packed])
+            operands = [target, left.narrow(first, top, len(block)), packed]
+            builder.add(tile, operands if added is None else [*operands, added])
             added = target
 
 
-def _column_blocks(columns: int, depth: int, wide: bool) -> list[tuple[int, int, Tile]]:
+def _column_blocks(columns: int, depth: int, wide: bool) -> list[tuple[int, int, Product]]:
     lanes, registers = (16, 24) if wide else (8, 12)
     width = min(4 if wide else 2, max(1, columns // lanes)) * lanes
     whole, step = columns - columns % width, max(1, _PACKED // (depth * width)) * width
@@ -70,35 +68,27 @@ def _column_blocks(columns: int, depth: int, wide: bool) -> list[tuple[int, int,
         blocks.append((whole, whole + vectors * lanes, vectors, lanes))
     if rest := columns % lanes:
         blocks.append((columns - rest, columns, 1, rest))
-    return [(start, stop, Tile(min(8, registers // vectors), vectors, size)) for start, stop, vectors, size in blocks]
+    return [(start, stop, Product(min(8, registers // count), count, size)) for start, stop, count, size in blocks]
 
 
-def convolution(
-    builder: Builder,
-    output: Tensor,
-    images: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-) -> None:
+def _require_plain(images: Tensor, dilation: Sequence[int], transposed: bool, _: Any, groups: int) -> None:
+    if images.ndim != 4 or set(dilation) != {1} or transposed or groups != 1:
+        raise Unsupported("a convolution that is dilated, transposed, grouped or not of images")
+
+
+def convolution(builder: Builder, output: Tensor, images: Tensor, weight: Tensor, bias: Any, *options: Any) -> None:
+    stride, padding, *others = options
+    _require_plain(images, *others)
     require_float32(output, images, weight)
     output, patches = _channels_last(output), _patches(_padded(builder, images, padding), weight, stride)
     _multiply(builder, output, patches, weight.permute(2, 3, 1, 0), None if bias is None else bias.expand_as(output))
 
 
-def convolution_backward(
-    builder: Builder,
-    outputs: Sequence[Tensor | None],
-    gradient: Tensor,
-    images: Tensor,
-    weight: Tensor,
-    stride: Sequence[int],
-    padding: Sequence[int],
-) -> None:
-    """`outputs` are the gradients of the images, the weight and the bias, where they are wanted."""
+def convolution_backward(builder: Builder, results: Sequence[Tensor | None], *arguments: Any) -> None:
+    gradient, images, weight, _, stride, padding, *others, wanted = arguments
+    _require_plain(images, *others)
     require_float32(gradient, images, weight)
-    to_images, to_weight, to_bias = outputs
+    to_images, to_weight, to_bias = (x if is_wanted else None for x, is_wanted in zip(results, wanted, strict=True))
     gradient = builder.contiguous(_channels_last(gradient))
     if to_bias is not None:
         builder.reduce(GRADIENT_SUM, [0, 1, 2], gradient, output=to_bias)
@@ -121,7 +111,7 @@ def _channels_last(tensor: Tensor) -> Tensor:
 
 
 def _framed(builder: Builder, images: Tensor, padding: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """Room for the images with their padding, channels last, and the part of it that they take."""
+    """Return room for the images with their padding, channels last, and the part of it that they take."""
     (batch, channels, height, width), (top, left) = images.shape, (padding[0], padding[-1])
     total = builder.empty(batch, height + 2 * top, width + 2 * left, channels)
     return total, total[:, top : top + height, left : left + width]

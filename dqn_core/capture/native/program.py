@@ -1,8 +1,9 @@
-"""Recording a function as kernel calls, and calling the compiled result."""
+"""A function as machine code: it is recorded, described as kernels, rendered as LLVM's text, and compiled."""
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from torch._ops import OpOverload
 
 from dqn_core.capture.native.builder import Builder, Unsupported, memory_of
 from dqn_core.capture.native.jit import compiled, has_wide_vectors
-from dqn_core.capture.native.linking import link
-from dqn_core.capture.native.operations import can_lower, lower, secretly_written
-from dqn_core.capture.recording import Recording, empty_twin, refiller, tensors_in
+from dqn_core.capture.native.kernels import Kernel, without_unused
+from dqn_core.capture.native.linking import render
+from dqn_core.capture.native.operations import LOWERED, lower
+from dqn_core.capture.recording import BaseRecorder, empty_twin, refiller, tensors_in
 from dqn_core.errors import Stopped
 
 
@@ -21,12 +23,12 @@ class NativeProgram:
     """A compiled function of tensors that are laid out like the recorded ones. Only one thread may call it."""
 
     def __init__(self, function: Callable[[Any], Any], argument: Any) -> None:
-        """Recording changes no tensor, also when it raises `Unsupported`."""
+        """Record and compile `function`. No tensor is left changed, even if this raises `Unsupported`."""
         has_gradients = torch.is_grad_enabled()
         # In inference mode, operations reach a recorder before they are broken down.
         with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
             inputs = [empty_twin(tensor).copy_(tensor) for tensor in tensors_in(argument)]
-            recorder = _Recorder()
+            recorder = _NativeRecorder()
             try:
                 with recorder:
                     result = function(refiller(argument)(iter(inputs)))
@@ -34,27 +36,35 @@ class NativeProgram:
                 recorder.undo()
         with _or_unsupported("one of its operations"):
             outputs = _own_memory(recorder.builder, tensors_in(result))
-            source, scratch_bytes, self._fixed, self._checks = link(recorder.builder, [*inputs, *outputs])
+            kernels, buffers = recorder.builder.describe([*inputs, *outputs])
+            self.kernels = without_unused(kernels)
+            source, scratch_bytes = render(self.kernels)
             self._run, self._refill = compiled(source), refiller(result)
-        self._allocators = list(map(_allocator, outputs))
+        self._allocators = [partial(torch.empty_strided, tuple(x.shape), x.stride(), dtype=x.dtype) for x in outputs]
         self._scratch = torch.empty(scratch_bytes, dtype=torch.uint8)
-        self._passed = slice(1, 1 + len(inputs) + len(outputs))
-        addresses = [tensor.untyped_storage().data_ptr() for tensor in (self._scratch, *inputs, *outputs, *self._fixed)]
+        addresses = [tensor.untyped_storage().data_ptr() for tensor in (self._scratch, *buffers)]
         self._table = (ctypes.c_uint64 * len(addresses))(*addresses)
+        self._passed = slice(1, 1 + len(inputs) + len(outputs))
+        self._kept_alive = buffers[len(inputs) + len(outputs) :]
 
     def __call__(self, *inputs: Tensor) -> Any:
         outputs = [allocate() for allocate in self._allocators]
         self._table[self._passed] = list(map(Tensor.data_ptr, (*inputs, *outputs)))
-        if number := self._run(self._table):
-            check = self._checks[number - 1]
-            assert check.fail
-            check.fail(int(check.tensors[0].flatten()[0]))
+        if position := self._run(self._table):
+            self._raise_index_error(self.kernels[position - 1])
         return self._refill(iter(outputs))
+
+    def _raise_index_error(self, failed: Kernel) -> None:
+        """Give torch the index that a check has found out of range, so that the error is torch's own."""
+        assert failed.check
+        found = failed.outputs[0]
+        index = ctypes.c_int64.from_address(self._table[1 + found.buffer.number]).value
+        torch.zeros(()).expand(failed.check.shape).gather(failed.check.dim, torch.full(found.layout.shape, index))
 
 
 @contextmanager
 def _or_unsupported(what: str) -> Iterator[None]:
-    """torch's operations have more forms than our kernels, and what torch has just run is no fault of the user's."""
+    """Turn any error into `Unsupported`: torch has just run the operation, so our kernels lack this form of it."""
     try:
         yield
     except (Unsupported, Stopped):
@@ -63,13 +73,8 @@ def _or_unsupported(what: str) -> Iterator[None]:
         raise Unsupported(what) from error
 
 
-def _allocator(like: Tensor) -> Callable[[], Tensor]:
-    shape, strides, dtype = tuple(like.shape), like.stride(), like.dtype
-    return lambda: torch.empty_strided(shape, strides, dtype=dtype)
-
-
 def _own_memory(builder: Builder, results: Sequence[Tensor]) -> list[Tensor]:
-    """Each result, or a copy of it unless it alone fills a temporary."""
+    """Give each result a buffer of its own, by copying those that do not fill a temporary alone."""
     free, outputs = set(builder.temporaries), []
     for result in results:
         is_dense = torch.empty_like(result).stride() == result.stride()
@@ -80,7 +85,7 @@ def _own_memory(builder: Builder, results: Sequence[Tensor]) -> list[Tensor]:
     return outputs
 
 
-class _Recorder(Recording):
+class _NativeRecorder(BaseRecorder):
     def __init__(self) -> None:
         super().__init__()
         self.builder = Builder(has_wide_vectors())
@@ -91,11 +96,12 @@ class _Recorder(Recording):
         is_view = func.is_view or name == "_unsafe_view"
         if torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
-        if not (is_view or can_lower(name)) or any(each.is_out for each in schema.arguments):
+        if not (is_view or name.removeprefix("_foreach_") in LOWERED) or any(each.is_out for each in schema.arguments):
             raise Unsupported(func)  # before it runs, since not every operation declares what it changes
         given = [*args, *(kwargs.get(each.name, each.default_value) for each in schema.arguments[len(args) :])]
         written = [value for value, each in zip(given, schema.arguments, strict=True) if each.is_write]
-        for tensor in tensors_in([written, secretly_written(name, given)]):
+        statistics = given[3:5] if name == "native_batch_norm" else []  # it writes them, but its schema does not say so
+        for tensor in tensors_in([written, statistics]):
             if memory_of(tensor) not in builder.temporaries:
                 self._overwritten.append((tensor.detach(), tensor.detach().clone()))
         result = func(*args, **kwargs)
@@ -107,6 +113,6 @@ class _Recorder(Recording):
         return result
 
     def undo(self) -> None:
-        """Recording has run torch's kernels, which round otherwise than ours."""
+        """Restore what the recording has changed, since it ran torch's kernels, which round otherwise than ours."""
         for tensor, before in reversed(self._overwritten):
             tensor.copy_(before)
