@@ -7,10 +7,11 @@ from typing import Any
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import CorruptError, InputError, suggest
-from dqn_core.planning.checks import check_stage_settings, check_stages, check_tasks
+from dqn_core.planning.code_checks import check_own_code, check_tasks
 from dqn_core.planning.logged_actions import after_change
-from dqn_core.planning.plan import check_algorithm
+from dqn_core.planning.simulator_checks import check_stage_settings
 from dqn_core.planning.sizes import refuse_what_cannot_fit
+from dqn_core.planning.stage_checks import check_stages
 from dqn_core.runs.checkpoints import Checkpoint
 from dqn_core.runs.documents import read_document, write_document
 from dqn_core.runs.run import Run, now
@@ -46,7 +47,9 @@ def amend(run: Run, overrides: Mapping[str, Any]) -> Checkpoint | None:
     stored = Spaces.from_json(record["spaces"])
     spaces = after_change(spec, stored) if changed else stored
     with pinned(spec):
-        _check_code(run, spec, before, stored)
+        check_stages(spec, before)
+        check_own_code(spec)
+        _check_spaces(run, spec, stored)
         if changed:
             check_stage_settings(spec, spaces, before)
             check_tasks(spec, spaces, before)
@@ -62,10 +65,7 @@ def amend(run: Run, overrides: Mapping[str, Any]) -> Checkpoint | None:
     return checkpoint
 
 
-def _check_code(run: Run, spec: Spec, before: Spec, stored: Spaces) -> None:
-    """The checks that import and run the user's code."""
-    check_stages(spec, before)
-    check_algorithm(spec)
+def _check_spaces(run: Run, spec: Spec, stored: Spaces) -> None:
     if spec.env.name and not stored.suit(found := EnvFactory(spec.env).spaces()):
         raise InputError(
             f"'{spec.env.name}' now has the spaces {found.observation} and {found.action}, but run "
@@ -74,7 +74,7 @@ def _check_code(run: Run, spec: Spec, before: Spec, stored: Spaces) -> None:
 
 
 def _check_begun_phases(before: Spec, after: Spec, number: int) -> None:
-    """Phases that have yet to begin may change freely. A run's only phase may be renamed."""
+    """Refuse changes to the phases up to `number`, which have begun. A run's only phase may be renamed."""
     old, new = (spec.graph.phases[: max(0, number) + 1] for spec in (before, after))
     if old != new and len(old) > 1:
         raise InputError(f"The phases {', '.join(old)} have begun, so they must stay the first ones, in that order.")

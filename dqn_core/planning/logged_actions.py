@@ -23,7 +23,7 @@ def with_logged_actions(spec: Spec, spaces: Spaces, sources: list[Source]) -> Sp
 
 
 def after_change(spec: Spec, spaces: Spaces) -> Spaces:
-    """The spaces of a resumed run. One that has gained an online phase can now try every action."""
+    """The spaces of a resumed run, which can try every action again if it has gained an online phase."""
     if not spaces.logged or is_always_offline(spec):
         return spaces
     if spaces.logged_outputs:

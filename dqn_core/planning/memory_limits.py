@@ -8,15 +8,21 @@ from typing import NamedTuple
 
 import psutil
 
+MB = 1 << 20
+
 
 class Limit(NamedTuple):
     size: int
     source: str
-    """A clause that the size completes."""
+    """Who sets the limit, as a clause that the size completes, such as "this machine has"."""
+
+
+def in_mb(size: float) -> str:
+    return f"{size / MB:,.0f} MB"
 
 
 def memory_limit(root: Path = Path("/")) -> Limit:
-    """That on all of a run's processes together."""
+    """The memory limit that all of a run's processes share."""
     groups = (Limit(size, "this job's cgroup allows") for size in _cgroup_limits(root))
     return min([Limit(psutil.virtual_memory().total, "this machine has"), *groups])
 
@@ -34,7 +40,7 @@ def address_space_left() -> Limit | None:
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:
-    """Those of this process's group and of the groups above it, where schedulers and containers set theirs."""
+    """The limits of this process's cgroup and of those above it, where schedulers and containers set theirs."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)

@@ -18,7 +18,7 @@ from dqn_core.networks.tensors import observation_to_device
 from dqn_core.spec.model import Spec
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
-_MOST_REAL_ELEMENTS = 1 << 24
+_MAX_REAL_ELEMENTS = 1 << 24
 _SAMPLES = 2  # users' modules often squeeze a batch of one away
 
 
@@ -36,7 +36,7 @@ class _Sketching(TorchFunctionMode):
         if func in _FACTORIES:
             shape = kwargs["size"] if "size" in kwargs else args[0] if isinstance(args[0], tuple | list) else args
             self.elements += math.prod(shape)
-            if self.elements > _MOST_REAL_ELEMENTS:
+            if self.elements > _MAX_REAL_ELEMENTS:
                 return torch.empty(shape, dtype=kwargs.get("dtype"), device="meta")
         return func(*args, **kwargs)
 
@@ -46,7 +46,7 @@ def count_weights(network: nn.Module) -> int:
 
 
 def count_weights_unbuilt(spec: Spec, spaces: Spaces) -> int:
-    """If the network cannot be sketched to its end, those that it had asked for by then."""
+    """Count a network's weights without allocating them. If the sketch fails, count those asked for by then."""
     sketch = _Sketching()
     with sketch, suppress(Exception):  # the real build reports what is a real fault
         return count_weights(build_network(spec, spaces))
@@ -54,7 +54,7 @@ def count_weights_unbuilt(spec: Spec, spaces: Spaces) -> int:
 
 
 def count_activations(network: PolicyNetwork, spaces: Spaces, stack: int) -> int:
-    """The numbers that its layers put out for one observation."""
+    """How many numbers the network's layers put out for one observation."""
     observation = {
         name: np.full((_SAMPLES, stack, *part.field.shape), (part.categories or [1])[0], part.field.dtype)
         for name, part in spaces.parts.items()

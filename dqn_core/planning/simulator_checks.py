@@ -1,36 +1,69 @@
-"""Refusing simulators on which a new run would end well with a wrong result. A stored run is not held to these."""
+"""Building and trying the simulators that a spec names: the run's own, and those that its stages set."""
 
+import time
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 from gymnasium.spaces import Box
 
-from dqn_core.envs.actions import refuse_huge_bounds
+from dqn_core.algorithms.build import make_setup
+from dqn_core.control.plants.checks import check_new_plant
+from dqn_core.envs.actions import random_action, refuse_huge_bounds
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.pool import EnvPool
-from dqn_core.envs.spaces import Spaces
+from dqn_core.envs.spaces import Observation, Spaces
 from dqn_core.errors import InputError, SimulatorError
 from dqn_core.networks.preprocess import UNBOUNDED
-from dqn_core.spec.env import HUGE_BOUND, EnvSpec
+from dqn_core.spec.env import HUGE_BOUND
 from dqn_core.spec.model import Spec
-from dqn_core.spec.stage_specs import phase_specs, stage_spec
+from dqn_core.spec.stage_specs import about_stage, distinct_specs
+
+_TRIAL_STEPS = 256
+_TRIAL_SECONDS = 1.0
+
+
+def check_stage_settings(spec: Spec, spaces: Spaces, before: Spec | None = None) -> None:
+    """Every `set` and every combination of `for_each` must make a valid spec, whose simulator has the run's spaces.
+
+    A plant that a resumed run already had `before` is not refused now.
+    """
+    checked = [spec.env]
+    known = [found.env for _, found in distinct_specs(before)] if before else []
+    check_new_plant(spec.env, before.env if before else None)
+    for name, found in distinct_specs(spec):
+        with about_stage(name):
+            if spec.pipeline[name].is_phase:
+                make_setup(found, spaces)
+            if found.env not in checked:
+                checked.append(found.env)
+                if found.env not in known:
+                    check_new_plant(found.env, spec.env)
+                if not spaces.suit(theirs := EnvFactory(found.env).spaces()):
+                    raise InputError(
+                        f"its simulator has the spaces {theirs.observation} and {theirs.action}, but all stages share "
+                        f"the run's: {spaces.observation} and {spaces.action}."
+                    )
 
 
 def check_simulators(spec: Spec, spaces: Spaces) -> None:
-    """Try the simulators that phases and stages set. The plan's own trial covers that of `env`."""
+    """Refuse simulators on which a new run would end well with a wrong result. A stored run is not held to this.
+
+    Only the simulators that stages set are tried, since `random_play` covers the run's own.
+    """
     refuse_huge_bounds(spaces.action)
     if spec.network.normalize is True:
         _refuse_huge_observation_bounds(spaces)
     checked = [spec.env]
-    for name, env in _simulators_of_stages(spec):
+    for name, found in distinct_specs(spec):
+        env = found.env
         if env.name and env not in checked and (env.wrappers or not env.plant):
             checked.append(env)
             factory = EnvFactory(env.model_copy(update={"on_error": "fail"}))
-            try:
-                with suppress(SimulatorError), EnvPool(factory, [0], make_env=factory) as pool:  # the run reports it
-                    pool.notices()
-            except InputError as error:
-                raise InputError(f"pipeline.{name}: {error}") from None
+            # A simulator that fails here is left for the run to report.
+            with about_stage(name), suppress(SimulatorError), EnvPool(factory, [0], make_env=factory) as pool:
+                pool.notices()
 
 
 def _refuse_huge_observation_bounds(spaces: Spaces) -> None:
@@ -44,11 +77,20 @@ def _refuse_huge_observation_bounds(spaces: Spaces) -> None:
                 )
 
 
-def _simulators_of_stages(spec: Spec) -> list[tuple[str, EnvSpec]]:
-    last_phase = spec.graph.phases[-1]
-    return [(name, phase.env) for name, phase in phase_specs(spec).items()] + [
-        (name, stage_spec(spec, last_phase, name, combination).env)
-        for name, stage in spec.pipeline.items()
-        if not stage.is_phase and (stage.settings or stage.for_each)
-        for combination in stage.combinations
-    ]
+def random_play(spec: Spec, spaces: Spaces, warnings: list[str]) -> Iterator[Observation]:
+    """Yield the observations of a moment of random play, and append to `warnings` what that shows."""
+    if not spec.env.name:
+        return
+    rng, factory = np.random.default_rng(0), EnvFactory(spec.env.model_copy(update={"on_error": "fail"}))
+    try:
+        with EnvPool(factory, [0], make_env=partial(factory, max_episode_steps=spec.eval.max_episode_steps)) as pool:
+            warnings += pool.notices()
+            (observation,) = pool.start()
+            deadline = time.monotonic() + _TRIAL_SECONDS  # only now, since starting can take longer than that
+            for _ in range(_TRIAL_STEPS):
+                observation = pool.step({0: random_action(spaces, observation, rng)})[0].observation
+                yield observation
+                if time.monotonic() > deadline:
+                    return
+    except SimulatorError as error:
+        warnings.append(f"{error} This happened in a trial with random actions.")

@@ -1,6 +1,7 @@
 """The spec as one stage sees it, with its `set` and `for_each` applied."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from dqn_core.errors import InputError
@@ -21,7 +22,7 @@ _SCHEDULES = (
 
 
 def phase_spec(spec: Spec, name: str, start: int = 0) -> Spec:
-    """A schedule whose `start` the phase sets counts from `start`, the phase's first step."""
+    """The spec with a phase's `set`. A schedule whose `start` it sets counts from `start`, the phase's first step."""
     settings = spec.pipeline[name].settings
     found = _with_settings(spec, name, settings, PER_PHASE)
     if restarted := [key for key in _SCHEDULES if f"{key}.start" in flatten(settings)]:
@@ -40,7 +41,7 @@ def is_always_offline(spec: Spec) -> bool:
 
 
 def stage_spec(spec: Spec, phase: str, name: str, combination: Mapping[str, Any]) -> Spec:
-    """A stage follows the present phase, but one whose `set` has keys of `env` starts from the run's simulator."""
+    """The spec of a stage during `phase`. One whose `set` has keys of `env` starts from the run's simulator."""
     stage, present = spec.pipeline[name], phase_spec(spec, phase)
     settings = {key: value for key, value in stage.settings.items() if key not in combination} | dict(combination)
     if any(key.partition(".")[0] == "env" for key in stage.settings):
@@ -48,19 +49,35 @@ def stage_spec(spec: Spec, phase: str, name: str, combination: Mapping[str, Any]
     return _with_settings(present, name, settings, PER_STAGE)
 
 
+def distinct_specs(spec: Spec) -> Iterator[tuple[str, Spec]]:
+    """By stage, the spec of each phase, and of each combination of the other stages that have `set` or `for_each`."""
+    yield from phase_specs(spec).items()
+    last_phase = spec.graph.phases[-1]
+    for name, stage in spec.pipeline.items():
+        if not stage.is_phase and (stage.settings or stage.for_each):
+            yield from ((name, stage_spec(spec, last_phase, name, each)) for each in stage.combinations)
+
+
+@contextmanager
+def about_stage(name: str) -> Iterator[None]:
+    """Begin the message of an `InputError` with the stage's key."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"pipeline.{name}: {str(error).removeprefix(f'pipeline.{name}: ')}") from None
+
+
 def _with_settings(spec: Spec, name: str, settings: Mapping[str, Any], trait: Trait) -> Spec:
     if not settings:
         return spec
     document = Document(before_overrides(spec, settings))
-    try:
+    with about_stage(name):
         for key, value in settings.items():
             apply_override(document, key, value)
         document.places = {}
         found = check_spec(document, f"pipeline.{name}", OF_ONE_STAGE)
         if found.env.plant:
             found.env.plant.require_interface_of(spec.env.plant)
-    except InputError as error:
-        raise InputError(f"pipeline.{name}: {str(error).removeprefix(f'pipeline.{name}: ')}") from None
 
     def is_allowed(key: str) -> bool:
         if spec.pipeline[name].is_users and not key.startswith(("env.", "pipeline.")):

@@ -16,7 +16,7 @@ from dqn_core.stages.shipping import gates_of
 
 def choose_export(run: Run, which: str | None, *, force: bool) -> tuple[str, str | None]:
     """The checkpoint, by default the one that the gates judged last, and the caution that its file must carry."""
-    graph, checkpoint = Graph(Spec.model_validate(run.record()["spec"]).pipeline), run.checkpoints.latest()
+    graph, checkpoint = Spec.model_validate(run.record()["spec"]).graph, run.checkpoints.latest()
     gated = [name for name in graph.order if graph.stages[name].ships and gates_of(graph, name)]
     if not (gated and checkpoint):
         return which or "best", None
@@ -55,6 +55,6 @@ def _decided_anew(graph: Graph, gated: Sequence[str], checkpoint: Checkpoint, po
 
 
 def _refusal(verdicts: Sequence[Verdict]) -> Verdict | None:
-    """The first that refuses, among each stage's latest."""
+    """The first verdict that refuses, among each stage's latest."""
     latest = {verdict.stage: verdict for verdict in verdicts}
     return next((verdict for verdict in latest.values() if verdict.refusal), None)

@@ -27,7 +27,7 @@ class Simulation:
     nominal: EnvSpec
     options: Simulate
     scenarios: list[tuple[Json, Spec]]
-    """Each one's settings, and the spec that they make."""
+    """Each scenario's settings, and the spec that they make."""
     default_folder: Path
 
     def run(self, output: Path | None = None) -> Json:
@@ -64,7 +64,7 @@ class Simulation:
 def plan_simulation(
     run: Run, stage: str | None, grid: dict[str, list[Any]], arguments: Json, overrides: Json
 ) -> Simulation:
-    """`grid` replaces the stage's `for_each`, `arguments` add to its `with`, and `overrides` hold over all else."""
+    """Prepare a simulation: `grid` replaces `for_each`, `arguments` add to `with`, and `overrides` beat both."""
     stored = load_spec(run.record()["spec"])
     name, data = _choose_stage(run, stored, stage), stored.to_json()
     own = data["pipeline"].setdefault(name, {"task": "simulate", "at": "end", "for_each": {}})
@@ -89,7 +89,7 @@ def plan_simulation(
 
 
 def _choose_stage(run: Run, spec: Spec, wanted: str | None) -> str:
-    """A run without one gets a name that is free."""
+    """The `simulate` stage to repeat. If the run has none, a name that is free for a new one."""
     names = [name for name in spec.graph.order if spec.pipeline[name].simulates]
     if wanted is not None and wanted not in names:
         raise InputError(f"Run '{run.name}' has no simulate stage '{wanted}'.{suggest(wanted, names)}")
@@ -100,7 +100,7 @@ def _choose_stage(run: Run, spec: Spec, wanted: str | None) -> str:
 
 
 def _phase_of(run: Run, spec: Spec, name: str) -> str:
-    """The one whose simulator the stage played last."""
+    """The phase whose simulator the stage played last."""
     graph, checkpoint = spec.graph, run.checkpoints.latest()
     number = checkpoint.manifest["state"]["schedule"]["phase"] if checkpoint else 0
     begun = graph.phases[: max(0, number) + 1]

@@ -14,7 +14,7 @@ from dqn_core.control.trials.plot import SignalPlot, thinned
 from dqn_core.control.trials.scenario import simulate_scenario
 from dqn_core.control.trials.signal_files import signal_file
 from dqn_core.errors import InputError, SimulatorError
-from dqn_core.planning import checks
+from dqn_core.planning import stage_checks
 from dqn_core.policy.file import read_policy_file
 from dqn_core.runs.workspace import Workspace
 from dqn_core.spec.task_arguments import STEP_FIGURES, Simulate
@@ -249,7 +249,7 @@ def test_the_main_evaluation_may_be_named_eval_and_a_stored_run_keeps_its_names(
     second = {"task": "evaluate", "at": "end"}
     create_run(workspace, "cartpole", None, TINY | {"pipeline.evaluate": None, "pipeline.eval": second})
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(checks, "BUILT_IN_PREFIXES", ())
+        earlier_release.setattr(stage_checks, "BUILT_IN_PREFIXES", ())
         run = train(workspace, "cartpole", TINY | {"pipeline.eval": second, "stop.steps": 120})
     assert finish(run, {"stop.steps": 140}).status()["step"] == 140
     with pytest.raises(InputError, match=r"pipeline\.time: "):

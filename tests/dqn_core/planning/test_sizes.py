@@ -12,7 +12,7 @@ from dqn_core.algorithms.build import build_network
 from dqn_core.diagnostics.probe import average_max_q
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.errors import InputError
-from dqn_core.planning import sizes
+from dqn_core.planning import ram, sizes
 from dqn_core.planning.memory_limits import Limit, memory_limit
 from dqn_core.planning.network_size import count_activations, count_weights, count_weights_unbuilt
 from dqn_core.policy.policy import Policy
@@ -70,7 +70,7 @@ def ulimit_v(room):
     [
         ({"network.hidden": [100_000, 100_000], "network.layer_norm": False}, "10,000,800,002 weights"),
         ({"network.hidden": [9000, 9000]}, "`ulimit -v` leaves.*weights"),
-        ({"network.module": "tests.dqn_core.stages.test_sizes:Huge"}, "weights"),
+        ({"network.module": "tests.dqn_core.planning.test_sizes:Huge"}, "weights"),
         ({"replay.capacity": 10**12, "replay.prioritized": {}}, "priorities.*Lower replay.capacity"),
         ({"replay.capacity": 10**12, "replay.cache_mb": 10**6}, "Lower replay.cache_mb"),
         ({"train.batch_size": 10**9, "train.steps_per_update": 16}, "batches.*Lower train.batch_size"),
@@ -88,7 +88,7 @@ def test_what_cannot_fit_is_refused_under_a_cap_and_leaves_no_run(workspace, sha
 
 
 def test_workers_count_against_the_limit_of_all_processes(workspace, monkeypatch):
-    monkeypatch.setattr(sizes, "memory_limit", lambda: Limit(2 * GB, "this job's cgroup allows"))
+    monkeypatch.setattr(ram, "memory_limit", lambda: Limit(2 * GB, "this job's cgroup allows"))
     assert plan_run(workspace, "cartpole", TINY | {"env.count": 64, "env.workers": 4}).ram_bytes < 2 * GB
     with pytest.raises(InputError, match=r"cgroup allows 2,048 MB.*Lower env\.workers"):
         plan_run(workspace, "cartpole", TINY | {"env.count": 64, "env.workers": 64})

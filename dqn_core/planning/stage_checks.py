@@ -1,53 +1,37 @@
-"""Checking a spec's stages against each other, the user's code and the simulators, before any of them runs."""
+"""Checking a spec's stages against each other, which needs neither the user's code nor a simulator."""
 
-import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pkgutil import resolve_name
 
-from dqn_core.algorithms.build import make_setup
-from dqn_core.control.plants.checks import check_new_plant
-from dqn_core.envs.factory import EnvFactory
-from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError, suggest
-from dqn_core.own_code.references import resolve
+from dqn_core.planning.shipment_checks import untested_shipments
 from dqn_core.spec.edges import referenced_stages, references
 from dqn_core.spec.graph import Graph
 from dqn_core.spec.metric_names import BUILT_IN_PREFIXES
 from dqn_core.spec.model import Spec
 from dqn_core.spec.rules import EPISODE_RULES
-from dqn_core.spec.stage_specs import phase_specs, stage_spec
+from dqn_core.spec.stage_specs import phase_specs
 from dqn_core.spec.task_arguments import STEP_FIGURES
-from dqn_core.stages.shipping import untested_shipments
 
 
 def check_stages(spec: Spec, before: Spec | None = None) -> None:
-    """All that needs no simulator. `before` is the spec that a resumed run has had so far."""
+    """Refuse stages that do not fit together. `before` is the spec that a resumed run has had so far."""
     graph = spec.graph
     if clashing := _named_like_built_in_metrics(spec) - (_named_like_built_in_metrics(before) if before else set()):
         raise InputError(
             f"pipeline.{min(clashing)}: this stage logs under its own name, but '{min(clashing)}/' holds built-in "
             "metrics. Give the stage another name."
         )
-    known = set(edge_problems(before)) if before else set()  # a stored run goes on, and meets these when they are due
-    if problems := [problem for problem in edge_problems(spec) if problem not in known]:
+    known = set(_edge_problems(before)) if before else set()  # a stored run goes on, and meets these when they are due
+    if problems := [problem for problem in _edge_problems(spec) if problem not in known]:
         raise InputError("\n".join(problems))
     for name, stage in spec.pipeline.items():
-        if stage.is_users:
-            function = resolve(stage.task, f"pipeline.{name}.task")
-            try:
-                inspect.signature(function).bind(None, **stage.arguments)
-            except TypeError as error:
-                raise InputError(
-                    f"pipeline.{name}: '{stage.task}' cannot be called with a context and this stage's 'with': {error}."
-                ) from None
         if stage.checkpoint and stage.checkpoint.isdecimal() and spec.save.is_empty:
             raise InputError(f"pipeline.{name}.with.checkpoint names a step, but no rule of `save` keeps any.")
     for name, phase in phase_specs(spec).items():
         _check_phase(graph, name, phase)
 
 
-def edge_problems(spec: Spec) -> Iterator[str]:
+def _edge_problems(spec: Spec) -> Iterator[str]:
     """What is wrong with the values and conditions that pass between stages."""
     for name, stage in spec.pipeline.items():
         if referenced_stages([stage.settings, stage.for_each], spec.pipeline):
@@ -82,52 +66,6 @@ def _check_phase(graph: Graph, name: str, spec: Spec) -> None:
     for rule in EPISODE_RULES:
         if spec.init.offline and getattr(until, rule) is not None:
             raise InputError(f"pipeline.{name}.until.{rule} can never be met: offline training plays no episodes.")
-
-
-def check_stage_settings(spec: Spec, spaces: Spaces, before: Spec | None = None) -> None:
-    """Every `set` and every combination of `for_each` must make a valid spec, whose simulator has the run's spaces.
-
-    A plant that a resumed run already had `before` is not refused now.
-    """
-    graph, checked = spec.graph, [spec.env]
-    known = [found.env for _, found in _stage_specs(before, before.graph)] if before else []
-    check_new_plant(spec.env, before.env if before else None)
-    for name, found in _stage_specs(spec, graph):
-        with _about(name):
-            if spec.pipeline[name].is_phase:
-                make_setup(found, spaces)
-            if found.env not in checked:
-                checked.append(found.env)
-                if found.env not in known:
-                    check_new_plant(found.env, spec.env)
-                if not spaces.suit(theirs := EnvFactory(found.env).spaces()):
-                    raise InputError(
-                        f"its simulator has the spaces {theirs.observation} and {theirs.action}, but all stages share "
-                        f"the run's: {spaces.observation} and {spaces.action}."
-                    )
-
-
-def check_tasks(spec: Spec, spaces: Spaces, before: Spec | None = None) -> None:
-    """Run the check that each task's row names. A shipment that a resumed run already had `before` is not refused."""
-    for name, stage in spec.pipeline.items():
-        if stage.row.check and not (before and stage.ships and stage == before.pipeline.get(name)):
-            with _about(name):
-                resolve_name(stage.row.check)(spec, name, spaces)
-
-
-def _stage_specs(spec: Spec, graph: Graph) -> Iterator[tuple[str, Spec]]:
-    yield from phase_specs(spec).items()
-    for name, stage in spec.pipeline.items():
-        if not stage.is_phase and (stage.settings or stage.for_each):
-            yield from ((name, stage_spec(spec, graph.phases[-1], name, each)) for each in stage.combinations)
-
-
-@contextmanager
-def _about(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"pipeline.{name}: {error}") from None
 
 
 def stage_warnings(spec: Spec) -> Iterator[str]:
