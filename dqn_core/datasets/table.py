@@ -79,8 +79,7 @@ def refusing_damage(path: Path) -> Iterator[None]:
     except InputError:
         raise
     except (*_DAMAGE, struct.error, zipfile.BadZipFile, zlib.error) as error:
-        cause = "a quote is left open" if "EOF inside string" in str(error) else str(error).strip()
-        raise InputError(f"{path} is not a readable {path.suffix.lower()} file: {cause}.") from None
+        raise InputError(f"{path} is not a readable {path.suffix.lower()} file: {str(error).strip()}.") from None
 
 
 def names_in(roles: Mapping[str, Selection]) -> list[str]:

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
-from dqn_core.datasets.sheets.cells import SPACES, Sheet
+import numpy as np
+
+from dqn_core.datasets.sheets.cells import SPACES, Sheet, in_blocks
 from dqn_core.datasets.sheets.decimals import is_missing, is_number
 from dqn_core.datasets.sheets.timestamps import is_timestamp
 from dqn_core.datasets.units import BRACKETED, is_remark, is_same_unit, is_unit, unit_in_name
@@ -29,13 +32,13 @@ class Header:
     """The units that the rows above and below state for each name."""
     first_values: dict[str, str]
     """Each column's first number or date, or else its first text."""
+    row: int
     first_row: int
+    """The number of the first row of data. `row` is that of the names."""
     needed: int
     """How many of the names are those of columns that would be read."""
     numbers: int
     """How many numbers stand in the first rows below."""
-    width: int
-    """How many cells the row has, with the empty ones at its end."""
 
     def contradicted_by(self, row: _Row) -> str | None:
         """The cell of a later row of text that moves a name or changes a unit, as where two logs were joined."""
@@ -80,13 +83,9 @@ def find_header(path: Path, sheets: Sequence[Sheet], is_needed: Callable[[str], 
 
 
 def _header_of(sheet: Sheet, is_needed: Callable[[str], bool]) -> Header | None:
-    numbered: dict[int, _Row] = {}
-    widths: dict[int, int] = {}
-    with suppress(StopIteration), closing(sheet.read(_HEAD_BYTES, _HEAD_ROWS)) as blocks:
-        head = next(blocks)
-        numbered = dict(zip(head.numbers.tolist(), head.text.tolist(), strict=True))
-        widths = {} if head.widths is None else dict(zip(numbered, head.widths.tolist(), strict=True))
-    numbered = {number: cells for number, cells in numbered.items() if any(map(str.strip, cells))}
+    with closing(sheet.rows()) as all_rows:
+        numbers, head = next(in_blocks(islice(all_rows, _HEAD_ROWS), _HEAD_BYTES), (np.empty(0), np.empty(0)))
+    numbered = {number: row for number, row in zip(numbers.tolist(), head.tolist(), strict=True) if _filled(row)}
     rows = list(numbered.values())
     counts = [sum(map(is_number, _filled(row))) for row in rows]
     is_data = [count > 0 and 2 * count >= len(_filled(row)) for count, row in zip(counts, rows, strict=True)]
@@ -111,8 +110,9 @@ def _header_of(sheet: Sheet, is_needed: Callable[[str], bool]) -> Header | None:
             units.setdefault(name, []).extend(filter(None, [unit]))
     data = [row for row, count in zip(rows[start:], counts[start:], strict=True) if count]
     first_values = {name: _first_value([row[column] for row in data]) for column, name in enumerate(names) if name}
-    first_row, width = list(numbered)[start], widths.get(list(numbered)[at], len(names))
-    return Header(sheet, names, units, first_values, first_row, scores[at], sum(counts[start:]), width)
+    return Header(
+        sheet, names, units, first_values, list(numbered)[at], list(numbered)[start], scores[at], sum(counts[start:])
+    )
 
 
 def _filled(row: _Row) -> _Row:

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from dqn_core.datasets import table
-from dqn_core.datasets.sheets.cells import Cells, Sheet
+from dqn_core.datasets.sheets.cells import Sheet, SheetRow, in_blocks
 from dqn_core.datasets.sheets.decimals import (
     is_missing,
     is_number,
@@ -57,22 +56,22 @@ class SheetTable(DataTable):
 
         @functools.cache
         def has_grouping(name: str) -> bool:
-            column = (cell for cells in self._data() for cell in cells.text[:, positions[name]])
+            column = (cell for _, cells in self._data() for cell in cells[:, positions[name]])
             return bool(self._stated_mark) or any(shows_grouping(cell, find_mark()) for cell in column)
 
         # A line of text may stand where samples are missing. A clock shows whether it does.
-        for cells in self._data(keep_text_lines=not times and "step" not in roles):
+        for numbers, cells in self._data(keep_text_lines=not times and "step" not in roles):
             columns = {}
             for name, position in positions.items():
-                text = cells.text[:, position]
+                text = cells[:, position]
                 if name in labels:  # episodes may be named by any text
                     columns[name] = np.array([" ".join(cell.split()) for cell in text], object)
                 elif name in dates:
-                    columns[name] = self._seconds(text, cells.numbers, name, dates[name])
+                    columns[name] = self._seconds(text, numbers, name, dates[name])
                 else:
                     mark = find_mark() if "." in (joined := "".join(text)) or "," in joined else "."
-                    columns[name] = self._parse(text, cells.numbers, name, mark, functools.partial(has_grouping, name))
-            yield Rows(columns, cells.numbers)
+                    columns[name] = self._parse(text, numbers, name, mark, functools.partial(has_grouping, name))
+            yield Rows(columns, numbers)
 
     def place(self, row: int, stream: int, name: str) -> str:
         return f"row {row} of column '{name}'"
@@ -87,39 +86,42 @@ class SheetTable(DataTable):
                 )
         return {name: where[name] for name in names}
 
-    def _data(self, *, keep_text_lines: bool = False) -> Iterator[Cells]:
-        """The rows below the header, without empty ones and comments. A line of text that is kept is made empty."""
+    def _data(self, *, keep_text_lines: bool = False) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        return in_blocks(self._data_rows(keep_text_lines), table.BLOCK_BYTES)
+
+    def _data_rows(self, keep_text_lines: bool) -> Iterator[SheetRow]:
+        """The rows below the header, without empty ones and comments. A kept line of text or a cut row is emptied."""
+        header, empty, header_width = self._header, [""] * self._width, 0
         last_cells: deque[str] = deque(maxlen=_ROWS_THAT_SHOW_A_FORMAT)
         short: InputError | None = None  # only the last row may be cut off
-        for cells in self._header.sheet.read(table.BLOCK_BYTES, sys.maxsize):
-            text = np.hstack([cells.text, np.full((len(cells.text), max(self._width - cells.text.shape[1], 0)), "")])
-            keep = cells.numbers >= self._header.first_row
-            for index, row in zip(np.flatnonzero(keep).tolist(), text[keep].tolist(), strict=True):
-                width = self._width if cells.widths is None else int(cells.widths[index])
-                first = next(filter(None, map(str.strip, row)), "")
-                # A spreadsheet may have notes or sums beside the log, and then saves its header as wide as those.
-                is_long = cells.widths is not None and width != self._header.width
-                is_long = is_long and any(map(str.strip, row[self._width :]))
-                if first and not any(map(is_number, row)) and (cell := self._header.contradicted_by(row)):
-                    raise InputError(
-                        f"{self.label}: row {cells.numbers[index]} has '{cell}', so the columns or units below it "
-                        "differ from those above. Give all parts of the log the same ones."
-                    )
-                is_comment = first.startswith("#") and not is_missing(first)
-                if not first or (is_comment and (is_long or width < self._width or not any(map(is_number, row[1:])))):
-                    keep[index] = False
-                elif not any(map(is_number, row)) or self._is_summary(row, first):
-                    text[index], keep[index] = "", keep_text_lines
-                elif short or is_long:
-                    raise short or self._wrong_width(cells.numbers[index], row, width)
-                elif width < self._min_width:
-                    text[index], short = "", self._wrong_width(cells.numbers[index], row, width)
-                elif cells.is_unterminated and index == len(text) - 1 and _is_cut(row[self._min_width - 1], last_cells):
-                    text[index] = ""
-                else:
-                    last_cells.append(row[self._min_width - 1])
-            if keep.any():
-                yield Cells(text[keep], cells.numbers[keep])
+        for number, cells, is_unterminated in header.sheet.rows():
+            header_width = len(cells) if number == header.row else header_width
+            if number < header.first_row or not (first := next(filter(None, map(str.strip, cells)), "")):
+                continue
+            row, has_numbers = cells + empty[len(cells) :], any(map(is_number, cells))
+            width = len(cells) if header.sheet.delimiter else self._width  # a workbook stores no empty cells
+            # A spreadsheet may have notes or sums beside the log, and then saves its header as wide as those.
+            is_long = width != header_width and any(map(str.strip, row[self._width : width]))
+            if not has_numbers and (cell := header.contradicted_by(row)):
+                raise InputError(
+                    f"{self.label}: row {number} has '{cell}', so the columns or units below it differ from those "
+                    "above. Give all parts of the log the same ones."
+                )
+            is_comment = first.startswith("#") and not is_missing(first)
+            if is_comment and (is_long or width < self._width or not any(map(is_number, row[1:]))):
+                continue
+            if not has_numbers or self._is_summary(row, first):
+                if keep_text_lines:
+                    yield SheetRow(number, empty)
+                continue
+            if short or is_long:
+                raise short or self._wrong_width(number, width)
+            if width < self._min_width:
+                row, short = empty, self._wrong_width(number, width)
+            elif is_unterminated and _is_cut(row[self._min_width - 1], last_cells):
+                row = empty
+            last_cells.append(row[self._min_width - 1])
+            yield SheetRow(number, row[: self._width])
 
     def _is_summary(self, row: list[str], first: str) -> bool:
         """Whether a row holds a spreadsheet's totals. In a column of text, such a word may be an ordinary value."""
@@ -128,26 +130,25 @@ class SheetTable(DataTable):
         name = next((name for name, cell in zip(self._names, row, strict=False) if cell.strip()), "")
         return "total" in first.lower() or not name or self.dtypes[name].kind != "U"
 
-    def _wrong_width(self, number: int, row: list[str], width: int) -> InputError:
-        width = max(width, *(at + 1 for at, cell in enumerate(row) if cell.strip()))
+    def _wrong_width(self, number: int, width: int) -> InputError:
+        may_be_decimals = self._header.sheet.delimiter == "," and width > self._width
+        hint = " Decimal commas need quotes, or semicolons between the cells." if may_be_decimals else ""
         return InputError(
             f"{self.label}: row {number} has {width} cells, but the header names {self._width} columns, up to "
-            f"'{self._names[self._width - 1]}'."
-            + " Decimal commas need quotes, or semicolons between the cells."
-            * (self._header.sheet.delimiter == "," and width > self._width)
+            f"'{self._names[self._width - 1]}'.{hint}"
         )
 
     def _decimal_mark(self, positions: list[int]) -> str:
         """The mark of the first number that can be read in one way only, or else the usual one for the delimiter."""
-        for cells in self._data():
-            for cell in cells.text[:, positions].flat:
+        for _, cells in self._data():
+            for cell in cells[:, positions].flat:
                 if ("." in cell or "," in cell) and len(fit := marks_that_fit(cell)) == 1:
                     return fit
         return "," if self._header.sheet.delimiter == ";" else "."
 
     def _is_day_first(self, name: str) -> bool:
         column = self._names.index(name)
-        return is_day_first(self._header.first_values[name], (cells.text[:, column] for cells in self._data()))
+        return is_day_first(self._header.first_values[name], (cells[:, column] for _, cells in self._data()))
 
     def _seconds(self, cells: np.ndarray, rows: np.ndarray, name: str, day_first: bool) -> np.ndarray:
         seconds = seconds_since(self._header.first_values[name], cells, day_first)
