@@ -21,7 +21,7 @@ def refuse_huge_bounds(space: Space) -> None:
 
 
 def random_actions(space: Space, count: int, rng: np.random.Generator, mask: np.ndarray | None = None) -> np.ndarray:
-    """Uniform, over the actions that `mask` allows. It is shaped (count, flags)."""
+    """Draw actions uniformly, from those that `mask` allows. The mask is shaped (count, flags)."""
     if isinstance(space, Box):
         return within_bounds(space, rng.uniform(space.low, space.high, (count, *space.shape)))
     first, counts = action_elements(space)
@@ -37,13 +37,13 @@ def random_actions(space: Space, count: int, rng: np.random.Generator, mask: np.
 
 
 def random_action(spaces: Spaces, observation: Observation, rng: np.random.Generator) -> np.ndarray:
-    """One that is legal after `observation`."""
+    """Draw one action that is legal after `observation`."""
     action: np.ndarray = random_actions(spaces.action, 1, rng, observation[MASK][None] if spaces.masked else None)[0]
     return action
 
 
 def newest_masks(spaces: Spaces, stacks: Observation) -> np.ndarray | None:
-    """Of stacks shaped (batch, stack, ...)."""
+    """The action masks of the newest frames of stacks shaped (batch, stack, ...), or None if there are none."""
     return stacks[MASK][:, -1] if spaces.masked else None
 
 

@@ -45,8 +45,7 @@ def emulator_kwargs(options: Atari, kwargs: dict[str, Any], grayscale: bool) -> 
 
 
 class AtariGame(gym.Wrapper[np.ndarray, int, np.ndarray, int]):
-    """Frame skip, max-pooling, no-op starts and FIRE. It drives the emulator directly, to fetch no
-    screen that would be thrown away."""
+    """Adds frame skip, max-pooling, no-op starts and FIRE. It drives the emulator itself, to fetch no unused screen."""
 
     def __init__(self, env: gym.Env[Any, Any], options: Atari, frame_skip: int) -> None:
         super().__init__(env)
@@ -60,7 +59,7 @@ class AtariGame(gym.Wrapper[np.ndarray, int, np.ndarray, int]):
         self._actions = self._ale.getLegalActionSet() if full else self._ale.getMinimalActionSet()
         self._fires = options.fire and ale_py.Action.FIRE in self._actions
         dimensions = len(env.observation_space.shape or ())
-        self._look = {1: self._ale.getRAM, 2: self._ale.getScreenGrayscale, 3: self._ale.getScreenRGB}[dimensions]
+        self._read_frame = {1: self._ale.getRAM, 2: self._ale.getScreenGrayscale, 3: self._ale.getScreenRGB}[dimensions]
         self._pools = options.max_pool and dimensions > 1 and frame_skip > 1
         self._lives = 0
 
@@ -71,7 +70,7 @@ class AtariGame(gym.Wrapper[np.ndarray, int, np.ndarray, int]):
         if self._options.noop_max:
             for _ in range(self.np_random.integers(1, self._options.noop_max + 1)):
                 self._ale.act(ale_py.Action.NOOP)
-        frame = self._hold(ale_py.Action.FIRE)[0] if self._fires else self._look()
+        frame = self._hold(ale_py.Action.FIRE)[0] if self._fires else self._read_frame()
         self._lives = self._ale.lives()
         return frame, {}
 
@@ -89,7 +88,7 @@ class AtariGame(gym.Wrapper[np.ndarray, int, np.ndarray, int]):
         """Hold a button for one step. After the game's end the emulator ignores further frames."""
         act = self._ale.act
         reward = sum(act(action) for _ in range(self._frame_skip - 1))
-        before = self._look() if self._pools else None
+        before = self._read_frame() if self._pools else None
         reward += act(action)
-        frame = self._look()
+        frame = self._read_frame()
         return frame if before is None else np.maximum(before, frame, out=frame), float(reward)

@@ -5,11 +5,14 @@ from typing import Any
 
 import gymnasium as gym
 
-from dqn_core.envs.spaces import Space
+from dqn_core.envs.spaces import Env, Space, space_from_json
+from dqn_core.own_code.references import resolve
+from dqn_core.spec.env import Functions
+from dqn_core.spec.tuples import with_tuples
 
 
 class FunctionEnv(gym.Env[Any, Any]):
-    """The functions pass their own `state` along, so that several environments can share them."""
+    """Runs the user's functions. They pass their own `state` along, so several environments can share them."""
 
     def __init__(
         self,
@@ -44,3 +47,11 @@ def _expect(result: Any, function: str, *names: str) -> tuple[Any, ...]:
     if not isinstance(result, tuple) or len(result) != len(names):
         raise TypeError(f"the {function} function must return the tuple ({', '.join(names)})")
     return result
+
+
+def function_env_builder(functions: Functions, kwargs: dict[str, Any]) -> Callable[[bool], Env]:
+    reset, step = (resolve(getattr(functions, name), f"env.functions.{name}") for name in ("reset", "step"))
+    render = resolve(functions.render, "env.functions.render") if functions.render else None
+    observations = space_from_json(functions.observation_space, "env.functions.observation_space")
+    actions = space_from_json(functions.action_space, "env.functions.action_space")
+    return lambda _: FunctionEnv(reset, step, render, (observations, actions), with_tuples(kwargs))

@@ -21,21 +21,21 @@ RESEED_STEPS = 3000
 An Atari ROM takes 0.1 to 0.2 s to reload, so not every reset is seeded."""
 
 ACTION_HISTORY_BYTES = 4 << 20
-"""An episode whose actions outgrow this is no longer recorded, and is cut if the run is resumed in it."""
+"""The limit on one environment's actions. An episode that outgrows it is cut if the run is resumed in it."""
 
 VECTOR_HISTORY_BYTES = 16 << 20
-"""The same for all environments of a `VectorEnv` together. They cannot be seeded one by one, so it covers the run."""
+"""The limit for all environments of a `VectorEnv`. They cannot be seeded one by one, so it covers the whole run."""
 
 
 class History:
-    def __init__(self, seed: int, action: Field, most_bytes: int = ACTION_HISTORY_BYTES) -> None:
+    def __init__(self, seed: int, action: Field, max_bytes: int = ACTION_HISTORY_BYTES) -> None:
         self.seedings = 0
         self.actions: bytearray | None = bytearray()
         self.digest = 0
-        """Of all that the simulator has returned since the seeded reset."""
+        """A checksum of all that the simulator has returned since the seeded reset."""
         self.trail = bytearray()
         """Two bytes of the digest after the reset and after each step. They show where a repetition goes astray."""
-        self._seed, self._action, self._most_bytes = seed, action, most_bytes
+        self._seed, self._action, self._max_bytes = seed, action, max_bytes
         self._steps = 0
 
     @property
@@ -47,36 +47,36 @@ class History:
         return self._steps + 1 >= RESEED_STEPS or self.actions is None
 
     def begin(self, observation: Observation) -> None:
-        """After a reset with `next_seed`."""
+        """Start the history anew, after a reset with `next_seed`."""
         self.seedings += 1
         self.actions, self.trail, self._steps, self.digest = bytearray(), bytearray(), 0, 0
-        self._add(observation)
-        self._mark()
+        self._add_to_digest(observation)
+        self._extend_trail()
 
     def add(self, action: Any, result: Step | Reset) -> None:
         self._steps += 1
         if self.actions is not None:
             self.actions += np.asarray(action, self._action.dtype).tobytes()
-            if len(self.actions) > self._most_bytes:
+            if len(self.actions) > self._max_bytes:
                 self.actions, self.trail = None, bytearray()
         if isinstance(result, Step):
-            self._add(result.last_observation or result.observation)
+            self._add_to_digest(result.last_observation or result.observation)
             self.digest = zlib.crc32(result.reward.hex().encode(), self.digest)
         if isinstance(result, Reset) or result.last_observation is not None:
-            self._add(result.observation)
-        self._mark()
+            self._add_to_digest(result.observation)
+        self._extend_trail()
 
-    def _add(self, observation: Observation) -> None:
+    def _add_to_digest(self, observation: Observation) -> None:
         for values in observation.values():
             self.digest = zlib.crc32(values.data, self.digest)
 
-    def _mark(self) -> None:
+    def _extend_trail(self) -> None:
         if self.actions is not None:
             self.trail += (self.digest & 0xFFFF).to_bytes(2, "little")
 
 
 def pack(histories: Sequence[History], action: Field) -> dict[str, Any]:
-    """A few arrays, however many environments there are."""
+    """Store histories in a few arrays, however many environments there are."""
     actions = b"".join(history.actions or b"" for history in histories)
     return {
         "seedings": np.array([history.seedings for history in histories]),

@@ -20,7 +20,7 @@ def find_mask(env: gym.Env[Any, Any], observation: Any, info: Mapping[str, Any] 
 
 
 def as_mask(given: Any, space: Space, batch: tuple[int, ...] = ()) -> np.ndarray:
-    """Flags shaped (*batch, flags). Raises ValueError with what is wrong."""
+    """Check a mask, and return it as flags shaped (*batch, flags). A ValueError says what is wrong."""
     counts = action_elements(space)[1]
     is_per_element = isinstance(given, tuple | list) and len(given) == len(counts) > 1 and not batch
     flags = np.concatenate([as_array(each).ravel() for each in given]) if is_per_element else as_array(given)
@@ -35,7 +35,7 @@ def as_mask(given: Any, space: Space, batch: tuple[int, ...] = ()) -> np.ndarray
 
 
 def has_legal_action(masks: np.ndarray, space: Space) -> np.ndarray:
-    """From (..., flags) to (...)."""
+    """Whether each mask leaves a legal action. The masks' last axis, of flags, is reduced."""
     starts = np.cumsum([0, *action_elements(space)[1][:-1]])
     return np.asarray(np.maximum.reduceat(masks, starts, axis=-1).all(-1))
 

@@ -14,7 +14,7 @@ _STEPS = 4
 
 
 def refuse_shared_state(spec: EnvSpec) -> None:
-    """If the spec puts several copies into one process, stepping one must not move another."""
+    """Refuse a spec that puts several copies into one process, if stepping one moves another."""
     if spec.count > max(1, spec.workers) and shares_state(spec):
         raise InputError(
             f"Copies of '{spec.name}' in one process share their state: stepping one moved another. Set env.count "
@@ -32,7 +32,7 @@ def shares_state(spec: EnvSpec) -> bool:
         start = pool.state()
 
         def trace(moving: list[int]) -> object:
-            """Of the first copy, from the start."""
+            """Step these copies from the start, and return the digest of what the first one has given."""
             observations, rngs = dict(enumerate(first)), [np.random.default_rng(index) for index in range(2)]
             if any(pool.restore(start)):
                 return None

@@ -32,7 +32,7 @@ _OLD_API = {
         "Its step must return (observation, reward, terminated, truncated, info), in place of one done.",
     ),
 }
-"""By method: how a caller fails on it, and what to change."""
+"""By method, the error that a caller gets from a simulator with the old Gym API, and what to change."""
 
 
 class Step(NamedTuple):
@@ -41,13 +41,13 @@ class Step(NamedTuple):
     reward: float
     outcome: Outcome
     last_observation: Observation | None
-    """Set if the step ended an episode."""
+    """The episode's final observation, if the step ended one."""
     logged: Mapping[str, float] = {}
-    """If it did, the last values of the keys of `env.log_info`."""
+    """The last values of the keys of `env.log_info`, if the step ended an episode."""
 
 
 class Reset(NamedTuple):
-    """In place of a step: the action was not taken, and a new episode begins."""
+    """The result of a step whose action was not taken, because a new episode begins."""
 
     observation: Observation
     failed: bool = False
@@ -65,7 +65,7 @@ def blaming_simulator(name: str | None, call: str) -> Iterator[None]:
 
 
 def failure(name: str | None, call: str, error: BaseException) -> SimulatorError | InputError:
-    """`error`, with the simulator's name and the last line of its code that ran."""
+    """Restate an error with the simulator's name and the last line of its code that ran."""
     if isinstance(error, SimulatorError):
         is_named = f"'{name}'" in str(error)
         return SimulatorError(str(error) if is_named else f"{str(error).rstrip('.')} (in the {call} of '{name}').")
@@ -79,7 +79,7 @@ def failure(name: str | None, call: str, error: BaseException) -> SimulatorError
         for module, frame, line in frames
         if not module.startswith(_CALLERS)
     ]
-    hint = " With no screen, set MUJOCO_GL to egl, or to osmesa." * ("mjr_makeContext" in str(error))
+    hint = " With no screen, set MUJOCO_GL to egl, or to osmesa." if "mjr_makeContext" in str(error) else ""
     return SimulatorError(
         f"The simulator's {call} failed with {describe(error)} (in '{name}'{''.join(places[-1:])}).{hint}"
     )
@@ -92,7 +92,7 @@ def describe(error: BaseException) -> str:
 
 
 def close_simulator(env: Any, name: str | None) -> None:
-    """Its work is done, so a failure is only a warning."""
+    """Close a simulator. Its work is done, so a failure is only a warning."""
     try:
         with blaming_simulator(name, "close"):
             env.close()
@@ -119,10 +119,10 @@ class Simulator:
                 raise TypeError(f"cannot unpack {info!r:.40} as the info")
             if seed is not None and self.spaces.discrete and not self.spaces.masked:
                 self.has_unused_mask = find_mask(self.env, raw, info) is not None
-            return self._seen(raw, info)
+            return self._observation(raw, info)
 
     def step(self, action: Any, seed: int | None = None) -> Step:
-        """`seed` is that of the reset, should the episode end."""
+        """Take an action. If that ends the episode, reset with `seed`."""
         try:
             action = int(action) if self._is_scalar else np.array(action, self._action_dtype)
             raw, reward, terminated, truncated, info = self.env.step(action)
@@ -131,7 +131,7 @@ class Simulator:
                 raise SimulatorError(f"The simulator's reward is {'NaN' if math.isnan(reward) else reward}.")
             life_lost = bool(info and info.get(LIFE_LOST))
             outcome = Outcome.TERMINATED if terminated else Outcome.LIFE_LOST if life_lost else Outcome.NONE
-            observation = self._seen(raw, info)
+            observation = self._observation(raw, info)
             if not (terminated or truncated):
                 return Step(observation, reward, outcome, None)
             ending = Step(observation, reward, outcome, observation, self._logged())
@@ -149,7 +149,7 @@ class Simulator:
     def close(self) -> None:
         close_simulator(self.env, self.name)
 
-    def _seen(self, raw: Any, info: Any) -> Observation:
+    def _observation(self, raw: Any, info: Any) -> Observation:
         observation = self.spaces.split(raw)
         if self.spaces.masked:
             observation[MASK] = info[MASK_KEY]
@@ -159,7 +159,7 @@ class Simulator:
         return observation
 
     def _logged(self) -> dict[str, float]:
-        """A metric is not worth a run, so a key that cannot be logged is a warning, once."""
+        """The episode's values of `env.log_info`. A metric is not worth a run, so a bad key is a warning, once."""
         logged, problems = {}, {}
         for key in self._log_info:
             try:
@@ -175,7 +175,7 @@ class Simulator:
 
 
 def _entry(info: Any, key: str) -> Any:
-    """Dots lead into nested mappings."""
+    """Look a key up in an info, with dots leading into nested mappings. None if it is missing."""
     if not isinstance(info, Mapping):
         return None
     outer, dot, inner = key.partition(".")

@@ -24,8 +24,8 @@ Observation = dict[str, np.ndarray]
 MASK_KEY = "action_mask"
 MASK = f"{OBSERVATION}.{MASK_KEY}"
 """The part that says which actions are legal. Replay stores it like any other, but no network learns from it."""
-MOST_COMBINATIONS = 4096
-"""Of MultiDiscrete or MultiBinary actions. Each is an output of the Q-network."""
+MAX_COMBINATIONS = 4096
+"""The limit on the combinations of MultiDiscrete or MultiBinary actions. Each is an output of the Q-network."""
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _DECLARED_KEYS = {
@@ -98,7 +98,7 @@ def one_line(space: object) -> str:
 
 
 def as_array(value: Any) -> np.ndarray:
-    """NumPy alone takes no tensor that has a gradient, lies on a GPU, or is bf16."""
+    """Convert a value to an array, even a tensor that has a gradient, lies on a GPU or is bf16, which NumPy refuses."""
     if type(value) is np.ndarray:
         return value
     if hasattr(value, "detach"):
@@ -142,9 +142,9 @@ class Spaces:
                 raise InputError(f"Box actions must be floats with finite bounds, but the space is {action}.")
             if self.masked:
                 raise InputError(f"env.action_mask is for discrete actions, but the space is {one_line(action)}.")
-        elif not isinstance(action, spaces.Discrete) and self.outputs > MOST_COMBINATIONS:
+        elif not isinstance(action, spaces.Discrete) and self.outputs > MAX_COMBINATIONS:
             raise InputError(
-                f"The actions {one_line(action)} have over {MOST_COMBINATIONS:,} combinations, the limit, since each "
+                f"The actions {one_line(action)} have over {MAX_COMBINATIONS:,} combinations, the limit, since each "
                 "is an output of the Q-network. Offer fewer, or wrap the simulator to take a Box, and use sac."
             )
 
@@ -158,7 +158,7 @@ class Spaces:
 
         In a small space it keeps one for every action, so that its weights suit an online run too.
         """
-        is_large = self.logged and math.prod(action_elements(self.action)[1]) > MOST_COMBINATIONS
+        is_large = self.logged and math.prod(action_elements(self.action)[1]) > MAX_COMBINATIONS
         return self.logged if is_large and not self.masked else None
 
     @property
@@ -176,7 +176,7 @@ class Spaces:
 
     @cached_property
     def parts(self) -> dict[str, Part]:
-        """With the mask, if there is one. That has a flag for each value of each element of an action, in turn."""
+        """The observation's parts and the mask, if any, which has a flag for each value of each action element."""
         if not self.masked:
             return self.observation_parts
         return self.observation_parts | {MASK: Part((), spaces.MultiBinary(sum(action_elements(self.action)[1])))}

@@ -41,7 +41,7 @@ def refuse_memory(env: Env, masked: bool) -> str | None:
     """
     for wrapper in reversed([part for part in _parts_of(env, within=False) if _may_remember(part)]):
         outer, inner = (FirstOfVector(each) if isinstance(each, VectorEnv) else each for each in (wrapper, wrapper.env))
-        start = _State(wrapper)
+        start = _WrapperSnapshot(wrapper)
         first = _play(outer, masked, 0)
         _play(outer, masked, 1)  # statistics of one observation alone would be the same again
         if first == _play(outer, masked, 0):
@@ -104,7 +104,7 @@ def _statistics_in(env: Env) -> Iterator[tuple[tuple[str, str, int], str]]:
                 yield (name, attribute, place), Description(value).digest
 
 
-class _State:
+class _WrapperSnapshot:
     """A copy of a wrapper's data, and of the random generators that it may draw from."""
 
     def __init__(self, wrapper: object) -> None:
@@ -141,7 +141,7 @@ def _repeats(env: Env, masked: bool) -> bool:
 def _play(env: Env, masked: bool, seed: int) -> list[object]:
     rng, space = np.random.default_rng(seed), env.action_space
     observation, info = env.reset(seed=seed)
-    seen = [_snapshot(observation)]
+    seen = [_hashes(observation)]
     for _ in range(_TRIAL_STEPS):
         if not isinstance(space, gym.spaces.Box) and masked and (mask := find_mask(env, observation, info)) is not None:
             action = random_actions(space, 1, rng, as_mask(mask, space)[None])[0]
@@ -149,14 +149,14 @@ def _play(env: Env, masked: bool, seed: int) -> list[object]:
             space.seed(int(rng.integers(2**31)))
             action = space.sample()
         observation, reward, terminated, truncated, info = env.step(action)
-        seen.append(_snapshot((observation, reward)))
+        seen.append(_hashes((observation, reward)))
         if terminated or truncated:
             break
     return seen
 
 
-def _snapshot(value: object) -> object:
+def _hashes(value: object) -> object:
     if isinstance(value, dict | tuple):
-        return [_snapshot(item) for item in (value.values() if isinstance(value, dict) else value)]
+        return [_hashes(item) for item in (value.values() if isinstance(value, dict) else value)]
     array = as_array(value)
     return None if array.dtype.hasobject else hash(array.tobytes())

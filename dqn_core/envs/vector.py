@@ -21,7 +21,7 @@ def layers_of(vector: Vector) -> list[Vector]:
     return [vector, *layers_of(vector.env)] if isinstance(vector, VectorWrapper) else [vector]
 
 
-class Member(gym.Env[Any, Any]):
+class VectorMember(gym.Env[Any, Any]):
     """One environment of a vector. It hands out what the vector has worked out, so that the wrappers and checks of a
     single environment serve it too."""
 
@@ -30,7 +30,7 @@ class Member(gym.Env[Any, Any]):
         self.metadata, self.render_mode = vector.metadata, vector.render_mode
         self.first: Any = None
         self.result: Any = None
-        """None while the vector spends a step on this member's reset."""
+        """The member's latest step, or None while the vector spends a step on its reset."""
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         return self.first
@@ -44,7 +44,7 @@ class Members:
 
     def __init__(self, vector: Vector) -> None:
         self.vector = vector
-        self.envs = [Member(vector) for _ in range(vector.num_envs)]
+        self.envs = [VectorMember(vector) for _ in range(vector.num_envs)]
         self.is_resetting = np.zeros(vector.num_envs, bool)
         self._masks = next(filter(None, (getattr(layer, "action_masks", None) for layer in layers_of(vector))), None)
         try:
@@ -68,9 +68,8 @@ class Members:
         observations, *columns, infos = self.vector.step(batch)
         rewards, terminated, truncated = (as_array(column).reshape(len(self.envs)).tolist() for column in columns)
         ended, was_resetting = np.logical_or(terminated, truncated) & ~self.is_resetting, self.is_resetting
-        for index, (env, (observation, info)) in enumerate(
-            zip(self.envs, self._rows(observations, infos), strict=True)
-        ):
+        for index, (observation, info) in enumerate(self._rows(observations, infos)):
+            env = self.envs[index]
             if was_resetting[index] or (ended[index] and self._mode == AutoresetMode.SAME_STEP):
                 env.first = observation, info
             if ended[index] and self._mode == AutoresetMode.SAME_STEP:
@@ -99,7 +98,7 @@ class Members:
 
 
 def _split(space: Space, batch: Any, count: int) -> list[Any]:
-    """Copies, since a reset may write over the vector's buffers."""
+    """Split a batch of observations by environment, into copies, since a reset may write over the vector's buffers."""
     if isinstance(space, gym.spaces.Dict):
         columns = [_split(inner, batch[key], count) for key, inner in space.spaces.items()]
         return [dict(zip(space.spaces, row, strict=True)) for row in zip(*columns, strict=True)]
@@ -111,7 +110,7 @@ def _split(space: Space, batch: Any, count: int) -> list[Any]:
 
 
 def _info_of(infos: Mapping[Any, Any], index: int, count: int) -> dict[str, Any]:
-    """Beside each key, `_key` may say which environments have it."""
+    """Pick one environment's info out of a vector's. Beside each key, `_key` may say which environments have it."""
     info = {}
     for key, values in infos.items():
         if str(key).startswith("_") or (f"_{key}" in infos and not infos[f"_{key}"][index]):
@@ -123,7 +122,7 @@ def _info_of(infos: Mapping[Any, Any], index: int, count: int) -> dict[str, Any]
     return info
 
 
-class FirstOfVector(Member):
+class FirstOfVector(VectorMember):
     """A vector's first environment as an ordinary one, for evaluation and rendering. If the vector's size is fixed,
     the others get the same action, or if they have masks, a legal one."""
 
@@ -152,21 +151,19 @@ class FirstOfVector(Member):
         return result
 
     def render(self) -> Any:
-        frames = self._members.vector.render()
+        frames = self.vector.render()
         return None if frames is None else frames[0]
 
     def close(self) -> None:
-        self._members.vector.close()
+        self.vector.close()
 
     def _step_all(self) -> None:
         actions, space = [self._action], self.action_space
         for env in self._members.envs[1:]:
             has_begun = env.result is None or env.result[2] or env.result[3]
-            mask = (
-                None
-                if isinstance(space, gym.spaces.Box)
-                else find_mask(env, *(env.first if has_begun else env.result[::4]))
-            )
-            legal = None if mask is None else random_actions(space, 1, self.np_random, as_mask(mask, space)[None])[0]
-            actions.append(self._action if legal is None else legal)
+            observation, *_, info = env.first if has_begun else env.result
+            if isinstance(space, gym.spaces.Box) or (mask := find_mask(env, observation, info)) is None:
+                actions.append(self._action)
+            else:
+                actions.append(random_actions(space, 1, self.np_random, as_mask(mask, space)[None])[0])
         self._members.step(actions)

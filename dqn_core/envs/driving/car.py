@@ -23,7 +23,7 @@ _COUPLING = FRONT_STIFFNESS * TO_FRONT_AXLE - REAR_STIFFNESS * TO_REAR_AXLE
 
 @dataclass
 class Car:
-    """Velocities are in the car's own frame, and the pose is relative to the middle of the road."""
+    """The driver's car. Its velocities are in its own frame, and its pose is relative to the middle of the road."""
 
     speed: float = 0.0
     side_speed: float = 0.0
@@ -58,11 +58,11 @@ class Car:
 
     @property
     def half_width(self) -> float:
-        """How far its corners reach across the road."""
+        """How far the car's corners reach across the road."""
         return (WIDTH * abs(math.cos(self.heading)) + LENGTH * abs(math.sin(self.heading))) / 2
 
     def touches(self, ahead: float, left: float) -> bool:
-        """Whether it overlaps a car that points along the road, `ahead` and `left` of its own centre."""
+        """Whether the car overlaps one that points along the road, `ahead` and `left` of its own centre."""
         if abs(ahead) > LENGTH + WIDTH:
             return False
         cos, sin = math.cos(self.heading), math.sin(self.heading)

@@ -11,8 +11,8 @@ from dqn_core.envs.driving.road import (
     HALF_WIDTH,
     LANE_OFFSETS,
     LANE_WIDTH,
-    MOST_CURVATURE,
-    MOST_SPACING,
+    MAX_CURVATURE,
+    MAX_SPACING,
     TRAFFIC_ACCELERATION,
     Lane,
     Road,
@@ -33,22 +33,22 @@ _SAFE_GAP = 8.0
 
 def _observation_space() -> gym.spaces.Box:
     across = HALF_WIDTH + LANE_WIDTH
-    ahead = [(0, MOST_SPACING), (-across, across), (-TOP_SPEED, TOP_SPEED), (0, TOP_SPEED)]
+    ahead = [(0, MAX_SPACING), (-across, across), (-TOP_SPEED, TOP_SPEED), (0, TOP_SPEED)]
     ahead += [(-TRAFFIC_ACCELERATION, TRAFFIC_ACCELERATION), (0, 1)]
-    behind = [(-MOST_SPACING, 0), *ahead[1:]]
+    behind = [(-MAX_SPACING, 0), *ahead[1:]]
     own = [(0, TOP_SPEED), (-1, 1), (-1, 1), (-HALF_WIDTH, HALF_WIDTH), (-1, 1), (-FULL_LOCK, FULL_LOCK)]
-    road = [(-MOST_CURVATURE, MOST_CURVATURE)] * len(_PREVIEW_METRES)
+    road = [(-MAX_CURVATURE, MAX_CURVATURE)] * len(_PREVIEW_METRES)
     bounds = np.array([own, road, *[ahead, behind] * len(LANE_OFFSETS)], np.float32)
     return gym.spaces.Box(bounds[..., 0], bounds[..., 1])
 
 
 def _closeness(ahead: float) -> float:
-    """0 beyond the safe gap between bumpers, rising to 1 where the gap closes."""
+    """How close another car is: 0 beyond the safe gap between bumpers, rising to 1 where the gap closes."""
     return min(max(1 - (abs(ahead) - LENGTH) / _SAFE_GAP, 0.0), 1.0)
 
 
 class Driving(gym.Env[np.ndarray, np.ndarray]):
-    """Actions are the wanted speed in m/s and the steering wheel's angle in degrees, positive to the left.
+    """Lane keeping. Actions are the wanted speed in m/s and the steering wheel's angle in degrees, positive leftwards.
 
     Observation rows:
 

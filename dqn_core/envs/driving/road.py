@@ -9,8 +9,8 @@ import numpy as np
 LANE_WIDTH = 3.6
 LANE_OFFSETS = (LANE_WIDTH, 0.0, -LANE_WIDTH)
 HALF_WIDTH = 1.5 * LANE_WIDTH
-MOST_CURVATURE = 1 / 40
-MOST_SPACING = 30.0
+MAX_CURVATURE = 1 / 40
+MAX_SPACING = 30.0
 TRAFFIC_ACCELERATION = 2.0
 
 _TRAFFIC_SPEEDS = (2.0, 9.0)
@@ -18,7 +18,7 @@ _TRAFFIC_SPEEDS = (2.0, 9.0)
 
 @dataclass(frozen=True)
 class Road:
-    """Its curvature is a sine of the distance, so left and right bends alternate."""
+    """A road whose curvature is a sine of the distance, so that left and right bends alternate."""
 
     sharpness: float
     wavenumber: float
@@ -26,7 +26,7 @@ class Road:
 
     @classmethod
     def draw(cls, rng: np.random.Generator) -> Self:
-        sharpness = rng.uniform(0.5, 1) * MOST_CURVATURE
+        sharpness = rng.uniform(0.5, 1) * MAX_CURVATURE
         return cls(sharpness, math.tau / rng.uniform(80, 160), rng.uniform(0, math.tau))
 
     def curvature(self, distance: float) -> float:
@@ -48,8 +48,8 @@ class Lane:
 
     @classmethod
     def draw(cls, offset: float, rng: np.random.Generator) -> Self:
-        """The middle lane starts with a gap around distance 0."""
-        spacing, speed = rng.uniform(0.75, 1) * MOST_SPACING, rng.uniform(*_TRAFFIC_SPEEDS)
+        """Draw a lane's traffic at random. The middle lane starts with a gap around distance 0."""
+        spacing, speed = rng.uniform(0.75, 1) * MAX_SPACING, rng.uniform(*_TRAFFIC_SPEEDS)
         first = rng.uniform(0, 1) if offset else rng.uniform(0.4, 0.6)
         return cls(offset, spacing, first * spacing, speed, speed, rng.uniform(1, 5))
 

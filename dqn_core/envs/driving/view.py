@@ -24,7 +24,7 @@ _OWN, _FAILED, _GLASS, _TYRE, _BRAKE_LIGHT = "#ffb627", "#e5383b", "#1d2733", "#
 
 
 class View:
-    """Points are complex numbers, in metres until `_pixels` turns them."""
+    """Draws the scene. Points are complex numbers, in metres until `_pixels` converts them."""
 
     def __init__(self, road: Road) -> None:
         self._road = road
@@ -50,7 +50,7 @@ class View:
         return np.array(self._image.reduce(_ZOOM))
 
     def _lay_out(self, distance: float) -> None:
-        """The road's middle, a point per metre, with the car's place at the origin and heading along x."""
+        """Trace the road's middle, a point per metre, with the car's place at the origin and heading along x."""
         self._distances = distance + np.arange(-_REACH, _REACH + 1.0)
         bends = np.array([self._road.curvature(at + 0.5) for at in self._distances[:-1]])
         angles = np.concatenate([[0], bends.cumsum()])
