@@ -1,4 +1,4 @@
-"""Recording an episode as a GIF, a frame at a time, so that its length costs no memory."""
+"""RecordedGif an episode as a GIF, a frame at a time, so that its length costs no memory."""
 
 import logging
 from collections.abc import Callable
@@ -11,9 +11,8 @@ import gymnasium as gym
 import numpy as np
 from PIL import GifImagePlugin, Image, ImageChops
 
-from dqn_core.envs.factory import Env
 from dqn_core.envs.simulator import blaming_simulator
-from dqn_core.envs.spaces import as_array
+from dqn_core.envs.spaces import Env, as_array
 from dqn_core.errors import InputError
 from dqn_core.policy.evaluation import Transition, play, step_limit
 from dqn_core.policy.policy import Policy
@@ -30,7 +29,7 @@ class CannotRender(InputError):
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordedGif:
     path: Path
     frames: int
     steps: int
@@ -39,7 +38,7 @@ class Recording:
 
 
 class GifWriter:
-    """Pillow's own `save_all` holds every frame until the end."""
+    """Writes a GIF a frame at a time, where Pillow's own `save_all` would hold every frame until the end."""
 
     def __init__(self, file: BinaryIO, options: GifSpec) -> None:
         self.frames = 0
@@ -100,7 +99,7 @@ def record_gif(
     playing: EvalSpec,
     seed: int,
     watch: Callable[[Transition], None] = lambda _: None,
-) -> Recording:
+) -> RecordedGif:
     _require_render_mode(policy)
     name, frames = policy.spec.env.name, list[Any]()
 
@@ -127,4 +126,4 @@ def record_gif(
                 logger.warning("The GIF is cut after %s frames, at gif.max_frames.", f"{writer.frames:,}")
                 break
         writer.finish()
-    return Recording(path, writer.frames, steps, score, cut)
+    return RecordedGif(path, writer.frames, steps, score, cut)

@@ -64,7 +64,7 @@ class NamedInputs:
             raise InputError("This is all that a simulator's reset or step returned. Pass its first item alone.")
 
     def _columns(self, given: Any, leading: Leading) -> Mapping[Any, Any] | None:
-        """None for what has no names, such as an array or a table whose columns are only numbered."""
+        """The input's columns by name, or None if it has no names, like an array or a table with numbered columns."""
         if isinstance(given, Mapping):
             return given
         if isinstance(given, np.ndarray | np.void):
@@ -88,7 +88,7 @@ class NamedInputs:
         return {label: next(iter(given[label])) for label in labels}
 
     def _find(self, name: str, part: Part, columns: Mapping[Any, Any], leading: Leading) -> np.ndarray | None:
-        """None if the policy has no names to look for, so that the columns count by their position."""
+        """One part's values, or None if the policy has no names to look for, so that columns count by position."""
         names = self._names.get(name)
         if names and all(each in columns for each in names):
             return _joined(names, part, columns, leading)
@@ -138,13 +138,13 @@ def _joined(names: Sequence[str], part: Part, columns: Mapping[Any, Any], leadin
 
 
 def _whole(column: Any, part: Part, leading: Leading) -> np.ndarray:
-    """A table holds an array of one element as a plain number."""
+    """The values of a part that is one column. A table holds an array of one element as a plain number."""
     values, shape = as_array(_cells(column)), part.field.shape
     return values.reshape(values.shape + shape) if values.ndim == len(leading) and math.prod(shape) == 1 else values
 
 
 def _cells(column: Any) -> Any:
-    """A table's column whose cells are arrays or mappings is a column of objects, which NumPy does not look into."""
+    """A column as a list if its cells are objects, such as arrays or mappings, which NumPy does not look into."""
     return list(column) if getattr(column, "dtype", None) == np.dtype(object) else column
 
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def open_policy(path: Path, run_spec: Json, overrides: dict[str, Any]) -> tuple["Policy", int]:
-    """The policy and its step, with the run's present spec and `overrides` on top. It plays on one thread."""
+    """Load a policy to play on one thread, under the run's present spec and `overrides`. Return it and its step."""
     file = read_policy_file(path)
     # In a spec `{}` keeps the inherited arguments, but here it can only mean to clear them.
     overrides = {key: None if (key, value) == ("env.kwargs", {}) else value for key, value in overrides.items()}

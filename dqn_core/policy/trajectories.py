@@ -20,20 +20,20 @@ from dqn_core.spec.model import EvalSpec
 from dqn_core.text.csv_cells import write_csv_rows
 
 _BUFFER_BYTES = 4 << 20  # for all the episodes in play together
-_MOST_CSV_COLUMNS = 16_384  # what a spreadsheet opens; images belong in a `.npz`
+_MAX_CSV_COLUMNS = 16_384  # what a spreadsheet opens; images belong in a `.npz`
 
 
 @dataclass
-class _Episode:
+class _SpooledEpisode:
     steps: int = 0
     ended: bool = False
     waiting: list[dict[str, bytes]] = field(default_factory=list)
     pieces: list[range] = field(default_factory=list)
-    """Its rows in the spool, which holds the pieces of all episodes in the order of their arrival."""
+    """The episode's rows in the spool, which holds the pieces of all episodes in the order of their arrival."""
 
 
 class Trajectories:
-    """Environments play side by side, but each episode's rows must be written together and in order."""
+    """Collects the steps of environments that play side by side, and writes each episode's rows together."""
 
     def __init__(self, spaces: Spaces, environments: int, folder: Path, cleanup: ExitStack) -> None:
         self.fields = _fields(spaces)
@@ -44,10 +44,10 @@ class Trajectories:
             for name in self.fields
         }
         self._spooled = 0
-        self._episodes: dict[int, _Episode] = {}
+        self._episodes: dict[int, _SpooledEpisode] = {}
 
     def add(self, transition: Transition) -> None:
-        result, episode = transition.result, self._episodes.setdefault(transition.episode, _Episode())
+        result, episode = transition.result, self._episodes.setdefault(transition.episode, _SpooledEpisode())
         episode.ended = result.last_observation is not None
         terminated = result.outcome == Outcome.TERMINATED
         row: dict[str, Any] = {
@@ -84,14 +84,14 @@ class Trajectories:
             write_csv_rows(file, ([value for values in row for value in values] for row in zip(*arrays, strict=True)))
 
     def _pieces(self) -> list[range]:
-        """Those of the episodes that are scored: an unfinished one counts only if it is the only one."""
+        """The pieces of the episodes that are scored. An unfinished episode counts only if none has finished."""
         episodes = [episode for _, episode in sorted(self._episodes.items())]
         scored = [episode for episode in episodes if episode.ended] or episodes
         for episode in scored:
             self._flush(episode)
         return [piece for episode in scored for piece in episode.pieces]
 
-    def _flush(self, episode: _Episode) -> None:
+    def _flush(self, episode: _SpooledEpisode) -> None:
         if episode.waiting:
             for name, spool in self._spool.items():
                 spool.writelines(row[name] for row in episode.waiting)
@@ -105,13 +105,13 @@ class Trajectories:
 
 
 def evaluate_and_save(policy: Policy, options: EvalSpec, seed: int, path: Path) -> Evaluation:
-    """`evaluate`, keeping every step of the scored episodes. The file appears complete or not at all."""
+    """Evaluate a policy, and save every step of the scored episodes. The file appears complete or not at all."""
     spaces, suffix = policy.spaces, path.suffix.lower()
     if suffix not in (".npz", ".csv"):
         raise InputError(f"Trajectories are saved as .npz or .csv, and '{path}' ends in neither.")
     if suffix == ".csv":
         header = _csv_header(_fields(spaces))
-        if len(header) > _MOST_CSV_COLUMNS:
+        if len(header) > _MAX_CSV_COLUMNS:
             raise InputError(f"These trajectories would need {len(header):,} columns of CSV. Save them as .npz.")
         if len(set(header)) < len(header):  # a part `a` with several elements, beside a part `a_0`
             raise InputError("Two parts of the observation would share a column's name. Save them as .npz.")
@@ -127,7 +127,7 @@ def _plural(name: str) -> str:
 
 
 def _fields(spaces: Spaces) -> dict[str, Field]:
-    """Named as `init.replay` reads them."""
+    """The columns of a saved trajectory, named as `init.replay` reads them."""
     seen = {_plural(name): part for name, part in spaces.fields.items()}
     return {
         "episode": Field((), "int64"),

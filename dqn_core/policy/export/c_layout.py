@@ -12,11 +12,11 @@ from dqn_core.policy.named_inputs import column_names
 from dqn_core.policy.policy import Policy
 from dqn_core.spec.plant import Plant
 
-_MOST_LINES = 64  # a part with more elements gets one line for all
+_MAX_LINES = 64  # a part with more elements gets one line for all
 
 
-class _Run(NamedTuple):
-    """Numbers that lie side by side."""
+class _Span(NamedTuple):
+    """Numbers that lie side by side in a flat array, and share one line of the header."""
 
     size: int
     name: str
@@ -27,36 +27,36 @@ def layout(policy: Policy) -> dict[str, Any]:
     """The sizes of the arrays, and lines of text that describe them."""
     env, spaces = policy.spec.env, policy.spaces
     columns = {} if env.plant else column_names(policy.spec, spaces)
-    parts = [_runs(name, part, columns.get(name, [])) for name, part in spaces.observation_parts.items()]
-    action = _runs("action", Part((), spaces.action), [])
+    parts = [_spans(name, part, columns.get(name, [])) for name, part in spaces.observation_parts.items()]
+    action = _spans("action", Part((), spaces.action), [])
     if spaces.logged and not spaces.masked:
         values = (", ".join(map(str, sorted(set(element)))) for element in zip(*spaces.logged, strict=True))
-        action = [_Run(1, f"action[{at}]", f"one of the logged values {each}") for at, each in enumerate(values)]
+        action = [_Span(1, f"action[{at}]", f"one of the logged values {each}") for at, each in enumerate(values)]
     plant = None if env.wrappers else env.plant  # a wrapper may have changed what the elements mean
     if plant:
-        parts = [[_Run(1, with_unit(plant, name), _signal(plant, name)) for name in plant.observed]]
+        parts = [[_Span(1, with_unit(plant, name), _signal(plant, name)) for name in plant.observed]]
         action = [
-            _Run(1, with_unit(plant, name), f"{number(each.min)} to {number(each.max)}")
+            _Span(1, with_unit(plant, name), f"{number(each.min)} to {number(each.max)}")
             for name, each in plant.inputs.items()
         ]
     frames = [f" at t-{age}" if age else " at t" for age in reversed(range(env.stack))] if env.stack > 1 else [""]
-    observation = [run._replace(name=run.name + frame) for part in parts for frame in frames for run in part]
+    observation = [span._replace(name=span.name + frame) for part in parts for frame in frames for span in part]
     elements = zip(*action_elements(spaces.action), strict=True) if spaces.masked else []
-    mask = [_Run(n, f"action[{at}]", f"the values {low} to {low + n - 1}") for at, (low, n) in enumerate(elements)]
+    mask = [_Span(n, f"action[{at}]", f"the values {low} to {low + n - 1}") for at, (low, n) in enumerate(elements)]
     found: dict[str, Any] = {}
-    for array, runs in {"observation": observation, "action": action, "mask": mask}.items():
-        found |= {f"{array}_size": sum(run.size for run in runs), f"{array}_layout": _lines(array, runs)}
+    for array, spans in {"observation": observation, "action": action, "mask": mask}.items():
+        found |= {f"{array}_size": sum(span.size for span in spans), f"{array}_layout": _lines(array, spans)}
     return found
 
 
-def _runs(name: str, part: Part, columns: list[str]) -> list[_Run]:
+def _spans(name: str, part: Part, columns: list[str]) -> list[_Span]:
     shape = part.field.shape
     if len(columns) == math.prod(shape):
-        return [_Run(1, column, _range(part, index)) for column, index in zip(columns, np.ndindex(shape), strict=True)]
+        return [_Span(1, column, _range(part, index)) for column, index in zip(columns, np.ndindex(shape), strict=True)]
     name += f" (from {', '.join(columns)})" if columns else ""
-    if math.prod(shape) > _MOST_LINES:
-        return [_Run(math.prod(shape), f"{name}, shaped {shape}", _range(part, ...))]
-    return [_Run(1, f"{name}{list(index) or ''}", _range(part, index)) for index in np.ndindex(shape)]
+    if math.prod(shape) > _MAX_LINES:
+        return [_Span(math.prod(shape), f"{name}, shaped {shape}", _range(part, ...))]
+    return [_Span(1, f"{name}{list(index) or ''}", _range(part, index)) for index in np.ndindex(shape)]
 
 
 def _range(part: Part, index: Any) -> str:
@@ -81,10 +81,10 @@ def _signal(plant: Plant, name: str) -> str:
     return "the reference" if name in plant.reference_signals else "as measured"
 
 
-def _lines(array: str, runs: list[_Run]) -> list[str]:
+def _lines(array: str, spans: list[_Span]) -> list[str]:
     places, start = [], 0
-    for run in runs:
-        places.append(f"{array}[{start}{f'..{start + run.size - 1}' if run.size > 1 else ''}]")
-        start += run.size
+    for span in spans:
+        places.append(f"{array}[{start}{f'..{start + span.size - 1}' if span.size > 1 else ''}]")
+        start += span.size
     width = max(map(len, places), default=0)
-    return [f"{place:{width}}  {run.name}: {run.meaning}" for place, run in zip(places, runs, strict=True)]
+    return [f"{place:{width}}  {span.name}: {span.meaning}" for place, span in zip(places, spans, strict=True)]

@@ -67,7 +67,7 @@ def _source(dense: DensePolicy, stack: int) -> dict[str, Any]:
     buffers = {"input": stack * sum(map(_width, dense.inputs))}
 
     def steps(layers: list[Layer], target: str) -> Iterator[dict[str, Any]]:
-        """A dense layer writes to a new buffer, and the others work in place."""
+        """Yield the templates' view of each layer. A dense one writes to a new buffer, and others work in place."""
         for layer in layers:
             source = target
             if layer.kind == "dense":

@@ -33,7 +33,8 @@ class Input(NamedTuple):
     name: str
     part: Part
     kind: str
-    """`one_hot` with the arrays `first` and `count`, `scale` with `centre` and `radius`, or `copy`."""
+    """The preprocessing: `one_hot` with the arrays `first` and `count`, `scale` with `centre` and `radius`, or `copy`.
+    """
     arrays: dict[str, np.ndarray]
     limit: float | None = None
 
@@ -51,14 +52,14 @@ class DensePolicy:
     inputs: list[Input]
     layers: list[Layer]
     head: dict[str, np.ndarray]
-    """`weight` and `bias`; for a Box, `centre`, `radius`, `low` and `high`; otherwise `choices`, the actions, with
-    `flags` if there is a mask, `atoms` for C51 and `embedding` for IQN."""
+    """The output layer's `weight` and `bias`. For a Box there are also `centre`, `radius`, `low` and `high`. Otherwise
+    there are `choices`, the actions, with `flags` for a mask, `atoms` for C51 and `embedding` for IQN."""
     quantile_layers: list[Layer] = field(default_factory=list)
-    """IQN runs them for each row of `embedding`, on its product with the output of `layers`."""
+    """The layers that IQN runs for each row of `embedding`, on its product with the output of `layers`."""
 
 
 def check_dense(spec: Spec, spaces: Spaces) -> None:
-    """Refuse what the spec and the spaces rule out."""
+    """Refuse a spec or spaces that the export as C cannot express."""
     if spec.network.module:
         raise _refusal("network.module", f"your own module '{spec.network.module}'")
     if images := Preprocess(spaces, spec.network, spec.env.stack).images:
@@ -95,7 +96,7 @@ def dense_policy(policy: Policy) -> DensePolicy:
 
 
 def _require(module: nn.Module, *classes: type) -> None:
-    """A user's algorithm may build any network, and a subclass of ours may act in another way."""
+    """Refuse a module of any other class. A user's algorithm may build any, and a subclass may act in another way."""
     if type(module) not in classes:
         raise _refusal("agent.kind", f"the {type(module).__name__} that your algorithm builds")
 
@@ -120,7 +121,7 @@ def _inputs(policy: Policy) -> list[Input]:
 
 
 def _layers(tower: Tower) -> list[Layer]:
-    """Those before the head."""
+    """A tower's hidden layers, without its head."""
 
     def layer(module: nn.Module) -> Layer:
         _require(module, Dense, NoisyDense, LayerNorm, *_ACTIVATIONS)
@@ -151,7 +152,7 @@ def _actor_head(network: ActorCritic, space: Box) -> dict[str, np.ndarray]:
 
 
 def _q_head(network: QNetwork, head: Dense, policy: Policy) -> dict[str, np.ndarray]:
-    """The dueling sum and the mean of quantiles are linear, so they are folded into the head's weights."""
+    """A Q-network's head. The dueling sum and the mean of quantiles are linear, so they are folded into its weights."""
     dueling, space = policy.spec.network.dueling, policy.spaces.action
     rows = np.column_stack([to_array(head.weight), to_array(head.bias)]).astype(np.float64)
     rows = rows.reshape(network.actions + dueling, -1, rows.shape[1])  # (outputs, atoms, inputs + 1)

@@ -21,7 +21,7 @@ from dqn_core.spec.stage_specs import phase_specs, stage_spec
 
 def instructions(spec: Spec) -> list[str]:
     env = spec.env
-    lines = list(_Loop(env.plant, env).lines()) if env.plant else []
+    lines = list(_ControlLoop(env.plant, env).lines()) if env.plant else []
     lines += [f"Stage '{name}' used other values than these: {values}." for name, values in _departures(spec)]
     lines += _simulator(env)
     if env.stack > 1:
@@ -49,12 +49,12 @@ def with_unit(plant: Plant, signal: str) -> str:
     return f"{signal} [{unit}]" if (unit := plant.unit_of(signal)) else signal
 
 
-class _Loop:
+class _ControlLoop:
     """The instruments of `dqn_core.control.plants.instruments`, in words and with a plant's nominal numbers."""
 
     def __init__(self, plant: Plant, env: EnvSpec) -> None:
         self._plant = plant = plant.with_parameters(env.kwargs)
-        self._p, self._is_wrapped = Parameters(plant.parameters), bool(env.wrappers)
+        self._nominal, self._is_wrapped = Parameters(plant.parameters), bool(env.wrappers)
         self._integrals = {name: error for name, error in plant.integrals.items() if name in plant.observed}
         self._errors = {
             name: error for name, error in plant.errors.items() if name in (*plant.observed, *self._integrals.values())
@@ -69,7 +69,7 @@ class _Loop:
         for name in self._integrals.values():
             for key in ("integral_band", "integral_limit"):
                 value = getattr(plant.errors[name], key)
-                found[f"errors.{name}.{key}"] = "null" if value is None else number(self._p[value])
+                found[f"errors.{name}.{key}"] = "null" if value is None else number(self._nominal[value])
         return found | {
             f"inputs.{name}.initial": self._initial(name) for name in plant.inputs if name in plant.observed
         }
@@ -84,8 +84,9 @@ class _Loop:
             "Read these signals.": list(self._readings()),
             "Work out the errors.": [f"{name} = {e.reference} - {e.output}" for name, e in self._errors.items()],
             "Call the policy, with the values as they are now.": [
-                f"observation = [{', '.join(plant.observed)}]" + "  (before the wrappers)" * self._is_wrapped,
-                f"[{', '.join(plant.inputs)}] = action" + "  (after the wrappers)" * self._is_wrapped,
+                f"observation = [{', '.join(plant.observed)}]"
+                + ("  (before the wrappers)" if self._is_wrapped else ""),
+                f"[{', '.join(plant.inputs)}] = action" + ("  (after the wrappers)" if self._is_wrapped else ""),
             ],
             "Only then update these, for the next sample.": list(self._updates()),
             "Set the actuators, and hold them until the next sample.": list(self._actuators()),
@@ -127,8 +128,8 @@ class _Loop:
             band, limit = self._plant.errors[error].integral_band, self._plant.errors[error].integral_limit
             total = f"{name} + {self._period} * {error}"
             if limit is not None:
-                total = f"clip({total}, -{number(self._p[limit])}, {number(self._p[limit])})"
-            condition = "" if band is None else f"if abs({error}) <= {number(self._p[band])}: "
+                total = f"clip({total}, -{number(self._nominal[limit])}, {number(self._nominal[limit])})"
+            condition = "" if band is None else f"if abs({error}) <= {number(self._nominal[band])}: "
             yield f"{condition}{name} = {total}{self._source(integral_band=band, integral_limit=limit)}"
         if "time" in self._plant.observed:
             yield f"time = time + {self._period}"
@@ -140,8 +141,8 @@ class _Loop:
             if self._is_wrapped:
                 yield f"{name} = clip({name}, {number(actuator.min)}, {number(actuator.max)})"
             if actuator.rate is not None:
-                value, most = f"limited({name})", f"{number(self._p[actuator.rate])} * {self._period}"
-                yield f"{value} = clip({name}, {value} - {most}, {value} + {most}){self._source(rate=actuator.rate)}"
+                value, step = f"limited({name})", f"{number(self._nominal[actuator.rate])} * {self._period}"
+                yield f"{value} = clip({name}, {value} - {step}, {value} + {step})" + self._source(rate=actuator.rate)
             if types.get(name) == "Boolean":
                 value = f"({value} > 0.5)"
             elif types.get(name):
@@ -153,7 +154,7 @@ class _Loop:
     def _delays(self) -> Iterator[str]:
         plant = self._plant
         for name, instrument in (plant.inputs | plant.sensors).items():
-            if samples := round(self._p[instrument.delay] / plant.sample_time):
+            if samples := round(self._nominal[instrument.delay] / plant.sample_time):
                 late = f"{samples} sample{'s' * (samples > 1)} late ({number(samples * plant.sample_time)} s)"
                 if name in plant.inputs:
                     rule = f"actuator({name}) reaches the plant {late}, and is {self._initial(name)} until then"
@@ -163,12 +164,12 @@ class _Loop:
 
     def _initial(self, name: str) -> str:
         actuator = self._plant.inputs[name]
-        return number(clip(self._p[actuator.initial], actuator.min, actuator.max))
+        return number(clip(self._nominal[actuator.initial], actuator.min, actuator.max))
 
     def _source(self, **values: float | str | None) -> str:
         """A remark that names the keys of the spec behind a formula."""
         keys = [
-            key + ": the middle of what training drew" * self._p.is_drawn(value)
+            f"{key}: the middle of what training drew" if self._nominal.is_drawn(value) else key
             for key, value in values.items()
             if value is not None
         ]
@@ -176,7 +177,7 @@ class _Loop:
 
 
 def _input_types(plant: Plant) -> dict[str, str]:
-    """The FMI type of each input that is no real number, and is therefore rounded. It is empty if unknown."""
+    """The FMI type of each input that is no real number, and so is rounded. A type is "" if the FMU cannot be read."""
     if not plant.fmu:
         return {}
     try:
@@ -190,13 +191,13 @@ def _departures(spec: Spec) -> Iterator[tuple[str, str]]:
     """Each stage that never plays the spec's own controller, and the values that it has instead."""
     if not spec.env.plant:
         return
-    ours, last_phase = _Loop(spec.env.plant, spec.env).settings(), spec.graph.phases[-1]
+    ours, last_phase = _ControlLoop(spec.env.plant, spec.env).settings(), spec.graph.phases[-1]
     variants = {name: [phase.env] for name, phase in phase_specs(spec).items()}
     for name, stage in spec.pipeline.items():
         if not (stage.is_phase or stage.is_users) and (stage.settings or stage.for_each):
             variants[name] = [stage_spec(spec, last_phase, name, each).env for each in stage.combinations]
     for name, envs in variants.items():
-        theirs = [_Loop(env.plant, env).settings() for env in envs if env.plant]
+        theirs = [_ControlLoop(env.plant, env).settings() for env in envs if env.plant]
         if theirs and ours not in theirs:
             yield name, ", ".join(f"{key} = {value}" for key, value in theirs[0].items() if ours.get(key) != value)
 

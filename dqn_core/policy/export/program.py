@@ -78,7 +78,7 @@ def write_pt2(policy: Policy, path: Path, notes: Json) -> Json:
 
 
 def trace(policy: Policy) -> tuple[torch.export.ExportedProgram, Json]:
-    """The program, for any batch size, and its description."""
+    """Trace a policy into a program for any batch size, and return that with its description."""
     seen, stack = policy.spaces.observation, policy.spec.env.stack
     if policy.spec.env.pixels and policy.spec.env.name:
         with closing(policy.make_env()) as env:

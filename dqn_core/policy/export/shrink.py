@@ -36,7 +36,7 @@ class _AreaResize(nn.Module):
 
 
 class Shrink(nn.Module):
-    """`dqn_core.envs.pixels.shrink` in torch, for (batch, stack, *shape). It is within one level of it."""
+    """`dqn_core.envs.pixels.shrink` in torch, for (batch, stack, *shape). The two agree to within one grey level."""
 
     def __init__(self, shape: tuple[int, ...], options: Pixels) -> None:
         super().__init__()
