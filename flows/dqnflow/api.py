@@ -22,7 +22,7 @@ class RunResult:
 
     name: str
     state: str
-    """`finished`, or `stopped` if it was interrupted or ran out of its time budget."""
+    """Either `finished`, or `stopped` if the run was interrupted or ran out of its time budget."""
     reason: str | None
     step: int
     updates: int

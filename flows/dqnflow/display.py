@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
@@ -51,18 +51,19 @@ class _Output:
 
 
 def for_terminal(message: str) -> str:
-    """A message may quote a user's keys, a file's cells or a server's address."""
+    """Make a message safe to print. It may quote a user's keys, a file's cells or a server's address."""
     return printable(without_passwords(message), keep="\n\t")
+
+
+def _print_notice(message: str) -> None:
+    with suppress(OSError):  # a full disk must not end the run
+        # The stream is looked up each time, since the progress bar swaps it to keep lines above the bar.
+        print(for_terminal(message), file=sys.stderr, flush=True)
 
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        try:
-            # Looked up each time, since the progress bar swaps it to keep lines above the bar.
-            print(prefix + for_terminal(record.getMessage()), file=sys.stderr, flush=True)
-        except OSError:  # a full disk must not end the run
-            return
+        _print_notice(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
 @contextmanager
@@ -113,7 +114,7 @@ def _lines() -> Iterator[Callable[["Progress"], None]]:
         nonlocal due
         if time.monotonic() >= due:
             due = time.monotonic() + _LINE_SECONDS
-            _Notices().emit(logging.makeLogRecord({"msg": f"{progress.stage}  {describe(progress)}", "levelno": 0}))
+            _print_notice(f"{progress.stage}  {describe(progress)}")
 
     yield show
 

@@ -39,7 +39,7 @@ these defaults; `dqnflow presets NAME` prints one in full. [Writing specs](specs
 
 
 def json_schema() -> Json:
-    """For editors. No key is required, since a file may inherit it, and null removes a stage."""
+    """The spec's JSON Schema, for editors. No key is required, as a file may inherit it, and null removes a stage."""
     schema = Spec.model_json_schema()
     _allow_numbers_as_text(schema)
     for definition in schema["$defs"].values():
@@ -57,7 +57,7 @@ def json_schema() -> Json:
 
 
 def _allow_numbers_as_text(node: Any) -> None:
-    """To an editor that follows YAML 1.2, `100_000` is text."""
+    """Let every number in a schema be text too, as `100_000` is to an editor that follows YAML 1.2."""
     if isinstance(node, dict) and node.get("type") in ("integer", "number"):
         node |= {"type": [node["type"], "string"], "pattern": NUMBER_PATTERN}
     elif isinstance(node, dict | list):

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,9 +22,21 @@ Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the spec. The value is read as YAML."),
 ]
+Budget = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="Stop at a checkpoint after this long, ready to resume.")
+]
+ArtifactPath = Annotated[Path | None, typer.Option("--output", "-o", help="Default: in the run's artifacts.")]
 WhichCheckpoint = Annotated[
     str, typer.Option("--checkpoint", help="best, last, or the step of an agent that a save rule kept.")
 ]
+
+
+def overrides_from(assignments: list[str] | None, options: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The overrides of `--set`, and on top of them the `options` that were given, by their spec keys."""
+    from dqn_core.spec.reading.load import parse_overrides
+
+    given = {key: value for key, value in (options or {}).items() if value is not None}
+    return parse_overrides(assignments or []) | given
 
 
 @contextmanager
@@ -44,6 +56,11 @@ def reporting(as_json: bool) -> Iterator[Callable[[Any, str], None]]:
         os.dup2(saved, 1)
         os.close(saved)
     print(*results, sep="\n")
+
+
+def headline(status: Mapping[str, Any]) -> str:
+    """The name of a run or a sweep, its state, and the reason for that."""
+    return f"{status['name']}: {status['state']}" + (f" ({status['reason']})" if status["reason"] else "")
 
 
 def size(number: float) -> str:

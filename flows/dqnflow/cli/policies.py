@@ -1,14 +1,14 @@
 """Commands that use a trained agent."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from dqn_core.errors import InputError, suggest
 from dqn_core.runs.workspace import Workspace
 from dqn_core.seeds import fresh_seed
-from dqnflow.cli.common import AsJson, Assignments, Home, Name, WhichCheckpoint, reporting
+from dqnflow.cli.common import ArtifactPath, AsJson, Assignments, Home, Name, WhichCheckpoint, overrides_from, reporting
 
 app = typer.Typer()
 
@@ -16,12 +16,6 @@ Epsilon = Annotated[float | None, typer.Option(help="The chance of a random acti
 Seed = Annotated[int, typer.Option(help="Picks the episodes. They are fresh: training evaluates on others.")]
 
 _HOW_TO_RUN = {"pt2": "torch.export.load(path).module()", "onnx": "The graph", "c": "The function in {header}"}
-
-
-def _overrides(assignments: list[str] | None, options: dict[str, Any]) -> dict[str, Any]:
-    from dqn_core.spec.reading.load import parse_overrides
-
-    return parse_overrides(assignments or []) | {key: value for key, value in options.items() if value is not None}
 
 
 @app.command("eval")
@@ -44,7 +38,8 @@ def evaluate(
 
     if episodes is not None and steps is not None:
         raise InputError("Give --episodes or --steps, not both.")
-    overrides = _overrides(assignments, {"eval.episodes": episodes, "eval.steps": steps, "eval.epsilon": epsilon})
+    options = {"eval.episodes": episodes, "eval.steps": steps, "eval.epsilon": epsilon}
+    overrides = overrides_from(assignments, options)
     with reporting(as_json) as report:
         run = Workspace(home).run(name)
         policy, step = open_policy(run.policy_path(checkpoint), run.record()["spec"], overrides)
@@ -66,7 +61,7 @@ def evaluate(
 @app.command()
 def render(
     name: Name,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: in the run's artifacts.")] = None,
+    output: ArtifactPath = None,
     checkpoint: WhichCheckpoint = "best",
     epsilon: Epsilon = None,
     seed: Seed = 0,
@@ -81,7 +76,7 @@ def render(
         raise InputError(f"--output must name a .gif file, but is '{output}'.")
     with reporting(as_json) as report:
         run = Workspace(home).run(name)
-        overrides = _overrides(assignments, {"eval.epsilon": epsilon})
+        overrides = overrides_from(assignments, {"eval.epsilon": epsilon})
         policy, step = open_policy(run.policy_path(checkpoint), run.record()["spec"], overrides)
         from dqn_core.policy.gif import record_gif
 
@@ -93,7 +88,7 @@ def render(
 @app.command()
 def export(
     name: Name,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: in the run's artifacts.")] = None,
+    output: ArtifactPath = None,
     checkpoint: Annotated[
         str | None, typer.Option(help="best, last, or a saved step. Default: the one that the gates judged, else best.")
     ] = None,
@@ -110,10 +105,10 @@ def export(
     from dqn_core.policy.file import read_policy_file
     from dqn_core.stages.export_choice import choose_export
 
-    if format is None and output and output.suffix[1:] not in _HOW_TO_RUN:
-        raise InputError(f"--output must end in .pt2, .onnx or .c, but is '{output}'.")
     if format is None:
         format = output.suffix[1:] if output else "pt2"
+        if format not in _HOW_TO_RUN:
+            raise InputError(f"--output must end in .pt2, .onnx or .c, but is '{output}'.")
     if (format := format.lower()) not in _HOW_TO_RUN:
         raise InputError(f"--format: '{format}' is not an option.{suggest(format, _HOW_TO_RUN)}")
     run = Workspace(home).run(name)

@@ -11,7 +11,7 @@ from dqn_core.errors import DqnflowError, RunError
 from dqn_core.retrying import wait_for
 from dqn_core.runs.documents import Json
 from dqn_core.runs.workspace import Workspace
-from dqnflow.cli.common import AsJson, Home, Name, reporting, size, table
+from dqnflow.cli.common import AsJson, Home, Name, headline, reporting, size, table
 
 app = typer.Typer()
 
@@ -23,7 +23,7 @@ def _score(value: float | None) -> str | None:
 
 
 def _describe_stages(status: Json) -> list[str]:
-    """All of them, if there are phases, gates or a shipped policy to tell of."""
+    """A table of the run's stages, or nothing unless there are phases, gates or a shipped policy to tell of."""
     rows, phases, is_worth_telling = [], 0, False
     for name, stage in status["stages"].items():
         outputs, detail = stage["outputs"], " ".join(stage.get("reason", "").split())
@@ -56,7 +56,7 @@ def describe_status(status: Json) -> str:
         "GIF": gifs[-1] if gifs else None,
         "MLflow run": status["mlflow_run_id"],
     }
-    lines = [f"{status['name']}: {status['state']}" + (f" ({status['reason']})" if status["reason"] else "")]
+    lines = [headline(status)]
     lines.append(table([("", key, value) for key, value in rows.items() if value is not None]))
     lines += _describe_stages(status)
     if status["state"] in ("stopped", "crashed", "failed"):

@@ -7,7 +7,7 @@ import typer
 
 from dqn_core.errors import InputError
 from dqn_core.runs.workspace import Workspace
-from dqnflow.cli.common import AsJson, Assignments, Home, Name, reporting, table
+from dqnflow.cli.common import AsJson, Assignments, Home, Name, overrides_from, reporting, table
 
 app = typer.Typer()
 
@@ -26,8 +26,10 @@ def _is_null(value: Any) -> bool:
     return isinstance(value, str) and value.strip().lower() in ("null", "none")
 
 
-def _step_response(text: str) -> dict[str, str]:
+def _step_response(text: str) -> dict[str, str] | str:
     signal, colon, reference = text.partition(":")
+    if _is_null(text):
+        return text
     if not colon:
         raise InputError(
             f"--step-response takes SIGNAL:REFERENCE, such as speed:target or speed:100, but got '{text}'."
@@ -76,21 +78,18 @@ def simulate(
     home: Home = None,
 ) -> None:
     """Play a run's policy and baseline controllers through scenarios: plots, step responses and signals."""
-    from dqn_core.spec.reading.load import parse_overrides
     from dqn_core.stages.simulate_command import plan_simulation
     from dqn_core.sweeps.grid import parse_grid
 
     given = {
         "baselines": _baselines(baselines) if baselines else None,
-        "step_response": _step_response(step_response)
-        if step_response is not None and not _is_null(step_response)
-        else step_response,
+        "step_response": None if step_response is None else _step_response(step_response),
         "episodes": episodes,
         "checkpoint": checkpoint,
         "format": signal_format,
     }
     arguments = {key: None if _is_null(value) else value for key, value in given.items() if value is not None}
-    overrides = parse_overrides(assignments or []) | ({} if seed is None else {"seed": seed})
+    overrides = overrides_from(assignments, {"seed": seed})
     with reporting(as_json) as report:
         simulation = plan_simulation(Workspace(home).run(name), stage, parse_grid(grid or []), arguments, overrides)
         found = simulation.run(output)
@@ -99,7 +98,8 @@ def simulate(
 
         scenarios = found["scenarios"]
         parts = [(scenario_title(n, each["settings"]), each) for n, each in enumerate(scenarios)]
-        parts += [(f"All {len(scenarios)} scenarios", found)] * (len(scenarios) > 1)
+        if len(scenarios) > 1:
+            parts.append((f"All {len(scenarios)} scenarios", found))
         tables = (f"{title}\n{table(figure_rows(figures))}" for title, figures in parts)
         ending = f"{name} ({found['checkpoint']}, step {found['step']:,}). The report is {found['file']}."
         report({"name": name, **found}, "\n\n".join([*tables, ending]))

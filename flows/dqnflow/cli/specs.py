@@ -9,7 +9,7 @@ import typer
 from dqn_core.errors import InputError, suggest
 from dqn_core.runs.files import write_atomic
 from dqn_core.runs.workspace import Workspace
-from dqnflow.cli.common import AsJson, Assignments, Home, SpecArgument, reporting, size, table
+from dqnflow.cli.common import AsJson, Assignments, Home, SpecArgument, overrides_from, reporting, size, table
 from dqnflow.presets import PRESETS
 
 app = typer.Typer()
@@ -24,13 +24,12 @@ def plan(
     home: Home = None,
 ) -> None:
     """Check a spec, and show its stages and the RAM and disk that it will need."""
-    from dqn_core.spec.reading.load import parse_overrides
     from dqnflow import graph
     from dqnflow.display import showing_notices
     from dqnflow.launch import plan_run
 
     with reporting(as_json) as report, showing_notices():
-        found = plan_run(Workspace(home), spec, parse_overrides(assignments or []))
+        found = plan_run(Workspace(home), spec, overrides_from(assignments))
         resolved, machine = found.spec, found.machine
         data = {
             "spec": resolved.to_json(),

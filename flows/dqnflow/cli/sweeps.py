@@ -8,8 +8,17 @@ import typer
 from dqn_core.errors import InputError
 from dqn_core.runs.documents import Json
 from dqn_core.runs.workspace import Workspace
-from dqnflow.cli.common import AsJson, Assignments, Home, SpecArgument, reporting, table
-from dqnflow.cli.training import Budget
+from dqnflow.cli.common import (
+    AsJson,
+    Assignments,
+    Budget,
+    Home,
+    SpecArgument,
+    headline,
+    overrides_from,
+    reporting,
+    table,
+)
 
 app = typer.Typer()
 
@@ -37,7 +46,6 @@ def sweep(
     home: Home = None,
 ) -> None:
     """Train a run for each combination of settings. Repeat the command to resume what is unfinished."""
-    from dqn_core.spec.reading.load import parse_overrides
     from dqn_core.sweeps.grid import parse_grid, parse_variants
     from dqnflow.sweeps.driver import run_sweep
     from dqnflow.sweeps.members import Request
@@ -46,7 +54,7 @@ def sweep(
         spec=spec,
         grid=parse_grid(grid or []),
         variants=parse_variants(variants or []),
-        overrides=parse_overrides(assignments or []),
+        overrides=overrides_from(assignments),
         name=name,
         jobs=jobs,
         pool=pool,
@@ -67,7 +75,7 @@ def _describe_sweep(result: Json) -> str:
 
 
 def _describe(result: Json, *body: str) -> str:
-    lines = [f"{result['name']}: {result['state']}" + (f" ({result['reason']})" if result["reason"] else ""), *body]
+    lines = [headline(result), *body]
     if result["state"] != "finished":
         lines.append("The same command goes on with what is unfinished.")
     return "\n".join([*lines, f"Compare the runs with `dqnflow compare {result['name']}`."])
@@ -114,7 +122,6 @@ def tune(
     home: Home = None,
 ) -> None:
     """Search for the best settings with Optuna, and write them as a spec. Repeat the command to resume."""
-    from dqn_core.spec.reading.load import parse_overrides
     from dqn_core.sweeps.objective import Objective
     from dqn_core.sweeps.ranges import parse_ranges
     from dqn_core.sweeps.study import Strategy
@@ -130,7 +137,7 @@ def tune(
         objective=Objective(minimize or maximize or Objective.name, "minimize" if minimize else "maximize", score),
         strategy=Strategy(startup_trials, prune, prune_after),
         output=output,
-        overrides=parse_overrides(assignments or []),
+        overrides=overrides_from(assignments),
         name=name,
         jobs=jobs,
         pool=pool,

@@ -10,14 +10,14 @@ import typer
 from dqn_core.errors import InputError
 from dqn_core.runs.documents import Json
 from dqn_core.runs.workspace import Workspace
-from dqnflow.cli.common import AsJson, Assignments, Home, Name, reporting, table
+from dqnflow.cli.common import ArtifactPath, AsJson, Assignments, Home, Name, overrides_from, reporting, table
 from dqnflow.presets import PRESETS
 
 app = typer.Typer()
 
 _TRIAL_STEPS = 10_000
 _TRIAL_SECONDS = 10.0
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 @app.command("check-env")
@@ -31,11 +31,11 @@ def check_env(
     home: Home = None,
 ) -> None:
     """Try a simulator: its spaces, its speed, whether it is deterministic, and whether it leaks memory."""
-    from dqn_core.spec.reading.load import load_spec, parse_overrides
+    from dqn_core.spec.reading.load import load_spec
 
     Workspace(home)  # makes the modules in it importable
     is_spec = env.lower() in PRESETS or env.lower().endswith((".yaml", ".yml")) or Path(env).is_file()
-    spec = load_spec(env if is_spec else {"env": {"id": env}}, parse_overrides(assignments or []), presets=PRESETS)
+    spec = load_spec(env if is_spec else {"env": {"id": env}}, overrides_from(assignments), presets=PRESETS)
     with reporting(as_json) as report:
         from dqn_core.diagnostics import env_check
         from dqn_core.envs.spaces import one_line
@@ -61,7 +61,7 @@ def check_env(
 @app.command()
 def inspect(
     name: Name,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: in the run's artifacts.")] = None,
+    output: ArtifactPath = None,
     seed: Annotated[int, typer.Option(min=0, help="Picks the samples.")] = 0,
     as_json: AsJson = False,
     home: Home = None,
@@ -86,8 +86,8 @@ def inspect(
 
 
 def _labelled(label: str, lines: list[str]) -> list[tuple[str, str]]:
-    if len(lines) > _MOST_LISTED:
-        lines = [*lines[:_MOST_LISTED], f"and {len(lines) - _MOST_LISTED:,} more, which --json lists"]
+    if len(lines) > _MAX_LISTED:
+        lines = [*lines[:_MAX_LISTED], f"and {len(lines) - _MAX_LISTED:,} more, which --json lists"]
     return [("" if index else label, line) for index, line in enumerate(lines)]
 
 

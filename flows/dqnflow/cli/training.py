@@ -8,7 +8,7 @@ import typer
 
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
-from dqnflow.cli.common import AsJson, Assignments, Home, Name, SpecArgument, reporting
+from dqnflow.cli.common import AsJson, Assignments, Budget, Home, Name, SpecArgument, overrides_from, reporting
 from dqnflow.cli.runs import describe_status
 from dqnflow.display import showing_progress
 
@@ -16,10 +16,6 @@ if TYPE_CHECKING:
     from dqnflow.launch import Launcher
 
 app = typer.Typer()
-
-Budget = Annotated[
-    float | None, typer.Option(metavar="SECONDS", help="Stop at a checkpoint after this long, ready to resume.")
-]
 
 
 @app.command()
@@ -35,10 +31,9 @@ def train(
     home: Home = None,
 ) -> None:
     """Train a new run."""
-    from dqn_core.spec.reading.load import parse_overrides
     from dqnflow.launch import find_or_create_run
 
-    overrides = parse_overrides(assignments or [])
+    overrides = overrides_from(assignments)
 
     def work(launcher: "Launcher") -> Run:
         found = find_or_create_run(launcher.workspace, spec, name, overrides, resume_if_exists=resume_if_exists)
@@ -59,9 +54,7 @@ def resume(
     home: Home = None,
 ) -> None:
     """Go on from a run's last checkpoint. To extend a finished run, raise or unset the stop rule that ended it."""
-    from dqn_core.spec.reading.load import parse_overrides
-
-    overrides = parse_overrides(assignments or [])
+    overrides = overrides_from(assignments)
     _launch(Workspace(home), budget_seconds, as_json, lambda launcher: launcher.resume(name, overrides, mirror=mirror))
 
 
