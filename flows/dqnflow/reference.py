@@ -18,6 +18,7 @@ from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import load_spec
 from dqn_core.spec.reading.merging import flatten
 from dqn_core.spec.section import NUMBER_PATTERN, members, options
+from dqn_core.spec.tasks import TASKS
 from dqnflow.presets import PRESETS
 
 _STARTER_KEYS = {
@@ -94,7 +95,16 @@ def reference_page() -> str:
             _, *rows = _rows(name, field)
             like = {"actor_optimizer": "It takes the keys of `optimizer`."}.get(name)
             parts += [f"\n## {name}\n\n{field.description}\n", *([like] if like else [header, *rows])]
+    parts += ["\n## Built-in tasks\n", "| Task | `with` | Outputs |\n|---|---|---|", *_task_rows()]
     return "\n".join(parts) + "\n"
+
+
+def _task_rows() -> Iterator[str]:
+    for name, row in TASKS.items():
+        keys = [f"`{key}`" for key in row.arguments.model_fields] if row.arguments else []
+        if row.section and not row.arguments:
+            keys = ["`checkpoint`", f"the keys of `{row.section}`"]
+        yield f"| `{name}` | {', '.join(keys)} | {', '.join(f'`{key}`' for key in row.outputs)} |"
 
 
 def starter_spec(preset: str) -> str:
