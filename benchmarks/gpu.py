@@ -111,8 +111,8 @@ def run_pipeline(run, processes):
 
     processes.start()
     with opened(run) as session:
-        drive(session, BuiltInTasks(processes))
-    return session.latest_metrics, run.status()
+        drive(session, BuiltInTasks(session, processes))
+    return session.metrics.latest, run.status()
 
 
 def evaluates_in_a_stage(home, device, processes):
@@ -144,7 +144,7 @@ def learns_cartpole(home, device, processes, seconds):
 def train_for(session, seconds, enough=lambda: False):
     """Return the steps per second."""
     first, start = session.step, time.perf_counter()
-    while time.perf_counter() - start < seconds and not enough() and not session.is_over():
+    while time.perf_counter() - start < seconds and not enough() and not session.phase_finished():
         session.train_until(session.step + 512)
     return (session.step - first) / (time.perf_counter() - start)
 

@@ -16,7 +16,7 @@ from dqn_core.training.machine import Machine
 def open_replay(
     run: Run, spec: Spec, spaces: Spaces, machine: Machine, control: StopControl, state: dict[str, Any] | None
 ) -> ReplayLog:
-    """As it was at `state`, or else new, with the transitions of `init.replay`."""
+    """Open the log as it was at `state`, or else create it with the transitions of `init.replay`."""
     path = run.replay_path
     # On a CPU the other cores are busy with the updates.
     threads = 1 if machine.device == "cpu" else min(max(1, machine.cores - spec.env.workers), 4)

@@ -38,7 +38,7 @@ def _inspect(run: Run, folder: Path) -> tuple[Checkpoint | None, list[str]]:
 
 
 def _check_zarr_metadata(path: Path) -> None:
-    """Training does not read these files, and the next checkpoint writes them again. Other zarr readers do."""
+    """Check replay's `zarr.json` files, which only other zarr readers need. Every checkpoint writes them again."""
     file = path / "zarr.json"
     try:
         description = unseal(json.dumps(json.loads(read_bytes(file))["attributes"]), file)["description"]
@@ -55,7 +55,7 @@ def _check_zarr_metadata(path: Path) -> None:
 
 
 def choose_checkpoint(run: Run) -> Checkpoint | None:
-    """The newest intact checkpoint, or None if the run never had one. It changes nothing on disk."""
+    """The newest intact checkpoint, or None if the run never had one. Nothing on disk is changed."""
     with suppress(CorruptError):  # all that matters here is a newer format
         _check_zarr_metadata(run.replay_path)
     found: list[str] = []
@@ -105,7 +105,7 @@ def verify(run: Run) -> Json:
 
 
 def _side_problems(run: Run, checkpoint: Checkpoint) -> Iterator[str]:
-    """Damage that does not stop a resume."""
+    """The damage that does not stop a resume."""
     manifest = checkpoint.manifest
     if not journal_is_intact(run.journal_path, manifest["journal"]):
         yield f"{run.journal_path} is damaged: its checksum does not match."

@@ -21,7 +21,7 @@ from dqn_core.spec.task_arguments import SCENARIO_FIGURES, PolicyArguments, Simu
 class TaskRow:
     function: str
     """The function that does the work and returns a `Result`. It takes a `Call`, and before that the `Session` if
-    its `process` is `training`."""
+    its `process` is `training`. A phase's function is a generator instead, as `train_epoch` shows."""
     outputs: tuple[str, ...]
     """The keys that `when`, `${STAGE.KEY}` and a sweep's score may read."""
     more_outputs: Callable[[Mapping[str, Any], int], Sequence[str] | None] = lambda arguments, combinations: ()

@@ -1,10 +1,9 @@
-"""What passes between the pipeline, the tasks that do a stage's work, and whatever orchestrates them."""
+"""What a task is given for one piece of a job, its `Call`, and the `Result` that it returns."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol
 
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces
@@ -15,13 +14,9 @@ from dqn_core.runs.run import Run
 from dqn_core.spec.edges import texts_in
 from dqn_core.spec.model import Spec
 from dqn_core.spec.pipeline import Stage
+from dqn_core.spec.task_arguments import checkpoint_name
 from dqn_core.stages.data_files import noting_data_files
 from dqn_core.training.devices import stage_device
-
-if TYPE_CHECKING:
-    from dqn_core.session.session import Session
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -42,7 +37,7 @@ class Call:
     name: str
     step: int
     spec: Spec
-    """With the stage's `set` and its combination."""
+    """The spec as the stage sees it, with its `set` and its combination. `trained` is the run's own."""
     trained: Spec
     arguments: dict[str, Any]
     index: int | None
@@ -51,12 +46,12 @@ class Call:
     inputs: dict[str, Any]
     metrics: dict[str, float]
     policies: dict[str, Path]
-    """By `best`, `last` and the saved steps."""
+    """The files of the policies that the task may take, by `best`, `last` and the saved steps."""
     has_probe: bool
     device: str
     env_factory: EnvFactory | None = None
     on_progress: Callable[[], None] = field(default=lambda: None, compare=False)
-    """A long task calls it often: it obeys a request to stop, and shows that the task does not hang."""
+    """A long task calls this often, which obeys a request to stop, and shows that the task does not hang."""
     policy_step: int | None = None
     """The step of the policy that the task took last."""
     taken: dict[str, str] = field(default_factory=dict)
@@ -71,12 +66,17 @@ class Call:
         return self.name if self.index is None else f"{self.name}[{self.index}]"
 
     @property
+    def checkpoint(self) -> str:
+        """The policy that the stage's `with` names, or else the one that its task takes by default."""
+        return str(self.arguments.get("checkpoint", self.stage.row.checkpoint))
+
+    @property
     def file_stem(self) -> str:
         """The name of a file that shows or holds the policy which the task has taken."""
         return f"{self.name}{'' if self.index is None else f'-{self.index}'}-{self.policy_step:09d}"
 
     def policy_file(self, checkpoint: str | int) -> PolicyFile:
-        which = str(checkpoint).strip().lower().replace("_", "")
+        which = checkpoint_name(checkpoint)
         if which not in self.policies:
             choices = ", ".join(self.policies)
             raise RunError(f"Stage '{self.name}' finds no checkpoint '{checkpoint}'. The run has: {choices}.")
@@ -111,51 +111,21 @@ class Call:
 
 
 class Tasks(Protocol):
-    """Does the work of stages."""
+    """Whatever does the work of stages. `dqn_tasks` provides it."""
 
-    def run_here(self, session: "Session", call: Call) -> Result: ...
+    def run_here(self, call: Call) -> Result: ...
 
-    def train_epoch(self, session: "Session") -> None: ...
+    def train_epoch(self, end: int) -> Generator[None, None, None]:
+        """Train to step `end`, yielding between rounds."""
 
     def in_own_process(self, call: Call) -> Callable[[], Result] | None:
         """A function, for any thread, that makes one attempt in a new process. None if that cannot be done."""
 
     def merge(self, call: Call, results: Sequence[Result]) -> Result:
-        """A stage's one result, from those of its combinations. `call` is that of the first."""
+        """A stage's one result, from those of its combinations. `call` is the first one's."""
 
     def move_alias(self, run: Run, uri: str, version: int | None) -> None:
         """Point an alias that the run has set at another of its versions, or delete it."""
 
     def cancel(self) -> None:
         """End the processes of all attempts, which then raise `Stopped`."""
-
-
-class TaskRun(NamedTuple):
-    name: str
-    stage: Stage
-    label: str
-    """Such as `evaluate at 2,500`."""
-    after: list[str]
-    """The labels of the task runs that it needed."""
-
-
-class Orchestrator:
-    """Runs the attempts at a stage. This one makes one attempt and keeps no record; Prefect's retries and does."""
-
-    def call(self, run: TaskRun, work: Callable[[], T]) -> T:
-        return work()
-
-    def submit(self, run: TaskRun, work: Callable[[], T]) -> Future[T]:
-        thread = ThreadPoolExecutor(1, "dqnflow-stage")
-        future = thread.submit(work)
-        thread.shutdown(wait=False)
-        return future
-
-    def cancel(self) -> None:
-        """Cut the waits between attempts short."""
-
-    def skip(self, run: TaskRun, reason: str) -> None:
-        pass
-
-    def fail(self, run: TaskRun, error: BaseException) -> None:
-        """Note that a stage could not even start."""

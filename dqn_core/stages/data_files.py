@@ -26,7 +26,7 @@ _HASHING = ContextVar("hashing", default=False)  # hashing a file opens it, whic
 
 
 def file_digest(path: Path) -> str | None:
-    """None if there is no such file. A name such as `*.csv` stands for the names of all those files in its folder."""
+    """A digest of the file, or None if there is none. `*.csv` stands for the names of all such files in its folder."""
     try:
         if path.stem == "*":
             names = sorted(name for name in os.listdir(path.parent) if Path(name).suffix == path.suffix)
@@ -47,12 +47,12 @@ def are_unchanged(files: Mapping[str, str], home: Path) -> bool:
 
 @contextmanager
 def noting_data_files(home: Path, inputs: Iterable[str] = (), named: Iterable[str] = ()) -> Iterator[dict[str, str]]:
-    """After the block, the mapping holds the digest of each file that it read and did not write, and of each
-    listing of a folder from which it read.
+    """Yield a mapping that, after the block, holds the digest of each file that the block read and did not write,
+    and of each listing of a folder from which it read.
 
-    A C library opens files unheard, so `inputs` and `named` are texts that may be paths. One of `named` that changes
-    within the block was an output. A file within the workspace `home` is listed relative to it, so that the
-    workspace can be moved.
+    A C library opens files without telling Python, so `inputs` and `named` are texts that may be paths. One of
+    `named` that changes within the block was an output. A file within the workspace `home` is listed relative to
+    it, so that the workspace can be moved.
     """
     _listen()
     listener, files = _Listener(home), dict[str, str]()
@@ -72,7 +72,7 @@ def noting_data_files(home: Path, inputs: Iterable[str] = (), named: Iterable[st
 class _Listener:
     def __init__(self, home: Path) -> None:
         self._opened: dict[Path, str | None] = {}
-        """Each file as it was when first read, or None if it was written."""
+        """The digest of each file when it was first read, or None if it was written."""
         self._named: dict[Path, str | None] = {}
         self._listed: set[Path] = set()
         self._began = time.time_ns()
@@ -86,21 +86,21 @@ class _Listener:
         if flags & (os.O_WRONLY | os.O_RDWR):
             self._opened[path] = None
         elif path not in self._opened:
-            self._opened[path] = None if self._is_new(path) else _unheard_digest(path)
+            self._opened[path] = None if self._is_new(path) else _digest_unnoted(path)
 
     def note_name(self, name: str) -> None:
         if (path := self._users_path(name)) and path not in self._named and path.stem != "*":
-            self._named[path] = _unheard_digest(path)
+            self._named[path] = _digest_unnoted(path)
 
     def note_listing(self, name: str) -> None:
         self._listed.add(Path(os.path.abspath(name)))
 
     def what_was_read(self) -> dict[Path, str]:
-        """A file that is gone was a temporary one."""
-        named = {path: digest for path, digest in self._named.items() if digest and digest == _unheard_digest(path)}
+        """The digests of the files and listings that were read. A file that is gone was a temporary one."""
+        named = {path: digest for path, digest in self._named.items() if digest and digest == _digest_unnoted(path)}
         read = {path: digest for path, digest in (named | self._opened).items() if digest and path.exists()}
         listings = {path.with_name(f"*{path.suffix}") for path in read if path.parent in self._listed and path.suffix}
-        return read | {path: digest for path in listings if (digest := _unheard_digest(path))}
+        return read | {path: digest for path in listings if (digest := _digest_unnoted(path))}
 
     def _users_path(self, name: str) -> Path | None:
         path = Path(os.path.abspath(name))
@@ -113,7 +113,7 @@ class _Listener:
         return False
 
 
-def _unheard_digest(path: Path) -> str | None:
+def _digest_unnoted(path: Path) -> str | None:
     token = _HASHING.set(True)
     try:
         return file_digest(path)
@@ -136,7 +136,7 @@ def _paths_in(*values: Any) -> list[str]:
 
 @functools.cache
 def _listen() -> None:
-    """An audit hook cannot be removed, so a process gets one."""
+    """Install the audit hook, once in a process, since it cannot be removed."""
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         for listener in _listeners if _listeners and not _HASHING.get() else ():

@@ -2,124 +2,153 @@
 
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 
 from dqn_core.errors import CorruptError, DqnflowError, Stopped, failing_stage
 from dqn_core.runs.run import Run
-from dqn_core.session.session import Session
-from dqn_core.stages.calls import Orchestrator, TaskRun, Tasks
-from dqn_core.stages.gates import skip_reason, why_training_is_over
+from dqn_core.session.metrics import time_metrics
+from dqn_core.stages.calls import Tasks
+from dqn_core.stages.job import Job
+from dqn_core.stages.orchestrator import Orchestrator
+from dqn_core.stages.outdating import drop_outdated_results, drop_outdated_scores, scoring_of
 from dqn_core.stages.queue import JobQueue
+from dqn_core.stages.state import PipelineState
+from dqn_core.stages.training import Training
 
 ERROR_LOG = "error.txt"
 
-_MOST_LAG = 3  # epochs by which stages may fall behind training
+_MAX_LAG = 3  # epochs by which stages may fall behind training
 
 
-def drive(session: Session, tasks: Tasks, orchestrator: Orchestrator | None = None) -> str:
-    """Run every stage that is due until the run is over, and return why it is.
-
-    A stage counts as done once a checkpoint holds its result, so a resume skips none, and repeats only one that was
-    cut short.
-    """
-    driver = _Driver(session, tasks, orchestrator or Orchestrator())
-    session.between_rounds = driver.queue.poll
-    try:
-        with session.clock.charging("orchestration"):
-            session.shipments.withdraw_the_rest(tasks.move_alias)
-            session.commit_what_was_outdated()
-            driver.wait_if_needed()
-            while name := session.schedule.next(session.step, is_over=session.is_over()):
-                driver.handle(name)
-            driver.drain("end_stages")
-            if not driver.queue.is_committed:
-                session.checkpoint()
-    finally:
-        driver.queue.cancel()
-    return session.end_reason()
+def drive(training: Training, tasks: Tasks) -> str:
+    """Run the pipeline to its end without an orchestrator, and return why training went no further."""
+    return Driver(training, tasks, Orchestrator()).run()
 
 
-class _Driver:
-    def __init__(self, session: Session, tasks: Tasks, orchestrator: Orchestrator) -> None:
-        self._session, self._tasks, self._orchestrator = session, tasks, orchestrator
-        self.queue = JobQueue(session, tasks, orchestrator)
+class Driver:
+    """Opens the state of a run's stages, drops what a resume has outdated, and runs what is due."""
 
-    def handle(self, name: str) -> None:
-        session, graph = self._session, self._session.graph
-        is_later_phase = name in graph.phases[session.schedule.phase_number + 1 :]
+    def __init__(self, training: Training, tasks: Tasks, orchestrator: Orchestrator) -> None:
+        self._training, self._tasks, self._orchestrator = training, tasks, orchestrator
+        self._state = state = PipelineState(training)
+        self._graph = state.graph
+        drop_outdated_scores(state)
+        drop_outdated_results(state)
+        self._queue = JobQueue(state, tasks, self._orchestrator)
+
+    def all_stages_done(self) -> bool:
+        return not self._state.jobs and self._next_stage() is None
+
+    def run(self) -> str:
+        """Run every stage that is due until the run is over, and return why it is.
+
+        A stage counts as done once a checkpoint holds its result, so a resume skips none, and repeats only one that
+        was cut short.
+        """
+        state = self._state
+        try:
+            with self._training.clock.charging("orchestration"):
+                state.shipments.withdraw_the_rest(self._tasks.move_alias)
+                if state.has_dropped_results():
+                    state.commit()
+                self._wait_if_needed()
+                while name := self._next_stage():
+                    self._run_stage(name)
+                self._wait_for_all("end_stages")
+                if state.has_uncommitted_results:
+                    state.commit()
+                state.hand_over()
+        finally:
+            self._queue.cancel()
+        return self._training.position().end_reason
+
+    def _next_stage(self) -> str | None:
+        now = self._training.position()
+        return self._state.schedule.next(now.step, now.phase_number, phase_finished=now.phase_finished)
+
+    def _run_stage(self, name: str) -> None:
+        graph, now = self._graph, self._training.position()
+        job = Job(name, now.step, now.phase_number)
+        is_later_phase = name in graph.phases[now.phase_number + 1 :]
         if (is_later_phase or graph.timing[name] == "between") and name != graph.phases[0]:
-            self.drain("stages")
-            if reason := why_training_is_over(session, name):
-                return self._skip(name, reason)
+            self._wait_for_all("stages")
+            if reason := self._state.gates.why_not_reached(name, self._training.position()):
+                return self._skip(replace(job, skip_reason=reason))
         if is_later_phase:
-            return self._begin_phase(name)
+            return self._begin_phase(job)
         if name in graph.phases:
-            return self._train_epoch(name)
-        session.schedule.done[name] = session.step
-        self.queue.add(name)
-        return self.wait_if_needed()
+            self._train_epoch(job)
+        else:
+            self._orchestrator.announce(self._state.open_job(name))
+        return self._wait_if_needed()
 
-    def drain(self, part: str) -> None:
-        with self._session.clock.charging(part):
-            self.queue.wait_until(lambda: False)
+    def _wait_for_all(self, clock_part: str) -> None:
+        with self._training.clock.charging(clock_part):
+            self._queue.wait_until(lambda: False)
 
-    def wait_if_needed(self) -> None:
+    def _wait_if_needed(self) -> None:
         """Training waits for a foreground stage, for an evaluation that a rule reads, and where there is no room."""
-        session, queue = self._session, self.queue
-        graph, spec = session.graph, session.spec
-        is_ruled = any(rules.eval_return is not None for rules in (spec.stop, spec.save, session.phase.until))
+        graph, spec, state = self._graph, self._training.spec, self._state
+        self._queue.poll()
+        now = self._training.position()
+        phase = graph.phases[max(0, now.phase_number)]
+        all_rules = (spec.stop, spec.save, graph.stages[phase].until)
+        is_ruled = any(rules and rules.eval_return is not None for rules in all_rules)
 
         def can_go_on() -> bool:
-            names = {job.name for job in queue.jobs}
+            names = {job.name for job in state.jobs}
             if any(graph.stages[name].is_foreground for name in names) or (is_ruled and graph.main_evaluation in names):
                 return False
-            return len({job.step for job in queue.jobs}) <= _MOST_LAG and not queue.must_take_turns
+            return len({job.step for job in state.jobs}) <= _MAX_LAG and not self._queue.must_take_turns
 
-        queue.poll()
-        is_ending = session.is_over() and (session.stop_reason() or session.schedule.phase == graph.phases[-1])
-        with session.clock.charging("end_stages" if is_ending else "stages"):
-            queue.wait_until(can_go_on)
+        is_ending = now.phase_finished and (now.stop_reason or phase == graph.phases[-1])
+        with self._training.clock.charging("end_stages" if is_ending else "stages"):
+            self._queue.wait_until(can_go_on)
 
-    def _task_run(self, name: str, label: str) -> TaskRun:
-        """An epoch follows the one before it, and a phase's first follows the phase's needs."""
-        after = self.queue.labels.get(name) or self.queue.labels_before(name)
-        self.queue.labels[name] = [label]
-        return TaskRun(name, self._session.spec.pipeline[name], label, after)
+    def _skip(self, job: Job) -> None:
+        """Skip a phase, or a stage before a phase that training does not reach."""
+        self._orchestrator.announce(job)
+        self._queue.close(job)
+        self._state.schedule.hand_out(job.name, job.step)
+        self._state.commit()
 
-    def _skip(self, name: str, reason: str) -> None:
-        session = self._session
-        task_run = self._task_run(name, f"{name} at {session.step:,}")
-        session.stages.put(name, self.queue.skip(task_run, session.step, session.schedule.phase_number, reason))
-        session.schedule.done[name] = session.step
-        session.checkpoint()
-
-    def _begin_phase(self, name: str) -> None:
-        session, ancestors = self._session, self._session.graph.ancestors[name]
-        with session.clock.charging("stages"):
-            self.queue.wait_until(lambda: not any(job.name in ancestors for job in self.queue.jobs))
+    def _begin_phase(self, job: Job) -> None:
+        training, state, ancestors = self._training, self._state, self._graph.ancestors[job.name]
+        with training.clock.charging("stages"):
+            self._queue.wait_until(lambda: not any(other.name in ancestors for other in state.jobs))
         try:
-            if reason := skip_reason(session, name, session.upstream_of(name)):
-                return self._skip(name, reason)
-            with session.clock.charging("stages"):
-                return session.begin_phase()
+            if reason := state.gates.skip_reason(job.name, state.upstream_of(job.name), training.position()):
+                return self._skip(replace(job, skip_reason=reason))
+            with training.clock.charging("stages"):
+                state.begin_phase()
+                if scoring_of(training.spec, job.phase_number) != scoring_of(training.spec, job.phase_number + 1):
+                    training.forget_evaluations(rescore_best=False)
         except DqnflowError as error:
-            self._orchestrator.fail(self._task_run(name, f"{name} from {session.step:,}"), error)
-            raise failing_stage(error, name) from error.__cause__
+            self._orchestrator.announce(failed := replace(job, start_error=error))
+            self._orchestrator.fail(failed)
+            raise failing_stage(error, job.name) from error.__cause__
 
-    def _train_epoch(self, name: str) -> None:
-        session = self._session
-        if 0 < session.step == session.schedule.epoch[1]:
-            session.log_time_split()
-        session.stage = name
+    def _train_epoch(self, job: Job) -> None:
+        training, schedule, now = self._training, self._state.schedule, self._training.position()
+        if 0 < job.step == schedule.epoch[1]:
+            training.metrics.record(job.step, time_metrics(training.clock))
+        training.report_progress(job.name)
+        end = schedule.epoch_end(job.phase_number, now.epoch_steps, now.prefill)
         try:
-            task_run = self._task_run(name, f"{name} from {session.step:,}")
-            self._orchestrator.call(task_run, partial(self._tasks.train_epoch, session))
+            self._orchestrator.announce(job)
+            self._orchestrator.call(job, None, partial(self._train_beside_jobs, end))
         except Exception as error:
-            raise failing_stage(error, name) from error.__cause__
-        session.schedule.end_epoch(session.step)
-        session.checkpoint()
-        self.wait_if_needed()
+            raise failing_stage(error, job.name) from error.__cause__
+        schedule.end_epoch(training.position().step)
+        self._state.commit()
+
+    def _train_beside_jobs(self, end: int) -> None:
+        self._state.hand_over()
+        with closing(self._tasks.train_epoch(end)) as rounds:
+            for _ in rounds:
+                self._queue.poll()
 
 
 @contextmanager

@@ -1,68 +1,102 @@
-"""On a resume: dropping the results that no longer hold, which makes their stages due again."""
+"""Dropping the results that no longer hold after a resume or a change of phase, which makes their stages due again."""
 
-from typing import TYPE_CHECKING
+import logging
+from typing import Any
 
 from dqn_core.errors import RunError
-from dqn_core.stages.gates import skip_reason
-from dqn_core.stages.records import Record, inputs_digest
+from dqn_core.spec.env import EnvSpec
+from dqn_core.spec.graph import Graph
+from dqn_core.spec.model import Spec
+from dqn_core.spec.stage_specs import stage_spec
+from dqn_core.spec.traits import INCIDENTAL, keys_with
+from dqn_core.stages.job import Record, hold_weights
 from dqn_core.stages.shipping import judges_of
+from dqn_core.stages.state import PipelineState
 
-if TYPE_CHECKING:
-    from dqn_core.session.session import Session
+logger = logging.getLogger(__name__)
 
 
-def drop_outdated_results(session: "Session") -> None:
-    """As a build tool would: a stage runs again if its fingerprint or its gate's answer has changed, and so does
-    all that follows from it. Results of earlier steps are history, and stay."""
-    graph, stages, dropped = session.graph, session.stages, set(session.stages.outdated)
+def scoring_of(spec: Spec, phase_number: int) -> dict[str, Any] | None:
+    """The simulator and the rules of the main evaluation. Two scores can be compared only if both are the same.
+
+    None if there is no main evaluation, or if it runs in neither this phase nor a later one.
+    """
+    graph = spec.graph
+    main, ahead = graph.main_evaluation, graph.phases[max(0, phase_number) :]
+    if not main or (graph.timing[main] == "loop" and set(ahead).isdisjoint(graph.phases_of(main))):
+        return None
+    found = stage_spec(spec, ahead[0], main, {})
+    simulator = found.env.model_dump(mode="json", exclude=set(keys_with(INCIDENTAL, EnvSpec)))
+    return {"simulator": simulator, "rules": (found.eval, spec.pipeline[main].arguments)}
+
+
+def drop_outdated_scores(state: PipelineState) -> None:
+    """Forget the main evaluation's scores if a resume has changed it. On the same simulator, the best policy stays
+    and is scored again."""
+    training, main = state.training, state.graph.main_evaluation
+    earlier = Spec.model_validate(training.last_checkpoint.manifest["run"]["spec"])
+    then, now = (scoring_of(spec, training.position().phase_number) for spec in (earlier, training.spec))
+    if not (then and now and main) or state.graph.timing[main] not in ("loop", "end"):
+        return
+    record = state.records.get(main)
+    if then == now and (not (record and record.fingerprint) or state.fingerprints.is_current(main, record)):
+        return
+    state.make_due_again(main)
+    if (step := training.forget_evaluations(rescore_best=then["simulator"] == now["simulator"])) is not None:
+        logger.info("The evaluation has changed, so the best policy, of step %s, is scored again.", f"{step:,}")
+        state.open_job_for_best(main, step)
+
+
+def drop_outdated_results(state: PipelineState) -> None:
+    """As a build tool would, run a stage again if its fingerprint or its gate's answer has changed, and so all that
+    follows from it. Results of earlier steps are history, and stay."""
+    graph, step, dropped = state.graph, state.training.position().step, set(state.outdated)
     for name in graph.order:
-        record = stages.records.get(name)
-        if any((job.name, job.step) == (name, session.step) for job in stages.jobs):
+        record = state.records.get(name)
+        if any((job.name, job.step) == (name, step) for job in state.jobs):
             is_outdated = bool(graph.sources[name] & dropped)
         else:
-            is_outdated = bool(record and _is_outdated(session, name, record, dropped))
+            is_outdated = bool(record and _is_outdated(state, name, record, dropped))
         if is_outdated:
             dropped.add(name)
-            session.make_due_again(name)
+            state.make_due_again(name)
 
 
-def _is_outdated(session: "Session", name: str, record: Record, dropped: set[str]) -> bool:
-    graph, stage, fingerprint = session.graph, session.graph.stages[name], record.fingerprint
+def _is_outdated(state: PipelineState, name: str, record: Record, dropped: set[str]) -> bool:
+    graph, stage, fingerprint = state.graph, state.graph.stages[name], record.fingerprint
+    now, is_current = state.training.position(), state.fingerprints.is_current
     if stage.fills_replay and record.state != "skipped":
         return False
-    if graph.timing[name] == "start" and record.step != session.step:
-        return _is_a_judge(session, name) and not (
-            (fingerprint and fingerprint.policies) or session.is_current(name, record)
-        )
-    if (record.step, record.phase_number) != (session.step, session.schedule.phase_number):
+    if graph.timing[name] == "start" and record.step != now.step:
+        return _is_a_judge(graph, name) and not ((fingerprint and fingerprint.policies) or is_current(name, record))
+    if (record.step, record.phase_number) != (now.step, now.phase_number):
         return False
-    upstream = session.upstream_of(name)
+    upstream = state.upstream_of(name)
     try:
-        reason = skip_reason(session, name, upstream)
+        reason = state.gates.skip_reason(name, upstream, now)
     except RunError:
-        return record.state != "failed" or not session.is_current(name, record) or bool(graph.sources[name] & dropped)
-    if stage.ships and record.state != "failed" and not session.shipments.has_verdict(name, session.step):
+        return record.state != "failed" or not is_current(name, record) or bool(graph.sources[name] & dropped)
+    if stage.ships and record.state != "failed" and not state.shipments.has_verdict(name, now.step):
         return True
     if record.state == "skipped":
-        awaits_a_phase = (stage.is_phase or graph.timing[name] == "between") and not session.is_over()
+        awaits_a_phase = (stage.is_phase or graph.timing[name] == "between") and not now.phase_finished
         return reason != record.reason or awaits_a_phase or bool(graph.ancestors[name] & dropped)
     if reason or graph.sources[name] & dropped:
         return True
     earlier = dropped.intersection(graph.order[: graph.order.index(name)])
-    if stage.is_users and any(graph.stages[other].plays for other in earlier) and _is_a_judge(session, name):
+    if stage.is_users and any(graph.stages[other].plays for other in earlier) and _is_a_judge(graph, name):
         return True  # it may have read their figures in `context.metrics`
     if fingerprint is None:  # nothing says what an earlier format's result rests on, so no gate may trust it
-        return _is_a_judge(session, name)
-    saved = session.saved_policies
+        return _is_a_judge(graph, name)
+    saved = state.training.saved_policies
     if "best" in fingerprint.policies and (graph.main_evaluation in dropped or saved.best_is_outdated):
         return True
     return not (
-        session.is_current(name, record)
-        and fingerprint.inputs == inputs_digest(graph, name, record.step, upstream)
-        and fingerprint.took(saved.paths(session.last_checkpoint.policy_path, saved.saved))
+        is_current(name, record)
+        and fingerprint.inputs == state.fingerprints.inputs(name, record.step, upstream)
+        and hold_weights(saved.paths(state.training.last_checkpoint.policy_path, saved.saved), fingerprint.policies)
     )
 
 
-def _is_a_judge(session: "Session", name: str) -> bool:
-    graph = session.graph
+def _is_a_judge(graph: Graph, name: str) -> bool:
     return any(name in judges_of(graph, other) for other in graph.order if not graph.stages[other].fills_replay)

@@ -1,8 +1,8 @@
 """Running stages beside training, with the results that they would have had in turn.
 
-A stage that is due becomes a job, with the policy of that step. Jobs run side by side, but their results are taken
-up in the order in which they were due. Whatever reads a result first waits for all jobs before it, so nothing that
-is computed depends on when a job finished.
+A stage that is due becomes a job, with the policy of that step. Jobs run side by side, but they are closed, which
+applies their results, in the order in which they were due. Whatever reads a result first waits for all jobs before
+it, so nothing that is computed depends on when a job finished.
 """
 
 import logging
@@ -14,245 +14,172 @@ import psutil
 
 from dqn_core.errors import CorruptError, DqnflowError, failing_stage
 from dqn_core.policy.file import read_policy_file
-from dqn_core.session.session import Session
-from dqn_core.stages.calls import Orchestrator, Result, TaskRun, Tasks
-from dqn_core.stages.gates import skip_reason
-from dqn_core.stages.job_runs import JobRun, SavedResult, calls_of, fingerprint_of, labels_of, policies_of
-from dqn_core.stages.records import Job, Record
-from dqn_core.stages.stage_metrics import record_stage_metrics
+from dqn_core.stages.calls import Result, Tasks
+from dqn_core.stages.job import Job, Record
+from dqn_core.stages.job_calls import calls_of, policies_of, saved_result, saving_result
+from dqn_core.stages.orchestrator import Orchestrator
+from dqn_core.stages.state import PipelineState
 
 logger = logging.getLogger(__name__)
 
 _PROCESS_BYTES = 400 << 20  # the free RAM that each stage's process should find
 _POLL_SECONDS = 0.05
-
-Outcome = list[JobRun] | str | DqnflowError
-"""Of a job that has been looked at: its runs, why it is skipped, or why it cannot start."""
+_ENDED = ("done", "skipped", "failed")
 
 
 class JobQueue:
-    def __init__(self, session: Session, tasks: Tasks, orchestrator: Orchestrator) -> None:
-        self._session, self._tasks, self._orchestrator = session, tasks, orchestrator
-        self.jobs = session.stages.jobs
-        self.labels: dict[str, list[str]] = {}
-        """Those of each stage's latest task runs."""
-        self._after: dict[int, list[str]] = {}
-        self._outcomes: dict[int, Outcome] = {}
-        """These two are by a job's `id`."""
-        self.is_committed = True
-        """False after `poll` has taken a result up, which it leaves to the next checkpoint."""
-        session.on_checkpoint.append(lambda _: setattr(self, "is_committed", True))
-        self._is_waiting = False
+    def __init__(self, state: PipelineState, tasks: Tasks, orchestrator: Orchestrator) -> None:
+        self._state, self._training, self._graph = state, state.training, state.graph
+        self._tasks, self._orchestrator = tasks, orchestrator
+        self._training_waits = False
         self._needs_this_process = False
-        for job in list(self.jobs):
+        for job in state.jobs:
             self._readmit(job)
-
-    def add(self, name: str) -> None:
-        session = self._session
-        if session.spec.pipeline[name].has_process and session.step not in session.stages.pending_steps:
-            with session.clock.charging("checkpoint"):
-                session.saved_policies.keep_for_stages()
-        job = Job(
-            name=name,
-            step=session.step,
-            phase_number=session.schedule.phase_number,
-            has_probe=bool(session.probe_sha256),
-            saved=list(session.saved_policies.saved),
-            metrics=session.latest_metrics | session.time_split(),
-            upstream=session.upstream_of(name),
-        )
-        self.jobs.append(job)
-        self._link(job)
-
-    def labels_before(self, name: str) -> list[str]:
-        """Of the phases that a stage needs, only the latest counts."""
-        graph = self._session.graph
-        earlier = [phase for phase in graph.phases if phase in graph.needs[name] and phase in self.labels][:-1]
-        return [label for need in graph.needs[name] if need not in earlier for label in self.labels.get(need, ())]
 
     @property
     def must_take_turns(self) -> bool:
         """Whether training has to wait for the jobs, for want of a core, of RAM, or of another process."""
-        is_short = self._session.machine.cores < 2 or psutil.virtual_memory().available < _PROCESS_BYTES
+        is_short = self._training.machine.cores < 2 or psutil.virtual_memory().available < _PROCESS_BYTES
         return self._needs_this_process or is_short
 
     def poll(self) -> None:
-        """Between two rounds: take up what has succeeded, and start what can start. Failures wait for `wait_until`."""
-        if self.jobs and not self._is_waiting:
-            with self._session.clock.charging("orchestration"):
+        """Between two rounds, close the jobs that have succeeded and start others. Failures wait for `wait_until`."""
+        state = self._state
+        if state.jobs:
+            with self._training.clock.charging("orchestration"):
                 self._start_ready_jobs()
-                while self.jobs and self._has_ended(self.jobs[0]) and not self._error_of(self.jobs[0]):
-                    self._take_up()
+                while state.jobs and state.jobs[0].status in ("done", "skipped"):
+                    self.close(state.jobs[0])
+                    state.hand_over()
                     self._start_ready_jobs()
 
     def wait_until(self, is_enough: Callable[[], bool]) -> None:
-        """Take up jobs until that holds, and then those that have ended. Raise the error of one that stops the run."""
-        session = self._session
+        """Close jobs until `is_enough`, and then those that have ended. Raise the error of one that stops the run."""
+        state = self._state
+        self._training_waits = True
         try:
-            while self.jobs and (self._has_ended(self.jobs[0]) or not is_enough()):
-                self._is_waiting, session.stage = True, self.jobs[0].name
-                session.keep_responsive()
+            while state.jobs and (state.jobs[0].status in _ENDED or not is_enough()):
+                self._training.control.check()
+                self._training.report_progress(state.jobs[0].name)
                 self._start_ready_jobs()
-                if self._has_ended(self.jobs[0]):
-                    self._take_up()
-                    session.checkpoint()
+                if state.jobs[0].status in _ENDED:
+                    self.close(state.jobs[0])
+                    state.commit()
                 elif running := self._running():
                     wait(running, _POLL_SECONDS, FIRST_COMPLETED)
         finally:
-            self._is_waiting = False
+            self._training_waits = False
 
     def cancel(self) -> None:
-        """The jobs stay open in the checkpoint, and a resume starts them again."""
+        """End the work of all jobs. They stay open in the checkpoint, and a resume starts them again."""
         self._tasks.cancel()
         self._orchestrator.cancel()
         wait(self._running(), 2)
 
-    def _readmit(self, job: Job) -> None:
-        """After a resume."""
-        try:
-            if self._session.spec.pipeline[job.name].has_process:
-                self._require_policy(job)
-        except CorruptError as error:
-            logger.warning("%s The run goes on without stage '%s' at step %s.", error, job.name, f"{job.step:,}")
-            self.jobs.remove(job)
-        else:
-            self._link(job)
-
-    def _require_policy(self, job: Job) -> None:
-        session = self._session
-        if job.step == session.step:
-            session.saved_policies.keep_for_stages()
-        read_policy_file(session.run.saved_policy_path(job.step, "pending"))
-
-    def _link(self, job: Job) -> None:
-        self._after[id(job)] = self.labels_before(job.name)
-        skipped = f"{job.name} at {job.step:,}"  # stands for all combinations
-        self.labels[job.name] = list(dict.fromkeys([*labels_of(self._session, job), skipped]))
-
-    def _running(self) -> list[Future[Result]]:
-        runs = (run for outcome in self._outcomes.values() if isinstance(outcome, list) for run in outcome)
-        return [run.future for run in runs if run.future and not run.future.done()]
-
-    def _has_room(self) -> bool:
-        """Training keeps one core. While it waits, one process may always run."""
-        running = len(self._running())
-        if self._is_waiting and not running:
-            return True
-        cores = self._session.machine.cores - (not self._is_waiting)
-        return running < cores and psutil.virtual_memory().available > (running + 1) * _PROCESS_BYTES
-
-    def _is_ready(self, position: int) -> bool:
-        """A user's stage sees all metrics, and `best` depends on all evaluations. Others read only their needs."""
-        job, graph = self.jobs[position], self._session.graph
-        stage = graph.stages[job.name]
-        if stage.is_users or stage.checkpoint or not stage.has_process:
-            return position == 0
-        return not any(earlier.name in graph.ancestors[job.name] for earlier in self.jobs[:position])
-
-    def _start_ready_jobs(self) -> None:
-        for position, job in enumerate(self.jobs):
-            if id(job) not in self._outcomes and self._is_ready(position):
-                self._outcomes[id(job)] = self._look_at(job)
-            runs = self._outcomes.get(id(job))
-            for run in runs if isinstance(runs, list) else ():
-                if run.future is None and not self._start(run, is_first=position == 0):
-                    return
-
-    def _look_at(self, job: Job) -> Outcome:
-        session = self._session
-        stage, labels, after = session.spec.pipeline[job.name], labels_of(session, job), self._after[id(job)]
-        try:
-            if reason := skip_reason(session, job.name, job.upstream):
-                return reason
-            calls = calls_of(session, job)
-            if stage.task == "register":
-                shipped = calls[0].policy_file(calls[0].arguments["checkpoint"])
-                session.shipments.note_alias(calls[0].alias_uri, shipped.sha256)
-        except DqnflowError as error:
-            return error
-        fingerprint = fingerprint_of(session, job)
-        runs = [
-            JobRun(call, TaskRun(job.name, stage, label, after), SavedResult(call, fingerprint))
-            for call, label in zip(calls, labels, strict=True)
-        ]
-        for run in runs if stage.has_process else ():
-            if result := run.saved.read():
-                run.future = Future()
-                run.future.set_result(result)
-        return runs
-
-    def _start(self, run: JobRun, *, is_first: bool) -> bool:
-        if not self._has_room():
-            return False
-        has_process = run.call.stage.has_process
-        if has_process and (work := self._tasks.in_own_process(run.call)):
-            run.future = self._orchestrator.submit(run.task_run, partial(run.saved.saving, work))
-            return True
-        self._needs_this_process |= has_process
-        if not (self._is_waiting and is_first):
-            return False
-        work = partial(self._tasks.run_here, self._session, run.call)
-        future: Future[Result] = Future()
-        try:
-            saving = partial(run.saved.saving, work) if has_process else work
-            future.set_result(self._orchestrator.call(run.task_run, saving))
-        except DqnflowError as error:
-            future.set_exception(error)
-        run.future = future
-        return False  # what follows may be able to start once this is taken up
-
-    def _has_ended(self, job: Job) -> bool:
-        outcome = self._outcomes.get(id(job))
-        if isinstance(outcome, list):
-            return all(run.future and run.future.done() for run in outcome)
-        return outcome is not None
-
-    def _error_of(self, job: Job) -> BaseException | None:
-        outcome = self._outcomes[id(job)]
-        if isinstance(outcome, list):
-            return next(filter(None, (run.future.exception() for run in outcome if run.future)), None)
-        return None if isinstance(outcome, str) else outcome
-
-    def _take_up(self) -> None:
-        session, job = self._session, self.jobs[0]
-        stage, outcome = session.spec.pipeline[job.name], self._outcomes[id(job)]
-        task_run = TaskRun(job.name, stage, f"{job.name} at {job.step:,}", self._after[id(job)])
-        logged: dict[str, float] = {}
-        if error := self._error_of(job):
-            if error is outcome:
-                self._orchestrator.fail(task_run, error)
+    def close(self, job: Job) -> None:
+        """Apply the outcome of a job that has ended. Raise its error, unless its stage is optional."""
+        state, stage = self._state, self._graph.stages[job.name]
+        metrics: dict[str, float] = {}
+        if job.skip_reason:
+            logger.info("Step %s: stage '%s' is skipped, because %s.", f"{job.step:,}", job.name, job.skip_reason)
+            self._orchestrator.skip(job)
+            record = Record("skipped", job.step, {}, job.skip_reason, job.phase_number)
+        elif error := job.error:
+            if job.start_error:
+                self._orchestrator.fail(job)
             if not (stage.optional and isinstance(error, DqnflowError)):
                 raise failing_stage(error, job.name)
             logger.warning("The run goes on without stage '%s' at step %s. %s", job.name, f"{job.step:,}", error)
-            record = Record("failed", job.step, {}, str(error), job.phase_number, fingerprint_of(session, job))
-        elif isinstance(outcome, list):
-            record, logged = self._apply(job, outcome)
+            record = Record("failed", job.step, {}, str(error), job.phase_number, state.fingerprints.of(job))
         else:
-            record = self.skip(task_run, job.step, job.phase_number, str(outcome))
-        if stage.ships:
-            session.shipments.add(job, record, policies_of(session, job))
-            session.shipments.withdraw_the_rest(self._tasks.move_alias)
-        session.stages.put(job.name, record)
-        self.is_committed = False
-        session.control.has_progressed = True
-        del self.jobs[0], self._outcomes[id(job)], self._after[id(job)]
-        for later in self.jobs:
-            later.metrics |= logged
-            if job.name in session.graph.ancestors[later.name]:
-                later.upstream[job.name] = record
+            result = self._tasks.merge(job.calls[0], job.results)
+            if job.name == self._graph.main_evaluation and "return_mean" in result.outputs:
+                self._training.add_evaluation(job.step, result.metrics["eval/return_mean"])
+            fingerprint, metrics = state.fingerprints.of(job, job.results), result.metrics
+            record = Record("done", job.step, result.outputs, None, job.phase_number, fingerprint)
+        if stage.ships and job in state.jobs:
+            state.shipments.add(job, record, policies_of(self._training, job))
+            state.shipments.withdraw_the_rest(self._tasks.move_alias)
+        state.close_job(job, record, metrics)
+        self._training.control.has_progressed = True
 
-    def skip(self, task_run: TaskRun, step: int, phase_number: int, reason: str) -> Record:
-        logger.info("Step %s: stage '%s' is skipped, because %s.", f"{step:,}", task_run.name, reason)
-        self._orchestrator.skip(task_run, reason)
-        return Record("skipped", step, {}, reason, phase_number)
+    def _readmit(self, job: Job) -> None:
+        """Take on a job that was open in the checkpoint, unless the file of its policy is damaged."""
+        training = self._training
+        try:
+            if self._graph.stages[job.name].has_process:
+                if job.step == training.position().step:
+                    training.saved_policies.keep_for_stages()
+                read_policy_file(training.run.saved_policy_path(job.step, "pending"))
+        except CorruptError as error:
+            logger.warning("%s The run goes on without stage '%s' at step %s.", error, job.name, f"{job.step:,}")
+            self._state.drop_job(job)
+        else:
+            self._orchestrator.announce(job)
 
-    def _apply(self, job: Job, runs: list[JobRun]) -> tuple[Record, dict[str, float]]:
-        """Return the job's record, and the metrics that it logged."""
-        session = self._session
-        results = [run.future.result() for run in runs if run.future]
-        result = self._tasks.merge(runs[0].call, results)
-        if job.name == session.graph.main_evaluation and "return_mean" in result.outputs:
-            session.add_evaluation(job.step, result.metrics["eval/return_mean"])
-        fingerprint = fingerprint_of(session, job, results)
-        record = Record("done", job.step, result.outputs, None, job.phase_number, fingerprint)
-        return record, record_stage_metrics(session, job, result.metrics)
+    def _running(self) -> list[Future[Result]]:
+        return [future for job in self._state.jobs for future in job.futures.values() if not future.done()]
+
+    def _has_room(self) -> bool:
+        """Whether another process may start. Training keeps one core; while it waits, one process may always run."""
+        running = len(self._running())
+        if self._training_waits and not running:
+            return True
+        cores = self._training.machine.cores - (not self._training_waits)
+        return running < cores and psutil.virtual_memory().available > (running + 1) * _PROCESS_BYTES
+
+    def _is_ready(self, job: Job, earlier: list[Job]) -> bool:
+        """A user's stage sees all metrics, and `best` depends on all evaluations. Others read only their needs."""
+        stage = self._graph.stages[job.name]
+        if stage.is_users or stage.checkpoint or not stage.has_process:
+            return not earlier
+        return not any(other.name in self._graph.ancestors[job.name] for other in earlier)
+
+    def _start_ready_jobs(self) -> None:
+        jobs = self._state.jobs
+        for position, job in enumerate(jobs):
+            if job.status == "waiting" and self._is_ready(job, jobs[:position]):
+                self._decide(job)
+            for place in range(len(job.calls)):
+                if place not in job.futures and not self._start(job, place):
+                    return
+
+    def _decide(self, job: Job) -> None:
+        """Ask the job's gate. If it may run, give it its calls, and the results that they saved before a kill."""
+        state, stage = self._state, self._graph.stages[job.name]
+        try:
+            job.skip_reason = state.gates.skip_reason(job.name, job.upstream, self._training.position())
+            calls = [] if job.skip_reason else calls_of(self._training, self._graph, job)
+            if calls and stage.row.sets_alias:
+                shipped = calls[0].policy_file(calls[0].checkpoint)
+                state.shipments.note_alias(calls[0].alias_uri, shipped.sha256)
+        except DqnflowError as error:
+            job.start_error = error
+            return
+        job.calls = calls
+        for place, call in enumerate(calls):
+            if stage.has_process and (result := saved_result(call, state.fingerprints.of(job))):
+                job.futures[place] = Future()
+                job.futures[place].set_result(result)
+
+    def _start(self, job: Job, place: int) -> bool:
+        """Start one of the job's calls if there is room. Return whether further calls may start."""
+        if not self._has_room():
+            return False
+        state, call, has_process = self._state, job.calls[place], self._graph.stages[job.name].has_process
+        saving = partial(saving_result, call, state.fingerprints.of(job))
+        if has_process and (work := self._tasks.in_own_process(call)):
+            job.futures[place] = self._orchestrator.submit(job, call.index, partial(saving, work))
+            return True
+        self._needs_this_process |= has_process
+        if self._training_waits and job is state.jobs[0]:
+            state.hand_over()
+            work, future = partial(self._tasks.run_here, call), Future[Result]()
+            try:
+                future.set_result(
+                    self._orchestrator.call(job, call.index, partial(saving, work) if has_process else work)
+                )
+            except DqnflowError as error:
+                future.set_exception(error)
+            job.futures[place] = future
+        return False

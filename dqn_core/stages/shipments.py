@@ -16,8 +16,8 @@ from dqn_core.runs.verdicts import Verdict
 from dqn_core.spec.edges import referenced_stages
 from dqn_core.spec.graph import Graph
 from dqn_core.stages.data_files import are_unchanged
-from dqn_core.stages.fingerprints import Methods, digest
-from dqn_core.stages.records import Job, Record
+from dqn_core.stages.fingerprints import Fingerprints, digest
+from dqn_core.stages.job import Job, Record
 from dqn_core.stages.shipping import gates_of, judges_of, testers_of
 
 logger = logging.getLogger(__name__)
@@ -56,15 +56,19 @@ def _tested_by(graph: Graph, job: Job, name: str) -> set[str]:
 
 
 class Shipments:
-    def __init__(self, run: Run, graph: Graph, methods: Methods) -> None:
-        self._run, self._graph, self._methods = run, graph, methods
-        self._verdicts: list[Verdict] = []
+    def __init__(self, run: Run, graph: Graph, fingerprints: Fingerprints, state: list[Json]) -> None:
+        """A stored verdict lapses with its stage, with its file, and with any change to its gates or what they read."""
+        self._run, self._graph, self._fingerprints = run, graph, fingerprints
+        verdicts = [Verdict(**stored) for stored in state]
+        if aliases := {verdict.uri: verdict.weights_sha256 for verdict in verdicts if verdict.uri}:
+            self._write_aliases(aliases | self._aliases())  # a mirror holds the verdicts, but not these notes
+        self._verdicts = list(filter(self._stands, verdicts))
 
     def has_verdict(self, name: str, step: int) -> bool:
         return any((verdict.stage, verdict.step) == (name, step) for verdict in self._verdicts)
 
     def add(self, job: Job, record: Record, policies: Mapping[str, Path]) -> None:
-        """A stage that runs once has one verdict. One that repeats has one for each step and policy."""
+        """Keep the job's verdict. A stage that runs once has one; one that repeats has one for each step and policy."""
         graph, outputs = self._graph, record.outputs
         weights = outputs.get("weights_sha256") or self._judged_weights(job, policies)
         self._verdicts = [
@@ -82,11 +86,11 @@ class Shipments:
             self._verdicts.append(verdict)
 
     def note_alias(self, uri: str, weights_sha256: str) -> None:
-        """Call it before an alias is set, since a kill can come between that and the checkpoint with its verdict."""
+        """Note an alias before it is set, since a kill can come between that and the checkpoint with its verdict."""
         self._write_aliases(self._aliases() | {uri: weights_sha256})
 
     def withdraw_the_rest(self, move_alias: MoveAlias) -> None:
-        """Take back each file and alias that no verdict vouches for. It can be cut short and repeated."""
+        """Take back each file and alias that no verdict vouches for. A kill may cut this short, and it is repeated."""
         self._withdraw_files()
         standing = {verdict.uri: verdict for verdict in self._verdicts}
         for uri, weights in self._aliases().items():
@@ -99,13 +103,6 @@ class Shipments:
     def state(self) -> list[Json]:
         return list(map(asdict, self._verdicts))
 
-    def load_state(self, state: list[Json]) -> None:
-        """A verdict lapses with its stage, with its file, and with any change to its gates or to what they read."""
-        verdicts = [Verdict(**stored) for stored in state]
-        if aliases := {verdict.uri: verdict.weights_sha256 for verdict in verdicts if verdict.uri}:
-            self._write_aliases(aliases | self._aliases())  # a mirror holds the verdicts, but not these notes
-        self._verdicts = list(filter(self._stands, verdicts))
-
     def _stands(self, verdict: Verdict) -> bool:
         stage = self._graph.stages.get(verdict.stage)
         if not (stage and stage.ships) or (verdict.file and not (self._run.artifacts_path / verdict.file).exists()):
@@ -115,7 +112,7 @@ class Shipments:
 
     def _terms(self, name: str, phase_number: int) -> str | None:
         gates = [gate.text for gate in gates_of(self._graph, name)]
-        methods = [self._methods.of(check, phase_number) for check in self._checks(name)]
+        methods = [self._fingerprints.method(check, phase_number) for check in self._checks(name)]
         return digest([gates, methods]) if gates or methods else None
 
     def _checks(self, name: str) -> list[str]:
@@ -134,8 +131,8 @@ class Shipments:
         return None
 
     def _withdraw_files(self) -> None:
-        """Files that are not named as a stage's are the user's, and stay. So do those of a repeating stage with no
-        gate, for which earlier formats kept no verdicts."""
+        """Move the exports without a verdict aside. Files that are not named as a stage's are the user's, and stay.
+        So do those of a repeating stage with no gate, for which earlier formats kept no verdicts."""
         graph, folder = self._graph, self._run.artifacts_path
         standing = [Path(verdict.file) for verdict in self._verdicts if verdict.file]
         names = {file.name for file in standing} | {f"{file.stem}.h" for file in standing if file.suffix == ".c"}
@@ -151,7 +148,7 @@ class Shipments:
                     logger.info("%s has moved to %s, since no verdict stands for it now.", path.name, target.parent)
 
     def _aliases(self) -> Json:
-        """By URI, the weights that the run last pointed an alias at."""
+        """The weights that the run last pointed each alias at, by the alias's URI."""
         try:
             return dict(read_document(self._run.aliases_path)["aliases"])
         except CorruptError:

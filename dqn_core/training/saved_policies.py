@@ -37,6 +37,9 @@ class SavedPolicies:
             self.best = {"step": self._write(read_policy_file(path), "best"), "return_mean": score}
             self.best_is_outdated = False
 
+    def forget_best(self) -> None:
+        self.best = None
+
     def outdate_best(self) -> int | None:
         """Keep the best policy for a stage that scores it again, and return its step."""
         if self.best is None or self.best_is_outdated:

@@ -26,6 +26,9 @@ class Scores:
         self.evaluations += 1
         self.eval_return = mean
 
+    def forget_evaluation(self) -> None:
+        self.eval_return = None
+
     @property
     def window_is_full(self) -> bool:
         return len(self._returns) == self._returns.maxlen

@@ -250,8 +250,8 @@ class Launcher:
                     session.on_progress.append(self.progress)
                 session.clock.end_startup(self._launched_at())
                 with session.clock.charging("orchestration"):
-                    orchestrate(session, BuiltInTasks(processes))
-                run.set_state("finished", session.end_reason())
+                    orchestrate(session, BuiltInTasks(session, processes))
+                run.set_state("finished", session.position().end_reason)
                 with session.clock.charging("shutdown"):
                     processes.close()
                     if not (uploader and uploader.replaced):

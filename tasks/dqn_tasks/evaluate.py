@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 def evaluate(call: Call) -> Result:
     """The main evaluation logs to `eval/`, and others under their own names. All combinations get the same seeds."""
     options = call.checked_arguments()
-    policy = call.policy(str(call.arguments.get("checkpoint", call.stage.row.checkpoint)))
+    policy = call.policy(call.checkpoint)
     scores = {}
     if call.has_probe:
         try:

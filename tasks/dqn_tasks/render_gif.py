@@ -15,7 +15,7 @@ def render_gif(call: Call) -> Result:
         logger.info("No GIF: this run has no simulator.")
         return Result()
     options = call.checked_arguments()
-    policy = call.policy(str(call.arguments.get("checkpoint", call.stage.row.checkpoint)))
+    policy = call.policy(call.checkpoint)
     file = f"gifs/{call.file_stem}.gif"
     path, seed = call.run.artifacts_path / file, derive_seed(spec.seed, "gif", call.step)
     try:

@@ -2,7 +2,7 @@
 
 import logging
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -70,20 +70,25 @@ def _baseline_code(call: Call) -> list[str]:
 class BuiltInTasks:
     """The pipeline's `Tasks`. Without `processes`, every stage runs in this process."""
 
-    def __init__(self, processes: StageProcesses | None = None) -> None:
-        self._processes = processes
+    def __init__(self, session: Session, processes: StageProcesses | None = None) -> None:
+        self._session, self._processes = session, processes
         self._unsendable: set[str] = set()
 
-    def train_epoch(self, session: Session) -> None:
-        train_epoch(session)
+    def train_epoch(self, end: int) -> Generator[None, None, None]:
+        return train_epoch(self._session, end)
 
-    def run_here(self, session: Session, call: Call) -> Result:
+    def run_here(self, call: Call) -> Result:
+        session = self._session
         session.control.check()
         if call.stage.row.process == "training":
             with _naming_failures(call):
                 return _FUNCTIONS[call.stage.row.function](session, call)
         with PINS.open_to_changes() if call.stage.is_users else nullcontext(), session.control.interruptible():
-            return _perform(call, session.keep_responsive)
+            return _perform(call, self._keep_responsive)
+
+    def _keep_responsive(self) -> None:
+        self._session.control.check()
+        self._session.report_progress()
 
     def in_own_process(self, call: Call) -> Callable[[], Result] | None:
         if not self._processes or call.name in self._unsendable:

@@ -64,7 +64,7 @@ def stop_after(run, checkpoints, overrides=None):
     amend(run, overrides or {})
     with suppress(KeyboardInterrupt), opened(run) as session:
         session.on_checkpoint.append(interrupt)
-        drive(session, BuiltInTasks())
+        drive(session, BuiltInTasks(session))
 
 
 @pytest.mark.parametrize(
@@ -343,8 +343,8 @@ def test_a_file_that_a_stages_process_reads_on_import_is_in_its_fingerprint(work
     with closing(StageProcesses()) as processes:
         run = train(workspace, project.spec(evaluate=None), processes=processes)
     assert exported(run) == FILES
-    with opened(run) as session:
-        files = {name: list(session.stages.records[name].fingerprint.files) for name in ("trial", "export")}
+    records = json.loads(run.checkpoints.latest().state()["stages"])["records"]
+    files = {name: list(records[name]["fingerprint"]["files"]) for name in ("trial", "export")}
     assert files == {"trial": ["bonus.txt", "offset.txt"], "export": []}
     bonus.write_text("-5")
     del sys.modules[project.module]

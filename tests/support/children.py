@@ -60,7 +60,7 @@ def resume(path, overrides=None, largest_file=None, processes=None):
     with run.hold(), control.listening():
         amend(run, overrides or {})
         with recording_outcome(run), Session(run, control) as session:
-            run.set_state("finished", drive(session, BuiltInTasks(processes)))
+            run.set_state("finished", drive(session, BuiltInTasks(session, processes)))
 
 
 def resume_with_processes(path):

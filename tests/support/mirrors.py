@@ -31,7 +31,7 @@ class Machine:
         def orchestrate(session, _):
             if hook:
                 session.on_checkpoint.append(lambda checkpoint: hook(session, checkpoint))
-            drive(session, BuiltInTasks())
+            drive(session, BuiltInTasks(session))
 
         @contextmanager
         def orchestrator(*_):

@@ -49,7 +49,7 @@ def finish(run, overrides=None, processes=None):
     if overrides:
         amend(run, overrides)
     with recording_outcome(run), opened(run) as session:
-        run.set_state("finished", drive(session, BuiltInTasks(processes)))
+        run.set_state("finished", drive(session, BuiltInTasks(session, processes)))
     return run
 
 
@@ -64,7 +64,7 @@ def interrupted(run, processes=None):
             processes.start()
         with suppress(KeyboardInterrupt), opened(run) as session:
             session.on_checkpoint.append(interrupt)
-            run.set_state("finished", drive(session, BuiltInTasks(processes)))
+            run.set_state("finished", drive(session, BuiltInTasks(session, processes)))
             return count
 
 

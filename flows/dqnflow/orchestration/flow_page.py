@@ -45,7 +45,7 @@ def workspace_label(workspace: Workspace) -> str:
 
 
 def this_flow_run() -> FlowRun:
-    """As it was when its flow started."""
+    """The current flow run, as it was when its flow started."""
     context = FlowRunContext.get()
     assert context
     assert context.flow_run
@@ -75,7 +75,7 @@ def end_flow(run: Run, state: str, reason: str | None) -> State[Any]:
 
 
 def mlflow_run_url(workspace: Workspace, links: Mapping[str, str]) -> str | None:
-    """`links` is a run's tracking record."""
+    """The address of a run's page in MLflow, from `links`, the run's tracking record."""
     if "mlflow_experiment_id" not in links:
         return None
     uri = os.environ.get("MLFLOW_TRACKING_URI", "")
@@ -85,7 +85,7 @@ def mlflow_run_url(workspace: Workspace, links: Mapping[str, str]) -> str | None
 
 
 class FlowPage(ABC):
-    """Use it inside a flow. All talk with the server is on a thread of its own, so the flow's work never waits."""
+    """The page of the current flow run. It talks to the server on a thread of its own, so the flow never waits."""
 
     def __init__(self, stop: Callable[[str], None], seconds_left: Callable[[], float | None] = lambda: None) -> None:
         self.id, self._flow_id = this_flow_run().id, this_flow_run().flow_id
@@ -108,7 +108,7 @@ class FlowPage(ABC):
         self._wait()
 
     def update_again(self) -> None:
-        """After the end, unless the server has not answered so far."""
+        """Update the page once more after its end, unless the server has not answered so far."""
         if self._shown and not self._thread.is_alive():
             self._thread = self._start()
             self._wait()
@@ -154,8 +154,8 @@ class FlowPage(ABC):
                     if is_last or time.monotonic() >= due:
                         self.update(client, is_last)
                         # Each update is an event on the server, so a long run makes them ever more rarely.
-                        now, (least, most) = time.monotonic(), _UPDATE_SECONDS
-                        due = now + min(max((now - began) / 20, least), most)
+                        now, (shortest, longest) = time.monotonic(), _UPDATE_SECONDS
+                        due = now + min(max((now - began) / 20, shortest), longest)
                 except Exception:  # the server may be restarting, and the next round makes up for this one
                     logger.debug("Cannot update the flow run's page.", exc_info=True)
                 if is_last:

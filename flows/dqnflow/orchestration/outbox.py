@@ -21,15 +21,15 @@ from pydantic_core import to_json
 
 from dqn_core.retrying import wait_for
 
-_MOST_ITEMS = 20_000
+_MAX_ITEMS = 20_000
 _BATCH = 100
 _REST_SECONDS = 1.0
-_PATIENCE_SECONDS = 30.0
+_TIMEOUT_SECONDS = 30.0
 _FINAL = {"type": {"any_": ["COMPLETED", "FAILED", "CANCELLED", "CRASHED"]}}
 
 
 class Outbox:
-    """Use it around a flow, with the flow's settings in force."""
+    """Collects and sends the items of the flow that runs within its block. The flow's settings must be in force."""
 
     def __init__(self, seconds_left: Callable[[], float | None] = lambda: None) -> None:
         self._seconds_left = seconds_left
@@ -50,7 +50,7 @@ class Outbox:
 
     def __exit__(self, *_: object) -> None:
         self._closing.set()
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while self._thread.is_alive() and time.monotonic() < deadline:
             if (left := self._seconds_left()) is not None and left < 3:  # MLflow's tracker needs the rest
                 break
@@ -62,11 +62,11 @@ class Outbox:
         event = item[1]
         if event.resource.get("prefect.state-type") in _FINAL["type"]["any_"] and "task-run" in event.event:
             self._last_task_run = event.resource.id.rpartition(".")[2]
-        if len(self._events) < _MOST_ITEMS:
+        if len(self._events) < _MAX_ITEMS:
             self._events.append(event.model_dump_json().encode())
 
     def _put_log(self, log: dict[str, Any]) -> None:
-        if len(self._logs) < _MOST_ITEMS:
+        if len(self._logs) < _MAX_ITEMS:
             self._logs.append(to_json({key: value for key, value in log.items() if key != "__payload_size__"}))
 
     def _work(self) -> None:
@@ -74,7 +74,7 @@ class Outbox:
             while not self._closing.wait(_REST_SECONDS):
                 with suppress(httpx.HTTPError):
                     self._send(client)
-            EventsWorker.drain_all(timeout=_PATIENCE_SECONDS)
+            EventsWorker.drain_all(timeout=_TIMEOUT_SECONDS)
             self._send(client)
             self._wait_until_stored(client)
 
@@ -91,7 +91,7 @@ class Outbox:
                     items.popleft()
 
     def _wait_until_stored(self, client: SyncPrefectClient) -> None:
-        """A server stores task runs in order, a moment after it has taken them. One that ends drops the rest."""
+        """Wait for the last task run to be stored. A server stores them in order, and drops the rest if it ends."""
         query = {"task_runs": {"id": {"any_": [self._last_task_run]}, "state": _FINAL}}
         if self._last_task_run:
-            wait_for(lambda: client.request("POST", "/task_runs/count", json=query).json(), _PATIENCE_SECONDS)
+            wait_for(lambda: client.request("POST", "/task_runs/count", json=query).json(), _TIMEOUT_SECONDS)

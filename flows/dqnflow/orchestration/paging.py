@@ -9,7 +9,7 @@ _PAGE = 200
 
 
 def read_all(read: Callable[..., list[T]], **query: Any) -> list[T]:
-    """`read` is a method of the client, such as `read_flow_runs`."""
+    """Call `read`, a method of the client such as `read_flow_runs`, for page after page."""
     found: list[T] = []
     while len(page := read(**query, offset=len(found), limit=_PAGE)) == _PAGE:
         found += page

@@ -27,14 +27,17 @@ class StageTasks:
         self._page: RunPage | None = None
 
     def run_pipeline(self, session: "Session", tasks: "Tasks") -> str:
-        """Return the stop rule that was met."""
-        from dqn_core.stages.driver import drive
+        """Run the pipeline to its end, and return the stop rule that was met."""
+        from dqn_core.stages.driver import Driver
         from dqnflow.orchestration.stage_task import PrefectOrchestrator
 
-        self._page = RunPage(self._workspace, session)
+        prefect = PrefectOrchestrator(session.spec.graph, session.control)
         # Prefect's own SIGTERM handler raises at any line, where a checkpoint is not possible.
-        with session.control.signals(), logs_in_prefect(), self._page, closing(PrefectOrchestrator(session)) as prefect:
-            return drive(session, tasks, prefect)
+        with session.control.signals(), logs_in_prefect():
+            driver = Driver(session, tasks, prefect)
+            self._page = RunPage(self._workspace, session, has_work=not driver.all_stages_done())
+            with self._page, closing(prefect):
+                return driver.run()
 
     def close(self) -> None:
         if self._page:
@@ -60,7 +63,7 @@ class _Forward(logging.Handler):
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """The graph shows which stages went well. A line for each would bury the scores."""
+    """Whether to keep a line. The graph shows which stages went well, and a line for each would bury the scores."""
     return record.getMessage() != "Finished in state Completed()"
 
 

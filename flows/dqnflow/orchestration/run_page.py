@@ -16,23 +16,22 @@ if TYPE_CHECKING:
 
 
 class RunPage(FlowPage):
-    def __init__(self, workspace: Workspace, session: "Session") -> None:
+    def __init__(self, workspace: Workspace, session: "Session", *, has_work: bool) -> None:
         super().__init__(session.control.request, session.control.seconds_left)
-        self._workspace = workspace
-        self._session = session
+        self._workspace, self._session, self._has_work = workspace, session, has_work
         self._progress: Progress | None = None
 
     def __enter__(self) -> Self:
         session, root = self._session, without_passwords(get_current_settings().ui_url or "").rstrip("/")
         # A start that finds nothing to do has an empty page, so the run keeps the link to the one where it trained.
-        if not session.is_through() or "prefect_flow_run_id" not in session.run.tracking():
+        if self._has_work or "prefect_flow_run_id" not in session.run.tracking():
             url = f"{root}/runs/flow-run/{self.id}"
             session.run.update_tracking(prefect_flow_run_id=str(self.id), prefect_flow_run_url=url)
         session.on_progress.append(self._note)
         return super().__enter__()
 
     def link_late(self) -> None:
-        """Call it once the tracker is done: a short run is over before MLflow has given it an id."""
+        """Add the link to MLflow once the tracker is done: a short run is over before MLflow has given it an id."""
         if "mlflow" not in self._shown:
             self.update_again()
 
@@ -43,7 +42,7 @@ class RunPage(FlowPage):
         session = self._session
         if not self._shown:
             label_flow_run(self._workspace, session.run.name)
-        progress, total = None if is_last else self._progress, session.most_steps
+        progress, total = None if is_last else self._progress, session.phase.max_run_steps
         summary = session.last_checkpoint.manifest["summary"]
         step = max(summary["step"], progress.step if progress else 0)
         if total:

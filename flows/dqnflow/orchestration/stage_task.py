@@ -9,8 +9,9 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 from uuid import UUID, uuid4
+from weakref import WeakKeyDictionary
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
@@ -21,35 +22,34 @@ from prefect.states import Cancelled, Completed, Failed
 from prefect.task_engine import run_task_sync
 
 from dqn_core.errors import Stopped
-from dqn_core.processes.stopping import BUDGET_SPENT
-from dqn_core.stages.calls import Orchestrator, TaskRun
-
-if TYPE_CHECKING:
-    from dqn_core.session.session import Session
+from dqn_core.processes.stopping import BUDGET_SPENT, StopControl
+from dqn_core.spec.graph import Graph
+from dqn_core.stages.job import Job
+from dqn_core.stages.orchestrator import Orchestrator
 
 T = TypeVar("T")
 _Edges = dict[str, set[UUID]]
 
 
-def _make_task(work: Callable[[], Any], run: TaskRun, label: str, edges: _Edges, **options: Any) -> Task[[], Any]:
+def _make_task(work: Callable[[], Any], name: str, label: str, edges: _Edges, **options: Any) -> Task[[], Any]:
     def name_and_link() -> str:
-        """Prefect calls it before it reports the start. Its `wait_for` takes only task runs that have completed."""
+        """Set the edges just before Prefect reports the start. Its own `wait_for` takes only completed task runs."""
         context = TaskRunContext.get()
         assert context
         context.task_run.task_inputs |= {key: [TaskRunResult(id=each) for each in ids] for key, ids in edges.items()}
         return label
 
     options |= {"cache_policy": NO_CACHE, "persist_result": False}  # the default could skip a repeated epoch
-    return Task(work, name=run.name, description=run.stage.task, task_run_name=name_and_link, **options)
+    return Task(work, name=name, task_run_name=name_and_link, **options)
 
 
-class _Group:
-    """Once it is closed and its members have ended, it ends as the last of them did, or as one that failed."""
+class _ParentTaskRun:
+    """The task run around a stage's. Once it is closed, it ends as its last member did, or as one that failed."""
 
-    def __init__(self, run: TaskRun, needs: set[UUID], flow_context: contextvars.Context) -> None:
+    def __init__(self, name: str, description: str, needs: set[UUID], flow_context: contextvars.Context) -> None:
         self.members: list[Future[State[Any]]] = []
         self.closed = threading.Event()
-        task = _make_task(self._outcome, run, run.name, {"needs": needs})
+        task = _make_task(self._outcome, name, name, {"needs": needs}, description=description)
         # Not in the flow's pool of threads, which a user's settings may keep too small for the members as well.
         self.id = uuid4()
         work = partial(flow_context.copy().run, run_task_sync, task, task_run_id=self.id, return_type="state")
@@ -64,23 +64,40 @@ class _Group:
 
 
 class PrefectOrchestrator(Orchestrator):
-    """Make it inside a flow. Results go around Prefect, which would take a value that two stages share for an edge."""
+    """Runs jobs as task runs of the flow in which it is made, with retries.
 
-    def __init__(self, session: "Session") -> None:
-        self._graph, self._control = session.graph, session.control
+    Results go around Prefect, which would take a value that two stages share for an edge.
+    """
+
+    def __init__(self, graph: Graph, control: StopControl) -> None:
+        self._graph, self._control = graph, control
+        self._labels: dict[str, list[str]] = {}
+        """The labels of each stage's latest task runs, such as `evaluate at 2,500`."""
+        self._needed: WeakKeyDictionary[Job, list[str]] = WeakKeyDictionary()
+        """The labels of the task runs that each job needs."""
         self._ids: dict[str, UUID] = {}
-        """By label, those of the task runs that have completed."""
+        """The ids of the task runs that have completed, by label."""
         self._bars: dict[str, UUID] = {}
-        """By label, the group's id or else its own."""
-        self._groups: dict[str, _Group] = {}
+        """The id of the bar in which Prefect draws each of them: its parent's, or else its own."""
+        self._parents: dict[str, _ParentTaskRun] = {}
         # Stages also start between the rounds of an epoch, and must not become that task's children.
         self._flow_context = contextvars.copy_context()
         self._cancelled = threading.Event()
 
-    def call(self, run: TaskRun, work: Callable[[], T]) -> T:
+    def announce(self, job: Job) -> None:
+        """An epoch follows the one before it. Of the phases that a stage needs, only the latest counts."""
+        graph, name, labels = self._graph, job.name, self._labels
+        earlier = [phase for phase in graph.phases if phase in graph.needs[name] and phase in labels][:-1]
+        needed = [label for need in graph.needs[name] if need not in earlier for label in labels.get(need, ())]
+        self._needed[job] = labels.get(name, needed) if name in graph.phases else needed
+        indices = range(len(graph.stages[name].combinations)) if graph.stages[name].for_each else ()
+        labels[name] = [_label(job, "at"), *(self._label_of_call(job, index) for index in (None, *indices))]
+
+    def call(self, job: Job, index: int | None, work: Callable[[], T]) -> T:
         results: list[T | Stopped] = []
-        retrying = {"retries": run.stage.retries, "retry_delay_seconds": run.stage.retry_seconds}
-        task, ended = self._task(run, self._attempt(work, results), **retrying)
+        stage = self._graph.stages[job.name]
+        retrying = {"retries": stage.retries, "retry_delay_seconds": stage.retry_seconds}
+        task, ended = self._task(job, self._label_of_call(job, index), self._attempt(work, results), **retrying)
         try:
             ended.set_result(task(return_state=True))
         finally:
@@ -88,15 +105,15 @@ class PrefectOrchestrator(Orchestrator):
                 ended.set_result(Cancelled())
         return _result(ended.result(), results)
 
-    def submit(self, run: TaskRun, work: Callable[[], T]) -> Future[T]:
+    def submit(self, job: Job, index: int | None, work: Callable[[], T]) -> Future[T]:
         results: list[T | Stopped] = []
         future: Future[T] = Future()
-        attempts = itertools.count()
+        attempts, stage, label = itertools.count(), self._graph.stages[job.name], self._label_of_call(job, index)
 
         def after_the_delay() -> T:
             """A stop could not cut Prefect's own delay short, and the flow would wait for it."""
             if next(attempts):
-                self._cancelled.wait(run.stage.retry_seconds)
+                self._cancelled.wait(stage.retry_seconds)
             return work()
 
         def relay(submitted: Future[State[Any]]) -> None:
@@ -106,7 +123,7 @@ class PrefectOrchestrator(Orchestrator):
             except BaseException as error:
                 future.set_exception(error)
 
-        task, ended = self._task(run, self._attempt(after_the_delay, results), retries=run.stage.retries)
+        task, ended = self._task(job, label, self._attempt(after_the_delay, results), retries=stage.retries)
         submitted = self._flow_context.copy().run(task.submit)
         assert isinstance(submitted, PrefectConcurrentFuture)
         submitted.wrapped_future.add_done_callback(relay)
@@ -115,21 +132,26 @@ class PrefectOrchestrator(Orchestrator):
     def cancel(self) -> None:
         self._cancelled.set()
 
-    def skip(self, run: TaskRun, reason: str) -> None:
-        self._end_as(run, lambda: Completed(name="Skipped", message=f"Skipped, because {reason}."))
+    def skip(self, job: Job) -> None:
+        message = f"Skipped, because {job.skip_reason}."
+        self._end_as(job, _label(job, "at"), lambda: Completed(name="Skipped", message=message))
 
-    def fail(self, run: TaskRun, error: BaseException) -> None:
-        self._end_as(run, lambda: Failed(message=str(error)))
+    def fail(self, job: Job) -> None:
+        label = _label(job, "from" if job.name in self._graph.phases else "at")
+        self._end_as(job, label, lambda: Failed(message=str(job.start_error)))
 
     def close(self) -> None:
-        for group in self._groups.values():
-            group.closed.set()
-        for group in self._groups.values():
-            group.thread.join(1)
+        for parent in self._parents.values():
+            parent.closed.set()
+        for parent in self._parents.values():
+            parent.thread.join(1)
 
-    def _end_as(self, run: TaskRun, make_state: Callable[[], State[Any]]) -> None:
+    def _label_of_call(self, job: Job, index: int | None) -> str:
+        return _label(job, "from" if self._graph.stages[job.name].trains else "at", index)
+
+    def _end_as(self, job: Job, label: str, make_state: Callable[[], State[Any]]) -> None:
         """The state is made within the task, since the server ignores one that is older than the last."""
-        task, ended = self._task(run, make_state)
+        task, ended = self._task(job, label, make_state)
         ended.set_result(self._flow_context.copy().run(lambda: task(return_state=True)))
 
     def _attempt(self, work: Callable[[], T], results: list[T | Stopped]) -> Callable[[], State[Any] | None]:
@@ -145,37 +167,43 @@ class PrefectOrchestrator(Orchestrator):
 
         return attempt
 
-    def _task(self, run: TaskRun, work: Callable[[], Any], **options: Any) -> tuple[Task[[], Any], Future[State[Any]]]:
-        """The caller puts its final state into the future."""
-        met = [label for label in run.after if label in self._ids]  # others failed, or are of an earlier flow run
-        edges = {"wait_for": {self._ids[label] for label in met}}
+    def _task(
+        self, job: Job, label: str, work: Callable[[], Any], **options: Any
+    ) -> tuple[Task[[], Any], Future[State[Any]]]:
+        """A task with the job's edges, and a future into which the caller puts its final state."""
+        met = [need for need in self._needed[job] if need in self._ids]  # others failed, or are of an earlier flow run
+        edges = {"wait_for": {self._ids[need] for need in met}}
         ended: Future[State[Any]] = Future()
-        bars = {self._bars[label] for label in met}
-        if group := self._group(run, bars):
-            group.members.append(ended)
-            edges["__parents__"] = {group.id}
+        bars = {self._bars[need] for need in met}
+        if parent := self._parent(job.name, bars):
+            parent.members.append(ended)
+            edges["__parents__"] = {parent.id}
         else:
             edges["needs"] = bars - edges["wait_for"]
 
         def remember(_: object) -> None:
             if (state := ended.result()).is_completed() and (own := state.state_details.task_run_id):
-                self._bars[run.label] = group.id if group else own
-                self._ids[run.label] = own
+                self._bars[label] = parent.id if parent else own
+                self._ids[label] = own
 
         ended.add_done_callback(remember)
-        return _make_task(work, run, run.label, edges, **options), ended
+        return _make_task(work, job.name, label, edges, description=self._graph.stages[job.name].task, **options), ended
 
-    def _group(self, run: TaskRun, needs: set[UUID]) -> _Group | None:
-        graph, name = self._graph, run.name
+    def _parent(self, name: str, needs: set[UUID]) -> _ParentTaskRun | None:
+        graph, stage = self._graph, self._graph.stages[name]
         repeats = graph.timing[name] == "loop"
-        for other, group in self._groups.items():
+        for other, parent in self._parents.items():
             if other in graph.ancestors[name] and (name in graph.phases or not repeats):
-                group.closed.set()
-        if not (repeats or run.stage.for_each):
+                parent.closed.set()
+        if not (repeats or stage.for_each):
             return None
-        if name not in self._groups or self._groups[name].closed.is_set():
-            self._groups[name] = _Group(run, needs, self._flow_context)
-        return self._groups[name]
+        if name not in self._parents or self._parents[name].closed.is_set():
+            self._parents[name] = _ParentTaskRun(name, stage.task, needs, self._flow_context)
+        return self._parents[name]
+
+
+def _label(job: Job, preposition: str, index: int | None = None) -> str:
+    return f"{job.name}{'' if index is None else f'[{index}]'} {preposition} {job.step:,}"
 
 
 def _result(state: State[Any], results: list[T | Stopped]) -> T:

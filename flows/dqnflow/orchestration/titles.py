@@ -23,7 +23,7 @@ def typed_name(flow_run: FlowRun) -> str | None:
 
 
 def title(deployment: str, flow_run: FlowRun) -> str:
-    """For one that has yet to start, or that fails before it has a run."""
+    """The title of a flow run that has yet to start, or that fails before it has a run."""
     name = str(flow_run.parameters.get("name") or "").strip()
     if deployment in ("evaluate", "sweep"):
         return flow_run.name if typed_name(flow_run) else f"{deployment} {name or flow_run.parameters.get('spec')}"

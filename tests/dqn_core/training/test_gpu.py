@@ -36,7 +36,7 @@ def create(home, name, spec, overrides):
 def finish(run, overrides=None):
     amend(run, overrides or {})
     with Session(run, StopControl(run)) as session:
-        drive(session, BuiltInTasks())
+        drive(session, BuiltInTasks(session))
     return run.status()
 
 

@@ -133,7 +133,9 @@ def test_a_fall_back_to_the_earlier_checkpoint_doubles_and_drops_nothing(workspa
     with opened(run) as session:
         session.train_until(100)
         session.checkpoint()
-        session.record(100, {f"perf/{'x' * 200}{n}": 0 for n in range(9)})  # so the offsets differ the second time
+        session.metrics.record(
+            100, {f"perf/{'x' * 200}{n}": 0 for n in range(9)}
+        )  # so the offsets differ the second time
         session.train_until(150)
         session.checkpoint().policy_path.write_bytes(b"")
     sync = MlflowSync(store, run)
@@ -250,7 +252,7 @@ def with_points(workspace, name, counts):
     with opened(run) as session:
         for count in counts:
             for step in range(count):
-                session.record(step, {"often": step})
+                session.metrics.record(step, {"often": step})
             session.checkpoint()
             yield run
 

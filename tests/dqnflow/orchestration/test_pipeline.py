@@ -20,6 +20,7 @@ import pytest
 from dqn_core.errors import InputError, RunError, Stopped
 from dqn_core.processes.stopping import StopControl
 from dqn_core.session.session import Session
+from dqn_core.session.stage_state import StageState
 from dqn_core.stages.driver import recording_outcome
 from dqn_core.stages.schedule import Schedule
 from dqn_tasks.stages import BuiltInTasks
@@ -49,7 +50,7 @@ def as_flow(workspace, run, before=lambda session: None, processes=None):
     with run.hold(), control.listening(), own_flow(workspace, control) as orchestrate, recording_outcome(run):
         with Session(run, control) as session:
             before(session)
-            orchestrate(session, BuiltInTasks(processes))
+            orchestrate(session, BuiltInTasks(session, processes))
         run.set_state("finished")
     return flow_run_of(run)
 
@@ -340,15 +341,15 @@ def test_ten_million_steps_make_a_page_of_twenty_epochs(phases):
     names, length = [f"phase{number}" for number in range(phases)], 10_000_000 // phases
     stages = {n: {"task": "train_epoch", "needs": names[:i], "until": {"steps": length}} for i, n in enumerate(names)}
     spec = read_spec("atari", {"stop.steps": None, "pipeline": stages | {"evaluate": {"task": "evaluate"}}})
-    schedule, step, ran = Schedule(spec.graph), 0, []
-    while name := schedule.next(step, is_over=step >= length * (schedule.phase_number + 1)):
+    schedule, number, step, ran = Schedule(spec.graph, StageState().schedule), -1, 0, []
+    while name := schedule.next(step, number, phase_finished=step >= length * (number + 1)):
         if name == "evaluate":
-            schedule.done[name] = step
-        elif name in names[schedule.phase_number + 1 :]:
-            schedule.begin_phase(step)
+            schedule.hand_out(name, step)
+        elif name in names[number + 1 :]:
+            schedule.begin_phase(step, number := number + 1)
             continue
         else:
-            schedule.end_epoch(step := schedule.epoch_end(spec.epoch_steps, spec.replay.prefill))
+            schedule.end_epoch(step := schedule.epoch_end(number, spec.epoch_steps, spec.replay.prefill))
         ran.append(name)
     assert ran == [name for phase in names for name in [phase, "evaluate"] * (20 // phases)]
 
