@@ -19,21 +19,21 @@ Results = dict[int, Any]
 
 
 class Recipe(NamedTuple):
-    """It can be sent to a worker."""
+    """How to make the environments, in a form that can be sent to a worker."""
 
     factory: EnvFactory
     make_env: Callable[[], Env] | None = None
-    """In place of the factory's own way. A `VectorEnv` is stepped as a whole only without it."""
+    """Makes each environment in place of the factory. A `VectorEnv` is stepped as a whole only without this."""
 
 
-class Group:
+class EnvGroup:
     def __init__(self, recipe: Recipe, indices: Sequence[int]) -> None:
         self._recipe, self._factory, self._indices = recipe, recipe.factory, list(indices)
         self._simulators: dict[int, Simulator] = {}
         self._members: Members | None = None
 
     def call(self, method: str, calls: Calls) -> Results:
-        """`method` is `build`, `start`, `step` or `notices`."""
+        """Call `build`, `start`, `step` or `notices` on each environment in `calls`."""
         if method == "build":
             return self._build(list(calls))
         if self._members and method != "notices":
@@ -61,7 +61,7 @@ class Group:
                 simulator.close()
 
     def _build(self, indices: list[int]) -> Results:
-        """Each result is the spaces, and whether the environments are one `VectorEnv`."""
+        """Make the environments anew. Each result is the spaces, and whether they are one `VectorEnv`."""
         self.close(indices)
         for index in indices:
             if index not in self._simulators:
@@ -79,7 +79,10 @@ class Group:
     def _call_vector(self, members: Members, method: str, calls: Calls) -> Results:
         first_arguments = [calls[index][0] for index in self._indices]
         with blaming_simulator(self._factory.spec.name, "reset" if method == "start" else "step"):
-            members.reset(first_arguments[0]) if method == "start" else members.step(first_arguments)
+            if method == "start":
+                members.reset(first_arguments[0])
+            else:
+                members.step(first_arguments)
         results: Results = {}
         for index, member, argument in zip(self._indices, members.envs, first_arguments, strict=True):
             simulator = self._simulators[index]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, Self
 
 from dqn_core.envs.factory import Env, EnvFactory
-from dqn_core.envs.groups import Calls, Group, Recipe, Results
+from dqn_core.envs.groups import Calls, EnvGroup, Recipe, Results
 from dqn_core.envs.history import ACTION_HISTORY_BYTES, VECTOR_HISTORY_BYTES, History, pack, unpack
 from dqn_core.envs.silence import SilenceWatch
 from dqn_core.envs.simulator import Reset, Step
@@ -15,8 +15,8 @@ from dqn_core.errors import InputError, SimulatorError
 
 logger = logging.getLogger(__name__)
 
-MOST_RESTARTS = 10
-"""In a row, with no step between them."""
+MAX_RESTARTS = 10
+"""The limit on restarts in a row, with no step between them."""
 _BUILDING_SECONDS = 60.0  # beyond `env.timeout_seconds`, for a worker's imports
 _WORDS = {"build": "construction", "start": "reset", "notices": "step"}
 
@@ -35,10 +35,10 @@ class Environments(Protocol):
         """Set the environments of these numbers going. The function that it returns waits for their results."""
 
     def state(self) -> dict[str, Any]:
-        """After the last step that all environments completed, even if one has failed since."""
+        """The state after the last step that all environments completed, even if one has failed since."""
 
     def restore(self, state: dict[str, Any]) -> list[Observation | None]:
-        """For each: None if it is back where it was, or else the first observation of a new episode."""
+        """Restore each environment. Return None if it is back where it was, or else a new episode's observation."""
 
     def close(self) -> None: ...
 
@@ -55,8 +55,10 @@ class EnvPool:
         joins: bool = False,
         make_env: Callable[[], Env] | None = None,
     ) -> None:
-        """If it `joins`, this process steps a share too, instead of only waiting for its workers. With `workers`
-        None, it steps all, even though it then cannot enforce `env.timeout_seconds`."""
+        """With `joins`, this process steps a share of the environments too, instead of only waiting for its workers.
+
+        With `workers` None it steps them all, even though it then cannot enforce `env.timeout_seconds`.
+        """
         self.count, self.restarts = len(seeds), 0
         self._spec, self._recipe = factory.spec, Recipe(factory, make_env)
         if self._spec.timeout_seconds and workers is not None:  # only another process can be ended
@@ -66,19 +68,19 @@ class EnvPool:
             factory.check_count()  # a resume may have changed them
         groups = min(workers + (joins or not workers), self.count)
         self._shares = [range(number, self.count, groups) for number in range(groups)]
-        self._groups: list[Worker | Group] = []
+        self._groups: list[Worker | EnvGroup] = []
         self._waiting_for: Worker | None = None
         self._failures = [0] * self.count
         self.watch = SilenceWatch(self._spec.name, lambda: self._waiting_for.kill() if self._waiting_for else None)
         try:
             for number, share in enumerate(self._shares):  # this process comes last, so the workers have their orders
-                self._groups.append((Worker if number < workers else Group)(self._recipe, share))
+                self._groups.append((Worker if number < workers else EnvGroup)(self._recipe, share))
             self.spaces, self._is_vector = self._checked(self._call("build", dict.fromkeys(range(self.count), ())))[0]
         except BaseException:
             self.close()
             raise
-        most_bytes = VECTOR_HISTORY_BYTES // self.count if self._is_vector else ACTION_HISTORY_BYTES
-        self._histories = [History(seed, self.spaces.action_field, most_bytes) for seed in seeds]
+        max_bytes = VECTOR_HISTORY_BYTES // self.count if self._is_vector else ACTION_HISTORY_BYTES
+        self._histories = [History(seed, self.spaces.action_field, max_bytes) for seed in seeds]
 
     def start(self) -> list[Observation]:
         return list(self._start(range(self.count)).values())
@@ -112,21 +114,22 @@ class EnvPool:
                     histories[index].add(action, result)
             for index, first in restarted.items():
                 ending = vars(failed[index]).get("step") if index in failed and not self._is_vector else None
-                self._failures[index] *= not ending
+                if ending:
+                    self._failures[index] = 0
                 results[index] = ending._replace(observation=first) if ending else Reset(first, failed=True)
             return results
 
         return finish
 
     def notices(self) -> list[str]:
-        """Call it before `start`."""
+        """What the user should be told about the simulator. Call it before `start`."""
         return list(self._checked(self._call("notices", {0: ()}))[0])
 
     def state(self) -> dict[str, Any]:
         return pack(self._histories, self.spaces.action_field)
 
     def restore(self, state: dict[str, Any]) -> list[Observation | None]:
-        """An error on the way back is the simulator's own, unless that had gone another way before it."""
+        """Replay each environment's recent actions. An error counts only if it had not already gone another way."""
         stored, histories = unpack(state), self._histories
         on_track = [index for index, each in enumerate(stored) if each["actions"] is not None]
         for history, each in zip(histories, stored, strict=True):
@@ -186,9 +189,9 @@ class EnvPool:
     def _restart(self, failed: dict[int, SimulatorError]) -> dict[int, Observation]:
         """Build those simulators anew, with all others that shared a worker which has died."""
         for error in {id(error): error for error in failed.values()}.values():
-            if max(self._failures[index] for index in failed) >= MOST_RESTARTS:
+            if max(self._failures[index] for index in failed) >= MAX_RESTARTS:
                 raise SimulatorError(
-                    f"{error} It has failed after each of {MOST_RESTARTS} restarts in a row."
+                    f"{error} It has failed after each of {MAX_RESTARTS} restarts in a row."
                 ) from error
             self.restarts += 1
             logger.warning("%s It is restarted, with a new episode.", error)
@@ -226,7 +229,7 @@ class EnvPool:
             if share and isinstance(group, Worker):
                 group.send(method, share)
                 sent.append((group, share))
-            elif share and isinstance(group, Group):
+            elif share and isinstance(group, EnvGroup):
                 self.watch.begin(word)
                 try:
                     results = group.call(method, share)

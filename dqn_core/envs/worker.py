@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import cloudpickle
 
-from dqn_core.envs.groups import Calls, Group, Recipe, Results
+from dqn_core.envs.groups import Calls, EnvGroup, Recipe, Results
 from dqn_core.errors import DqnflowError, InputError, SimulatorError
 from dqn_core.own_code.pins import PINS
 from dqn_core.processes.guard import start_guard
@@ -80,7 +80,7 @@ def main(parent: Channel, parent_pid: str) -> None:
         try:
             if handover:
                 pickle.loads(handover).adopt()
-            group = group or Group(pickle.loads(recipe), indices)
+            group = group or EnvGroup(pickle.loads(recipe), indices)
             results = group.call(method, calls)
             reply = {i: _with_traceback(r) if isinstance(r, Exception) else r for i, r in results.items()}
         except Exception as error:

@@ -29,8 +29,11 @@ logger = logging.getLogger(__name__)
 
 
 class PrefectServer(Server):
-    """A server with its records in the workspace. Prefect would start it in our process group, where Ctrl-C
-    kills it too early and SIGKILL not at all, and open to any web page."""
+    """A Prefect server with its records in the workspace.
+
+    Prefect's own launcher would open it to any web page, and start it in our process group, where Ctrl-C kills it too
+    early and SIGKILL not at all.
+    """
 
     kind = "server"
 
@@ -62,7 +65,7 @@ class PrefectServer(Server):
 
 
 class EmbeddedServer(PrefectServer):
-    """Without UI or scheduler, and for this process alone."""
+    """A Prefect server without UI or scheduler, for this process alone."""
 
     kind = "embedded"
 
@@ -73,12 +76,12 @@ class EmbeddedServer(PrefectServer):
 
     @staticmethod
     def home(workspace: Workspace) -> Path:
-        """Prefect keeps SQLite in WAL mode, which two hosts would corrupt, since it works through shared memory."""
+        """The database's folder. On a network each host has its own, since two would corrupt SQLite in WAL mode."""
         path = workspace.prefect_path
         return path / "hosts" / socket.gethostname() if is_on_a_network(workspace.home) else path
 
     def client_environment(self) -> dict[str, str]:
-        """What leads another process to it. This waits for it to start."""
+        """Wait for the server to start, and return the variables that lead another process to it."""
         return {
             "PREFECT_API_URL": self.wait_for_url(),
             "PREFECT_API_AUTH_STRING": self.auth,
@@ -91,7 +94,7 @@ class EmbeddedServer(PrefectServer):
 
 
 def prepare_client(workspace: Workspace | None) -> None:
-    """Call it before Prefect is imported. Pass the workspace if the server is its own."""
+    """Set the client's variables, before Prefect is imported. Pass the workspace if the server is its own."""
     bypass_proxy_for_loopback()
     if "prefect" not in sys.modules:
         # dqnflow prints its own messages, and no traceback for an error that it can explain.
@@ -120,16 +123,21 @@ def needs_embedded_server(workspace: Workspace) -> bool:
 
 @contextmanager
 def early_server(workspace: Workspace) -> Iterator[EmbeddedServer | None]:
-    """The embedded server takes longer to start than torch to load and a spec to check, so it can go first. That
-    is only done where it has run before, so that a refused spec leaves nothing behind."""
+    """Start the embedded server first, since that takes longer than loading torch and checking a spec.
+
+    This is only done where it has run before, so that a refused spec leaves nothing behind.
+    """
     is_due = (EmbeddedServer.home(workspace) / "prefect.db").exists() and needs_embedded_server(workspace)
     with closing(EmbeddedServer(workspace)) if is_due else nullcontext() as server:
         yield server
 
 
 class PrefectLink:
-    """A calling flow's server wins, then `PREFECT_API_URL`, then that of `dqnflow up`. With none of them, an
-    embedded server keeps the records in the workspace."""
+    """A run's connection to a Prefect server.
+
+    A calling flow's server wins, then `PREFECT_API_URL`, then that of `dqnflow up`. With none of them, an embedded
+    server keeps the records in the workspace.
+    """
 
     def __init__(self, workspace: Workspace, control: StopControl, early: EmbeddedServer | None = None) -> None:
         self._workspace = workspace
@@ -216,7 +224,10 @@ class PrefectLink:
 
     @staticmethod
     def _deployed_flow_run(name: str) -> "FlowRun | None":
-        """The UI offers Cancel and Retry only for a deployment's flow runs. The runner leaves a pending one alone."""
+        """Create a flow run of the `resume` deployment, since the UI offers Cancel and Retry only for a deployment's.
+
+        It is created as pending, which the runner leaves alone.
+        """
         from prefect import get_client
         from prefect.exceptions import ObjectNotFound
         from prefect.states import Pending

@@ -27,7 +27,7 @@ class OwnAccountListener(socket.socket):
 
 
 def for_own_account(listener: socket.socket) -> socket.socket:
-    """The same socket, closed to other users if the system lists its connections."""
+    """Make a listening socket refuse other users, if the system lists who owns each connection."""
     address = _address(*listener.getsockname()[:2])
     if not any(local == address for local, _, _, _ in _sockets(address[1])):
         return listener
@@ -54,7 +54,7 @@ def _sockets(port: int) -> Iterator[tuple[_Address, _Address, str, int]]:
 
 
 def _parse(text: str) -> _Address:
-    """The kernel prints an address as 32-bit words in the machine's byte order."""
+    """Parse an address, which the kernel prints as 32-bit words in the machine's byte order."""
     host, port = text.split(":")
     words = (int(host[start : start + 8], 16).to_bytes(4, sys.byteorder) for start in range(0, len(host), 8))
     return _address(b"".join(words), int(port, 16))

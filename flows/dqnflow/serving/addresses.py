@@ -24,7 +24,7 @@ LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 @dataclass(frozen=True)
 class Addresses:
-    """They outlast `up`, so that the links of a run that trains without it work once it is back."""
+    """The servers' URLs. Their file outlasts `up`, so that a run which trains without it gets links that work later."""
 
     prefect: str = f"http://127.0.0.1:{PREFECT_PORT}"
     mlflow: str = f"http://127.0.0.1:{MLFLOW_PORT}"
@@ -36,6 +36,7 @@ class Addresses:
 
     @classmethod
     def last(cls, workspace: Workspace) -> Self:
+        """The addresses at which `up` last served the workspace, or else the defaults."""
         try:
             return cls(**json.loads((workspace.prefect_path / "up.json").read_bytes()))
         except (OSError, ValueError, TypeError):
@@ -43,6 +44,7 @@ class Addresses:
 
     @classmethod
     def live(cls, workspace: Workspace) -> Self | None:
+        """The addresses of an `up` that runs on this machine now, if one does."""
         if not (workspace.prefect_path / "up.json").exists():
             return None
         try:
@@ -55,7 +57,7 @@ class Addresses:
 
     @contextmanager
     def published(self, workspace: Workspace) -> Iterator[None]:
-        """The system frees the lock however the process ends, so a killed `up` never looks alive."""
+        """Write the addresses, and hold a lock that says they are live. A killed `up` loses the lock too."""
         path = workspace.prefect_path / "up.json"
         with writing(path), open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             json.dump(asdict(self) | {"host": socket.gethostname()}, file)
@@ -64,7 +66,7 @@ class Addresses:
 
 
 def bypass_proxy_for_loopback() -> None:
-    """httpx and requests would hand 127.0.0.1, password and all, to a proxy that cannot reach it."""
+    """Add loopback to `NO_PROXY`, or HTTP clients would send its passwords to a proxy that cannot reach it."""
     proxies, own = urllib.request.getproxies(), urllib.request.getproxies_environment()
     listed = [host.strip() for host in proxies.pop("no", "").split(",") if host.strip()]
     if not proxies or "*" in listed:

@@ -24,14 +24,14 @@ _IS_ACTIVE = {"state": {"type": {"any_": _ACTIVE}}}
 
 
 def active_flow_runs(client: SyncPrefectClient, workspace: Workspace) -> list[FlowRun]:
-    """Only this workspace's: on a shared server, nothing is known here about the others."""
+    """This workspace's unfinished flow runs. On a shared server, nothing is known here about the others."""
     active = FlowRunFilter.model_validate(_IS_ACTIVE)
     found = read_all(client.read_flow_runs, flow_run_filter=active, sort=FlowRunSort.ID_DESC)
     return [item for item in found if item.labels.get(WORKSPACE_LABEL) == workspace_label(workspace)]
 
 
 def find(workspace: Workspace, active: list[FlowRun], children: Container[UUID]) -> list[FlowRun]:
-    """A flow run lives if the runner holds its process, or if it is the newest of a run that is locked."""
+    """The active flow runs that are neither a child of the runner nor the newest of a run that is locked."""
     since = {item.id: item.state.timestamp for item in active if item.state and item.id not in children}
     others = sorted((item for item in active if item.id in since), key=lambda item: since[item.id])
     newest = {item.labels.get(RUN_LABEL): item.id for item in others}
@@ -63,7 +63,7 @@ def settle(
 
 
 def _tell_mlflow(workspace: Workspace, run: Run) -> None:
-    """The run's own tracker may have died with it. A mirrored run may be going on elsewhere by now."""
+    """Have a new tracker report the crash, unless the run is mirrored and so may be going on elsewhere by now."""
     with suppress(DqnflowError):
         if "mlflow_run_id" in run.tracking() and not run.record()["spec"]["storage"]["mirror"]:
             Tracker(workspace, run).let_go()

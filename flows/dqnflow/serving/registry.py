@@ -45,7 +45,10 @@ def form(flow: Flow[..., Any]) -> dict[str, Any]:
 
 
 def register(client: SyncPrefectClient) -> dict[UUID, str]:
-    """Return the deployments' names by id. `serve` would delete schedules and defaults that were set in the UI."""
+    """Create or update the deployments, and return their names by id.
+
+    Prefect's `serve` would delete schedules and defaults that were set in the UI.
+    """
     registered = {}
     for name, flow in flows().items():
         ours: dict[str, Any] = {

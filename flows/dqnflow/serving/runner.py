@@ -75,7 +75,7 @@ class Runner:
                 self._children[flow_run.id].ask_to_stop(CANCELLED)
         for flow_run in orphans.find(self._workspace, active, self._children):
             orphans.settle(self._client, self._workspace, flow_run.id, "Its process ended without saying why.")
-        for flow_run in self._due():
+        for flow_run in self._take_due():
             assert flow_run.deployment_id
             deployment = self._deployments[flow_run.deployment_id]
             if flow_run.id not in self._children and self._has_room(deployment):
@@ -92,12 +92,12 @@ class Runner:
             self._reap()
 
     def _has_room(self, deployment: str) -> bool:
-        """Evaluations are short, and have places of their own, so that none waits for a day of training."""
+        """Whether a flow run may start. Evaluations are counted apart, so that none waits for a day of training."""
         is_short = deployment == "evaluate"
         return sum((child.deployment == "evaluate") == is_short for child in self._children.values()) < self._limit
 
-    def _due(self) -> list[FlowRun]:
-        """The flow runs to start, oldest first. A schedule keeps one firing waiting at most, as its newest."""
+    def _take_due(self) -> list[FlowRun]:
+        """Return the flow runs to start, oldest first. Of a schedule's waiting firings, cancel all but the newest."""
         now, ids = datetime.now(UTC), list(self._deployments)
         scheduled: dict[str, object] = {"deployment_id": {"any_": ids}, "state": {"type": {"any_": ["SCHEDULED"]}}}
         if time.monotonic() > self._report_at:

@@ -28,6 +28,8 @@ def http_url(host: str, port: int) -> str:
 
 
 class Server:
+    """The handle on a web server's process. `module` is to serve through a `Serving`."""
+
     def __init__(self, title: str, module: str, *arguments: str, env: Mapping[str, str], log_path: Path) -> None:
         self._title = title
         self._log_path = log_path
@@ -52,7 +54,7 @@ class Server:
 
 
 class Serving:
-    """The server's side. Create it before any slow import, so that it ends with its parent even then."""
+    """A web server within its own process. Create it before any slow import, so that it ends with its parent."""
 
     def __init__(self, parent: Channel, host: str, port: int, *, has_password: bool) -> None:
         gc.set_threshold(50_000)  # the default spends a second of start-up on searching imports for garbage
@@ -62,7 +64,7 @@ class Serving:
         self.port: int = self._listener.getsockname()[1]
 
     def run(self, app: "ASGIApp", starting: AbstractContextManager[object]) -> None:
-        """`starting` is held while the app starts up."""
+        """Serve the app until the parent ends. `starting` is held while the app starts up."""
         asyncio.run(self._serve(app, starting))
 
     async def _serve(self, app: "ASGIApp", starting: AbstractContextManager[object]) -> None:

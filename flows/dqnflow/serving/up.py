@@ -29,6 +29,8 @@ _EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 @dataclass(frozen=True, kw_only=True)
 class Up:
+    """What `dqnflow up` runs. `limit` is how many flow runs may train at a time."""
+
     workspace: Workspace
     host: str
     prefect_port: int
@@ -36,10 +38,10 @@ class Up:
     limit: int
 
     def serve(self, announce: Callable[[Addresses], None]) -> None:
-        """Return after Ctrl-C or another signal to stop, once every run has stopped at a checkpoint."""
+        """Serve until Ctrl-C or another stop signal, and return once every run has stopped at a checkpoint."""
         auth = self._auth()
         with suppress(KeyboardInterrupt), _interrupted_by_signals(), ExitStack() as stack:
-            stack.enter_context(self._only_one())
+            stack.enter_context(self._workspace_lock())
             servers, addresses = self._start_servers(auth, stack)
             self._run(servers, addresses, announce)
 
@@ -55,7 +57,7 @@ class Up:
         return auth
 
     @contextmanager
-    def _only_one(self) -> Iterator[None]:
+    def _workspace_lock(self) -> Iterator[None]:
         path = self.workspace.prefect_path / "up.lock"
         lock = FileLock(path)
         with writing(path):
@@ -81,7 +83,7 @@ class Up:
                     raise InputError(f"Cannot listen on --host {self.host}: {error.strerror}.") from None
 
     def _start_servers(self, auth: str | None, stack: ExitStack) -> tuple[list[Server], Addresses]:
-        """A server that the environment names is used in place of our own."""
+        """Start Prefect and MLflow, except where the environment names a server to use instead."""
         api, tracking = os.environ.get("PREFECT_API_URL"), os.environ.get("MLFLOW_TRACKING_URI", "")
         ports = {} if api else {"--prefect-port": self.prefect_port}
         self._require_free(ports | ({} if tracking.startswith("http") else {"--mlflow-port": self.mlflow_port}))

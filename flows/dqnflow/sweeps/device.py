@@ -10,8 +10,11 @@ from dqnflow.sweeps.members import Member
 
 
 class SharedDevice:
-    """One device for all the runs. Left to itself, each would take the CPU whenever it found the GPU taken, and a
-    comparison would mix devices and precisions."""
+    """Chooses one device for all the runs.
+
+    Left to itself, each would take the CPU whenever it found the GPU taken, and a comparison would mix devices and
+    precisions.
+    """
 
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
@@ -31,7 +34,7 @@ class SharedDevice:
 
     @cached_property
     def _device(self) -> str:
-        """That of the first run that has trained, or else the best of this machine."""
+        """The device of the first run that has trained, or else the best of this machine."""
         from dqn_core.training.devices import expected_device
 
         statuses = RunStatuses(self._sweep.workspace)

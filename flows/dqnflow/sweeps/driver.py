@@ -1,10 +1,10 @@
-"""Taking a sweep's unfinished runs through, a few at a time."""
+"""Training a sweep's unfinished runs, a few at a time."""
 
 import logging
 import signal
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from types import FrameType
@@ -27,25 +27,25 @@ _STOP_SECONDS = 60.0
 
 
 class Executor(Protocol):
-    """Where the runs train."""
+    """Trains a sweep's runs, on this machine or on a work pool."""
 
     poll_seconds: float
     jobs: int
-    """How many may train at a time."""
+    """How many runs may train at a time."""
 
     def has_cores_for(self, member: Member) -> bool: ...
 
     def start(self, member: Member, links: dict[str, str]) -> None:
-        """`links` go to the run's tracking record."""
+        """Start a run, with `links` added to its tracking record."""
 
     def collect(self) -> dict[str, str | None]:
-        """The runs that have ended since the last call, each with the cause if it failed."""
+        """Return the runs that have ended since the last call, each with the cause if it failed."""
 
     def stop(self, reason: str) -> None:
         """Ask every run to stop at a checkpoint."""
 
     def cancel(self, name: str, reason: str) -> None:
-        """Ask one run to, if it trains."""
+        """Ask one run to stop at a checkpoint, if it trains."""
 
 
 class RunQueue(Protocol):
@@ -55,7 +55,7 @@ class RunQueue(Protocol):
         """The run to start next, if there is one for now."""
 
     def take(self) -> Member:
-        """The run that `peek` gave, which is in the sweep's record from here on."""
+        """Remove and return the run that `peek` gave, which is in the sweep's record from here on."""
 
     def review(self, ended: dict[str, str | None]) -> dict[str, str]:
         """Take note of the runs that have ended. Return those that are no longer wanted, each with the reason."""
@@ -81,6 +81,8 @@ class _GridQueue:
 
 
 class SweepStop:
+    """Whether a sweep is to stop, and why: a signal, a request, or its time budget."""
+
     def __init__(self, budget_seconds: float | None) -> None:
         self._reason: str | None = None
         self._budget_end = time.monotonic() + budget_seconds if budget_seconds else float("inf")
@@ -91,7 +93,7 @@ class SweepStop:
 
     @property
     def first_reason(self) -> str | None:
-        """A spent budget stays the reason if its runs had to be hurried."""
+        """The reason to report. A spent budget stays the reason even if its runs then had to be hurried."""
         return BUDGET_SPENT if self._reason == SWEEP_STOPPED else self.reason
 
     def on_signal(self, number: int, _: FrameType | None) -> None:
@@ -108,7 +110,7 @@ Page = Callable[[Sweep, SweepStop], AbstractContextManager[object]]
 
 
 def run_sweep(workspace: Workspace, request: Request, page: Page = lambda *_: nullcontext()) -> Json:
-    """What `dqnflow sweep --json` prints. A run that fails does not stop the others."""
+    """Run a sweep, and return what `dqnflow sweep --json` prints. A run that fails does not stop the others."""
     stop = SweepStop(request.budget_seconds)
     sweep, members = prepare(workspace, request)
     waiting = [member for member in members if not member.is_done]
@@ -127,7 +129,7 @@ def run_sweep(workspace: Workspace, request: Request, page: Page = lambda *_: nu
 
 
 def make_executor(sweep: Sweep, request: Request, members: list[Member]) -> AbstractContextManager[Executor]:
-    """Making one checks what it needs; entering it starts things."""
+    """Check what the executor needs, and return it. Nothing is started until it is entered."""
     if request.pool:
         from dqnflow.orchestration.prefect_link import prepare_client
 
@@ -141,9 +143,9 @@ def make_executor(sweep: Sweep, request: Request, members: list[Member]) -> Abst
 
 
 def save_record(sweep: Sweep, spec: Spec, members: list[Member]) -> None:
-    """Add `members` to it. `spec` says where the sweep is kept."""
+    """Add `members` to the sweep's record. `spec` says where the sweep is kept."""
     mirror = spec.storage.mirror
-    # With a mirror, a sweep that is taken up on another machine finds its MLflow run again.
+    # With a mirror, a sweep that is resumed on another machine finds its MLflow run again.
     uid = f"{digest(mirror)}{digest(sweep.name)}" if mirror else uuid.uuid4().hex
     record = {"uid": uid, "created": now(), "experiment": spec.tracking.experiment, **sweep.record()}
     for member in members:
@@ -159,13 +161,11 @@ def supervise(
     """Train the queue's runs until it is empty or the sweep is stopped. Return the id of their parent in MLflow."""
     with executor as opened:
         parent = tracker.wait_for_id(lambda: stop.reason is not None)
-        for _ in _drive(opened, queue, {"mlflow_parent_run_id": parent} if parent else {}, stop):
-            tracker.tell(("running", None))
+        _drive(opened, queue, {"mlflow_parent_run_id": parent} if parent else {}, tracker, stop)
     return parent
 
 
-def _drive(executor: Executor, queue: RunQueue, links: dict[str, str], stop: SweepStop) -> Iterator[None]:
-    """It yields whenever a run has ended."""
+def _drive(executor: Executor, queue: RunQueue, links: dict[str, str], tracker: SweepTracker, stop: SweepStop) -> None:
     running: set[str] = set()
     obeyed = deadline = None
     while True:
@@ -177,7 +177,7 @@ def _drive(executor: Executor, queue: RunQueue, links: dict[str, str], stop: Swe
         for name, reason in queue.review(ended).items():
             executor.cancel(name, reason)
         if ended:
-            yield
+            tracker.tell("running")
         # A study chooses values as late as it can, when it knows the most.
         while len(running) < executor.jobs and not stop.reason and (member := queue.peek()):
             if stop.reason or not executor.has_cores_for(member):

@@ -80,7 +80,7 @@ def sweep_flow(
 
 @contextmanager
 def _in_pooled_flow(workspace: Workspace, control: StopControl) -> Iterator[Orchestrate]:
-    """A run that is stopped by pruning, or by its sweep's budget, records that as the reason."""
+    """Orchestrate as `in_this_flow` does, but record pruning or the sweep's budget as the reason of a stop."""
     with in_this_flow(workspace, control) as run_pipeline:
 
         def orchestrate(session: "Session", tasks: "Tasks") -> object:

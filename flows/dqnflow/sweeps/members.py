@@ -1,4 +1,4 @@
-"""Working out a sweep's runs, and checking every one of them. It creates nothing."""
+"""Working out a sweep's runs, and checking every one of them. Nothing is created here."""
 
 import logging
 import math
@@ -33,6 +33,8 @@ _MB = 1 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """The arguments of `dqnflow sweep`."""
+
     spec: SpecSource
     grid: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     variants: Sequence[Mapping[str, Any]] = ()
@@ -54,7 +56,7 @@ class Member:
 
     name: str
     values: Json
-    """What sets it apart from the others."""
+    """The settings that set this run apart from the others."""
     plan: "Plan"
     first_spec: Json
     """What the sweep asked for when the run was created."""
@@ -95,7 +97,7 @@ def prepare(workspace: Workspace, request: Request) -> tuple[Sweep, list[Member]
 
 
 def open_sweep(workspace: Workspace, request: Request, settings: object) -> Sweep:
-    """Without a name, the same spec, `settings` and overrides give the same one, and so resume."""
+    """The request's sweep. Without a name, the same spec, `settings` and overrides give the same sweep."""
     source = request.spec if isinstance(request.spec, Mapping) else Path(request.spec).stem.lower()
     stem = re.sub(r"[^\w-]+", "-", source, flags=re.ASCII).strip("-")[:32] if isinstance(source, str) else ""
     name = request.name
@@ -108,11 +110,11 @@ def open_sweep(workspace: Workspace, request: Request, settings: object) -> Swee
 
 
 def plan_runs(workspace: Workspace, request: Request, combinations: list[Json]) -> list["Plan"]:
-    """The seeds of a configuration are planned once."""
+    """Plan each combination. Those that differ only in their seed are planned once."""
     shared: dict[str, Plan] = {}
     plans = []
     for values, asked in zip(combinations, read_specs(workspace, request, combinations), strict=True):
-        with _about(values):
+        with _naming_run(values):
             if (key := grids.canonical(asked.to_json() | {"seed": 0})) not in shared:
                 shared[key] = _plan(workspace, request, asked)
         spec = shared[key].spec.model_copy(update={"seed": asked.seed, "device": asked.device})
@@ -121,13 +123,13 @@ def plan_runs(workspace: Workspace, request: Request, combinations: list[Json]) 
 
 
 def find_member(statuses: RunStatuses, request: Request, name: str, values: Json, plan: "Plan", known: Json) -> Member:
-    """`known` are the runs in the sweep's record."""
+    """Match a planned run with what exists of it. `known` are the runs in the sweep's record."""
     spec, runs_path = plan.spec, statuses.workspace.runs_path
-    with _about(values):
+    with _naming_run(values):
         if name not in known and (runs_path / name).exists():
             raise InputError(f"'{name}' exists in {runs_path}, and is not of this sweep. Rename the sweep.")
         status = statuses.of(name, spec.storage.mirror)
-        # A run that is only in the mirror is taken up if it fits, as on a notebook's next machine.
+        # A run that is only in the mirror is adopted if it fits, as on a notebook's next machine.
         first = (known.get(name) or status.record)["spec"] if status else spec.to_json()
         changes = _changes(name, first, spec, known.get(name, {}).get("changed", []))
         if spec.device == "auto" and not request.pool:  # then the sweep chooses it
@@ -137,7 +139,7 @@ def find_member(statuses: RunStatuses, request: Request, name: str, values: Json
 
 
 @contextmanager
-def _about(values: Json) -> Iterator[None]:
+def _naming_run(values: Json) -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -150,7 +152,7 @@ def read_specs(workspace: Workspace, request: Request, combinations: list[Json])
     for values in combinations:
         grids.canonical(values)
         refuse_secrets(values)  # before a message can quote them
-        with _about({key: "..." if str(key).startswith("storage") else value for key, value in values.items()}):
+        with _naming_run({key: "..." if str(key).startswith("storage") else value for key, value in values.items()}):
             spec = read_spec(request.spec, {**request.overrides, **values})
             if spec.storage.mirror:
                 open_store(workspace, spec.storage.mirror)
@@ -172,7 +174,10 @@ def _plan(workspace: Workspace, request: Request, spec: Spec) -> "Plan":
 
 
 def _changes(name: str, first: Json, spec: Spec, earlier: list[str]) -> Json:
-    """`earlier` are the keys that the sweep has changed before. Those that the user changed by hand stay."""
+    """The overrides that lead from the run's first spec to `spec`.
+
+    `earlier` are the keys that the sweep has changed before. Keys that the user changed by hand stay.
+    """
     stored = Spec.model_validate(first)
     old = stored.to_json()
     changes: Json = {}

@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 FLOW_NAME = "dqnflow-pooled-run"
 _ENTRYPOINT = "dqnflow.sweeps.flows.pooled_run"
-_MOST_CRASHES = 3  # in a row, with no new step in the mirror
+_MAX_CRASHES = 3  # in a row, with no new step in the mirror
 _START_SECONDS = 600.0  # for a worker to get from taking a flow run to holding its lease
 
 
@@ -46,7 +46,7 @@ def require_shared_mlflow(where: str) -> None:
 
 
 def planned_stop(flow_run: uuid.UUID) -> str | None:
-    """Why its sweep cancelled it, if that was no mishap. A worker has to ask, since it only receives a signal."""
+    """The reason, if pruning or a budget cancelled the flow run. A worker only receives a signal."""
     with suppress(httpx.HTTPError, RuntimeError), get_client(sync_client=True) as client:
         messages = {state.message for state in client.read_flow_run_states(flow_run)}
         return next((reason for reason in (PRUNED, BUDGET_SPENT) if _sentence(reason) in messages), None)
@@ -58,12 +58,14 @@ def _sentence(reason: str) -> str:
 
 
 @dataclass
-class _Job:
+class _PooledRun:
+    """A run that has been handed to the pool, and what has been seen of it since."""
+
     member: Member
     mirror: Mirror
     links: dict[str, str]
     flow_run: uuid.UUID | None = None
-    """None until Prefect has taken it."""
+    """None until Prefect has accepted the run."""
     old_epoch: str = ""
     """The highest lease from before this flow run."""
     crashes: int = 0
@@ -82,7 +84,7 @@ class PoolExecutor:
         self._sweep = sweep
         self._pool = pool
         self.jobs = jobs or len(members)
-        self._jobs: dict[str, _Job] = {}
+        self._runs: dict[str, _PooledRun] = {}
         self._states: dict[uuid.UUID, State[object] | None] = {}
         self._failing = False
         self._stack = ExitStack()
@@ -105,9 +107,7 @@ class PoolExecutor:
         if members and not any(worker.status == WorkerStatus.ONLINE for worker in workers):
             logger.warning("No worker is online. The runs wait for `prefect worker start --pool %s`.", pool)
         for member in members:
-            if member.status and (commit := self._mirror(member).latest()) and commit.step >= member.status.step:
-                continue
-            if member.status:
+            if member.status and not ((commit := self._mirror(member).latest()) and commit.step >= member.status.step):
                 raise InputError(
                     f"Run '{member.name}' is further on here than in the mirror. Send it there first: `dqnflow resume "
                     f"{member.name} --set storage.mirror={member.spec.storage.mirror} --budget-seconds 1`."
@@ -136,45 +136,45 @@ class PoolExecutor:
         return True  # the workers' own limits see to that
 
     def start(self, member: Member, links: dict[str, str]) -> None:
-        job = _Job(member, self._mirror(member), links)
+        run = _PooledRun(member, self._mirror(member), links)
         if member.status is None:
-            _announce(member, job.mirror)
+            _announce(member, run.mirror)
         elif (sent := self._sent.get(member.name)) and sent["pool"] == self._pool:
             # The sweep's last process may have been killed, and left this one going.
             with self._prefect():
                 state = self._state(earlier := uuid.UUID(sent["id"]))
             if not (state.is_final() or state.is_cancelling()):
-                job.flow_run, job.old_epoch = earlier, sent["old_epoch"]
-        self._jobs[member.name] = job
+                run.flow_run, run.old_epoch = earlier, sent["old_epoch"]
+        self._runs[member.name] = run
 
     def collect(self) -> dict[str, str | None]:
         ended: dict[str, str | None] = {}
         failing = False
         self._states.clear()
-        for name, job in list(self._jobs.items()):
+        for name, run in list(self._runs.items()):
             try:
                 with self._prefect():
-                    is_over, failure = self._follow(job)
+                    is_over, failure = self._follow(run)
             except CorruptError as error:
                 is_over, failure = True, str(error)
             except RunError as error:
                 if not (self._failing or failing):
                     logger.warning("%s The sweep keeps trying.", error)
-                failing, job.seen_at = True, time.monotonic()  # a missing heartbeat is ignored during an outage
+                failing, run.seen_at = True, time.monotonic()  # a missing heartbeat is ignored during an outage
                 continue
             if is_over:
                 ended[name] = failure
-                del self._jobs[name]
+                del self._runs[name]
         self._failing = failing
         return ended
 
     def stop(self, reason: str) -> None:
-        for job in self._jobs.values():
-            job.stop_reason = job.stop_reason or reason
+        for run in self._runs.values():
+            run.stop_reason = run.stop_reason or reason
 
     def cancel(self, name: str, reason: str) -> None:
-        if job := self._jobs.get(name):
-            job.stop_reason = reason
+        if run := self._runs.get(name):
+            run.stop_reason = reason
         elif sent := self._sent.get(name):  # a killed process of the sweep may have left it going
             with suppress(RunError), self._prefect():
                 if not (state := self._state(earlier := uuid.UUID(sent["id"]))).is_final():
@@ -184,57 +184,58 @@ class PoolExecutor:
         cancel = Cancelled if state.is_scheduled() else Cancelling
         self._client.set_flow_run_state(flow_run, cancel(message=_sentence(reason)))
 
-    def _follow(self, job: _Job) -> tuple[bool, str | None]:
-        """Whether a run has ended, and why if it failed."""
-        name = job.member.name
-        if job.flow_run is None:
-            if not job.stop_reason:
-                self._submit(job)
-            return bool(job.stop_reason), None
-        state = self._state(job.flow_run)
+    def _follow(self, run: _PooledRun) -> tuple[bool, str | None]:
+        """Submit, resubmit or cancel a run as its state requires. Return whether it has ended, and why if it failed."""
+        name = run.member.name
+        if run.flow_run is None:
+            if not run.stop_reason:
+                self._submit(run)
+            return bool(run.stop_reason), None
+        state = self._state(run.flow_run)
         if state.is_scheduled():
-            job.seen_at = time.monotonic()
-        elif not state.is_final() and self._has_gone_silent(job):
-            state = Crashed(message="Its worker stopped renewing the run's lease.")
-            self._client.set_flow_run_state(job.flow_run, state, force=True)
-        if state.is_crashed() and not job.stop_reason:
-            step = commit.step if (commit := job.mirror.latest()) else 0
-            job.crashes, job.step = 1 if step > job.step else job.crashes + 1, step
-            if job.crashes >= _MOST_CRASHES:
-                return True, f"It crashed {job.crashes} times at step {step:,}. {state.message}"
+            run.seen_at = time.monotonic()
+        elif not state.is_final():
+            if (term := latest_term(run.mirror)) != run.seen:
+                run.seen, run.seen_at = term, time.monotonic()
+            if self._has_gone_silent(run):
+                state = Crashed(message="Its worker stopped renewing the run's lease.")
+                self._client.set_flow_run_state(run.flow_run, state, force=True)
+        if state.is_crashed() and not run.stop_reason:
+            step = commit.step if (commit := run.mirror.latest()) else 0
+            run.crashes, run.step = 1 if step > run.step else run.crashes + 1, step
+            if run.crashes >= _MAX_CRASHES:
+                return True, f"It crashed {run.crashes} times at step {step:,}. {state.message}"
             logger.warning("%s has lost its worker, and goes back to the pool at step %s.", name, f"{step:,}")
-            job.flow_run = None
+            run.flow_run = None
         elif state.is_final():
             logger.info("%s: %s", name, state.message or state.name)
             return True, state.message or "Its flow run failed." if state.is_failed() else None
-        elif job.stop_reason and not job.cancelled:
-            self._cancel(job.flow_run, state, job.stop_reason)
-            job.cancelled = True
+        elif run.stop_reason and not run.cancelled:
+            self._cancel(run.flow_run, state, run.stop_reason)
+            run.cancelled = True
         return False, None
 
-    def _has_gone_silent(self, job: _Job) -> bool:
-        """To Prefect, the flow run of a dead machine runs for ever. Its lease tells, by our own clock."""
-        term = latest_term(job.mirror)
-        if term != job.seen:
-            job.seen, job.seen_at = term, time.monotonic()
-        is_holding = term and term.epoch > job.old_epoch and term.expires
-        return time.monotonic() - job.seen_at > (term.seconds if term and is_holding else _START_SECONDS)
+    def _has_gone_silent(self, run: _PooledRun) -> bool:
+        """Whether a run's lease has lapsed, by our own clock. To Prefect, a dead machine's flow run never ends."""
+        term = run.seen
+        is_holding = term and term.epoch > run.old_epoch and term.expires
+        return time.monotonic() - run.seen_at > (term.seconds if term and is_holding else _START_SECONDS)
 
-    def _submit(self, job: _Job) -> None:
-        member = job.member
-        job.old_epoch = term.epoch if (term := latest_term(job.mirror)) else ""
-        parameters = {"name": member.name, "mirror": job.mirror.store.url, "overrides": member.changes}
-        job.flow_run = self._client.create_flow_run_from_deployment(
-            self._deployment, parameters={**parameters, "links": job.links}, name=member.name, tags=[self._sweep.name]
+    def _submit(self, run: _PooledRun) -> None:
+        member = run.member
+        run.old_epoch = term.epoch if (term := latest_term(run.mirror)) else ""
+        parameters = {"name": member.name, "mirror": run.mirror.store.url, "overrides": member.changes}
+        run.flow_run = self._client.create_flow_run_from_deployment(
+            self._deployment, parameters={**parameters, "links": run.links}, name=member.name, tags=[self._sweep.name]
         ).id
-        job.seen_at = time.monotonic()
-        self._sent[member.name] = {"id": str(job.flow_run), "pool": self._pool, "old_epoch": job.old_epoch}
+        run.seen_at = time.monotonic()
+        self._sent[member.name] = {"id": str(run.flow_run), "pool": self._pool, "old_epoch": run.old_epoch}
         write_document(self._sweep.flow_runs_path, {"runs": self._sent})
 
     def _state(self, flow_run: uuid.UUID) -> State[object]:
-        """One call reads those of all jobs: Prefect Cloud allows 250 calls a minute."""
+        """A flow run's state. One call reads them all, since Prefect Cloud allows only 250 calls a minute."""
         if flow_run not in self._states:
-            ids = list({flow_run, *(job.flow_run for job in self._jobs.values() if job.flow_run)})
+            ids = list({flow_run, *(run.flow_run for run in self._runs.values() if run.flow_run)})
             wanted = FlowRunFilter.model_validate({"id": {"any_": ids}})
             found = read_all(self._client.read_flow_runs, flow_run_filter=wanted, sort=FlowRunSort.ID_DESC)
             self._states = dict.fromkeys(ids) | {item.id: item.state for item in found}

@@ -19,11 +19,11 @@ from dqnflow.sweeps.members import Member, Request, find_member, plan_runs
 
 logger = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 1.0
+_SCORE_SECONDS = 1.0
 
 
 @dataclass
-class _Run:
+class _TrialRun:
     trial: Trial
     member: Member
     is_training: bool = False
@@ -33,18 +33,18 @@ class _Run:
 
 
 class TrialQueue:
-    """`read_spec` gives the study's spec as its file has it now."""
+    """The `RunQueue` of a study, which begins and scores its trials. `read_spec` reads the study's spec afresh."""
 
     def __init__(self, study: Study, request: Request, total: int, stop: SweepStop, read_spec: Callable[[], Spec]):
         self.error: InputError | None = None
-        """Why no more trials begin. Those under way go on."""
+        """Why no more trials begin. Trials that have begun go on."""
         self.failures: dict[str, str] = {}
         """The runs that failed through no fault of their values, such as on a worker that is set up wrongly."""
         self.waiting: list[Member] = []
         self._study, self._request, self._total, self._stop, self._read_spec = study, request, total, stop, read_spec
         self._workspace = study.sweep.workspace
         self._statuses = RunStatuses(self._workspace)
-        self._runs: dict[str, _Run] = {}
+        self._runs: dict[str, _TrialRun] = {}
         self._unwanted: dict[str, str] = {}
         self._due = 0.0
         for trial in study.running:
@@ -74,8 +74,8 @@ class TrialQueue:
         if self._study.can_prune and time.monotonic() >= self._due:
             for trial in self._study.running:
                 names = [name for name, run in self._runs.items() if run.trial is trial and run.is_training]
-                self._look_at(trial, {name: self._status(name) for name in names})
-            self._due = time.monotonic() + _LOOK_SECONDS
+                self._score(trial, {name: self._status(name) for name in names})
+            self._due = time.monotonic() + _SCORE_SECONDS
         unwanted, self._unwanted = self._unwanted, {}
         return unwanted
 
@@ -88,7 +88,7 @@ class TrialQueue:
         self._open(trial)
 
     def _open(self, trial: Trial) -> None:
-        """Queue its unfinished runs, after taking up what they have done so far."""
+        """Queue a trial's unfinished runs, and score what they have done so far."""
         study, known = self._study, self._study.sweep.record()["runs"]
         combinations = [trial.values | {"seed": seed} for seed in study.seeds]
         try:
@@ -102,14 +102,14 @@ class TrialQueue:
             members.append(member := find_member(self._statuses, self._request, name, values, plan, known))
             if member.status and changed_keys(Spec.model_validate(member.first_spec), member.spec):
                 raise InputError(f"'{name}' exists with other settings, and is left as it is. Rename the study.")
-        self._runs |= {member.name: _Run(trial, member) for member in members}
+        self._runs |= {member.name: _TrialRun(trial, member) for member in members}
         self.waiting += [member for member in members if not member.is_done]
         if found := [member for member in members if member.status]:
             save_record(study.sweep, study.spec, found)
-            self._look_at(trial, {member.name: member.status for member in found})
+            self._score(trial, {member.name: member.status for member in found})
         return None
 
-    def _note_end(self, run: _Run, failure: str | None) -> None:
+    def _note_end(self, run: _TrialRun, failure: str | None) -> None:
         run.is_training, name = False, run.member.name
         if run.trial.state != "running":
             return
@@ -117,7 +117,7 @@ class TrialQueue:
         state = status.state if status else None
         # A signal that stops the study may have reached the simulator's processes too.
         if not failure or state == "finished" or self._stop.reason:
-            self._look_at(run.trial, {name: status})
+            self._score(run.trial, {name: status})
         elif state == "failed" or (state == "crashed" and run.has_crashed):
             self._fail(run.trial, f"{name}: {failure}")
         elif state == "crashed":
@@ -130,11 +130,11 @@ class TrialQueue:
     def _status(self, name: str) -> RunStatus | None:
         return self._statuses.of(name, self._study.spec.storage.mirror if self._request.pool else None)
 
-    def _look_at(self, trial: Trial, statuses: dict[str, RunStatus | None]) -> None:
+    def _score(self, trial: Trial, statuses: dict[str, RunStatus | None]) -> None:
         study, curves = self._study, list(trial.curves)
         for seed, name in enumerate(study.run_names(trial)):
             try:
-                curves[seed] = self._new_curve(name, statuses.get(name)) or curves[seed]
+                curves[seed] = self._read_new_curve(name, statuses.get(name)) or curves[seed]
             except NoScore as error:
                 if isinstance(error, UnknownScore) and not (
                     study.has_scores or study.objective.is_built_in(study.spec)
@@ -147,8 +147,8 @@ class TrialQueue:
                 self._close(trial)
         return None
 
-    def _new_curve(self, name: str, status: RunStatus | None) -> Curve | None:
-        """None if there is nothing new to read."""
+    def _read_new_curve(self, name: str, status: RunStatus | None) -> Curve | None:
+        """Read a run's curve, or return None if the run has not changed since the last time."""
         if status is None or (status.state, status.summary) == self._runs[name].seen:
             return None
         try:

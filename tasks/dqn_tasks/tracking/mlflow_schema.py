@@ -15,7 +15,7 @@ from dqn_core.errors import StorageError
 
 
 def upgrade_if_older(database: Path) -> None:
-    """MLflow would refuse it, or migrate it in place. A migration can fail halfway, so a copy is migrated here."""
+    """Migrate an older database by way of a copy. MLflow would refuse it, or migrate in place and may fail halfway."""
     revision = None
     if database.exists():
         with closing(sqlite3.connect(database, timeout=60)) as source:
@@ -30,7 +30,7 @@ def upgrade_if_older(database: Path) -> None:
 
 @functools.cache
 def _upgrade(database: Path, revision: str) -> bool:
-    """A try takes seconds, and the tracker asks again and again."""
+    """Migrate, and return whether that worked. It is cached, since a try takes seconds and the tracker retries."""
     upgraded = database.with_suffix(".upgrading")
     try:
         _copy(database, upgraded)
@@ -45,6 +45,6 @@ def _upgrade(database: Path, revision: str) -> bool:
 
 
 def _copy(source: Path, target: Path) -> None:
-    """In one transaction, which other processes that have the target open then see."""
+    """Copy a database in one transaction, which other processes that have the target open then see."""
     with closing(sqlite3.connect(source, timeout=60)) as old, closing(sqlite3.connect(target, timeout=60)) as new:
         old.backup(new)

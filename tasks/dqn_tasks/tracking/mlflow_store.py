@@ -24,7 +24,7 @@ _STATUS = {"running": "RUNNING", "finished": "FINISHED", "stopped": "KILLED", "f
 
 
 def mlflow_status(state: str, reason: str | None) -> str:
-    """MLflow has none for a run that is to go on. Keeping to a time budget is what was asked for."""
+    """MLflow's status for a run's state. It has no "paused", so a run that kept to its budget counts as finished."""
     return "FINISHED" if (state, reason) == ("stopped", BUDGET_SPENT) else _STATUS[state]
 
 
@@ -50,7 +50,7 @@ class MlflowStore:
             self._follow_move()
 
     def experiment_id(self, name: str) -> str:
-        """The experiment of that name, created or restored if need be."""
+        """The id of the experiment of that name, which is created or restored if need be."""
         experiment = self.client.get_experiment_by_name(name)
         if experiment is None:
             location = None if _is_server(self.uri) else self.artifact_root  # a server has its own place for them
@@ -64,8 +64,10 @@ class MlflowStore:
         return str(experiment.experiment_id)
 
     def _follow_move(self) -> None:
-        """MLflow stores absolute paths, so a moved workspace would silently show no artifacts, and a copied
-        one would write into the original. It has no API to change them."""
+        """Point the stored artifact paths at this workspace, for which MLflow has no API.
+
+        They are absolute, so a moved workspace would show no artifacts, and a copied one would write into the original.
+        """
         with closing(sqlite3.connect(self._database, timeout=10)) as database, database:
             stale = database.execute(
                 "SELECT DISTINCT artifact_location FROM experiments "

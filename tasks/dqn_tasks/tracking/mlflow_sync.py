@@ -1,7 +1,7 @@
 """Bringing MLflow up to date with what a run has committed to disk.
 
 MLflow cannot delete a point, so nothing is sent before a checkpoint covers it. Every step here can be
-repeated, or cut short and taken up by another process, without doubling anything.
+repeated, or cut short and finished by another process, without doubling anything.
 """
 
 import json
@@ -29,13 +29,13 @@ from dqn_core.spec.reading.load import dump_spec
 from dqn_core.spec.reading.merging import flatten
 from dqn_tasks.tracking.mlflow_store import MlflowStore, mlflow_status
 from dqn_tasks.tracking.models import model_options
-from dqn_tasks.tracking.thinning import Point, Thinning
+from dqn_tasks.tracking.thinning import MetricPoint, Thinning
 
 _METRICS_PER_BATCH = 1000
 _PARAMS_PER_BATCH = 100
-_LONGEST_PARAM = 6000
+_MAX_PARAM_LENGTH = 6000
 _NOTE = "mlflow.note.content"
-_LONGEST_NOTE = 8000
+_MAX_NOTE_LENGTH = 8000
 _LINK_IN_NOTE = re.compile(r"\[Open this run in Prefect\]\([^)]*\)")
 _LINK_TAGS = {
     "mlflow_parent_run_id": "mlflow.parentRunId",
@@ -68,8 +68,10 @@ class MlflowSync:
     def sync(
         self, state: State, reason: str | None, latest: Callable[[], tuple[State, str | None]] | None = None
     ) -> None:
-        """`latest` gives the run's state at any moment. That is sent in the midst of a backlog of points, since a
-        stop may not leave the time to get through it."""
+        """Send the run's state, and all that is new up to its last checkpoint.
+
+        `latest` gives the state at any moment, which is sent between batches: a stop may not wait for a long backlog.
+        """
         checkpoint = self._run.checkpoints.latest()
         tags = self._descriptive_tags()
         if (url := tags.get("prefect.flow_run_url")) and url != self._tags.get("prefect.flow_run_url"):
@@ -101,7 +103,7 @@ class MlflowSync:
             self._status = status
 
     def _find_or_create(self) -> str:
-        """By the run's uid, since a kill can come between creating the MLflow run and noting its id."""
+        """The MLflow run's id. It is looked up by our uid, since a kill can come between creating it and noting it."""
         experiment = self._store.experiment_id(self._record["spec"]["tracking"]["experiment"])
         uid, name = _safe_key(self._record["uid"]), self._run.name
         found = self._client.search_runs([experiment], f"tags.`dqnflow.uid` = '{uid}'", ViewType.ALL)
@@ -125,10 +127,10 @@ class MlflowSync:
         return tags
 
     def _link_in_note(self, url: str) -> None:
-        """The rest of the description is the user's, who may have just edited it."""
+        """Put the link to Prefect in the description, and keep the rest, which the user may have just edited."""
         note, link = self._client.get_run(self._id).data.tags.get(_NOTE, ""), f"[Open this run in Prefect]({url})"
         note, found = _LINK_IN_NOTE.subn(lambda _: link, note, count=1)
-        if len(note := note if found else f"{note}\n\n{link}".lstrip()) <= _LONGEST_NOTE:
+        if len(note := note if found else f"{note}\n\n{link}".lstrip()) <= _MAX_NOTE_LENGTH:
             self._client.set_tag(self._id, _NOTE, note)
 
     def _send_tags(self, tags: dict[str, str]) -> None:
@@ -153,8 +155,8 @@ class MlflowSync:
             self._client.log_batch(self._id, params=new[start : start + _PARAMS_PER_BATCH])
         self._params |= params.keys()
 
-    def _points(self, checkpoint: Checkpoint, state: State) -> Iterator[Point]:
-        """Those that are new in the journal, thinned. A finished run's curves end with their last values."""
+    def _points(self, checkpoint: Checkpoint, state: State) -> Iterator[MetricPoint]:
+        """The journal's new points, thinned. A finished run's curves end with their last values."""
         path, journal = self._run.journal_path, checkpoint.manifest["journal"]
         # After a fall back to an earlier checkpoint the lines are written anew, at other offsets.
         start = self._journal["bytes"] if self._journal and journal_is_intact(path, journal, self._journal) else 0
@@ -164,11 +166,11 @@ class MlflowSync:
         if state == "finished":
             yield from self._thinning.newest_if_dropped.values()
 
-    def _unsent(self, points: Iterable[Point]) -> Iterator[list[Metric]]:
-        """A revision is a second point at its step. MLflow shows the later one as the metric's value."""
+    def _unsent(self, points: Iterable[MetricPoint]) -> Iterator[list[Metric]]:
+        """The points that MLflow lacks, in batches. A revision is a later point at its step, which MLflow shows."""
 
-        def is_new(point: Point) -> bool:
-            return (point.step, point.timestamp * point.is_revision) > self._sent.get(point.key, (-1, 0))
+        def is_new(point: MetricPoint) -> bool:
+            return (point.step, point.timestamp if point.is_revision else 0) > self._sent.get(point.key, (-1, 0))
 
         metrics = (Metric(point.key, point.value, point.timestamp, point.step) for point in points if is_new(point))
         while batch := list(islice(metrics, _METRICS_PER_BATCH)):
@@ -245,4 +247,4 @@ def _safe_key(key: str) -> str:
 
 
 def _text(value: object) -> str:
-    return (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_PARAM]
+    return (value if isinstance(value, str) else json.dumps(value))[:_MAX_PARAM_LENGTH]

@@ -9,7 +9,7 @@ from dqn_core.runs.journal import Entry
 _POINTS_PER_DOUBLING = 1000
 
 
-class Point(NamedTuple):
+class MetricPoint(NamedTuple):
     key: str
     value: float
     timestamp: int
@@ -25,16 +25,16 @@ class Thinning:
     """
 
     def __init__(self) -> None:
-        self.newest_if_dropped: dict[str, Point] = {}
+        self.newest_if_dropped: dict[str, MetricPoint] = {}
         self._counts: Counter[str] = Counter()
 
-    def kept(self, entries: Iterable[Entry]) -> Iterator[Point]:
-        """`entries` go on from those of the last call."""
+    def kept(self, entries: Iterable[Entry]) -> Iterator[MetricPoint]:
+        """Yield the points to send. `entries` go on from those of the last call."""
         for entry in entries:
             for key, value in entry.metrics.items():
                 number = self._counts[key]
                 self._counts[key] += 1
-                point = self.newest_if_dropped[key] = Point(
+                point = self.newest_if_dropped[key] = MetricPoint(
                     key, value, entry.timestamp_ms, entry.step, entry.is_revision
                 )
                 if entry.is_revision or number % 2 ** (number // (2 * _POINTS_PER_DOUBLING)).bit_length() == 0:

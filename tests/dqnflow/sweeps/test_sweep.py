@@ -210,7 +210,7 @@ def test_a_run_that_outlasts_a_spent_budget_is_asked_to_stop_before_it_is_given_
     executor = mock.Mock(jobs=1, poll_seconds=0.001, stop=asked.append)
     executor.start.side_effect = lambda *_: setattr(stop, "_budget_end", 0)
     executor.collect.side_effect = lambda: {"run": None} if SWEEP_STOPPED in asked else {}
-    list(driver._drive(executor, driver._GridQueue([SimpleNamespace(name="run")]), {}, stop))
+    driver._drive(executor, driver._GridQueue([SimpleNamespace(name="run")]), {}, mock.Mock(), stop)
     assert (asked, stop.first_reason) == ([BUDGET_SPENT, SWEEP_STOPPED], BUDGET_SPENT)
 
 
