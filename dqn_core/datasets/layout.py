@@ -21,7 +21,7 @@ REWARD = Part((), Box(-np.inf, np.inf, (), np.float32))
 _NUMBER = Part((), Box(-np.inf, np.inf, (), np.float64))
 
 
-class Layout:
+class ColumnLayout:
     """`roles` has the columns of each role that is read, and `parts` the space that its values must be in.
 
     `implied` names the parts of the next observation that come from the following row. `signals` are the roles from

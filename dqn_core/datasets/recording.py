@@ -13,7 +13,7 @@ from dqn_core.datasets.columns import SIGNAL, Columns
 from dqn_core.datasets.episodes import with_episode_starts, with_next_observations
 from dqn_core.datasets.gaps import Gaps, refusing_unfilled_end
 from dqn_core.datasets.inference import infer_spaces
-from dqn_core.datasets.layout import FLAG, REWARD, Layout
+from dqn_core.datasets.layout import FLAG, REWARD, ColumnLayout
 from dqn_core.datasets.table import NEXT, Block, DataTable, rows_of
 from dqn_core.envs.masks import flags_of, has_legal_action
 from dqn_core.envs.spaces import MASK, MASK_KEY, Part, Space, Spaces, one_line
@@ -28,7 +28,7 @@ _INPUT_NOISE = 0.01  # of an input's range
 _UNOBSERVED = "unobserved"  # a plant's signals that only its reward or its failure reads
 
 
-class Recording:
+class RecordedData:
     """The transitions in a table. `key` is where the spec gives `mapping`. With `plant`, columns may be its signals."""
 
     def __init__(self, table: DataTable, mapping: ColumnNames, key: str, plant: Plant | None = None) -> None:
@@ -80,13 +80,13 @@ class Recording:
             skip -= len(block[FIRST])
 
     def _start_pass(self, spaces: Spaces) -> "_Pass":
-        return _Pass(Layout(self._table, self._mapping, self._key, self._plant, spaces), spaces)
+        return _Pass(ColumnLayout(self._table, self._mapping, self._key, self._plant, spaces), spaces)
 
 
 class _Pass:
     """One pass over a table, from its rows to checked transitions."""
 
-    def __init__(self, layout: Layout, spaces: Spaces) -> None:
+    def __init__(self, layout: ColumnLayout, spaces: Spaces) -> None:
         self._layout, self._spaces, self._table, self._plant = layout, spaces, layout.table, layout.plant
         self._log = PlantLog(layout.plant, layout.logged_signals) if layout.plant else None
         self._locator = Locator(layout.table, layout.roles)

@@ -11,7 +11,7 @@ from dqn_core.datasets.arrays.table import ArrayTable
 from dqn_core.datasets.blocks import ENDS
 from dqn_core.datasets.columns import name_test
 from dqn_core.datasets.minari_table import MINARI, MinariTable
-from dqn_core.datasets.recording import Recording
+from dqn_core.datasets.recording import RecordedData
 from dqn_core.datasets.run_replay import RunReplay
 from dqn_core.datasets.sheets.cells import text_sheets, workbook_sheets
 from dqn_core.datasets.sheets.table import SheetTable
@@ -30,7 +30,7 @@ _TEXTS = (".csv", ".tsv", ".txt")
 _SUFFIXES = (*_TEXTS, ".xlsx", ".npz", ".mat", ".h5", ".hdf5")
 _PICKLES = (".pkl", ".pickle", ".p", ".pt", ".pth", ".joblib")
 
-Source = Recording | RunReplay
+Source = RecordedData | RunReplay
 
 
 def is_file_reference(reference: str) -> bool:
@@ -59,7 +59,7 @@ def open_source(given: ImportData, env: EnvSpec, runs: Path, key: str = "init.re
         except InputError as error:
             raise InputError(f"{key}: {error}") from None
         return RunReplay(run, key)
-    return Recording(table, given.columns, f"{section}.columns", _plant_of(env))
+    return RecordedData(table, given.columns, f"{section}.columns", _plant_of(env))
 
 
 def _open_file(path: Path, given: ImportData, plant: Plant | None) -> DataTable:

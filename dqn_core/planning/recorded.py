@@ -1,6 +1,6 @@
 """What the plan needs to know of a spec's recorded transitions."""
 
-from dqn_core.datasets.recording import Recording
+from dqn_core.datasets.recording import RecordedData
 from dqn_core.datasets.sources import open_source
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces, space_from_json
@@ -37,7 +37,7 @@ def spaces_and_rows(spec: Spec, workspace: Workspace) -> tuple[Spaces, int]:
     sources = [open_source(data, spec.env, workspace.runs_path, key) for key, data in _data_of(spec).items()]
     if spec.env.name or not sources:
         spaces = EnvFactory(spec.env).spaces()
-    elif isinstance(first := sources[0], Recording):
+    elif isinstance(first := sources[0], RecordedData):
         declared = spec.init.action_space and space_from_json(spec.init.action_space, "init.action_space")
         kind = kind_of(spec.agent.kind)
         discrete = "discrete" in kind.actions if kind and len(kind.actions) == 1 else None

@@ -71,8 +71,10 @@ def described(value: object) -> str:
 
 
 def how_to_name(value: object, *, as_simulator: bool = False) -> str:
-    """A sentence to append, on how a spec refers to such an object, if it can. `as_simulator` is for a place where
-    a function can only be meant to make one."""
+    """A sentence to append that says how a spec refers to such an object, or none if it cannot.
+
+    `as_simulator` is for a place where a function can only be meant to make a simulator.
+    """
     if (is_simulator(value) and not _is_wrapper_class(value)) or (as_simulator and callable(value)):
         found = getattr(getattr(value, "spec", None), "id", None)
         return f" {_REGISTER}" + (f" This one's ID is {found!r}." if found else "")

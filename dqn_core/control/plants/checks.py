@@ -1,15 +1,13 @@
-"""What is asked of a plant before it is trained on or played for the first time, but not of a stored run's."""
+"""The checks of a plant that is about to be trained on or played for the first time. A stored run's skips them."""
 
-from contextlib import closing, suppress
-from typing import Any
+from contextlib import closing
 
 import numpy as np
 
 from dqn_core.control.plants.env import plant_builder
-from dqn_core.control.plants.parameters import Named, Parameters
-from dqn_core.control.plants.unused import names_in_code, refuse_unused_parameters
+from dqn_core.control.plants.parameters import Parameters
+from dqn_core.control.plants.unused import names_read_by_functions, refuse_unused_parameters
 from dqn_core.errors import InputError
-from dqn_core.own_code.references import resolve
 from dqn_core.spec.env import HUGE_BOUND, EnvSpec
 from dqn_core.spec.plant import Plant
 
@@ -34,7 +32,7 @@ def check_new_plant(env: EnvSpec, before: EnvSpec | None = None) -> None:
         p = Parameters(plant.parameters)
         names = {name for name in plant.parameters if not plant.ode or p.is_drawn(name) or name in env.kwargs}
     if names := names - env.plant.named_parameters:
-        refuse_unused_parameters(plant, names - _read_by_functions(plant, signals))
+        refuse_unused_parameters(plant, names - names_read_by_functions(plant, signals))
 
 
 def _check_input_ranges(plant: Plant) -> None:
@@ -47,23 +45,3 @@ def _check_input_ranges(plant: Plant) -> None:
             )
         if np.float32(low) == np.float32(high):
             raise InputError(f"env.plant.inputs.{name}: min and max are one number in float32, the type of actions.")
-
-
-def _read_by_functions(plant: Plant, signals: dict[str, float]) -> set[str]:
-    """The names that the functions spell out, and those that they ask `p` for in one call, as by `p[f"k{n}"]`."""
-    functions = {reference: resolve(reference, "env.plant") for reference in plant.references}
-    read = names_in_code(functions.values()) - {*plant.signal_names, *plant.changes}
-
-    class Noting(Named):
-        def __getattribute__(self, name: str) -> Any:
-            read.update(plant.parameters if name == "__dict__" else [name])
-            return super().__getattribute__(name)
-
-    p = Noting(**Parameters(plant.parameters).values)
-    signals = dict.fromkeys([*plant.signal_names, *plant.changes], 0.0) | signals
-    x, u = ([signals[name] for name in names] for names in (plant.states, [*plant.inputs, *plant.disturbances]))
-    for reference, function in functions.items():
-        arguments = (0.0, np.array(x), np.array(u)) if reference in (plant.ode, plant.output) else (Named(**signals),)
-        with suppress(Exception):
-            function(*arguments, p)
-    return read

@@ -10,12 +10,12 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from dqn_core.control.plants.fmu import fmu_builder
-from dqn_core.control.plants.instruments import Actuator, Integrator, Sensor, tracking_errors
-from dqn_core.control.plants.model import Matrices, Model, Point
-from dqn_core.control.plants.objective import Objective
+from dqn_core.control.plants.instruments import Integrator, SimulatedActuator, SimulatedSensor, tracking_errors
+from dqn_core.control.plants.model import Matrices, PlantModel, SolverPoint
 from dqn_core.control.plants.ode import ode_builder
 from dqn_core.control.plants.parameters import Named, Parameters
-from dqn_core.control.plants.plot import Plot
+from dqn_core.control.plants.rendering import EpisodeRenderer
+from dqn_core.control.plants.scorer import Scorer
 from dqn_core.control.plants.state_space import state_space_builder
 from dqn_core.control.plants.unused import refuse_unused_parameters
 from dqn_core.control.plants.waveforms import value_at
@@ -24,39 +24,39 @@ from dqn_core.spec.plant import Plant
 
 
 def plant_builder(plant: Plant, kwargs: Mapping[str, Any]) -> Callable[[bool], gym.Env[Any, Any]]:
-    """Functions are found and files are checked here, once. What is returned takes whether to render."""
+    """Find a plant's functions and check its files, once. The result takes whether to render, and builds a
+    simulator."""
     declared, plant = plant, plant.with_parameters(kwargs)
     build_model = (ode_builder if plant.ode else fmu_builder if plant.fmu else state_space_builder)(plant)
-    objective = Objective(plant)
+    scorer = Scorer(plant)
     if not plant.references:  # with functions, only `check_new_plant` asks this, so that stored runs still open
         refuse_unused_parameters(plant, plant.parameters.keys() - declared.named_parameters)
-    return lambda render: PlantEnv(plant, build_model, objective, render)
+    return lambda render: PlantEnv(plant, build_model, scorer, render)
 
 
 class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
-    """An action is the inputs in their own units. `info["signals"]` has every signal's true value, and
-    `info["measured"]` what a controller may read."""
+    """A plant as a simulator, whose action is the inputs in their own units.
 
-    _actuators: dict[str, Actuator]
-    _sensors: dict[str, Sensor]
+    `info["signals"]` has every signal's true value, and `info["measured"]` what a controller may read.
+    """
+
+    _actuators: dict[str, SimulatedActuator]
+    _sensors: dict[str, SimulatedSensor]
     _time: float
     _asked: dict[str, float]
     _signals: dict[str, float]
 
-    def __init__(self, plant: Plant, build_model: Callable[[], Model], objective: Objective, render: bool) -> None:
-        self.plant, self._build_model, self._objective = plant, build_model, objective
+    def __init__(self, plant: Plant, build_model: Callable[[], PlantModel], scorer: Scorer, render: bool) -> None:
+        self.plant, self._build_model, self._scorer = plant, build_model, scorer
         self.sample_time = plant.sample_time
         self.input_names, self.output_names = list(plant.inputs), list(plant.sensors)
-        self.observation_names = plant.observed
-        self.errors = {name: (error.reference, error.output) for name, error in plant.errors.items()}
-        self.integrals = plant.integrals
-        self.quadratic_weights = dict(plant.reward.weights) or None
+        self._observed, self._integrals = plant.observed, plant.integrals
         low, high = np.array([(actuator.min, actuator.max) for actuator in plant.inputs.values()], np.float32).T
         self.action_space = Box(low, high)
-        self.observation_space = Box(-np.inf, np.inf, (len(self.observation_names),))
+        self.observation_space = Box(-np.inf, np.inf, (len(self._observed),))
         self.metadata = {"render_modes": ["rgb_array"]}
         self.render_mode = "rgb_array" if render else None
-        self._plot = Plot(plant) if render else None
+        self._renderer = EpisodeRenderer(plant) if render else None
         self._last_step, self._changes = plant.steps, plant.changes
         self._set_up(Parameters(plant.parameters), np.random.default_rng(0))
         self.input_delays = [actuator.delay.samples for actuator in self._actuators.values()]
@@ -73,8 +73,8 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         self._set_up(Parameters(self.plant.parameters, self.np_random), noise)
         u = self._held_inputs()
         self._model.start(self._initial_states(self._p), u, self._p)
-        if self._plot:
-            self._plot.clear()
+        if self._renderer:
+            self._renderer.clear()
         self._asked = self.asked_inputs()
         observation, info = self._sample(u)
         return observation, info | {"parameters": dict(self._p.values)}
@@ -92,19 +92,22 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         observation, info = self._sample(u)
         last, self._asked = self._asked, self.asked_inputs()
         asked = self._asked | {change: self._asked[name] - last[name] for change, name in self._changes.items()}
-        failed = any(self._objective.fails(self._between(before | asked, point), self._p) for point in passed)
-        reward, failed = self._objective(info["signals"] | asked, self._p, failed)
+        scorer, p, signals = self._scorer, self._p, Named(**info["signals"] | asked)
+        failed = any(scorer.fails(self._signals_between(before | asked, point), p) for point in passed)
+        reward, failed = scorer.reward(signals, p), failed or scorer.fails(signals, p)
+        if failed and self.plant.fail:
+            reward += p[self.plant.fail.reward]
         return observation, reward, failed, self._steps >= self._last_step, info
 
     def render(self) -> Any:
-        return self._plot.draw() if self._plot else None
+        return self._renderer.draw() if self._renderer else None
 
     def close(self) -> None:
         self._model.close()
 
     def asked_inputs(self) -> dict[str, float]:
         """The last action, within its limits, and rounded where the model's input is Boolean or whole."""
-        return self._received({name: actuator.command for name, actuator in self._actuators.items()})
+        return self._rounded({name: actuator.command for name, actuator in self._actuators.items()})
 
     def operating_point(self) -> dict[str, float]:
         """The states, inputs and disturbances at which `linearize` works, with nominal parameters."""
@@ -114,7 +117,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
     def initial_point(self) -> dict[str, float]:
         """The states, inputs and disturbances with which an episode begins, with nominal parameters."""
         plant, p = self.plant, Parameters(self.plant.parameters)
-        held = {name: Actuator(name, plant, p).applied for name in plant.inputs}
+        held = {name: SimulatedActuator(name, plant, p).applied for name in plant.inputs}
         held |= {name: value_at(0.0, waveform, p) for name, waveform in plant.disturbances.items()}
         u = np.array(list(held.values()))
         with closing(self._build_model()) as model:
@@ -123,7 +126,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         return states | held
 
     def linearize(self) -> Matrices:
-        """Discrete at `sample_time`, without delays or limits. B and D have a column for each of `input_names`."""
+        """The matrices at `sample_time`, without delays or limits. B and D have a column for each of `input_names`."""
         with closing(self._build_model()) as model:  # not the one that may be in an episode
             a, b, c, d = model.linearize(*self._operating_vectors(), Parameters(self.plant.parameters))
         if not all(np.isfinite(matrix).all() for matrix in (a, b, c, d)):
@@ -146,9 +149,9 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
     def _set_up(self, p: Parameters, noise: np.random.Generator) -> None:
         plant = self.plant
         self._p, self._steps, self._time = p, 0, 0.0
-        self._actuators = {name: Actuator(name, plant, p) for name in self.input_names}
-        self._sensors = {name: Sensor(name, plant, p, noise) for name in self.output_names}
-        self._integrators = {name: Integrator(error, plant, p) for name, error in self.integrals.items()}
+        self._actuators = {name: SimulatedActuator(name, plant, p) for name in self.input_names}
+        self._sensors = {name: SimulatedSensor(name, plant, p, noise) for name in self.output_names}
+        self._integrators = {name: Integrator(error, plant, p) for name, error in self._integrals.items()}
         self._disturbances = {name: value_at(0.0, waveform, p) for name, waveform in plant.disturbances.items()}
 
     def _initial_states(self, p: Parameters) -> list[float | None]:
@@ -158,11 +161,13 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
     def _held_inputs(self) -> np.ndarray:
         return np.array([*(actuator.applied for actuator in self._actuators.values()), *self._disturbances.values()])
 
-    def _received(self, values: dict[str, float]) -> dict[str, float]:
-        """What the model makes of these inputs or disturbances."""
-        return values | {name: arrive(values[name]) for name, arrive in self._model.rounding.items() if name in values}
+    def _rounded(self, values: dict[str, float]) -> dict[str, float]:
+        """Round those inputs or disturbances that are Boolean or whole in the model."""
+        return values | {
+            name: rounded(values[name]) for name, rounded in self._model.rounding.items() if name in values
+        }
 
-    def _between(self, held: dict[str, float], point: Point) -> Named:
+    def _signals_between(self, held: dict[str, float], point: SolverPoint) -> Named:
         """The signals at a point between two samples. Inputs, disturbances and integrals are those in `held`."""
         time, states, outputs = point
         signals = held | dict(zip(self.state_names + self.output_names, states + outputs, strict=True), time=time)
@@ -174,23 +179,23 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         states, outputs = self._model.read(time, u)
         signals = {"time": time, **dict(zip(self.state_names + self.output_names, states + outputs, strict=True))}
         if not abs(sum(states) + sum(outputs)) < 1e18:  # its square must still fit a float32
-            raise SimulatorError(self._runaway(signals))
+            raise SimulatorError(self._runaway_message(signals))
         references = {name: value_at(time, waveform, p) for name, waveform in plant.reference_signals.items()}
         self._disturbances = {name: value_at(time, waveform, p) for name, waveform in plant.disturbances.items()}
         measured = {name: sensor.read(signals[name]) for name, sensor in self._sensors.items()} | references
         measured |= tracking_errors(plant, measured)
-        integrals = {name: self._integrators[name](measured[error]) for name, error in self.integrals.items()}
+        integrals = {name: self._integrators[name](measured[error]) for name, error in self._integrals.items()}
         measured |= integrals | {name: actuator.command for name, actuator in self._actuators.items()}
         applied = {name: actuator.applied for name, actuator in self._actuators.items()}
-        signals |= references | self._received(applied | self._disturbances)
+        signals |= references | self._rounded(applied | self._disturbances)
         signals |= tracking_errors(plant, signals) | integrals
         self._signals = signals
-        observation = [measured.setdefault(name, signals[name]) for name in self.observation_names]
-        if self._plot:
-            self._plot.add(signals)
+        observation = [measured.setdefault(name, signals[name]) for name in self._observed]
+        if self._renderer:
+            self._renderer.add(signals)
         return np.array(observation, np.float32), {"signals": signals, "measured": measured}
 
-    def _runaway(self, signals: dict[str, float]) -> str:
+    def _runaway_message(self, signals: dict[str, float]) -> str:
         name = max(signals, key=lambda name: math.inf if math.isnan(signals[name]) else abs(signals[name]))
         stiff = " If it is stiff, set env.plant.solver to lsoda." if self.plant.solver == "rk4" else ""
         return (

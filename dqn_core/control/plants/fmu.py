@@ -14,7 +14,7 @@ import numpy as np
 
 from dqn_core.control.plants.fmu_experiment import Experiment, experiment_of, fixed_step_error, is_multiple
 from dqn_core.control.plants.fmu_variables import Values, Variables
-from dqn_core.control.plants.model import Initial, Matrices, Model, Point, Rounding
+from dqn_core.control.plants.model import Initial, Matrices, PlantModel, SolverPoint
 from dqn_core.control.plants.parameters import Parameters
 from dqn_core.control.plants.slopes import slopes
 from dqn_core.errors import InputError, SimulatorError
@@ -27,6 +27,7 @@ _KEY = "env.plant.fmu"
 class FmuFile(NamedTuple):
     path: Path
     description: Any
+    variables: Variables
     library: str
     """The path, within the file, of the binary for this machine."""
 
@@ -48,7 +49,7 @@ def read_fmu(plant: Plant) -> FmuFile:
     for platform in platforms:
         library = f"binaries/{platform}/{description.coSimulation.modelIdentifier}{fmpy.sharedLibraryExtension}"
         if library in names:
-            return FmuFile(path, description, library)
+            return FmuFile(path, description, Variables(description), library)
     offered = {parts[1] for name in names if len(parts := PurePosixPath(name).parts) > 2 and parts[0] == "binaries"}
     raise InputError(
         f"{_KEY}: {path.name} has no binary for {platforms[-1]}, only: {', '.join(sorted(offered)) or 'none'}. "
@@ -56,9 +57,9 @@ def read_fmu(plant: Plant) -> FmuFile:
     )
 
 
-def fmu_builder(plant: Plant) -> Callable[[], Model]:
+def fmu_builder(plant: Plant) -> Callable[[], PlantModel]:
     file = read_fmu(plant)
-    _check_names(plant, Variables(file.description))
+    _check_names(plant, file.variables)
     experiment = experiment_of(plant, file.description)
     step = None if experiment.fixed_step else experiment.preferred_step
     if step and not is_multiple(plant.sample_time, step) and _loses_actions(plant, file, step):
@@ -82,12 +83,6 @@ def _check_names(plant: Plant, variables: Variables) -> None:
             if not variables.has(name, test):
                 hint = variables.hint(name, test)
                 raise InputError(f"env.plant.{key}: {plant.name} has no scalar {kind} '{name}'.{hint}")
-
-
-def fmu_parameters(plant: Plant, variables: Variables) -> list[str]:
-    """The plant's parameters that are set in its FMU."""
-    signals = plant.signal_names
-    return [name for name in plant.parameters if name not in signals and variables.has(name, variables.is_settable)]
 
 
 def _loses_actions(plant: Plant, file: FmuFile, step: float) -> bool:
@@ -117,27 +112,28 @@ def _loses_actions(plant: Plant, file: FmuFile, step: float) -> bool:
             # A direct feedthrough shows even a lost pulse while it lasts, so only what follows counts.
             lost = [response(pulse)[pulse + 1 :] == calm[pulse + 1 :] for pulse in range(3 * period)]
         except Exception as error:
-            if (
-                isinstance(error, InputError) and samples >= 2
-            ):  # the pulses were whole samples, so an episode would meet it too
-                raise
+            if isinstance(error, InputError) and samples >= 2:
+                raise  # the pulses were whole samples, so an episode would meet it too
             return False  # an FMU that fails says so in the first episode
     return sum(one != other for one, other in itertools.pairwise(lost)) >= 4  # a plant that saturates turns once
 
 
-class FmuModel:
-    """Each unpacks its own copy of the FMU. The system then loads its library anew, with its own global variables,
-    so that an FMU that allows one instance in a process, as Simulink's do, can still be run several times."""
+class FmuModel(PlantModel):
+    """An instance of an FMU, run from its own unpacked copy.
+
+    Each copy's library has its own global variables, so even an FMU that allows one instance in a process, as
+    Simulink's do, can be run several times.
+    """
 
     def __init__(self, plant: Plant, file: FmuFile, experiment: Experiment) -> None:
         fmpy = import_extra("fmpy", "fmu", _KEY)
         self.state_names = list(plant.states)
         self._plant, self._experiment = plant, experiment
-        self._variables = variables = Variables(file.description)
-        self._parameters = {name: variables[name] for name in fmu_parameters(plant, variables)}
+        self._variables = variables = file.variables
+        self._parameters = {name: variables[name] for name in variables.parameters_of(plant)}
         inputs = {name: variables[name] for name in (*plant.inputs, *plant.disturbances)}
         self._inputs = list(inputs.values())
-        self.rounding: Rounding = {name: element.received for name, element in inputs.items() if not element.is_real}
+        self.rounding = {name: element.nearest for name, element in inputs.items() if not element.is_real}
         self._states = [variables[name] for name in plant.states]
         self._outputs = [variables[name] for name in plant.sensors]
         self._is_fmi2 = file.description.fmiVersion == "2.0"
@@ -166,8 +162,7 @@ class FmuModel:
             fmu.enterConfigurationMode()
             values.set(structural)
             fmu.exitConfigurationMode()
-        timing = {"tolerance": experiment.tolerance, "startTime": experiment.start_time}
-        timing |= {"stopTime": experiment.stop_time}
+        timing = {"tolerance": experiment.tolerance, "startTime": experiment.start, "stopTime": experiment.stop}
         if self._is_fmi2:
             fmu.setupExperiment(**timing)
         values.set(each for each in starts if each not in structural)
@@ -178,7 +173,7 @@ class FmuModel:
         for (key, name), value in given.items():
             self._require_kept(key, name, value)
 
-    def advance(self, time: float, u: np.ndarray) -> list[Point]:
+    def advance(self, time: float, u: np.ndarray) -> list[SolverPoint]:
         self._values.set(zip(self._inputs, u.tolist(), strict=True))
         step, passed = self._plant.sample_time / self._experiment.substeps, []
         self._is_running = False  # the standard forbids `terminate` after an error
@@ -187,8 +182,8 @@ class FmuModel:
         for substep in range(self._experiment.substeps):
             now = (first + substep) * step
             if substep and self._plant.fail:
-                passed.append(Point(now, *self.read(now, u)))
-            result = self._fmu.doStep(self._experiment.start_time + now, step)
+                passed.append(SolverPoint(now, *self.read(now, u)))
+            result = self._fmu.doStep(self._experiment.start + now, step)
             if not self._is_fmi2 and (result[1] or substep == self._experiment.substeps - 1):
                 self._require_reached(now + step, *result[1:])
         self._is_running = True
@@ -198,7 +193,7 @@ class FmuModel:
         return self._values.get(self._states), self._values.get(self._outputs)
 
     def linearize(self, x: np.ndarray, u: np.ndarray, p: Parameters) -> Matrices:
-        """Few FMUs give derivatives, so this takes single steps from start values around the point."""
+        """Linearise by single steps from start values around the point, since few FMUs give derivatives."""
         if not self._states or not all(self._variables.is_settable(each.variable) for each in self._states):
             raise InputError(
                 f"{self._plant.name} cannot be linearised unless env.plant.states names all its states, "
@@ -222,17 +217,17 @@ class FmuModel:
             self._folder.cleanup()
 
     def _parameter(self, name: str, p: Parameters) -> float:
-        """A Boolean or whole parameter that is drawn is rounded, for the user's functions and `info` too."""
+        """A parameter's value. A Boolean or whole one that is drawn is rounded, also in `p`."""
         element, value = self._parameters[name], p[name]
-        if (received := element.received(value)) != value:
+        if (nearest := element.nearest(value)) != value:
             if not p.is_drawn(name):
                 kind = element.variable.type
                 raise InputError(f"env.plant.parameters.{name}: {self._plant.name}'s {kind} cannot be {value:g}.")
-            p.replace(name, received)
-        return received
+            p.replace(name, nearest)
+        return nearest
 
     def _require_kept(self, key: str, name: str, value: float) -> None:
-        """A start value with `initial="approx"` is only a guess, and some FMUs overwrite others too."""
+        """Refuse a start value that was not kept, as one with `initial="approx"` need not be."""
         element = self._variables[name]
         if element.is_real or not element.variable.causality.lower().endswith("parameter"):
             (found,) = self._values.get([element])
@@ -244,7 +239,7 @@ class FmuModel:
 
     def _require_reached(self, time: float, has_ended: bool, is_early: bool, own_time: float) -> None:
         """Check what FMI 3 returns for a sample's last step. An FMU that does not report its time leaves it at 0."""
-        plant, reached = self._plant, own_time - self._experiment.start_time
+        plant, reached = self._plant, own_time - self._experiment.start
         if has_ended and time < plant.steps * plant.sample_time * (1 - 1e-9):
             raise SimulatorError(f"{plant.name} ended the simulation before t = {time:g} s.")
         slack = max(plant.sample_time / 100, 1.001 * (self._experiment.fixed_step or 0))
@@ -270,5 +265,5 @@ class FmuModel:
                 self._fmu.terminate()
 
     def _free_instance(self) -> None:
-        """FMPy's own `freeInstance` would unload the library too."""
+        """Free the instance but keep the library, which FMPy's own `freeInstance` would unload."""
         (self._fmu.fmi2FreeInstance if self._is_fmi2 else self._fmu.fmi3FreeInstance)(self._fmu.component)

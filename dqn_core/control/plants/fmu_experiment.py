@@ -1,4 +1,4 @@
-"""How an FMU is stepped: from what it declares about its time and tolerance, as FMPy's own simulation reads that."""
+"""How an FMU is stepped, which follows from the times and the tolerance that it declares, as in FMPy's own runs."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 from dqn_core.errors import InputError
 from dqn_core.spec.plant import Plant
 
-_MOST_SUBSTEPS = 1000  # for a step that is only preferred. FMPy takes no more in a whole simulation
+_MAX_SUBSTEPS = 1000  # for a step that is only preferred. FMPy takes no more in a whole simulation
 
 
 class Experiment(NamedTuple):
-    start_time: float
+    start: float
     """The FMU's own time at which an episode's time is 0."""
-    stop_time: float
+    stop: float
     tolerance: float | None
     substeps: int
     """The communication steps in a sample."""
@@ -40,7 +40,7 @@ def experiment_of(plant: Plant, description: Any) -> Experiment:
     elif fixed:  # a flexible one takes the steps of a whole sample by itself, but shows none of them to a limit
         substeps = 1 if is_flexible and not plant.fail else round(plant.sample_time / fixed)
     else:
-        substeps = min(math.ceil(plant.sample_time / preferred * (1 - 1e-6)), _MOST_SUBSTEPS) if preferred else 1
+        substeps = min(math.ceil(plant.sample_time / preferred * (1 - 1e-6)), _MAX_SUBSTEPS) if preferred else 1
     start = declared(default, "startTime") or 0.0
     stop = start + plant.steps * plant.sample_time
     stop += 4 * math.ulp(abs(start) + abs(stop))  # the last step's rounding must not pass it

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dqn_core.errors import suggest
+from dqn_core.spec.plant import Plant
 
 _REAL = ("Real", "Float32", "Float64")
 _WHOLE = {"Integer": "int32", "Enumeration": "int32"}  # FMI 3's other types have NumPy's names
@@ -23,7 +24,7 @@ class Element(NamedTuple):
     def is_real(self) -> bool:
         return self.variable.type in _REAL
 
-    def received(self, value: float) -> float:
+    def nearest(self, value: float) -> float:
         """The nearest value that the variable's type can hold."""
         kind = self.variable.type
         if self.is_real:
@@ -62,6 +63,11 @@ class Variables:
         is_fixed = variable.variability == "constant" or variable.valueReference in self._sizes
         return variable.start is not None and variable.causality != "input" and not is_fixed
 
+    def parameters_of(self, plant: Plant) -> list[str]:
+        """The plant's parameters that are set in its FMU."""
+        signals = plant.signal_names
+        return [name for name in plant.parameters if name not in signals and self.has(name, self.is_settable)]
+
     def hint(self, name: str, test: Callable[[Any], bool]) -> str:
         """A sentence for a name that is not among the variables which pass `test`."""
         fitting = {key: variable for key, variable in self._by_name.items() if test(variable)}
@@ -92,7 +98,7 @@ class Values:
         for element, value in values:
             variable = element.variable
             held = self._array(variable) if variable.shape else [0.0]
-            held[element.position] = element.received(value)
+            held[element.position] = element.nearest(value)
             changed[variable.type, variable.valueReference] = element, held
         for element, held in changed.values():
             numbers = held if element.is_real else [int(each) for each in held]

@@ -15,7 +15,7 @@ def clip(value: float, low: float, high: float) -> float:
 
 
 class Delay:
-    """Gives its first value until a later one has come through."""
+    """A delay of whole samples, which gives its first value until a later one has come through."""
 
     def __init__(self, seconds: float | str, key: str, plant: Plant, p: Parameters) -> None:
         samples = p.non_negative(seconds, key) / plant.sample_time
@@ -31,8 +31,8 @@ class Delay:
         return self._line[0]
 
 
-class Actuator:
-    """An action is saturated, then limited in its rate, then delayed."""
+class SimulatedActuator:
+    """An input's actuator: it saturates an action, then limits its rate, then delays it."""
 
     def __init__(self, name: str, plant: Plant, p: Parameters) -> None:
         spec = plant.inputs[name]
@@ -48,7 +48,7 @@ class Actuator:
         self.applied = self.delay(self._position)
 
 
-class Sensor:
+class SimulatedSensor:
     def __init__(self, name: str, plant: Plant, p: Parameters, rng: np.random.Generator) -> None:
         spec = plant.sensors[name]
         self.noise = p.non_negative(spec.noise, f"outputs.{name}.noise")
@@ -60,7 +60,7 @@ class Sensor:
 
 
 class Integrator:
-    """Forward Euler, as Simulink's discrete integrator: it starts at 0, and holds the errors before the present one."""
+    """An error's integral by forward Euler, as in Simulink: it starts at 0, and lacks the present error."""
 
     def __init__(self, error: str, plant: Plant, p: Parameters) -> None:
         self._limit = p.bound(plant.errors[error].integral_limit, f"errors.{error}.integral_limit")

@@ -1,13 +1,14 @@
 """A log of a plant's signals as the observations and rewards that its simulator would have given."""
 
+import functools
 import math
 from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
-from dqn_core.control.plants.instruments import Actuator, Integrator
-from dqn_core.control.plants.objective import Objective
+from dqn_core.control.plants.instruments import Integrator, SimulatedActuator
 from dqn_core.control.plants.parameters import Named, Parameters
+from dqn_core.control.plants.scorer import Scorer
 from dqn_core.control.plants.waveforms import value_at
 from dqn_core.errors import InputError
 from dqn_core.spec.plant import Plant
@@ -37,12 +38,12 @@ def fixed_references(plant: Plant) -> list[str]:
 
 
 def _sources(plant: Plant, signals: Iterable[str]) -> list[str]:
-    """The logged signals from which these are worked out."""
+    """The logged signals from which `signals` are worked out."""
     names: list[str] = []
     for name in signals:
         error = plant.errors.get(plant.integrals.get(name, name))
-        names += [error.output, error.reference] if error else [name] * (name != "time")
-    return list(dict.fromkeys(names))
+        names += [error.output, error.reference] if error else [name]
+    return [name for name in dict.fromkeys(names) if name != "time"]
 
 
 def _scored_names(plant: Plant) -> list[str]:
@@ -72,11 +73,7 @@ class PlantLog:
         self._integrators = {name: Integrator(error, plant, self._p) for name, error in plant.integrals.items()}
         self._commands: dict[str, float] = {}
         self._step = 0
-        self._reward = Objective(plant.model_copy(update={"fail": None}))
-        self._fails: Objective | None = None
-        if plant.fail and plant.fail.function:
-            function = plant.fail.model_copy(update={"limits": {}})
-            self._fails = Objective(plant.model_copy(update={"fail": function}))
+        self._scorer = Scorer(plant)
 
     def signals(
         self, columns: Mapping[str, np.ndarray], first: np.ndarray, skipped: np.ndarray
@@ -88,21 +85,18 @@ class PlantLog:
         """
         plant = self._plant
         names = [*plant.observed, *self.unobserved]
-        found = {"time": self._times(first, skipped)} if self.from_spec or "time" in names else {}
 
+        @functools.cache
         def column(name: str) -> np.ndarray:
-            if name not in found:
-                found[name] = work_out(name)
-            return found[name]
-
-        def work_out(name: str) -> np.ndarray:
+            if name == "time":
+                return self._times(first, skipped)
             if error := plant.errors.get(name):
                 return np.asarray(column(error.reference) - column(error.output))
             if name in plant.integrals:
                 return self._integral(name, column(plant.integrals[name]), first)
             if name in self.from_spec:
                 waveform = plant.reference_signals[name]
-                return np.array([value_at(time, waveform, self._p) for time in found["time"].tolist()], float)
+                return np.array([value_at(time, waveform, self._p) for time in column("time").tolist()], float)
             values = np.asarray(columns[name], float).reshape(len(first))
             return self._last_commands(name, values, first) if name in plant.inputs else values
 
@@ -112,7 +106,7 @@ class PlantLog:
     def outcomes(
         self, before: np.ndarray, actions: np.ndarray, after: np.ndarray, *, with_rewards: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The rewards of transitions, and which fail: by measured signals and nominal parameters.
+        """The rewards of transitions and which of them fail, judged by measured signals and nominal parameters.
 
         A row of `before` and `after` is an observation, then any `unobserved` signals.
         """
@@ -128,15 +122,16 @@ class PlantLog:
                 failed |= (known[name] < p.get(limits.min, -math.inf)) | (known[name] > p.get(limits.max, math.inf))
             else:
                 self.passed_over[f"limits.{name}"] = None
-        for index, row in enumerate(rows if self._fails else ()):
+        fails = self._scorer.fail_function
+        for index, row in enumerate(rows):
             try:
-                failed[index] |= bool(self._fails and self._fails.fails(Named(**row), p))
+                failed[index] |= bool(fails and fails(Named(**row), p.named))
             except AttributeError as error:
                 self.passed_over[f"function, which reads '{self._lacking_signal(error)}'"] = None
         if not with_rewards:
             return np.zeros(len(rows)), failed
         try:
-            rewards = np.array([self._reward(row, p)[0] for row in rows])
+            rewards = np.array([self._scorer.reward(Named(**row), p) for row in rows])
         except AttributeError as error:
             name = self._lacking_signal(error)
             raise InputError(
@@ -191,8 +186,8 @@ class PlantLog:
         return np.array(integrals)
 
     def _last_commands(self, name: str, values: np.ndarray, first: np.ndarray) -> np.ndarray:
-        """A row holds the action that is taken there, and observes the one before."""
-        limits, initial = self._plant.inputs[name], Actuator(name, self._plant, self._p).command
+        """An input as each row observes it: the action of the row before, or the initial one."""
+        limits, initial = self._plant.inputs[name], SimulatedActuator(name, self._plant, self._p).command
         commands = np.append(self._commands.get(name, initial), values.clip(limits.min, limits.max))
         self._commands[name] = commands[-1]
         return np.where(first, initial, commands[:-1])

@@ -1,6 +1,6 @@
 """What a simulator asks of a plant's model, whether that is an ODE, matrices or an FMU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,8 +9,6 @@ from dqn_core.control.plants.parameters import Parameters
 
 Initial = Sequence[float | None]
 """Initial states, with None for those that the spec leaves to the model."""
-Rounding = dict[str, Callable[[float], float]]
-"""For each Boolean or whole input or disturbance of an FMU, what arrives of a value."""
 
 
 class Matrices(NamedTuple):
@@ -20,33 +18,35 @@ class Matrices(NamedTuple):
     D: np.ndarray
 
 
-class Point(NamedTuple):
-    """Where a model was at one of its solver's steps."""
+class SolverPoint(NamedTuple):
+    """A model's values at one of its solver's steps between two samples."""
 
     time: float
     states: list[float]
     outputs: list[float]
 
 
-class Model(Protocol):
-    """Throughout, `u` is the inputs and then the disturbances."""
+class PlantModel(Protocol):
+    """A plant's dynamics. In each method, `u` is the inputs and then the disturbances."""
 
     state_names: list[str]
-    rounding: Rounding
+    rounding: Mapping[str, Callable[[float], float]] = {}
+    """The function that rounds each input or disturbance that is Boolean or whole, as an FMU's may be."""
 
     def start(self, initial: Initial, u: np.ndarray, p: Parameters) -> None:
         """Begin an episode at time 0."""
 
-    def advance(self, time: float, u: np.ndarray) -> list[Point]:
-        """Hold `u` for the sample that begins at `time`. A plant that can fail returns the points within it."""
+    def advance(self, time: float, u: np.ndarray) -> list[SolverPoint]:
+        """Hold `u` for the sample that begins at `time`. Return the points within it if the plant can fail."""
 
     def read(self, time: float, u: np.ndarray) -> tuple[list[float], list[float]]:
         """The states and the outputs, while `u` is still held."""
 
     def linearize(self, x: np.ndarray, u: np.ndarray, p: Parameters) -> Matrices:
-        """Discrete at the sample time, for deviations from this point. Disturbances may have no columns."""
+        """The discrete matrices for deviations from `x` and `u`. Disturbances may have no columns."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        return None
 
 
 def zero_order_hold(a: np.ndarray, b: np.ndarray, seconds: float) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dqn_core.control.plants.model import Initial, Matrices, Model, Point, Rounding, zero_order_hold
+from dqn_core.control.plants.model import Initial, Matrices, PlantModel, SolverPoint, zero_order_hold
 from dqn_core.control.plants.parameters import Named, Parameters
 from dqn_core.control.plants.slopes import slopes
 from dqn_core.errors import InputError, SimulatorError
@@ -18,20 +18,20 @@ from dqn_core.spec.plant import Plant
 
 Function = Callable[[float, np.ndarray, np.ndarray, Named], Any]
 
-Path = list[tuple[float, np.ndarray]]
+Trajectory = list[tuple[float, np.ndarray]]
 """The times and states of a solver's steps, from a sample's start up to, but without, its end."""
 
-_MOST_SOLVER_STEPS = 20_000
-_LEAST_WATCHED_STEPS = 10  # in a sample of a plant that can fail. LSODA could pass over a whole parabola in one
+_MAX_SOLVER_STEPS = 20_000
+_MIN_WATCHED_STEPS = 10  # in a sample of a plant that can fail. LSODA could pass over a whole parabola in one
 
 
-def ode_builder(plant: Plant) -> Callable[[], Model]:
+def ode_builder(plant: Plant) -> Callable[[], PlantModel]:
     assert plant.ode
-    output = _function(plant.output, "env.plant.output") if plant.output else None
-    return functools.partial(OdeModel, plant, _function(plant.ode, "env.plant.ode"), output)
+    output = _resolve_function(plant.output, "env.plant.output") if plant.output else None
+    return functools.partial(OdeModel, plant, _resolve_function(plant.ode, "env.plant.ode"), output)
 
 
-def _function(reference: str, key: str) -> Function:
+def _resolve_function(reference: str, key: str) -> Function:
     function: Function = resolve(reference, key)
     try:
         with suppress(ValueError):  # compiled code may have no signature
@@ -41,22 +41,25 @@ def _function(reference: str, key: str) -> Function:
     return function
 
 
-class OdeModel:
+class OdeModel(PlantModel):
     def __init__(self, plant: Plant, derivative: Function, output: Function | None) -> None:
         self.state_names = list(plant.states)
-        self.rounding: Rounding = {}
         self._plant, self._derivative, self._output = plant, derivative, output
         self._measured = [] if output else [self.state_names.index(name) for name in plant.sensors]
         self._solve = self._rk4 if plant.solver == "rk4" else self._lsoda
 
     def start(self, initial: Initial, u: np.ndarray, p: Parameters) -> None:
         self._x, self._p = np.array([value or 0.0 for value in initial]), p.named
-        _expect("ode", self._derivative(0.0, self._x.copy(), u.copy(), self._p), self.state_names)
-        _expect("output", self._outputs(0.0, self._x, u), list(self._plant.sensors))
+        _check_size("ode", self._derivative(0.0, self._x.copy(), u.copy(), self._p), self.state_names)
+        _check_size("output", self._outputs(0.0, self._x, u), list(self._plant.sensors))
 
-    def advance(self, time: float, u: np.ndarray) -> list[Point]:
+    def advance(self, time: float, u: np.ndarray) -> list[SolverPoint]:
         self._x, path = self._solve(time, self._x, u)
-        return [Point(t, x.tolist(), self._outputs(t, x, u).tolist()) for t, x in path[1:]] if self._plant.fail else []
+        return (
+            [SolverPoint(t, x.tolist(), self._outputs(t, x, u).tolist()) for t, x in path[1:]]
+            if self._plant.fail
+            else []
+        )
 
     def read(self, time: float, u: np.ndarray) -> tuple[list[float], list[float]]:
         return self._x.tolist(), self._outputs(time, self._x, u).tolist()
@@ -65,16 +68,13 @@ class OdeModel:
         self.start(x.tolist(), u, p)
 
         def respond(x: np.ndarray, u: np.ndarray) -> np.ndarray:
-            return np.concatenate([self._slope(0.0, x, u), self._outputs(0.0, x, u)])
+            return np.concatenate([self._dxdt(0.0, x, u), self._outputs(0.0, x, u)])
 
         a, b, c, d = slopes(respond, x, u, self._plant, 1e-6)
         return Matrices(*zero_order_hold(a, b, self._plant.sample_time), c, d)
 
-    def close(self) -> None:
-        pass
-
-    def _slope(self, time: float, x: np.ndarray, u: np.ndarray) -> np.ndarray:
-        """The function gets copies, since a user of MATLAB expects to be free to write into them."""
+    def _dxdt(self, time: float, x: np.ndarray, u: np.ndarray) -> np.ndarray:
+        """Call the user's function with copies, since a user of MATLAB expects to be free to write into them."""
         return np.array(self._derivative(time, x.copy(), u.copy(), self._p), float).ravel()
 
     def _outputs(self, time: float, x: np.ndarray, u: np.ndarray) -> np.ndarray:
@@ -82,47 +82,47 @@ class OdeModel:
             return x[self._measured]
         return np.array(self._output(time, x.copy(), u.copy(), self._p), float).ravel()
 
-    def _rk4(self, time: float, x: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, Path]:
+    def _rk4(self, time: float, x: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, Trajectory]:
         substeps, path = self._plant.substeps or 1, []
         h = self._plant.sample_time / substeps
         for substep in range(substeps):
             t = time + substep * h
             path.append((t, x))
-            k1 = self._slope(t, x, u)
-            k2 = self._slope(t + h / 2, x + h / 2 * k1, u)
-            k3 = self._slope(t + h / 2, x + h / 2 * k2, u)
-            k4 = self._slope(t + h, x + h * k3, u)
+            k1 = self._dxdt(t, x, u)
+            k2 = self._dxdt(t + h / 2, x + h / 2 * k1, u)
+            k3 = self._dxdt(t + h / 2, x + h / 2 * k2, u)
+            k4 = self._dxdt(t + h, x + h * k3, u)
             x = x + h / 6 * (k1 + 2 * (k2 + k3) + k4)
         return x, path
 
-    def _lsoda(self, time: float, x: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, Path]:
-        """`odeint` starts LSODA in microseconds, where `solve_ivp` takes longer than the whole sample."""
+    def _lsoda(self, time: float, x: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, Trajectory]:
+        """Solve a sample by `odeint`, which starts LSODA in microseconds. `solve_ivp` takes longer than the sample."""
         from scipy.integrate import ODEintWarning, odeint
 
         plant, path = self._plant, [(time, x)]
         end, tolerance = time + plant.sample_time, plant.tolerance or 1e-6
 
-        def noting_steps(t: float, x: np.ndarray, u: np.ndarray) -> np.ndarray:
-            """`odeint` shows its steps only as calls. A step's first has its state, and it goes back on a bad step."""
+        def dxdt_noting_steps(t: float, x: np.ndarray, u: np.ndarray) -> np.ndarray:
+            """Note LSODA's steps from its calls: a step's first has its state, and time goes back after a bad step."""
             while len(path) > 1 and path[-1][0] > t:
                 path.pop()
             if path[-1][0] < t < end:
                 path.append((t, x.copy()))
-            return self._slope(t, x, u)
+            return self._dxdt(t, x, u)
 
         with warnings.catch_warnings():
             warnings.simplefilter("error", ODEintWarning)  # it warns of a failure, and returns garbage
             try:
                 solved: np.ndarray = odeint(
-                    noting_steps if plant.fail else self._slope,
+                    dxdt_noting_steps if plant.fail else self._dxdt,
                     x,
                     (time, end),
                     (u,),
                     rtol=tolerance,
                     atol=tolerance / 1000,
                     tcrit=(end,),
-                    hmax=plant.sample_time / _LEAST_WATCHED_STEPS if plant.fail else 0.0,
-                    mxstep=_MOST_SOLVER_STEPS,
+                    hmax=plant.sample_time / _MIN_WATCHED_STEPS if plant.fail else 0.0,
+                    mxstep=_MAX_SOLVER_STEPS,
                     tfirst=True,
                 )
             except ODEintWarning as warning:
@@ -134,6 +134,6 @@ class OdeModel:
         return np.array(solved[1]), path
 
 
-def _expect(key: str, returned: Any, names: list[str]) -> None:
+def _check_size(key: str, returned: Any, names: list[str]) -> None:
     if returned is None or np.size(returned) != len(names):
         raise InputError(f"env.plant.{key} must return one number for each of {names}, but returned {returned!r:.80}.")

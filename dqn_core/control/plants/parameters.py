@@ -12,7 +12,7 @@ from dqn_core.spec.plant import Distribution
 
 
 class Named(SimpleNamespace):
-    """What a user's function is given. `p["motor.J"]` reaches a name that `p.J` cannot spell."""
+    """The parameters or signals that a user's function gets. `p["motor.J"]` reaches a name that `p.J` cannot spell."""
 
     def __getitem__(self, name: str) -> Any:
         return getattr(self, name)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dqn_core.control.plants.model import Initial, Matrices, Model, Point, Rounding, zero_order_hold
+from dqn_core.control.plants.model import Initial, Matrices, PlantModel, SolverPoint, zero_order_hold
 from dqn_core.control.plants.parameters import Parameters
 from dqn_core.errors import InputError
 from dqn_core.extras import import_extra
@@ -32,33 +32,32 @@ class Substep(NamedTuple):
     per_sample: int
 
 
-def state_space_builder(plant: Plant) -> Callable[[], Model]:
+def state_space_builder(plant: Plant) -> Callable[[], PlantModel]:
     assert plant.state_space
     path = Path(plant.state_space).expanduser()
     try:
-        matrices, substep = _discrete(plant, _arrays(path, plant))
+        matrices, substep = _discrete(plant, _system_arrays(path, plant))
     except InputError:
         raise
     except Exception as error:  # each reader has errors of its own for a damaged file
         raise InputError(f"{_KEY}: cannot use {path}: {error}") from error
-    return functools.partial(LinearModel, plant, matrices, substep)
+    return functools.partial(StateSpaceModel, plant, matrices, substep)
 
 
-class LinearModel:
+class StateSpaceModel(PlantModel):
     def __init__(self, plant: Plant, matrices: Matrices, substep: Substep) -> None:
         self.state_names = list(plant.states) or [f"x{index + 1}" for index in range(len(matrices.A))]
-        self.rounding: Rounding = {}
         self._plant, self._matrices, self._substep = plant, matrices, substep
 
     def start(self, initial: Initial, u: np.ndarray, p: Parameters) -> None:
         self._x = np.array([value or 0.0 for value in initial])
 
-    def advance(self, time: float, u: np.ndarray) -> list[Point]:
+    def advance(self, time: float, u: np.ndarray) -> list[SolverPoint]:
         (a, b, c, d), substep, x, passed = self._matrices, self._substep, self._x, []
         self._x = a @ x + b @ u
         for number in range(1, substep.per_sample) if self._plant.fail else ():
             x, now = substep.A @ x + substep.B @ u, time + self._plant.sample_time * number / substep.per_sample
-            passed.append(Point(now, x.tolist(), (c @ x + d @ u).tolist()))
+            passed.append(SolverPoint(now, x.tolist(), (c @ x + d @ u).tolist()))
         return passed
 
     def read(self, time: float, u: np.ndarray) -> tuple[list[float], list[float]]:
@@ -67,15 +66,10 @@ class LinearModel:
     def linearize(self, x: np.ndarray, u: np.ndarray, p: Parameters) -> Matrices:
         return self._matrices
 
-    def close(self) -> None:
-        pass
 
-
-def _arrays(path: Path, plant: Plant) -> dict[str, np.ndarray]:
-    """Those of A, B, C, D, E and Ts that the file has."""
-    if path.suffix.lower() not in (".mat", ".npz"):
-        raise ValueError("it must be a .mat or a .npz file.")
-    stored = _read_mat(path) if path.suffix.lower() == ".mat" else _read_npz(path)
+def _system_arrays(path: Path, plant: Plant) -> dict[str, np.ndarray]:
+    """The file's A, B, C, D, E and Ts, as far as it has them."""
+    stored = _read_file(path)
     # A saved workspace may hold a damping `d` or a step `dt` beside A and B.
     spellings = dict(zip(_CAPITALS, _CAPITALS if "A" in stored else _LOWER_CASE, strict=True))
     periods = [name for name in ("Ts", "ts", "dt") if name in stored]
@@ -93,7 +87,7 @@ def _arrays(path: Path, plant: Plant) -> dict[str, np.ndarray]:
     period = found.get("Ts", np.zeros(1)).item()
     tick = plant.sample_time if period == -1 else period or 1  # a discrete system counts its delays in samples
     for name in _DELAYS:
-        if name in stored and not _is_stated(name, np.ravel(stored[name]).astype(float) * tick, plant):
+        if name in stored and not _is_delay_stated(name, np.ravel(stored[name]).astype(float) * tick, plant):
             raise ValueError(
                 f"its {name} is not in the matrices. State it as the delay of env.plant's inputs or outputs, or in "
                 f"MATLAB write {recipe}"
@@ -101,7 +95,7 @@ def _arrays(path: Path, plant: Plant) -> dict[str, np.ndarray]:
     return found
 
 
-def _is_stated(name: str, seconds: np.ndarray, plant: Plant) -> bool:
+def _is_delay_stated(name: str, seconds: np.ndarray, plant: Plant) -> bool:
     """Whether the delays of the plant's actuators or sensors cover a delay that was saved beside the matrices."""
     p = Parameters(plant.parameters)
     inputs = [p[each.delay] for each in plant.inputs.values()] + [0.0] * len(plant.disturbances)
@@ -110,12 +104,12 @@ def _is_stated(name: str, seconds: np.ndarray, plant: Plant) -> bool:
     return bool(np.all((seconds if len(seconds) == len(stated) else seconds.max(initial=0)) <= stated * (1 + 1e-6)))
 
 
-def _read_npz(path: Path) -> dict[str, Any]:
-    with np.load(path) as file:
-        return {name: file[name] for name in _WANTED if name in file}
-
-
-def _read_mat(path: Path) -> dict[str, Any]:
+def _read_file(path: Path) -> dict[str, Any]:
+    if path.suffix.lower() == ".npz":
+        with np.load(path) as file:
+            return {name: file[name] for name in _WANTED if name in file}
+    if path.suffix.lower() != ".mat":
+        raise ValueError("it must be a .mat or a .npz file.")
     from scipy import io, sparse
 
     with path.open("rb") as file:
@@ -133,9 +127,8 @@ def _discrete(plant: Plant, arrays: dict[str, np.ndarray]) -> tuple[Matrices, Su
 
     def matrix(name: str, rows: int, columns: int, meaning: str) -> np.ndarray:
         value = arrays[name]
-        if value.shape != (rows, columns) and not (
-            value.ndim < 2 and value.size == rows * columns == max(rows, columns)
-        ):
+        is_vector = value.ndim < 2 and value.size == rows * columns == max(rows, columns)
+        if value.shape != (rows, columns) and not is_vector:
             raise ValueError(f"{name} is {'×'.join(map(str, value.shape))}, but must be {rows}×{columns}: {meaning}.")
         return value.reshape(rows, columns)
 
@@ -158,26 +151,22 @@ def _discrete(plant: Plant, arrays: dict[str, np.ndarray]) -> tuple[Matrices, Su
     d = np.zeros((len(outputs), len(inputs)))
     if "D" in arrays and arrays["D"].any():  # `ss(A, B, C, 0)` is common for any size
         d = matrix("D", *d.shape, f"a row for each of {outputs}, and a column for each of {inputs}")
-    period = arrays.get("Ts", np.zeros(1)).item()
-    return Matrices(*_resampled(a, b, period, plant.sample_time), c, d), _substep(a, b, period, plant.sample_time)
+    a, b, substep = _sampled(a, b, arrays.get("Ts", np.zeros(1)).item(), plant.sample_time)
+    return Matrices(a, b, c, d), substep
 
 
-def _substep(a: np.ndarray, b: np.ndarray, period: float, sample_time: float) -> Substep:
-    """A discrete plant's own step, or a quarter of a radian of a continuous one's fastest mode."""
-    if period:
-        return Substep(a, b, 1 if period == -1 else round(sample_time / period))
-    modes = 4 * sample_time * np.linalg.eigvals(a)
-    count = math.ceil(max(10, min(np.abs(modes).max(), 100), min(np.abs(modes.imag).max(), 2000)))
-    return Substep(*zero_order_hold(a, b, sample_time / count), count)
+def _sampled(a: np.ndarray, b: np.ndarray, period: float, sample_time: float) -> tuple[np.ndarray, np.ndarray, Substep]:
+    """A and B for a sample, and for a substep: a discrete plant's own, or a quarter of a radian of the fastest mode.
 
-
-def _resampled(a: np.ndarray, b: np.ndarray, period: float, sample_time: float) -> tuple[np.ndarray, np.ndarray]:
-    """As in MATLAB, a period of 0 means continuous time, and −1 discrete time with no period stated."""
+    As in MATLAB, a period of 0 means continuous time, and −1 discrete time with no period stated.
+    """
     if period == 0:
-        return zero_order_hold(a, b, sample_time)
+        modes = 4 * sample_time * np.linalg.eigvals(a)
+        count = math.ceil(max(10, min(np.abs(modes).max(), 100), min(np.abs(modes.imag).max(), 2000)))
+        return *zero_order_hold(a, b, sample_time), Substep(*zero_order_hold(a, b, sample_time / count), count)
     steps = 1.0 if period == -1 else sample_time / period
     if round(steps) < 1 or abs(steps - round(steps)) > 1e-6 * steps:
         raise ValueError(f"env.plant.sample_time ({sample_time:g}) is not a whole multiple of its Ts ({period:g}).")
     states, inputs = b.shape
     both = np.linalg.matrix_power(np.block([[a, b], [np.eye(inputs, states + inputs, states)]]), round(steps))
-    return both[:states, :states], both[:states, states:]
+    return both[:states, :states], both[:states, states:], Substep(a, b, round(steps))

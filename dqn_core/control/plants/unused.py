@@ -9,20 +9,23 @@ from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any
 
-from dqn_core.control.plants.fmu import fmu_parameters, read_fmu
-from dqn_core.control.plants.fmu_variables import Variables
+import numpy as np
+
+from dqn_core.control.plants.fmu import read_fmu
+from dqn_core.control.plants.parameters import Named, Parameters
 from dqn_core.errors import InputError, suggest
+from dqn_core.own_code.references import resolve
 from dqn_core.spec.plant import Plant
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def refuse_unused_parameters(plant: Plant, names: Collection[str]) -> None:
-    """`names` are parameters that no function reads. The spec or an FMU must then use each."""
+    """Refuse any of `names`, the parameters that no function reads, that neither the spec nor an FMU uses."""
     unused = [name for name in plant.parameters if name in names and name not in plant.named_parameters]
     if unused and plant.fmu:
-        variables = Variables(read_fmu(plant).description)
-        for name in (name for name in unused if name not in fmu_parameters(plant, variables)):
+        variables = read_fmu(plant).variables
+        for name in (name for name in unused if name not in variables.parameters_of(plant)):
             problem = f"{plant.name} has no scalar parameter '{name}'.{variables.hint(name, variables.is_settable)}"
             if name in plant.signal_names:
                 problem = f"'{name}' is a signal. Give a start value under env.plant.states."
@@ -31,11 +34,31 @@ def refuse_unused_parameters(plant: Plant, names: Collection[str]) -> None:
         why = "Varying it would change nothing."
         if plant.state_space:
             why = "The matrices of a file are fixed; to vary them, write the plant as an ode."
-        hint = suggest(unused[0], plant.named_parameters) if plant.state_space else ""
-        raise InputError(f"env.plant.parameters: nothing uses '{unused[0]}'. {why}{hint}")
+            why += suggest(unused[0], plant.named_parameters)
+        raise InputError(f"env.plant.parameters: nothing uses '{unused[0]}'. {why}")
 
 
-def names_in_code(functions: Iterable[Any]) -> set[str]:
+def names_read_by_functions(plant: Plant, signals: dict[str, float]) -> set[str]:
+    """The names that a plant's functions spell out, and those that they ask for in one call, as by `p[f"k{n}"]`."""
+    functions = {reference: resolve(reference, "env.plant") for reference in plant.references}
+    read = _names_in_code(functions.values()) - {*plant.signal_names, *plant.changes}
+
+    class NotingReads(Named):
+        def __getattribute__(self, name: str) -> Any:
+            read.update(plant.parameters if name == "__dict__" else [name])
+            return super().__getattribute__(name)
+
+    p = NotingReads(**Parameters(plant.parameters).values)
+    signals = dict.fromkeys([*plant.signal_names, *plant.changes], 0.0) | signals
+    x, u = ([signals[name] for name in names] for names in (plant.states, [*plant.inputs, *plant.disturbances]))
+    for reference, function in functions.items():
+        arguments = (0.0, np.array(x), np.array(u)) if reference in (plant.ode, plant.output) else (Named(**signals),)
+        with suppress(Exception):
+            function(*arguments, p)
+    return read
+
+
+def _names_in_code(functions: Iterable[Any]) -> set[str]:
     """The attributes and strings that these functions name, and the user's code that they reach, on any branch."""
     names: set[str] = set()
     reached = {id(each): each for each in functions}
@@ -44,7 +67,7 @@ def names_in_code(functions: Iterable[Any]) -> set[str]:
         for key, value in list(reached.items()):
             if isinstance(value, FunctionType) and (key in roots or not _is_library(value)):
                 names.update(_names_in(value.__code__))
-            reached |= {id(part): part for part in _parts_of(value, names, key in roots)}
+            reached |= {id(part): part for part in _reachable_from(value, names, key in roots)}
     return names
 
 
@@ -67,7 +90,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from (value for value in values if isinstance(value, str))
 
 
-def _parts_of(value: Any, names: set[str], is_root: bool) -> list[Any]:
+def _reachable_from(value: Any, names: set[str], is_root: bool) -> list[Any]:
     """What a call of `value`, or a use of one of its members in `names`, may run."""
     if isinstance(value, FunctionType):
         used = [name for code in _codes_in(value.__code__) for name in code.co_names]

@@ -22,7 +22,7 @@ class ControllerError(RunError):
 
 
 class Reading(NamedTuple):
-    """What a controller may go by at one step. A user's own asks for these by the names of its parameters."""
+    """What a controller knows at one step. A user's own asks for these fields by the names of its parameters."""
 
     observation: Any
     measured: Mapping[str, Any]
@@ -34,7 +34,7 @@ class Reading(NamedTuple):
 
 Controller = Callable[[Reading], Any]
 StartController = Callable[[], Controller]
-"""It is called after each reset, so no episode sees what a controller kept from another."""
+"""Makes a controller after each reset, so that no episode sees what a controller kept from another."""
 
 
 def policy_controller(policy: Policy) -> StartController:
@@ -49,10 +49,10 @@ def policy_controller(policy: Policy) -> StartController:
 
 
 def own_controller(baseline: OwnController, env: Env, key: str) -> StartController:
-    """A class is made anew for each episode, with the options. A function gets them at each call."""
+    """A user's baseline: a class is made anew with the options for each episode, and a function gets them each call."""
     target, fixed = resolve(baseline.kind, key), {"env": env, "sample_time": sample_time(env)}
 
-    @_blaming(key)
+    @_blaming_baseline(key)
     def start() -> Controller:
         function, options = target, baseline.options
         if isinstance(target, type):
@@ -64,13 +64,13 @@ def own_controller(baseline: OwnController, env: Env, key: str) -> StartControll
             if not callable(function):
                 raise InputError(f"{key}: '{baseline.kind}' needs a method act(observation), or __call__.")
         call = _by_parameter_names(function, fixed, options)
-        return _blaming(key)(lambda reading: _as_action(call(reading), env.action_space))
+        return _blaming_baseline(key)(lambda reading: _as_action(call(reading), env.action_space))
 
     return start
 
 
 @contextmanager
-def _blaming(key: str) -> Iterator[None]:
+def _blaming_baseline(key: str) -> Iterator[None]:
     try:
         yield
     except DqnflowError:
@@ -80,7 +80,7 @@ def _blaming(key: str) -> Iterator[None]:
 
 
 def _by_parameter_names(function: Callable[..., Any], fixed: dict[str, Any], options: dict[str, Any]) -> Controller:
-    """A first parameter of any other name, such as `obs`, is the observation."""
+    """Call `function` with what its parameters name. A first one of another name, such as `obs`, is the observation."""
     names = list(inspect.signature(function).parameters)
     is_positional = bool(names) and names[0] not in (*Reading._fields, *fixed, *options)
     wanted = [name for name in names if name in Reading._fields]
@@ -88,13 +88,13 @@ def _by_parameter_names(function: Callable[..., Any], fixed: dict[str, Any], opt
 
     def call(reading: Reading) -> Any:
         arguments = {name: getattr(reading, name) for name in wanted} | constants
-        return function(*[reading.observation] * is_positional, **arguments)
+        return function(reading.observation, **arguments) if is_positional else function(**arguments)
 
     return call
 
 
 def _as_action(returned: Any, space: Space) -> Any:
-    """A continuous action is limited as an actuator would limit it, and a number will do for one element."""
+    """What a baseline returned, as an action. A continuous one is clipped, and a number will do for one element."""
     values = as_array(returned)
     if values.dtype.kind in "biuf" and values.size == np.prod(space.shape or ()) and not np.isnan(values).any():
         values = values.reshape(space.shape or ())

@@ -10,7 +10,7 @@ from dqn_core.spec.task_arguments import STEP_FIGURES
 
 
 def worst(values: Sequence[float | None]) -> float | None:
-    """The greatest. None, a figure that was never reached, is greater than any."""
+    """The greatest of the figures. None, a figure that was never reached, is greater than any."""
     return None if None in values else max((value for value in values if value is not None), default=None)
 
 
@@ -25,7 +25,7 @@ def step_figures(steps: Sequence[StepInfo]) -> Json:
 
 
 def combine(parts: Sequence[Json]) -> Json:
-    """The figures of all their episodes together."""
+    """Combine the figures of episodes or scenarios into those of all their episodes."""
     episodes = sum(part["episodes"] for part in parts)
 
     def mean(values: Sequence[float]) -> float:
@@ -34,14 +34,14 @@ def combine(parts: Sequence[Json]) -> Json:
     def each(key: str) -> list[Any]:
         return [part[key] for part in parts]
 
-    least, most = min(each("return_min")), max(each("return_max"))
-    average = min(max(mean(each("return_mean")), least), most)  # equal returns must not differ from their mean
+    lowest, highest = min(each("return_min")), max(each("return_max"))
+    average = min(max(mean(each("return_mean")), lowest), highest)  # equal returns must not differ from their mean
     deviations = [math.hypot(part["return_std"], part["return_mean"] - average) for part in parts]
     found: Json = {
         "return_mean": average,
         "return_std": math.sqrt(mean([deviation * deviation for deviation in deviations])),
-        "return_min": least,
-        "return_max": most,
+        "return_min": lowest,
+        "return_max": highest,
         "length_mean": mean(each("length_mean")),
         "episodes": episodes,
         "terminated": sum(each("terminated")),

@@ -7,17 +7,18 @@ filter is given the action that was really taken.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
+from dqn_core.control.plants.env import PlantEnv
+from dqn_core.control.trials.augmented_model import AugmentedModel
 from dqn_core.control.trials.controllers import Controller, Reading, StartController
-from dqn_core.control.trials.linear_model import LinearModel
 from dqn_core.control.trials.signals import look_up, sample_time
 from dqn_core.envs.factory import Env, EnvFactory
 from dqn_core.errors import InputError, suggest
 from dqn_core.spec.env import EnvSpec
+from dqn_core.spec.plant import Plant
 from dqn_core.spec.simulation import Lqr
 
 _SENSOR_NOISE = 0.01  # as a part of how far the actuators move an output
@@ -26,7 +27,7 @@ _FASTEST_AVERAGE = 0.2  # of the prediction errors, per sample
 
 
 def lqr_gain(a: np.ndarray, b: np.ndarray, cost: np.ndarray) -> np.ndarray:
-    """K of `u = -K x`, as MATLAB's `dlqr`. `cost` is `[[Q, N], [N', R]]`."""
+    """The K of `u = -K x`, as from MATLAB's `dlqr`. `cost` is `[[Q, N], [N', R]]`."""
     from scipy.linalg import solve_discrete_are
 
     size = len(a)
@@ -35,29 +36,28 @@ def lqr_gain(a: np.ndarray, b: np.ndarray, cost: np.ndarray) -> np.ndarray:
     return np.linalg.solve(r + b.T @ p @ b, b.T @ p @ a + n.T)
 
 
-class Design:
-    """Raises `LinAlgError` if the plant cannot be stabilised or observed."""
+class LqrDesign:
+    """The regulator and the filter for a plant. One that cannot be stabilised or observed raises `LinAlgError`."""
 
-    def __init__(self, options: Lqr, plant: Any, key: str) -> None:
-        self.model = model = LinearModel(plant)
-        self.outputs: list[str] = plant.output_names
-        self.errors = _tracked(options, plant, key)
+    def __init__(self, options: Lqr, env: PlantEnv, key: str) -> None:
+        self.model = model = AugmentedModel(env)
+        plant, self.outputs = env.plant, env.output_names
+        self.errors = _errors_to_track(options, plant, key)
         weights = _weights(options, plant, [*model.signals, *self.errors, *plant.integrals], key)
         self.integrals = [name for name in plant.integrals if weights.get(name)]
         self._a, self._b = model.transition[:, : model.size], model.transition[:, model.size : -1]
-        self._tracked = [plant.output_names.index(output) for _, output in self.errors.values()]
-        self.gain = self._gain(weights, plant)
-        """For the state, and then for those integrals of errors that have a weight."""
-        self.filter_gain, slowest = self._filter(options, plant, key)
-        pole = (
-            np.exp(-plant.sample_time / options.integral_time)
-            if options.integral_time
-            else max(slowest, 1 - _FASTEST_AVERAGE)
-        )
+        self._tracked = [self.outputs.index(output) for _, output in self.errors.values()]
+        self.gain, closed_loop = self._gain(weights, plant)
+        if (slowest := float(np.abs(np.linalg.eigvals(closed_loop)).max())) >= 1 - 1e-12:
+            raise np.linalg.LinAlgError
+        self.filter_gain = self._kalman_gain(options, env, closed_loop, key)
+        integral_time = options.integral_time
+        pole = np.exp(-plant.sample_time / integral_time) if integral_time else max(slowest, 1 - _FASTEST_AVERAGE)
         self.averaging = float(1 - pole) if options.tracking == "integral" else 0.0
         self._steady, self._steady_offset = self._steady_states(weights, key)
 
-    def _gain(self, weights: Mapping[str, float], plant: Any) -> np.ndarray:
+    def _gain(self, weights: Mapping[str, float], plant: Plant) -> tuple[np.ndarray, np.ndarray]:
+        """The gain for the state and then for the weighted integrals of errors, and the closed loop's matrix."""
         model, count = self.model, len(self.integrals)
         size, errors = model.size, list(self.errors)
         rows = model.signals | {name: model.signals[output] for name, (_, output) in self.errors.items()}
@@ -67,28 +67,25 @@ class Design:
         a = np.block([[self._a, np.zeros((size, count))], [-plant.sample_time * summed[:, :size], np.eye(count)]])
         b = np.vstack([self._b, np.zeros((count, self._b.shape[1]))])
         gain = lqr_gain(a, b, np.transpose(costs) @ costs)
-        self._closed_loop = a - b @ gain
-        return gain
+        return gain, a - b @ gain
 
-    def _filter(self, options: Lqr, plant: Any, key: str) -> tuple[np.ndarray, float]:
-        """The Kalman gain, and the size of the loop's slowest pole."""
+    def _kalman_gain(self, options: Lqr, env: PlantEnv, closed_loop: np.ndarray, key: str) -> np.ndarray:
         from scipy.linalg import solve_discrete_are, solve_discrete_lyapunov
 
         model, size = self.model, self.model.size
-        if (slowest := float(np.abs(np.linalg.eigvals(self._closed_loop)).max())) >= 1 - 1e-12:
-            raise np.linalg.LinAlgError
-        shaking = model.input_effect * (plant.action_space.high - plant.action_space.low)
-        noise, c = shaking @ shaking.T, model.measurement[:, :size]
-        reach = solve_discrete_lyapunov(self._closed_loop, np.pad(noise, (0, len(self.integrals))))[:size, :size]
+        assert isinstance(env.action_space, Box)
+        disturbance = model.input_effect * (env.action_space.high - env.action_space.low)
+        noise, c = disturbance @ disturbance.T, model.measurement[:, :size]
+        reach = solve_discrete_lyapunov(closed_loop, np.pad(noise, (0, len(self.integrals))))[:size, :size]
         reach = reach + 1e-12 * np.trace(reach) * np.eye(size)  # some states no input moves
-        noise += np.diag(_STATE_NOISE**2 * np.diag(reach) * (np.arange(size) < len(plant.state_names)))
-        deviations = dict(zip(plant.output_names, _SENSOR_NOISE * np.sqrt(np.diag(c @ reach @ c.T)), strict=True))
+        noise += np.diag(_STATE_NOISE**2 * np.diag(reach) * (np.arange(size) < len(env.state_names)))
+        deviations = dict(zip(self.outputs, _SENSOR_NOISE * np.sqrt(np.diag(c @ reach @ c.T)), strict=True))
         for name, deviation in options.sensor_noise.items():
             look_up(deviations, name, f"{key}.sensor_noise")
             deviations[name] = deviation
         sensors = np.diag(np.square(list(deviations.values())))
         p = solve_discrete_are(self._a.T, c.T, noise, sensors)
-        return np.linalg.solve(c @ p @ c.T + sensors, c @ p).T, slowest
+        return np.linalg.solve(c @ p @ c.T + sensors, c @ p).T
 
     def _steady_states(self, weights: Mapping[str, float], key: str) -> tuple[np.ndarray, np.ndarray]:
         """The cheapest `[state, action]` that meets the conditions of `target`, as a matrix and a constant."""
@@ -113,20 +110,20 @@ class Design:
         return np.asarray(self._steady @ wanted + self._steady_offset)
 
 
-def _tracked(options: Lqr, plant: Any, key: str) -> dict[str, tuple[str | float, str]]:
-    """By the name of the error, a reference and an output."""
+def _errors_to_track(options: Lqr, plant: Plant, key: str) -> dict[str, tuple[str | float, str]]:
+    """Each error's reference and output: the plant's own, or else those of the baseline."""
     if plant.errors or options.signal is None or options.reference is None:
-        return dict(plant.errors)
-    if options.signal not in plant.output_names:
-        raise InputError(f"{key}: '{options.signal}' is not measured.{suggest(options.signal, plant.output_names)}")
+        return {name: (error.reference, error.output) for name, error in plant.errors.items()}
+    if options.signal not in plant.sensors:
+        raise InputError(f"{key}: '{options.signal}' is not measured.{suggest(options.signal, plant.sensors)}")
     return {"error": (options.reference, options.signal)}
 
 
-def _weights(options: Lqr, plant: Any, known: list[str], key: str) -> dict[str, float]:
+def _weights(options: Lqr, plant: Plant, known: list[str], key: str) -> dict[str, float]:
     for name in options.weights or ():
         look_up(dict.fromkeys(known), name, f"{key}.weights")
-    weights: dict[str, float] = options.weights or plant.quadratic_weights or {}
-    for name in plant.input_names:
+    weights = options.weights or plant.reward.weights
+    for name in plant.inputs:
         if not (weights.get(name) or weights.get(f"{name}_change")):
             raise InputError(
                 f"{key} needs a weight on each input, but has none on '{name}'. Give it `weights`, such as "
@@ -135,16 +132,17 @@ def _weights(options: Lqr, plant: Any, known: list[str], key: str) -> dict[str, 
     return weights
 
 
-def _design(options: Lqr, nominal: EnvSpec, env: Env, key: str) -> Design:
-    """On the run's own plant, since the other controllers are not told what a scenario changes either."""
+def _design(options: Lqr, nominal: EnvSpec, env: Env, key: str) -> LqrDesign:
+    """Design for the run's own plant, since the other controllers are not told what a scenario changes either."""
     if not nominal.plant:
         raise InputError(f"{key}: LQR needs the model of an env.plant.")
     with EnvFactory(nominal).opened() as designed_for:
         plant = designed_for.unwrapped
+        assert isinstance(plant, PlantEnv)
         if (plant.action_space, sample_time(plant)) != (designed_for.action_space, sample_time(env)):
             raise InputError(f"{key}: LQR needs the sample time of env.plant, and actions that no wrapper changes.")
         try:
-            return Design(options, plant, key)
+            return LqrDesign(options, plant, key)
         except InputError:
             raise
         except ValueError:  # which a LinAlgError is
@@ -168,8 +166,8 @@ def lqr_controller(options: Lqr, nominal: EnvSpec, env: Env, key: str) -> StartC
             measured = reading.measured
             predicted = model.state_at_rest(measured) if predicted is None else predicted
             expected = model.measurement[:, : model.size] @ predicted + model.measurement[:, -1]
-            surprise = [measured[name] for name in design.outputs] - expected
-            state, bias = predicted + design.filter_gain @ surprise, bias + design.averaging * (surprise - bias)
+            innovation = [measured[name] for name in design.outputs] - expected
+            state, bias = predicted + design.filter_gain @ innovation, bias + design.averaging * (innovation - bias)
             references = [look_up(measured, name, f"{key}.reference") for name, _ in design.errors.values()]
             steady_state, steady_action = np.split(design.target(np.array(references), bias), [model.size])
             offset = np.concatenate([state - steady_state, [measured[name] for name in design.integrals]])

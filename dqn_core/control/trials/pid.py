@@ -17,7 +17,7 @@ _FILTER_RATIO = 10  # the usual N: the derivative's gain is at most N times the 
 
 
 class PidLoop:
-    """Forward Euler for the integral, and backward Euler for the filter, which is then stable at any sample time.
+    """A discrete PID: forward Euler for the integral, and backward Euler for the filter, which is then always stable.
 
     The derivative acts on the signal alone, so that a step of the reference gives no kick. The integral stops at the
     value with which the output reaches a limit. It starts at `initial`, so that a plant at rest stays there.
@@ -33,10 +33,8 @@ class PidLoop:
         gains, error, growth = self._gains, reference - signal, 0.0
         if self._last and time > self._last[0]:
             then, last_signal, last_error = self._last
-            growth = gains.ki * last_error * (time - then)
-            self._derivative = (self._tf * self._derivative - gains.kd * (signal - last_signal)) / (
-                self._tf + time - then
-            )
+            growth, change = gains.ki * last_error * (time - then), signal - last_signal
+            self._derivative = (self._tf * self._derivative - gains.kd * change) / (self._tf + time - then)
         self._last = time, signal, error
         output = gains.kp * error + self._integral + self._derivative
         growth = min(max(growth, min(0.0, self._low - output)), max(0.0, self._high - output))

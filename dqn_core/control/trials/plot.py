@@ -21,8 +21,8 @@ from dqn_core.spec.task_arguments import Simulate
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_ROWS = 10
-_MOST_POINTS = 4000
+_MAX_ROWS = 10
+_MAX_POINTS = 4000
 
 
 def plot_name(scenario: int) -> str:
@@ -40,8 +40,8 @@ class _Trace(NamedTuple):
 
 
 def thinned(time: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Keeps the least and the greatest value of each stretch, so that no spike is lost."""
-    width = math.ceil(2 * len(values) / _MOST_POINTS)
+    """Thin a curve to the least and the greatest value of each stretch, so that no spike is lost."""
+    width = math.ceil(2 * len(values) / _MAX_POINTS)
     stretches = values[: len(values) // width * width].reshape(-1, width)
     starts = np.arange(len(stretches)) * width
     ends = [[0], np.arange(stretches.size - 1, len(values))]
@@ -73,14 +73,14 @@ class SignalPlot:
         if origin.episode in self._traces:
             names = [name for name in signals if name in (*self._rows, self._reference)]
             lines = {name: thinned(signals[TIME], signals[name]) for name in names}
-            self._traces[origin.episode][origin.controller] = _Trace(lines, steps[:_MOST_POINTS])
+            self._traces[origin.episode][origin.controller] = _Trace(lines, steps[:_MAX_POINTS])
 
     def _choose_rows(self, signals: Signals) -> list[str]:
         for name in self._options.plot:
             look_up(signals, name, "plot")
         response = [self._options.step_response.signal] if self._options.step_response else []
         others = [name for name in signals if name not in (TIME, self._reference, *response)]
-        return self._options.plot or [*response, *others][:_MOST_ROWS]
+        return self._options.plot or [*response, *others][:_MAX_ROWS]
 
     def draw(self, path: Path, title: str) -> None:
         import matplotlib
@@ -94,7 +94,7 @@ class SignalPlot:
             for column, (episode, traces) in zip(grid.T, self._traces.items(), strict=True):
                 for axes, name in zip(column, self._rows, strict=True):
                     self._draw_signal(axes, name, traces)
-                column[0].set_title(f"episode {episode}" + ", the policy's worst" * bool(episode), fontsize=10)
+                column[0].set_title(f"episode {episode}, the policy's worst" if episode else "episode 0", fontsize=10)
                 column[0].tick_params(labelbottom=True)
                 column[-1].set_xlabel(self._label(TIME))
             for axes, name in zip(grid[:, 0], self._rows, strict=True):
@@ -113,16 +113,12 @@ class SignalPlot:
     def _draw_signal(self, axes: "Axes", name: str, traces: dict[str, _Trace]) -> None:
         for number, (controller, trace) in enumerate(traces.items()):
             width, order = (1.8, 3) if controller == POLICY else (1.1, 2)
-            axes.plot(
-                *trace.lines.get(name, ()), label=controller, color=f"C{number % 10}", linewidth=width, zorder=order
-            )
+            axes.plot(*trace.lines.get(name, ()), label=controller, color=f"C{number % 10}", lw=width, zorder=order)
         axes.grid(alpha=0.3)
         if (response := self._options.step_response) and name == response.signal:
             lines, steps = max(traces.values(), key=lambda trace: trace.lines[name][0][-1])
-            time = lines[name][0]
-            level = (
-                lines[self._reference] if isinstance(self._reference, str) else (time[[0, -1]], [self._reference] * 2)
-            )
+            time, reference = lines[name][0], response.reference
+            level = lines[reference] if isinstance(reference, str) else (time[[0, -1]], [reference] * 2)
             axes.plot(*level, "k--", label="reference", linewidth=1, drawstyle="steps-post")
             ends = [*(step.time for step in steps[1:]), min(time[-1], response.end or math.inf)]
             for step, end in zip(steps, ends, strict=False):

@@ -35,7 +35,7 @@ img { max-width: 100%; margin-top: 1em }
 
 
 def figure_rows(figures: Json) -> list[list[str]]:
-    """A header, and a row for each controller."""
+    """The figures as a table of text: a header, and a row for each controller."""
 
     def cell(found: Json, key: str) -> str:
         if found[key] is None:
@@ -52,7 +52,7 @@ def figure_rows(figures: Json) -> list[list[str]]:
 
 
 def write_report(path: Path, name: str, step: int, summary: Json, plots: Path) -> None:
-    """`plots` is the folder of the scenarios' PNGs. One of them is in memory at a time."""
+    """Write the page, with the scenarios' PNGs from the folder `plots`. One of them is in memory at a time."""
     with atomic_file(path) as file:
         for part in _page(f"Simulation of {name}, at step {step:,}", summary, plots):
             file.write(f"{part}\n".encode())

@@ -22,8 +22,8 @@ from dqn_core.control.trials.controllers import (
 from dqn_core.control.trials.lqr import lqr_controller
 from dqn_core.control.trials.pid import pid_controller
 from dqn_core.control.trials.plot import SignalPlot, plot_name, scenario_title
-from dqn_core.control.trials.signal_files import Origin, WriteSignals, csv_rows
-from dqn_core.control.trials.signals import TIME, Recorder, Signals, look_up
+from dqn_core.control.trials.signal_files import Origin, WriteSignals
+from dqn_core.control.trials.signals import TIME, SignalRecorder, Signals, look_up
 from dqn_core.control.trials.step_response import StepInfo, final_error, measured_part, step_responses, was_held_before
 from dqn_core.envs.actions import random_actions
 from dqn_core.envs.factory import Env
@@ -33,22 +33,26 @@ from dqn_core.envs.spaces import MASK_KEY, Spaces, as_array
 from dqn_core.errors import InputError, SimulatorError
 from dqn_core.policy.policy import Policy
 from dqn_core.runs.documents import Json
+from dqn_core.runs.files import atomic_file
 from dqn_core.seeds import derive_seed
 from dqn_core.spec.env import EnvSpec
 from dqn_core.spec.plant import Plant
 from dqn_core.spec.simulation import POLICY, Lqr, Pid, StepResponse
 from dqn_core.spec.task_arguments import STEP_FIGURES, Simulate
+from dqn_core.text.csv_cells import write_csv_rows
 
 logger = logging.getLogger(__name__)
 
 
-class Episode(NamedTuple):
+class PlayedEpisode(NamedTuple):
     signals: Signals
     figures: Json
     steps: list[StepInfo]
 
 
 class Player(NamedTuple):
+    """Plays controllers on one open simulator, which messages call `name`."""
+
     env: Env
     name: str
     nominal: EnvSpec
@@ -65,13 +69,13 @@ class Player(NamedTuple):
             return lqr_controller(baseline, self.nominal, self.env, key)
         return own_controller(baseline, self.env, key)
 
-    def play(self, start: StartController, seed: int, most_steps: int) -> Episode:
-        env, recorder, total, length = self.env, Recorder(self.env, self.spaces), 0.0, 0
+    def play(self, start: StartController, seed: int, max_steps: int) -> PlayedEpisode:
+        env, recorder, total, length = self.env, SignalRecorder(self.env, self.spaces), 0.0, 0
         with blaming_simulator(self.name, "reset"):
             observation, info = env.reset(seed=seed)
             recorder.observe(observation, info := info or {})
         control, terminated, truncated = start(), False, False
-        while not (terminated or truncated or length >= most_steps):
+        while not (terminated or truncated or length >= max_steps):
             measured = info.get("measured", recorder.latest)
             action = control(Reading(observation, measured, recorder.latest[TIME], info.get(MASK_KEY), info))
             with blaming_simulator(self.name, "step"):
@@ -82,12 +86,12 @@ class Player(NamedTuple):
                 recorder.observe(observation, info := info or {})
             total, length = total + reward, length + 1
             self.on_progress()
-        episode = Episode(recorder.signals(), figures.episode_figures(total, length, bool(terminated)), [])
+        episode = PlayedEpisode(recorder.signals(), figures.episode_figures(total, length, bool(terminated)), [])
         plant = env.unwrapped.plant if isinstance(env.unwrapped, PlantEnv) else None
-        return _measured(episode, self.options.step_response, plant) if self.options.step_response else episode
+        return _with_step_figures(episode, self.options.step_response, plant) if self.options.step_response else episode
 
 
-def _measured(episode: Episode, options: StepResponse, plant: Plant | None) -> Episode:
+def _with_step_figures(episode: PlayedEpisode, options: StepResponse, plant: Plant | None) -> PlayedEpisode:
     time, y, reference = measured_part(episode.signals, options)
     steps = step_responses(time, y, reference, options)
     if steps and steps[0].time == time[0] and was_held_before(episode.signals, options):
@@ -100,7 +104,7 @@ def _measured(episode: Episode, options: StepResponse, plant: Plant | None) -> E
         last = final_error(y[since], reference[since], disturbances)
         found["steady_state_error_max"] = figures.worst([*(step.steady_state_error for step in steps), last])
     has_failed = plant and episode.figures["terminated"]
-    return Episode(episode.signals, found | dict.fromkeys(STEP_FIGURES if has_failed else ()), steps)
+    return PlayedEpisode(episode.signals, found | dict.fromkeys(STEP_FIGURES if has_failed else ()), steps)
 
 
 def simulate_scenario(
@@ -113,7 +117,7 @@ def simulate_scenario(
     write: WriteSignals,
     on_progress: Callable[[], None] = lambda: None,
 ) -> Json:
-    """Return its figures. Its plot and its table of step responses go to `folder`.
+    """Play a scenario and return its figures. Its plot and its table of step responses go to `folder`.
 
     `policy.spec` has the scenario's simulator and seed. One episode is held at a time, and one simulator is open: each
     controller gets a new one.
@@ -122,21 +126,22 @@ def simulate_scenario(
     plot = SignalPlot(options, plant)
     found: dict[str, Json] = {}
     episodes = options.episodes or spec.eval.episodes
-    most_steps = options.max_episode_steps or (plant.steps if plant else spec.eval.max_episode_steps)
-    table = csv_rows(folder / f"stepinfo-{number}.csv") if options.step_response else nullcontext(lambda rows: None)
-    with table as write_rows:
-        write_rows([(*Origin._fields, *StepInfo._fields)])
+    max_steps = options.max_episode_steps or (plant.steps if plant else spec.eval.max_episode_steps)
+    with atomic_file(folder / f"stepinfo-{number}.csv") if options.step_response else nullcontext() as table:
+        if table:
+            write_csv_rows(table, [(*Origin._fields, *StepInfo._fields)])
         for name in (POLICY, *options.baselines):
             with policy.env_factory.opened(raw=True) as env:
                 player = Player(env, str(spec.env.name), nominal, policy.spaces, options, on_progress)
                 start = policy_controller(policy) if name == POLICY else player.baseline(name)
                 for index in range(episodes):
                     try:
-                        episode = player.play(start, derive_seed(spec.seed, "simulate", index), most_steps)
+                        episode = player.play(start, derive_seed(spec.seed, "simulate", index), max_steps)
                     except SimulatorError as error:
                         raise SimulatorError(f"Scenario {number}, {name}, episode {index}: {error}") from error
                     write(origin := Origin(name, number, index), episode.signals)
-                    write_rows((*origin, *step) for step in episode.steps)
+                    if table:
+                        write_csv_rows(table, ((*origin, *step) for step in episode.steps))
                     plot.offer(origin, episode.signals, episode.figures, episode.steps)
                     found[name] = figures.combine([found[name], episode.figures]) if index else episode.figures
     plot.draw(folder / plot_name(number), scenario_title(number, settings))

@@ -1,13 +1,12 @@
 """Writing signals as CSV or `.mat`, one episode at a time."""
 
-import functools
 import math
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -26,14 +25,8 @@ WriteSignals = Callable[[Origin, Signals], None]
 
 
 @contextmanager
-def csv_rows(path: Path) -> Iterator[Callable[[Iterable[Iterable[Any]]], None]]:
-    with atomic_file(path) as file:
-        yield functools.partial(write_csv_rows, file)
-
-
-@contextmanager
 def signal_file(path: Path | None) -> Iterator[WriteSignals]:
-    """The suffix decides the format. Without a path, nothing is written."""
+    """Open a writer of signals in the format of the path's suffix. Without a path, it writes nothing."""
     if path is None:
         yield lambda origin, signals: None
     elif path.suffix.lower() == ".mat":
@@ -69,7 +62,7 @@ class _CsvWriter:
 
 
 class _MatWriter:
-    """Each episode is a struct of column vectors, named `CONTROLLER_SCENARIO_EPISODE`."""
+    """Writes each episode as a struct of column vectors, named `CONTROLLER_SCENARIO_EPISODE`."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -86,7 +79,7 @@ class _MatWriter:
 
 
 def _identifiers(names: Iterable[str]) -> list[str]:
-    """As MATLAB allows them."""
+    """The names as distinct identifiers that MATLAB allows."""
     return _distinct(re.sub(r"^(?![A-Za-z])", "x", re.sub(r"\W", "_", name, flags=re.ASCII))[:48] for name in names)
 
 

@@ -9,8 +9,8 @@ from dqn_core.control.trials.signals import TIME, Signals, look_up
 from dqn_core.spec.simulation import StepResponse
 
 _TAIL = 0.05  # the last part of a response, which stands for its steady state
-_LEAST_HOLD = 3  # samples for which a reference must stay put. A sine can repeat a value once
-_LEAST_FIRST_STEP = 0.1  # as a part of the later steps. Below it, the start is only a scattered initial state
+_MIN_HOLD = 3  # samples for which a reference must stay put. A sine can repeat a value once
+_MIN_FIRST_STEP = 0.1  # as a part of the later steps. Below it, the start is only a scattered initial state
 
 
 class StepInfo(NamedTuple):
@@ -57,7 +57,7 @@ def stepinfo(
         settling_min=None if high is None else float(y[risen:].min()),
         settling_max=None if high is None else float(y[risen:].max()),
         peak=float(abs(y[peak] - y[0])),
-        steady_state_error=_mean_size((final - y)[-_tail(y) :]),
+        steady_state_error=_mean_absolute((final - y)[-_tail_length(y) :]),
     )
 
 
@@ -67,7 +67,7 @@ def final_error(y: np.ndarray, reference: np.ndarray, disturbances: Iterable[np.
     The last few samples of a swing may lie where any response crosses the reference, so a whole swing is taken.
     """
     swing = max(_last_swing(each) for each in (reference, *disturbances))
-    return _mean_size((reference - y)[-max(_tail(y), min(swing, len(y) // 2)) :])
+    return _mean_absolute((reference - y)[-max(_tail_length(y), min(swing, len(y) // 2)) :])
 
 
 def _last_swing(signal: np.ndarray) -> int:
@@ -75,15 +75,17 @@ def _last_swing(signal: np.ndarray) -> int:
     moving = signal[max((level.stop for level in _levels(signal)), default=0) :]
     moves = np.flatnonzero(np.diff(moving))
     turns = moves[1:][np.diff(np.sign(np.diff(moving)[moves])) != 0]
-    return min(int(2 * (turns[-1] - turns[-2])), len(moving)) if len(turns) > 1 else len(moving) if len(turns) else 0
+    if len(turns) < 2:
+        return len(moving) if len(turns) else 0
+    return min(int(2 * (turns[-1] - turns[-2])), len(moving))
 
 
-def _mean_size(error: np.ndarray) -> float | None:
+def _mean_absolute(error: np.ndarray) -> float | None:
     found = float(np.abs(error).mean())
     return found if np.isfinite(found) else None
 
 
-def _tail(samples: np.ndarray) -> int:
+def _tail_length(samples: np.ndarray) -> int:
     return max(2, round(_TAIL * len(samples)))
 
 
@@ -99,7 +101,7 @@ def _first_crossing(time: np.ndarray, progress: np.ndarray, level: float) -> tup
 def _last_crossing(time: np.ndarray, error: np.ndarray, band: float) -> float | None:
     """When `error` enters the band for good. An oscillation that is only passing through at the end has not."""
     last = int(np.flatnonzero(np.abs(error) > band)[-1])
-    if last >= len(error) - _tail(error):
+    if last >= len(error) - _tail_length(error):
         return None
     outside, inside = error[last : last + 2] * np.sign(error[last])
     return float(np.interp(band, (inside, outside), (time[last + 1], time[last])))
@@ -126,7 +128,7 @@ def was_held_before(signals: Signals, options: StepResponse) -> bool:
 
 
 def step_responses(time: np.ndarray, y: np.ndarray, reference: np.ndarray, options: StepResponse) -> list[StepInfo]:
-    """One for each level that the reference moves to and holds."""
+    """Measure a step for each level that the reference moves to and holds."""
     steps = [(part, float(reference[part.stop - 1])) for part in _levels(reference)]
     later = [abs(final - reference[part.start - 1]) for part, final in steps if part.start]
     return [
@@ -138,14 +140,14 @@ def step_responses(time: np.ndarray, y: np.ndarray, reference: np.ndarray, optio
 
 def _is_no_step(initial: float, final: float, level_before: float | None, later: list[float]) -> bool:
     if level_before is None:
-        return bool(abs(final - initial) <= _LEAST_FIRST_STEP * min(filter(None, later), default=0.0))
+        return bool(abs(final - initial) <= _MIN_FIRST_STEP * min(filter(None, later), default=0.0))
     return final in (initial, level_before)
 
 
 def _levels(reference: np.ndarray) -> Iterator[slice]:
-    """Each runs from where the reference leaves a level, through any ramp, to where it leaves the next."""
+    """The span of each step: from where the reference leaves a level, through any ramp, to where it leaves the next."""
     edges = np.array([0, *np.flatnonzero(np.diff(reference)) + 1, len(reference)])
     start = 0
-    for end in edges[1:][np.diff(edges) >= _LEAST_HOLD]:
+    for end in edges[1:][np.diff(edges) >= _MIN_HOLD]:
         yield slice(start, int(end))
         start = int(end)

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
-
 from dqn_core.datasets.sheets.cells import SPACES, Sheet, in_blocks
 from dqn_core.datasets.sheets.decimals import is_missing, is_number
 from dqn_core.datasets.sheets.timestamps import is_timestamp
@@ -83,9 +81,10 @@ def find_header(path: Path, sheets: Sequence[Sheet], is_needed: Callable[[str], 
 
 
 def _header_of(sheet: Sheet, is_needed: Callable[[str], bool]) -> Header | None:
+    numbered: dict[int, _Row] = {}
     with closing(sheet.rows()) as all_rows:
-        numbers, head = next(in_blocks(islice(all_rows, _HEAD_ROWS), _HEAD_BYTES), (np.empty(0), np.empty(0)))
-    numbered = {number: row for number, row in zip(numbers.tolist(), head.tolist(), strict=True) if _filled(row)}
+        for numbers, head in islice(in_blocks(islice(all_rows, _HEAD_ROWS), _HEAD_BYTES), 1):
+            numbered = {n: row for n, row in zip(numbers.tolist(), head.tolist(), strict=True) if _filled(row)}
     rows = list(numbered.values())
     counts = [sum(map(is_number, _filled(row))) for row in rows]
     is_data = [count > 0 and 2 * count >= len(_filled(row)) for count, row in zip(counts, rows, strict=True)]

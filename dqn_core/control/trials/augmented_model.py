@@ -1,24 +1,26 @@
 """A plant as LQR sees it: linearised, with its delays as further states, and each signal as a row of numbers."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
+from dqn_core.control.plants.env import PlantEnv
 
-class LinearModel:
-    """Every row and matrix multiplies `[state, action, 1]`, so a constant term needs no care of its own.
+
+class AugmentedModel:
+    """A linear model whose rows and matrices multiply `[state, action, 1]`, so that constants need no care.
 
     The state is the plant's, then each input's earlier actions, then each delayed output's earlier values.
     """
 
-    def __init__(self, plant: Any) -> None:
-        a, b, c, d = plant.linearize()
+    def __init__(self, env: PlantEnv) -> None:
+        a, b, c, d = env.linearize()
         states, inputs = b.shape
-        point = plant.operating_point()
-        x0, u0 = (np.array([point[name] for name in names]) for names in (plant.state_names, plant.input_names))
-        x1, y0 = plant.response_at_operating_point()
+        point = env.operating_point()
+        x0, u0 = (np.array([point[name] for name in names]) for names in (env.state_names, env.input_names))
+        x1, y0 = env.response_at_operating_point()
 
-        lengths = [states, *(delay + 1 for delay in plant.input_delays), *plant.output_delays]
+        lengths = [states, *(delay + 1 for delay in env.input_delays), *env.output_delays]
         self.size = sum(lengths)
         x, *histories, u, one = np.split(np.eye(self.size + inputs + 1), np.cumsum([*lengths, inputs]))
         actions, readings = histories[:inputs], histories[inputs:]
@@ -29,20 +31,20 @@ class LinearModel:
         next_x = a @ x + b @ applied + np.outer(x1 - a @ x0 - b @ u0, one)
 
         self.transition = np.vstack([next_x, *(line[:-1] for line in (*action_lines, *output_lines))])
-        """The next state."""
+        """The matrix that gives the next state."""
         self.measurement = np.array([line[-1] for line in output_lines])
-        """What the sensors read, without their noise."""
+        """The matrix that gives the sensors' readings, without their noise."""
         self.input_effect = x[:, : self.size].T @ b
         """How a disturbance that adds to the inputs moves the state."""
-        self.signals = dict(zip([*plant.state_names, *plant.output_names], [*x, *y], strict=True))
-        for name, line in zip(plant.input_names, action_lines, strict=True):
+        self.signals = dict(zip([*env.state_names, *env.output_names], [*x, *y], strict=True))
+        for name, line in zip(env.input_names, action_lines, strict=True):
             self.signals |= {name: line[0], f"{name}_change": line[0] - line[1]}
-        lines = zip([*plant.input_names, *plant.output_names], [*actions, *output_lines], strict=True)
-        initial = plant.initial_point()
-        self._initial = np.array([initial[name] for name in plant.state_names]) @ x[:, : self.size]
+        lines = zip([*env.input_names, *env.output_names], [*actions, *output_lines], strict=True)
+        initial = env.initial_point()
+        self._initial = np.array([initial[name] for name in env.state_names]) @ x[:, : self.size]
         self._at_rest = [(name, row) for name, line in lines for row in line]
 
-    def state_at_rest(self, measured: Any) -> np.ndarray:
+    def state_at_rest(self, measured: Mapping[str, float]) -> np.ndarray:
         """The state that explains an episode's first readings, and is nearest to the plant's nominal initial one."""
         rows, values = np.array([row for _, row in self._at_rest]), [measured[name] for name, _ in self._at_rest]
         unexplained = values - rows[:, -1] - rows[:, : self.size] @ self._initial

@@ -9,12 +9,12 @@ from dqn_core.spec.plant import Plant
 
 _WIDTH, _HEIGHT = 400, 320
 _LEFT, _RIGHT, _TITLE, _BOTTOM = 52, 10, 16, 18
-_MOST_PANELS = 6
+_MAX_PANELS = 6
 _COLOURS = ("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728")
 
 
-class Plot:
-    """A panel for each output with its references, each input, and each disturbance."""
+class EpisodeRenderer:
+    """Draws a panel for each output with its references, each input, and each disturbance."""
 
     def __init__(self, plant: Plant) -> None:
         panels = [
@@ -22,13 +22,10 @@ class Plot:
             for name in plant.sensors
         ]
         followed = {error.reference for error in plant.errors.values()}
-        others = [
-            *plant.inputs,
-            *(name for name in plant.reference_signals if name not in followed),
-            *plant.disturbances,
-        ]
+        references = [name for name in plant.reference_signals if name not in followed]
+        others = [*plant.inputs, *references, *plant.disturbances]
         panels.sort(key=len, reverse=True)
-        self._panels = [*panels[: _MOST_PANELS - 2], *([name] for name in others)][:_MOST_PANELS]
+        self._panels = [*panels[: _MAX_PANELS - 2], *([name] for name in others)][:_MAX_PANELS]
         self._limits = {name: [actuator.min, actuator.max] for name, actuator in plant.inputs.items()}
         self._duration = plant.steps * plant.sample_time
         self._history: dict[str, list[float]] = {name: [] for panel in (["time"], *self._panels) for name in panel}
