@@ -1,1 +1,4 @@
-"""MLflow models that release 1 logged name `dqn_core.agents.pyfunc` as their loader, so that module stays."""
+"""The loader of MLflow models of format 1, which name `dqn_core.agents.pyfunc`.
+
+A process that has imported `dqn_core` looks for that module here, and not in the copy that the model carries.
+"""

@@ -1,4 +1,4 @@
-"""The loader of MLflow models that release 1 logged."""
+"""The entry point that MLflow models of format 1 name."""
 
 from dqn_core.policy.pyfunc import _load_pyfunc
 

@@ -15,8 +15,10 @@ def migrate_manifest(manifest: Json) -> Json:
     """Migrate a manifest, and with it the checkpoint's state, in which arrays are still only named."""
     record, summary, state = migrate_run_record(manifest["run"]), manifest["summary"], manifest["state"]
     if "keeper" in state:
-        summary = summary | {"stages": {name: {"state": "done", "outputs": {}} for name in state["schedule"]["done"]}}
         state = _from_format_1(state)
+    if "phase" not in state:
+        summary = summary | {"stages": {name: {"state": "done", "outputs": {}} for name in state["schedule"]["done"]}}
+        state = _with_phases(state)
     if "verdicts" not in state:
         state = _with_verdicts(state, record["spec"]["pipeline"])
     state = {"simulator_restarts": 0} | state
@@ -82,8 +84,19 @@ def _with_verdicts(state: Json, pipeline: Json) -> Json:
     return state | {"stages": text, "verdicts": verdicts, "module_settings": []}
 
 
+def _with_phases(state: Json) -> Json:
+    """Format 1, and format 2 at first, had one phase and knew only which stages had run, not their results."""
+    records = {name: {"state": "done", "step": step} for name, step in state["schedule"]["done"].items()}
+    return state | {
+        "clock": state["trainer"]["clock"],
+        "phase": {"start": 0, "start_seconds": 0.0, "scores": state["scores"], "restarts": 0},
+        "schedule": state["schedule"] | {"phase": 0},
+        "stages": json.dumps({"jobs": [], "records": records}),
+    }
+
+
 def _from_format_1(state: Json) -> Json:
-    """Format 1 had one phase, kept no results of stages, and divided the trainer into other parts."""
+    """Format 1 divided the trainer into other parts."""
     trainer = state["trainer"]
     agent, learner, collector = trainer["agent"], trainer["learner"], trainer["collector"]
     algorithm = {key: agent[key] for key in ("updates", "target", "optimizers")} | {"acting_network": agent["actor"]}
@@ -92,10 +105,9 @@ def _from_format_1(state: Json) -> Json:
         explorer = collector.pop("explorer")
         algorithm["noise"], collector["rng"] = explorer["noise"], explorer["rng"]
     names = ("loss", "q_mean", "td_error") if learner["count"] else ()
-    records = {name: {"state": "done", "step": step} for name, step in state["schedule"]["done"].items()}
     return {
         "trainer": {
-            **{key: trainer[key] for key in ("step", "prefill")},
+            **{key: trainer[key] for key in ("step", "prefill", "clock")},
             "algorithm": algorithm,
             "learner": {
                 "updates": agent["updates"],
@@ -107,9 +119,6 @@ def _from_format_1(state: Json) -> Json:
             "collector": collector,
         },
         "scores": trainer["scores"],
-        "clock": trainer["clock"],
-        "phase": {"start": 0, "start_seconds": 0.0, "scores": trainer["scores"], "restarts": 0},
-        "schedule": state["schedule"] | {"phase": 0},
-        "stages": json.dumps({"jobs": [], "records": records}),
+        "schedule": state["schedule"],
         "saved_policies": state["keeper"],
     }

@@ -7,13 +7,16 @@ import pytest
 
 import dqnflow
 from benchmarks.fingerprint import replay_digests
-from dqn_core.runs.documents import FORMAT_VERSION
+from dqn_core.mirror.commits import Commit
+from dqn_core.runs.documents import FORMAT_VERSION, read_document, write_document
 from dqn_core.session.verify import verify
+from dqn_core.spec.model import Spec
+from dqn_core.sweeps.sweep import Sweep
 from tests.support.cli import ROOT
 from tests.support.runs import finish, history
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", [*range(1, FORMAT_VERSION + 1), "2-without-phases"])
 def test_a_stored_run_opens_verifies_acts_and_resumes(workspace, version):
     shutil.copytree(ROOT / "tests" / "fixtures" / f"format-{version}", workspace.runs_path / "stored")
     run = workspace.run("stored")
@@ -29,3 +32,15 @@ def test_a_stored_run_opens_verifies_acts_and_resumes(workspace, version):
     assert resumed["weights_sha256"] != stored["weights_sha256"]
     assert [point for point in history(run) if point[1] <= 300] == points
     assert verify(run)["ok"]
+
+
+def test_the_record_of_format_1_opens_in_a_mirror_and_in_a_sweep(workspace):
+    record = read_document(ROOT / "tests" / "fixtures" / "format-1" / "run.json")
+    assert "compile" in record["spec"]["train"]
+    assert Spec.model_validate(Commit(run=record).run["spec"]).stop.steps == 300
+
+    sweep = Sweep(workspace, "stored")
+    record["spec"]["tracking"]["experiment"] = "first"
+    write_document(sweep.record_path, {"runs": {"stored-1": {"spec": record["spec"]}}})
+    assert sweep.record()["experiment"] == "first"
+    assert Spec.model_validate(sweep.record()["runs"]["stored-1"]["spec"]).stop.steps == 300
