@@ -9,7 +9,6 @@ from dqn_core.envs.spaces import Spaces, one_line
 from dqn_core.errors import CorruptError, InputError
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.preprocess import Preprocess
-from dqn_core.networks.q_network import QNetwork
 from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.policy.policy import Policy
 from dqn_core.runs.workspace import Workspace
@@ -18,24 +17,22 @@ from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.merging import flatten
 from dqn_core.text.foreign import why_not_a_policy
 
-_DECISIVE = ("network.activation", "network.channels")
-_OF_THE_HEAD = ("agent.loss", "agent.atoms", "agent.v_min", "agent.v_max")
-_ADDED_ATOM_LOGIT = -12.0
-"""Relative to the nearest trained atom: too rare to move a Q value, and near enough to be learned."""
+_KEYS_THAT_CHANGE_OUTPUTS = ("network.activation", "network.channels")
+_HEAD_KEYS = ("agent.loss", "agent.atoms", "agent.v_min", "agent.v_max")
 
 
 def initial_weights(
     reference: str, runs: Path, network: PolicyNetwork, spec: Spec | None = None, spaces: Spaces | None = None
 ) -> dict[str, np.ndarray]:
-    """The weights that `init.weights` names, checked to fit `network`. With `spec` and `spaces`, also to act as
-    they did, which their shapes do not show."""
+    """Load the weights that `init.weights` names, and check that their shapes fit `network`.
+
+    With `spec` and `spaces`, also check that they will act as they did, which their shapes do not show.
+    """
     try:
         file = read_policy_file(_policy_path(reference, runs))
     except (CorruptError, InputError) as error:
         raise InputError(f"init.weights: {error}") from None
-    widened = _with_added_atoms(file, network)
-    weights = widened or file.weights
-    theirs = {key: array.shape for key, array in weights.items()}
+    theirs = {key: array.shape for key, array in file.weights.items()}
     ours = {key: tuple(tensor.shape) for key, tensor in network.state_dict().items()}
     for key in theirs | ours:
         if theirs.get(key) != ours.get(key):
@@ -44,8 +41,8 @@ def initial_weights(
                 f"and this spec's is {ours.get(key, 'absent')}.{_trained_with(file, spec) if spec else ''}"
             )
     if spec and spaces:
-        _require_same_meaning(reference, file, network, spec, spaces, is_widened=bool(widened))
-    return weights
+        _require_same_meaning(reference, file, network, spec, spaces)
+    return file.weights
 
 
 def _policy_path(reference: str, runs: Path) -> Path:
@@ -58,50 +55,26 @@ def _policy_path(reference: str, runs: Path) -> Path:
     return workspace.run(name).policy_path(which or "best")
 
 
-def _with_added_atoms(file: PolicyFile, network: PolicyNetwork) -> dict[str, np.ndarray] | None:
-    """C51's weights for a network that has all of their atoms, and more beyond them. None for any other."""
-    agent = Spec.model_validate(file.spec).agent
-    if agent.loss != "c51" or not isinstance(network, QNetwork) or network.atoms is None:
-        return None
-    places = (network.atoms.cpu().numpy() - agent.v_min) / (agent.v_max - agent.v_min) * (agent.atoms - 1)
-    nearest = places.round().clip(0, agent.atoms - 1).astype(int)
-    is_trained = np.isclose(places, nearest, rtol=0, atol=1e-3)
-    if is_trained.all() or is_trained.sum() != agent.atoms or not np.allclose(np.diff(places), 1, atol=1e-3):
-        return None
-    weights = dict(file.weights)
-    for key, array in file.weights.items():
-        if key.startswith("q.head.") and len(array) % agent.atoms == 0:
-            rows = array.reshape(-1, agent.atoms, *array.shape[1:])[:, nearest]
-            if key == "q.head.bias":
-                rows[:, ~is_trained] += _ADDED_ATOM_LOGIT
-            weights[key] = rows.reshape(-1, *array.shape[1:])
-    return weights
-
-
-def _changed(file: PolicyFile, spec: Spec, prefixes: tuple[str, ...]) -> dict[str, object]:
-    """The values that the weights were trained with, where `spec` has others."""
+def _trained_values(file: PolicyFile, spec: Spec, prefixes: tuple[str, ...]) -> dict[str, object]:
+    """The values that the weights were trained with, for the keys under `prefixes` to which `spec` gives others."""
     then, now = flatten(Spec.model_validate(file.spec).to_json()), flatten(spec.to_json())
     return {key: then.get(key) for key in then | now if key.startswith(prefixes) and then.get(key) != now.get(key)}
 
 
 def _trained_with(file: PolicyFile, spec: Spec) -> str:
-    changed = _changed(file, spec, ("network.", "env.pixels", "env.stack", *_OF_THE_HEAD))
+    """A sentence that lists the settings to go back to, or nothing if there are none."""
+    changed = _trained_values(file, spec, ("network.", "env.pixels", "env.stack", *_HEAD_KEYS))
     values = ", ".join(f"{key}={json.dumps(value)}" for key, value in changed.items())
-    advice = f" It was trained with {values}." if values else ""
-    if spec.agent.loss == "c51" and "agent.loss" not in changed and changed.keys() & set(_OF_THE_HEAD):
-        advice += " A wider range is accepted if agent.atoms grows with it, so that the atoms keep their places."
-    return advice
+    return f" It was trained with {values}." if values else ""
 
 
-def _require_same_meaning(
-    reference: str, file: PolicyFile, network: PolicyNetwork, spec: Spec, spaces: Spaces, *, is_widened: bool
-) -> None:
-    """Weights of the right shapes still act otherwise if their inputs or outputs are scaled otherwise."""
+def _require_same_meaning(reference: str, file: PolicyFile, network: PolicyNetwork, spec: Spec, spaces: Spaces) -> None:
+    """Refuse weights that have the right shapes, but whose inputs or outputs would mean something else here."""
     trained, their_spaces = Spec.model_validate(file.spec), Spaces.from_json(file.spaces)
-    changed = list(_changed(file, spec, ("network.",)))
-    differences = [key for key in changed if key in _DECISIVE]
+    changed = list(_trained_values(file, spec, ("network.",)))
+    differences = [key for key in changed if key in _KEYS_THAT_CHANGE_OUTPUTS]
     if trained.env.name == spec.env.name:  # on another simulator, the frames differ in any case
-        differences += _changed(file, spec, ("env.pixels",))
+        differences += _trained_values(file, spec, ("env.pixels",))
     if _input_scaling(Preprocess(their_spaces, trained.network, trained.env.stack)) != _input_scaling(
         network.preprocess
     ):
@@ -111,8 +84,8 @@ def _require_same_meaning(
         differences.append(f"the action space, {one_line(their_spaces.action)}")
     elif their_spaces.logged_outputs != spaces.logged_outputs:
         differences.append("the logged actions, which its outputs stand for")
-    if "c51" in (trained.agent.loss, spec.agent.loss) and not is_widened:
-        differences += _changed(file, spec, _OF_THE_HEAD)
+    if "c51" in (trained.agent.loss, spec.agent.loss):
+        differences += _trained_values(file, spec, _HEAD_KEYS)
     if changed and not differences and not _computes_the_same(file, spec.network):
         differences = changed
     if differences:

@@ -236,7 +236,8 @@ class AgentSpec(Section):
             raise ValueError("double needs a target network, but target.kind is 'none'")
         if self.double and self.munchausen:
             raise ValueError(
-                "double picks one next action, but munchausen averages over all of them. Set double to false"
+                "double picks one next action, but munchausen averages over all of them. "
+                "Set agent.munchausen to null, or agent.double to false"
             )
         return self
 

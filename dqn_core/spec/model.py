@@ -308,8 +308,9 @@ class Spec(Section):
         name = self.agent.kind
         of_agent = ("agent.double", "agent.munchausen", "agent.conservative", "agent.behavior_cloning")
         for key in ("actor_optimizer", *of_agent, "network.dueling", "network.noisy"):
-            if attrgetter(key)(self) and key not in kind.keys:
-                raise ValueError(f"{key} is for {readers_of(key)}, not {name}")
+            if (value := attrgetter(key)(self)) and key not in kind.keys:
+                off = "false" if value is True else "null"
+                raise ValueError(f"{key} is for {readers_of(key)}, not {name}. Set it to {off}")
         if "discrete" not in kind.actions and self.agent.loss not in ("huber", "squared"):
             raise ValueError(f"agent.loss '{self.agent.loss}' is for dqn, not {name}")
         if "discrete" not in kind.actions and self.network.module and not self.network.hidden:

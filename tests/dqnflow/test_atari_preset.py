@@ -13,7 +13,7 @@ SHORT = TINY | {"env.count": 1, "env.workers": 0, "train.kernels": "torch", "sto
 @pytest.mark.parametrize(
     "agent",
     [
-        {"double": True},
+        {"double": True, "munchausen": None},
         {"loss": "huber", "target": {"kind": "none"}},
     ],
     ids=["double", "no target"],
@@ -36,17 +36,16 @@ def test_it_trains_with_continuous_actions(workspace, kind):
     spec = {
         "extends": "atari",
         "env": {"id": "Pendulum-v1", "pixels": None, "atari": {"fire": False}},
-        "agent": {"kind": kind, "loss": "huber", "life_loss": False},
+        "agent": {"kind": kind, "loss": "huber", "life_loss": False, "munchausen": None},
         "network": {"conv": "auto", "dueling": False},
     }
     assert train(workspace, spec, SHORT).status()["updates"] > 0
 
 
-def test_it_starts_from_weights_with_the_atoms_of_release_1(workspace):
-    train(workspace, "atari", SHORT | {"agent.atoms": 31, "agent.v_max": 10}, "old")
-    assert train(workspace, "atari", SHORT | {"init.weights": "old"}).status()["updates"] > 0
-
-
-@pytest.mark.parametrize(("double", "is_kept"), [(True, False), (1, False), (False, True), (0, True), ("false", True)])
-def test_only_a_true_double_removes_munchausen(double, is_kept):
-    assert (read_spec("atari", {"agent.double": double}).agent.munchausen is not None) == is_kept
+@pytest.mark.parametrize(
+    ("agent", "step"),
+    [({"double": True}, "Set agent.munchausen to null"), ({"kind": "sac"}, "munchausen is for dqn.*Set it to null")],
+)
+def test_a_clash_with_the_inherited_munchausen_gives_the_step(agent, step):
+    with pytest.raises(InputError, match=step):
+        read_spec({"extends": "atari", "agent": agent})

@@ -3,9 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
-from dqn_core.spec.kinds import KINDS
 from dqn_core.spec.reading.yaml_text import KeyPath
 from dqn_core.spec.tasks import task_row
 
@@ -32,8 +29,6 @@ def merge(base: dict[str, Any], layer: Mapping[str, Any], path: KeyPath = ()) ->
     for key, replaced in _REPLACES.get(section, ()):
         if layer.get(key) is not None and replaced not in layer:
             base.pop(replaced, None)
-    if path == ("agent",) and "munchausen" not in layer and _rules_out_munchausen(layer):
-        base.pop("munchausen", None)
     for key, value in layer.items():
         if isinstance(value, Mapping):
             # A declared space is one value: half of a box and half of a discrete would be neither.
@@ -43,16 +38,6 @@ def merge(base: dict[str, Any], layer: Mapping[str, Any], path: KeyPath = ()) ->
             merge(base[key], value, (overridden,) if key == "with" and overridden else (*path, key))
         else:
             base[key] = {} if value is None and (*path, key) in _CLEARED_BY_NULL else value
-
-
-def _rules_out_munchausen(agent: Mapping[str, Any]) -> bool:
-    kind = KINDS.get(str(agent.get("kind")).strip().lower())
-    if kind and "agent.munchausen" not in kind.keys:
-        return True
-    try:
-        return TypeAdapter(bool).validate_python(agent.get("double", False))
-    except ValidationError:  # the spec's own check reports it
-        return False
 
 
 def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

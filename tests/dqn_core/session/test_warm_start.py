@@ -1,11 +1,8 @@
 """`init.weights` from a network with other settings, such as C51 with other atoms."""
 
-import numpy as np
 import pytest
-import torch
 
 from dqn_core.errors import InputError
-from dqn_core.policy.policy import Policy
 from dqnflow.launch import plan_run
 from tests.support.own_code import SHORT, noise_spec
 from tests.support.plant_models import LAG
@@ -15,32 +12,16 @@ NARROW = SHORT | {"agent.loss": "c51", "agent.atoms": 7, "agent.v_min": -1, "age
 UNTRAINED = {"init.weights": "source:last", "seed": 1, "stop.steps": 8}
 
 
-def q_values(run):
-    network = Policy.load(run.policy_path("last")).network
-    observations = np.random.default_rng(0).random((32, 1, 3), np.float32)
-    with torch.no_grad():
-        return network.q_values(network(network.preprocess({"observation": torch.from_numpy(observations)})))
-
-
-@pytest.mark.parametrize("network", [{}, {"network.dueling": True}, {"network.dueling": True, "network.noisy": 0.5}])
-def test_a_wider_range_keeps_the_q_values(workspace, network):
-    source = train(workspace, noise_spec(), NARROW | network, "source")
-    wide = {"agent.atoms": 17, "agent.v_min": -2, "agent.v_max": 6}
-    run = train(workspace, noise_spec(), NARROW | network | wide | UNTRAINED)
-    assert run.status()["updates"] == 0
-    torch.testing.assert_close(q_values(run), q_values(source), atol=1e-4, rtol=0)
-
-
 @pytest.mark.parametrize(
     ("atoms", "message"),
     [
-        ({"agent.v_max": 5}, "another value of agent.v_max.*agent.v_max=2.*if agent.atoms grows"),
+        ({"agent.v_max": 5}, "another value of agent.v_max.*agent.v_max=2"),
         ({"agent.atoms": 13}, "trained with agent.atoms=7"),
         ({"agent.atoms": 5, "agent.v_max": 1}, "trained with agent.atoms=7, agent.v_max=2"),
         ({"agent.atoms": 9, "agent.v_min": -1.25, "agent.v_max": 2.75}, "trained with agent.atoms=7"),
-        ({"agent.atoms": 9, "agent.v_max": 3, "network.hidden": [9]}, "has another network"),
+        ({"agent.atoms": 9, "agent.v_max": 3}, "trained with agent.atoms=7, agent.v_max=2"),
     ],
-    ids=["stretched", "finer", "narrower", "shifted", "wider, on other layers"],
+    ids=["stretched", "finer", "narrower", "shifted", "wider"],
 )
 def test_other_atoms_are_refused(workspace, atoms, message):
     train(workspace, noise_spec(), NARROW | {"stop.steps": 8}, "source")
