@@ -165,8 +165,9 @@ class Columns:
 
     def _missing(self, role: str) -> InputError:
         table, names = self._table, list(self._table.dtypes)
-        listed = ", ".join(names[:24]) + ", ..." * (len(names) > 24) or "nothing"
-        why = ", which env.action_mask needs" * (role == MASK) + ", a signal of env.plant" * role.startswith(SIGNAL)
+        listed = ", ".join([*names[:24], "..."] if len(names) > 24 else names) or "nothing"
+        why = ", a signal of env.plant" if role.startswith(SIGNAL) else ""
+        why = ", which env.action_mask needs" if role == MASK else why
         return InputError(
             f"{table.label} has no '{_usual_name(role)}' {table.noun}{why}. It has: {listed}. "
             f"If one of those is it, say which in {self._key}.{table.hint}"

@@ -141,4 +141,4 @@ def refusing_unfilled_end(table: DataTable, blocks: Iterable[Rows]) -> Iterator[
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + "s" * (number != 1)
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")

@@ -20,8 +20,8 @@ def infer_spaces(
     # Beside an observation of one array, as `eval -o` writes it, the mask can be no part of a Dict.
     masked |= parts == [OBSERVATION, MASK] and columns.is_part(MASK)
     parts = [part for part in parts if part != MASK or (not masked and columns.is_part(MASK))] or [OBSERVATION]
-    others = ("reward", "terminated", "truncated", *(NEXT + part for part in parts))
-    roles = columns.select([*parts, "action", *[MASK] * masked, *filter(columns.__contains__, others)])
+    others = [role for role in ("reward", "terminated", "truncated", *(NEXT + p for p in parts)) if role in columns]
+    roles = columns.select([*parts, "action", *([MASK] if masked else []), *others])
     rows = next(table.read(roles), None)
     if rows is None:
         raise InputError(f"{table.label} has no filled rows.")

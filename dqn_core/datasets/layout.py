@@ -22,7 +22,7 @@ _NUMBER = Part((), Box(-np.inf, np.inf, (), np.float64))
 
 
 class ColumnLayout:
-    """`roles` has the columns of each role that is read, and `parts` the space that its values must be in.
+    """The columns to read: `roles` has those of each role, and `parts` the space that its values must be in.
 
     `implied` names the parts of the next observation that come from the following row. `signals` are the roles from
     which a plant's observation is worked out, and `unobserved` those that only its reward or its failure reads.
@@ -121,7 +121,7 @@ class ColumnLayout:
         fits = [side for side in values.shape[1:] if side != 1] == [side for side in wanted if side != 1]
         is_listed = len(names) > 1 and len(stated or ()) < 2
         if not fits and not (is_listed and values[0].size == math.prod(wanted)):
-            shown = f"'{names[0]}'" + f" to '{names[-1]}'" * (len(names) > 1)
+            shown = f"'{names[0]}' to '{names[-1]}'" if len(names) > 1 else f"'{names[0]}'"
             raise InputError(
                 f"{self.table.label}: each row of {shown} has shape {values.shape[1:]}, but must have {wanted}."
             )

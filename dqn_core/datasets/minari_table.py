@@ -54,7 +54,7 @@ class MinariTable(DataTable):
             if len(values) != (wanted := len(episode) + (name in seen)):
                 raise InputError(
                     f"{self.label}: episode {episode.id} has {len(episode)} rewards, so '{name}' needs {wanted} rows, "
-                    f"but has {len(values)}." + " An episode ends with its final observation." * (name in seen)
+                    f"but has {len(values)}." + (" An episode ends with its final observation." if name in seen else "")
                 )
         return {
             **{name: values[:-1] for name, values in seen.items()},

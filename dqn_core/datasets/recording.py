@@ -95,9 +95,8 @@ class _Pass:
     def transitions(self) -> Iterator[Block]:
         layout, blocks, count = self._layout, self._steps(), 0
         if layout.implied:
-            blocks = with_next_observations(
-                blocks, [*layout.implied, _UNOBSERVED] if layout.signals else layout.implied
-            )
+            parts = [*layout.implied, _UNOBSERVED] if layout.signals else layout.implied
+            blocks = with_next_observations(blocks, parts)
         for block in blocks:
             if len(block[FIRST]):
                 count += len(block[FIRST])
@@ -131,9 +130,8 @@ class _Pass:
             needed = [role for role in layout.parts if role not in ("action", "reward")]
         else:
             needed = list(layout.parts) if self._table.is_flat else []
-        blocks = with_episode_starts(
-            map(self._cast_observations_and_flags, gaps.without_incomplete_rows(blocks, needed)), self._locator
-        )
+        blocks = map(self._cast_observations_and_flags, gaps.without_incomplete_rows(blocks, needed))
+        blocks = with_episode_starts(blocks, self._locator)
         for clock in layout.clocks.values():
             blocks = clock.follow(blocks, self._locator)
         if layout.implied:

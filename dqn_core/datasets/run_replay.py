@@ -77,8 +77,7 @@ class RunReplay:
 
     @staticmethod
     def _rows_of(log: ReplayLog, stream: int) -> range:
-        """A stream's transitions. The newest step of an unfinished episode has no next observation yet, so it is
-        none."""
+        """A stream's rows, without the newest step of an unfinished episode, which has no next observation yet."""
         if not log.rows:
             return range(0)
         length = log.columns["episode"].lengths[stream]  # a vector simulator leaves some streams longer than others

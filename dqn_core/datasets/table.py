@@ -55,7 +55,7 @@ class DataTable(ABC):
         self.label = label
         self.dtypes = dtypes
         self.units: dict[str, list[str]] = {}
-        """By column, the units that the file states elsewhere than in the column's name."""
+        """The units that the file states for each column, other than in its name."""
         self.percentages: set[str] = set()
         """The columns that a workbook shows as percentages, so that its 50% is 0.5."""
 

@@ -36,6 +36,8 @@ class Element(NamedTuple):
 
 
 class Variables:
+    """The numeric variables that an FMU's description declares."""
+
     def __init__(self, description: Any) -> None:
         variables = description.modelVariables
         self._by_name = {each.name: each for each in variables if each.type not in ("String", "Binary", "Clock")}

@@ -156,7 +156,7 @@ def _discrete(plant: Plant, arrays: dict[str, np.ndarray]) -> tuple[Matrices, Su
 
 
 def _sampled(a: np.ndarray, b: np.ndarray, period: float, sample_time: float) -> tuple[np.ndarray, np.ndarray, Substep]:
-    """A and B for a sample, and for a substep: a discrete plant's own, or a quarter of a radian of the fastest mode.
+    """The matrices for a sample and for a substep: a discrete plant's step, or a quarter radian of the fastest mode.
 
     As in MATLAB, a period of 0 means continuous time, and −1 discrete time with no period stated.
     """

@@ -29,7 +29,7 @@ def refuse_unused_parameters(plant: Plant, names: Collection[str]) -> None:
             problem = f"{plant.name} has no scalar parameter '{name}'.{variables.hint(name, variables.is_settable)}"
             if name in plant.signal_names:
                 problem = f"'{name}' is a signal. Give a start value under env.plant.states."
-            raise InputError(f"env.plant.parameters: {problem}{' No function reads it.' * bool(plant.references)}")
+            raise InputError(f"env.plant.parameters: {problem}{' No function reads it.' if plant.references else ''}")
     elif unused:
         why = "Varying it would change nothing."
         if plant.state_space:

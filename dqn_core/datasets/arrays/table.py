@@ -78,7 +78,7 @@ class ArrayTable(DataTable):
                     yield from _blocks(arrays, span, stream if has_environments else None)
 
     def place(self, row: int, stream: int, name: str) -> str:
-        return super().place(row, stream, name) + f" in environment {stream}" * (self._environments > 1)
+        return super().place(row, stream, name) + (f" in environment {stream}" if self._environments > 1 else "")
 
     def with_time_first(self, arrays: dict[str, Array]) -> dict[str, Array]:
         """Turn the arrays so that their rows are steps. Only MATLAB's may need it."""

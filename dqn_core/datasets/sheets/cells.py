@@ -85,7 +85,7 @@ def _text_rows(path: Path, encoding: str, delimiter: str) -> Generator[SheetRow]
                 raise ValueError(f"a line is longer than {_MAX_LINE >> 20} MiB")
             # A crash leaves zeros at a file's end, and DOS a ^Z. Joined files have a byte-order mark each.
             text = line.rstrip("\0\x1a").replace("\ufeff", "").replace("\0", "\ufffd")
-            yield text.replace("\t", " ").strip(" \n") + "\n" * text.endswith("\n") if delimiter == SPACES else text
+            yield re.sub(r" +$", "", re.sub(r"[ \t]+", " ", text)) if delimiter == SPACES else text
         is_exhausted = True
 
     with refusing_damage(path), path.open(encoding=encoding, errors="backslashreplace") as file:
@@ -132,7 +132,7 @@ def _workbook_rows(path: Path, title: str) -> Generator[SheetRow]:
 
 
 def _as_text(value: object) -> str:
-    """A cell as text. 1.25 is `125e-2`, which holds whatever decimal mark the numbers that are stored as text have."""
+    """A cell as text. 1.25 becomes `125e-2`, which is right whichever decimal mark the sheet's other text has."""
     if not isinstance(value, float) or not math.isfinite(value):
         return "" if value is None else str(value)
     mantissa, _, exponent = repr(value).partition("e")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
@@ -60,15 +61,12 @@ def shows_grouping(cell: str, mark: str) -> bool:
 
 def marks_that_fit(cell: str) -> str:
     """The decimal marks with which the cell is a number: none, one, or both."""
-
-    def fits(mark: str) -> bool:
-        try:
+    marks = ""
+    for mark in () if is_missing(cell) else _OTHER_MARK:
+        with suppress(ValueError):
             parse_cell(cell, mark, has_grouping=lambda: True)
-        except ValueError:
-            return False
-        return True
-
-    return "".join(filter(fits, _OTHER_MARK)) if not is_missing(cell) else ""
+            marks += mark
+    return marks
 
 
 def is_missing(cell: str) -> bool:
