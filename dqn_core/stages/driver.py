@@ -127,7 +127,7 @@ class Driver:
                     training.forget_evaluations(rescore_best=False)
         except DqnflowError as error:
             self._orchestrator.announce(failed := replace(job, start_error=error))
-            self._orchestrator.fail(failed)
+            self._orchestrator.report_unstarted(failed)
             raise failing_stage(error, job.name) from error.__cause__
 
     def _train_epoch(self, job: Job) -> None:

@@ -24,11 +24,8 @@ class Orchestrator:
         thread.shutdown(wait=False)
         return future
 
-    def skip(self, job: Job) -> None:
-        """Note that a job is skipped."""
-
-    def fail(self, job: Job) -> None:
-        """Note that a job could not even start."""
+    def report_unstarted(self, job: Job) -> None:
+        """Note that a job was skipped, or could not even start."""
 
     def cancel(self) -> None:
         """Cut the waits between attempts short."""

@@ -80,13 +80,12 @@ class JobQueue:
         """Apply the outcome of a job that has ended. Raise its error, unless its stage is optional."""
         state, stage = self._state, self._graph.stages[job.name]
         metrics: dict[str, float] = {}
+        if not job.calls:
+            self._orchestrator.report_unstarted(job)
         if job.skip_reason:
             logger.info("Step %s: stage '%s' is skipped, because %s.", f"{job.step:,}", job.name, job.skip_reason)
-            self._orchestrator.skip(job)
             record = Record("skipped", job.step, {}, job.skip_reason, job.phase_number)
         elif error := job.error:
-            if job.start_error:
-                self._orchestrator.fail(job)
             if not (stage.optional and isinstance(error, DqnflowError)):
                 raise failing_stage(error, job.name)
             logger.warning("The run goes on without stage '%s' at step %s. %s", job.name, f"{job.step:,}", error)
@@ -97,7 +96,9 @@ class JobQueue:
                 self._training.add_evaluation(job.step, result.metrics["eval/return_mean"])
             fingerprint, metrics = state.fingerprints.of(job, job.results), result.metrics
             record = Record("done", job.step, result.outputs, None, job.phase_number, fingerprint)
-        if stage.ships and job in state.jobs:
+        if (
+            stage.ships and job in state.jobs
+        ):  # a stage that training did not reach was never queued, and has no verdict
             state.shipments.add(job, record, policies_of(self._training, job))
             state.shipments.withdraw_the_rest(self._tasks.move_alias)
         state.close_job(job, record, metrics)

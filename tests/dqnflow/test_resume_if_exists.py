@@ -15,7 +15,7 @@ SHORT = TINY | {"stop.steps": 240}
 
 
 def job(workspace, overrides=SHORT, hook=None, name="run"):
-    with Machine(workspace)._launcher(hook) as launcher:
+    with Machine(workspace).launcher(hook) as launcher:
         return launcher.run(*find_or_create_run(workspace, "cartpole", name, overrides, resume_if_exists=True))
 
 

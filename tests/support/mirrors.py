@@ -19,15 +19,15 @@ class Machine:
 
     def train(self, overrides, hook=None, name="run"):
         run = launch.create_run(self.workspace, "cartpole", name, overrides)
-        with self._launcher(hook) as launcher:
+        with self.launcher(hook) as launcher:
             return launcher.run(run)
 
     def resume(self, overrides=None, hook=None, name="run", mirror=None):
-        with self._launcher(hook) as launcher:
+        with self.launcher(hook) as launcher:
             return launcher.resume(name, overrides, mirror=mirror and str(mirror))
 
     @contextmanager
-    def _launcher(self, hook):
+    def launcher(self, hook):
         def orchestrate(session, _):
             if hook:
                 session.on_checkpoint.append(lambda checkpoint: hook(session, checkpoint))

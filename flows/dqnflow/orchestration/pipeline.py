@@ -3,7 +3,7 @@
 import contextvars
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
 from prefect import get_run_logger
@@ -19,36 +19,25 @@ if TYPE_CHECKING:  # it loads torch, which `dqnflow up` does without
     from dqn_core.stages.calls import Tasks
 
 
-class StageTasks:
-    """Runs a session's stages as task runs of the current flow run."""
+@contextmanager
+def in_this_flow(workspace: Workspace, control: StopControl) -> Iterator[Callable[["Session", "Tasks"], str]]:
+    """The `Launcher.orchestrator` for code inside a flow. It runs the stages as task runs of the current flow run."""
 
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
-        self._page: RunPage | None = None
-
-    def run_pipeline(self, session: "Session", tasks: "Tasks") -> str:
-        """Run the pipeline to its end, and return the stop rule that was met."""
+    def run_pipeline(session: "Session", tasks: "Tasks") -> str:
         from dqn_core.stages.driver import Driver
         from dqnflow.orchestration.stage_task import PrefectOrchestrator
 
-        prefect = PrefectOrchestrator(session.spec.graph, session.control)
+        prefect = PrefectOrchestrator(session.spec.graph, control)
         # Prefect's own SIGTERM handler raises at any line, where a checkpoint is not possible.
-        with session.control.signals(), logs_in_prefect():
+        with control.signals(), logs_in_prefect():
             driver = Driver(session, tasks, prefect)
-            self._page = RunPage(self._workspace, session, has_work=not driver.all_stages_done())
-            with self._page, closing(prefect):
+            page = RunPage(workspace, session, has_work=not driver.all_stages_done())
+            cleanup.callback(page.link_late)
+            with page, closing(prefect):
                 return driver.run()
 
-    def close(self) -> None:
-        if self._page:
-            self._page.link_late()
-
-
-@contextmanager
-def in_this_flow(workspace: Workspace, control: StopControl) -> Iterator[Callable[["Session", "Tasks"], str]]:
-    """The `Launcher.orchestrator` for code that already runs inside a flow, as deployments do."""
-    with closing(StageTasks(workspace)) as runner:
-        yield runner.run_pipeline
+    with ExitStack() as cleanup:
+        yield run_pipeline
 
 
 class _Forward(logging.Handler):

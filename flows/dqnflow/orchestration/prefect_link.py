@@ -165,16 +165,15 @@ class PrefectLink:
 
         from dqnflow.orchestration.flow_page import end_flow
         from dqnflow.orchestration.outbox import Outbox
-        from dqnflow.orchestration.pipeline import StageTasks
+        from dqnflow.orchestration.pipeline import in_this_flow
 
-        run, runner = session.run, StageTasks(self._workspace)
-        self._cleanup.callback(runner.close)
+        run, orchestrate = session.run, self._cleanup.enter_context(in_this_flow(self._workspace, self._control))
         outcome: list[BaseException | None] = []
 
         @flow(name="dqnflow", flow_run_name=run.name, persist_result=False)
         def pipeline() -> Any:
             try:
-                reason = runner.run_pipeline(session, tasks)
+                reason = orchestrate(session, tasks)
             except Stopped as stop:
                 outcome.append(stop)
                 return end_flow(run, "stopped", str(stop))

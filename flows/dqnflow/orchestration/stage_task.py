@@ -29,6 +29,8 @@ from dqn_core.stages.orchestrator import Orchestrator
 
 T = TypeVar("T")
 _Edges = dict[str, set[UUID]]
+_Completed = dict[UUID, UUID]
+"""The ids of a job's completed task runs, each with that of the bar in which it is drawn: its parent's, or its own."""
 
 
 def _make_task(work: Callable[[], Any], name: str, label: str, edges: _Edges, **options: Any) -> Task[[], Any]:
@@ -71,14 +73,10 @@ class PrefectOrchestrator(Orchestrator):
 
     def __init__(self, graph: Graph, control: StopControl) -> None:
         self._graph, self._control = graph, control
-        self._labels: dict[str, list[str]] = {}
-        """The labels of each stage's latest task runs, such as `evaluate at 2,500`."""
-        self._needed: WeakKeyDictionary[Job, list[str]] = WeakKeyDictionary()
-        """The labels of the task runs that each job needs."""
-        self._ids: dict[str, UUID] = {}
-        """The ids of the task runs that have completed, by label."""
-        self._bars: dict[str, UUID] = {}
-        """The id of the bar in which Prefect draws each of them: its parent's, or else its own."""
+        self._latest: dict[str, _Completed] = {}
+        """The task runs of each stage's latest job."""
+        self._links: WeakKeyDictionary[Job, tuple[list[_Completed], _Completed]] = WeakKeyDictionary()
+        """The task runs of the jobs that each job needs, and its own."""
         self._parents: dict[str, _ParentTaskRun] = {}
         # Stages also start between the rounds of an epoch, and must not become that task's children.
         self._flow_context = contextvars.copy_context()
@@ -86,18 +84,18 @@ class PrefectOrchestrator(Orchestrator):
 
     def announce(self, job: Job) -> None:
         """An epoch follows the one before it. Of the phases that a stage needs, only the latest counts."""
-        graph, name, labels = self._graph, job.name, self._labels
-        earlier = [phase for phase in graph.phases if phase in graph.needs[name] and phase in labels][:-1]
-        needed = [label for need in graph.needs[name] if need not in earlier for label in labels.get(need, ())]
-        self._needed[job] = labels.get(name, needed) if name in graph.phases else needed
-        indices = range(len(graph.stages[name].combinations)) if graph.stages[name].for_each else ()
-        labels[name] = [_label(job, "at"), *(self._label_of_call(job, index) for index in (None, *indices))]
+        graph, name, latest = self._graph, job.name, self._latest
+        earlier = [phase for phase in graph.phases if phase in graph.needs[name] and phase in latest][:-1]
+        needs = [name] if name in graph.phases and name in latest else graph.needs[name]
+        needed = [latest[need] for need in needs if need in latest and need not in earlier]
+        latest[name] = {}
+        self._links[job] = (needed, latest[name])
 
     def call(self, job: Job, index: int | None, work: Callable[[], T]) -> T:
         results: list[T | Stopped] = []
         stage = self._graph.stages[job.name]
         retrying = {"retries": stage.retries, "retry_delay_seconds": stage.retry_seconds}
-        task, ended = self._task(job, self._label_of_call(job, index), self._attempt(work, results), **retrying)
+        task, ended = self._task(job, index, self._attempt(work, results), **retrying)
         try:
             ended.set_result(task(return_state=True))
         finally:
@@ -108,7 +106,7 @@ class PrefectOrchestrator(Orchestrator):
     def submit(self, job: Job, index: int | None, work: Callable[[], T]) -> Future[T]:
         results: list[T | Stopped] = []
         future: Future[T] = Future()
-        attempts, stage, label = itertools.count(), self._graph.stages[job.name], self._label_of_call(job, index)
+        attempts, stage = itertools.count(), self._graph.stages[job.name]
 
         def after_the_delay() -> T:
             """A stop could not cut Prefect's own delay short, and the flow would wait for it."""
@@ -123,7 +121,7 @@ class PrefectOrchestrator(Orchestrator):
             except BaseException as error:
                 future.set_exception(error)
 
-        task, ended = self._task(job, label, self._attempt(after_the_delay, results), retries=stage.retries)
+        task, ended = self._task(job, index, self._attempt(after_the_delay, results), retries=stage.retries)
         submitted = self._flow_context.copy().run(task.submit)
         assert isinstance(submitted, PrefectConcurrentFuture)
         submitted.wrapped_future.add_done_callback(relay)
@@ -132,27 +130,21 @@ class PrefectOrchestrator(Orchestrator):
     def cancel(self) -> None:
         self._cancelled.set()
 
-    def skip(self, job: Job) -> None:
-        message = f"Skipped, because {job.skip_reason}."
-        self._end_as(job, _label(job, "at"), lambda: Completed(name="Skipped", message=message))
+    def report_unstarted(self, job: Job) -> None:
+        def make_state() -> State[Any]:
+            """Make the state within the task, since the server ignores one that is older than the last."""
+            if job.skip_reason:
+                return Completed(name="Skipped", message=f"Skipped, because {job.skip_reason}.")
+            return Failed(message=str(job.start_error))
 
-    def fail(self, job: Job) -> None:
-        label = _label(job, "from" if job.name in self._graph.phases else "at")
-        self._end_as(job, label, lambda: Failed(message=str(job.start_error)))
+        task, ended = self._task(job, None, make_state)
+        ended.set_result(self._flow_context.copy().run(lambda: task(return_state=True)))
 
     def close(self) -> None:
         for parent in self._parents.values():
             parent.closed.set()
         for parent in self._parents.values():
             parent.thread.join(1)
-
-    def _label_of_call(self, job: Job, index: int | None) -> str:
-        return _label(job, "from" if self._graph.stages[job.name].trains else "at", index)
-
-    def _end_as(self, job: Job, label: str, make_state: Callable[[], State[Any]]) -> None:
-        """The state is made within the task, since the server ignores one that is older than the last."""
-        task, ended = self._task(job, label, make_state)
-        ended.set_result(self._flow_context.copy().run(lambda: task(return_state=True)))
 
     def _attempt(self, work: Callable[[], T], results: list[T | Stopped]) -> Callable[[], State[Any] | None]:
         def attempt() -> State[Any] | None:
@@ -168,13 +160,13 @@ class PrefectOrchestrator(Orchestrator):
         return attempt
 
     def _task(
-        self, job: Job, label: str, work: Callable[[], Any], **options: Any
+        self, job: Job, index: int | None, work: Callable[[], Any], **options: Any
     ) -> tuple[Task[[], Any], Future[State[Any]]]:
         """A task with the job's edges, and a future into which the caller puts its final state."""
-        met = [need for need in self._needed[job] if need in self._ids]  # others failed, or are of an earlier flow run
-        edges = {"wait_for": {self._ids[need] for need in met}}
+        (needed, own), stage = self._links[job], self._graph.stages[job.name]
+        met = {id_: bar for completed in needed for id_, bar in completed.copy().items()}
+        edges, bars = {"wait_for": set(met)}, set(met.values())
         ended: Future[State[Any]] = Future()
-        bars = {self._bars[need] for need in met}
         if parent := self._parent(job.name, bars):
             parent.members.append(ended)
             edges["__parents__"] = {parent.id}
@@ -182,12 +174,13 @@ class PrefectOrchestrator(Orchestrator):
             edges["needs"] = bars - edges["wait_for"]
 
         def remember(_: object) -> None:
-            if (state := ended.result()).is_completed() and (own := state.state_details.task_run_id):
-                self._bars[label] = parent.id if parent else own
-                self._ids[label] = own
+            if (state := ended.result()).is_completed() and (id_ := state.state_details.task_run_id):
+                own[id_] = parent.id if parent else id_
 
         ended.add_done_callback(remember)
-        return _make_task(work, job.name, label, edges, description=self._graph.stages[job.name].task, **options), ended
+        name = job.name if index is None else f"{job.name}[{index}]"
+        label = f"{name} {'from' if stage.trains and not job.skip_reason else 'at'} {job.step:,}"
+        return _make_task(work, job.name, label, edges, description=stage.task, **options), ended
 
     def _parent(self, name: str, needs: set[UUID]) -> _ParentTaskRun | None:
         graph, stage = self._graph, self._graph.stages[name]
@@ -200,10 +193,6 @@ class PrefectOrchestrator(Orchestrator):
         if name not in self._parents or self._parents[name].closed.is_set():
             self._parents[name] = _ParentTaskRun(name, stage.task, needs, self._flow_context)
         return self._parents[name]
-
-
-def _label(job: Job, preposition: str, index: int | None = None) -> str:
-    return f"{job.name}{'' if index is None else f'[{index}]'} {preposition} {job.step:,}"
 
 
 def _result(state: State[Any], results: list[T | Stopped]) -> T:
