@@ -65,7 +65,7 @@ class BaseAlgorithm(ABC, Generic[Network]):
             list(copy.state_dict().values()) for copy in (self.online, self.acting_network, self.target)
         )
         self._kernels = setup.kernels if setup.capabilities.capture else None
-        self._is_guarded = setup.guarded
+        self._guard_period = setup.guard_period
         self._programs: dict[object, Callable[[Transitions], tuple[Update, list[list[Tensor]]]]] = {}
         self.captured_functions: list[Captured[Any, Any]] = []
         """The functions that `captured` has returned."""
@@ -142,7 +142,8 @@ class BaseAlgorithm(ABC, Generic[Network]):
         """Return `function`, which takes one argument, as a captured program if this class allows it."""
         if not (kernels := self._kernels):
             return function
-        captured = GuardedCapture(function, kernels, self) if self._is_guarded else Captured(function, kernels)
+        period = self._guard_period
+        captured = GuardedCapture(function, kernels, self, period) if period else Captured(function, kernels)
         self.captured_functions.append(captured)
         return captured
 

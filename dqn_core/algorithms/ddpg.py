@@ -20,7 +20,7 @@ from dqn_core.spec.kinds import KINDS
 
 class DDPG(ActorCriticAlgorithm[ActorCritic]):
     agent_kind = KINDS["ddpg"]
-    capabilities = Capabilities(capture=True, overlap=True, raw_pixels=True)
+    capabilities = Capabilities(capture=True, overlap=True, raw_pixels=True, exact_results=True)
 
     @classmethod
     def build_network(cls, setup: Setup) -> ActorCritic:

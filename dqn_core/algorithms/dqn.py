@@ -27,7 +27,7 @@ class DQN(BaseAlgorithm[QNetwork]):
     """Deep Q-learning. `q` is shaped (batch, actions), with a further axis of atoms for a distributional loss."""
 
     agent_kind = KINDS["dqn"]
-    capabilities = Capabilities(capture=True, overlap=True, raw_pixels=True, early_targets=True)
+    capabilities = Capabilities(capture=True, overlap=True, raw_pixels=True, exact_results=True, early_targets=True)
 
     @classmethod
     def build_network(cls, setup: Setup) -> QNetwork:

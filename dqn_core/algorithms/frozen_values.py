@@ -1,6 +1,7 @@
 """Noticing when an attribute changes after a capture has frozen its value."""
 
 import inspect
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,15 +23,17 @@ class GuardedCapture(Captured[Argument, Result]):
 
     The attributes are those of the algorithm, of modules, and of the user's own objects that these lead to.
     Attributes that the function sets itself are its working variables, and are left to the trial.
+    The check is made at every `period`-th call.
     """
 
-    def __init__(self, function: Callable[[Argument], Result], kernels: Kernels, algorithm: Any) -> None:
+    def __init__(self, function: Callable[[Argument], Result], kernels: Kernels, algorithm: Any, period: int) -> None:
         super().__init__(self._watched, kernels)
         self._unwatched, self._algorithm = function, algorithm
+        self._countdown = itertools.cycle(range(period))
         self._reads: dict[tuple[int, str], tuple[Any, str, Any]] = {}
 
     def __call__(self, argument: Argument) -> Result:
-        for owner, name, frozen in self._reads.values():
+        for owner, name, frozen in () if next(self._countdown) else self._reads.values():
             if (value := getattr(owner, name)) is not frozen and not _is_same(value, frozen):
                 where = "self" if owner is self._algorithm else type(owner).__name__
                 raise RunError(

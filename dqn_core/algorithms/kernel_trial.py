@@ -34,7 +34,7 @@ def _updates_compile(spec: Spec, spaces: Spaces) -> bool:
     setup, network = replace(make_setup(spec, spaces), kernels="native"), build_network(spec, spaces)
     step = spec.round_steps * _LATE_ROUND
     with in_trial(spec.agent.kind):
-        algorithm = UserAlgorithm(algorithm_class(spec), network, setup, warns=False)
+        algorithm = UserAlgorithm(algorithm_class(spec), network, setup, is_trial=True)
         if not isinstance(algorithm.wrapped, BaseAlgorithm):
             return False
         algorithm.begin_round(step)

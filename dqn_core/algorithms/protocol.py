@@ -42,6 +42,8 @@ class Capabilities:
     """Only towers read a batch's images, so these may stay bytes. As floats, they outgrow the CPU's cache."""
     early_targets: bool = False
     """Only `td_target` reads a batch's next observations, so `prepare` may put the targets in their place."""
+    exact_results: bool = False
+    """`act` and `update` return just what `Algorithm` states, so only the trial needs to check them."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,8 @@ class Setup:
     kernels: Kernels | None = "torch"
     """What captured functions run on. With None, nothing is captured."""
     capabilities: Capabilities = Capabilities()
-    guarded: bool = False
-    """Whether captured functions check, at each call, that the attributes which they have frozen are unchanged."""
+    guard_period: int | None = None
+    """Captured functions check at every this many calls that the attributes which they froze are unchanged."""
 
     def inputs(self, preprocess: Preprocess, observation: Observation) -> Tensors:
         """Turn stacks of observations into the tensors that the network takes."""

@@ -53,7 +53,7 @@ class GaussianActorCritic(ActorCritic):
 
 class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
     agent_kind = KINDS["sac"]
-    capabilities = Capabilities(capture=True, overlap=True, raw_pixels=True)
+    capabilities = Capabilities(capture=True, overlap=True, raw_pixels=True, exact_results=True)
     reward_bonus = None  # entropy has no lower bound
 
     @classmethod

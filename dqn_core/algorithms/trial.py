@@ -195,7 +195,7 @@ def _build(setup: Setup, weights: dict[str, np.ndarray] | None = None) -> tuple[
     network = build_network(setup.spec, setup.spaces)
     if weights:
         load_weights(network, weights)
-    return network, UserAlgorithm(algorithm_class(setup.spec), network, setup, warns=False)
+    return network, UserAlgorithm(algorithm_class(setup.spec), network, setup, is_trial=True)
 
 
 def _prepare(algorithm: UserAlgorithm, batch: Transitions, setup: Setup) -> list[Transitions]:

@@ -31,6 +31,8 @@ from dqn_core.spec.metric_names import check_metric_name, joined_metrics
 logger = logging.getLogger(__name__)
 
 _REQUIRED = ("build_network", "act", "update", "state", "load_state")
+_TRUSTED_GUARD_PERIOD = 31  # a prime, so that it keeps in step with no schedule
+_INEXACT = "the class declares exact_results, so it must return "
 _NO_PRIORITIES = "'%s' returned no Update.priorities at step %s, so that batch gets equal ones."
 
 
@@ -76,20 +78,27 @@ class UserAlgorithm:
     """A user's class as a whole `Algorithm`, with its results checked. Before each call, torch's global generator is
     seeded, so that a user's `torch.rand` resumes exactly."""
 
-    def __init__(self, found: AlgorithmClass, network: PolicyNetwork, setup: Setup, *, warns: bool = True) -> None:
+    def __init__(self, found: AlgorithmClass, network: PolicyNetwork, setup: Setup, *, is_trial: bool = False) -> None:
         self._name, self._network, self._setup = setup.spec.agent.kind, network, setup
-        self._episodes = 0
-        self._warns = warns
+        self._episodes, self._is_exact = 0, setup.capabilities.exact_results
+        self._warns = not is_trial
         self.has_given_priorities = False
         self._of_updates: dict[str, None] = {}
         self._seed("__init__")
+        is_trusted = self._is_exact and not is_trial
         with blaming(self._name, "__init__"):
-            self.wrapped: Any = found(network, replace(setup, guarded=True))
+            self.wrapped: Any = found(network, replace(setup, guard_period=_TRUSTED_GUARD_PERIOD if is_trusted else 1))
+        if is_trusted:  # the checks take a quarter of a small network's step
+            self.act, self.update = self.wrapped.act, self.wrapped.update  # type: ignore[method-assign]
 
     @torch.no_grad()
     def act(self, inputs: Tensors, step: int, rng: np.random.Generator) -> np.ndarray:
         with self._calling("act", step):
-            return checked_actions(self.wrapped.act(inputs, step, rng), self._setup, inputs)
+            given = self.wrapped.act(inputs, step, rng)
+            actions = checked_actions(given, self._setup, inputs)
+            if self._is_exact and not (isinstance(given, np.ndarray) and (given == actions).all()):
+                raise TypeError(_INEXACT + "a NumPy array of actions within their bounds")
+            return actions
 
     @torch.no_grad()
     def value(self, inputs: Tensors, step: int) -> np.ndarray:
@@ -136,6 +145,8 @@ class UserAlgorithm:
             priorities, metrics = update or Update()
             if isinstance(self.wrapped, BaseAlgorithm):
                 metrics = joined_metrics(metrics, self.wrapped.take_logged())
+            if self._is_exact and not (update and _is_exact(update, batch) and len(metrics) == len(update.metrics)):
+                raise TypeError(_INEXACT + "an Update of detached tensors, with all metrics, and priorities ≥ 0")
             if priorities is not None:
                 self.has_given_priorities = True
                 priorities = self._tensor(priorities).flatten()
@@ -175,6 +186,13 @@ class UserAlgorithm:
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, device=self._setup.device).detach().float()
+
+
+def _is_exact(update: Update, batch: Transitions) -> bool:
+    errors = batch.reward.abs() if update.priorities is None else update.priorities
+    tensors = (errors, *update.metrics.values())
+    are_plain = all(isinstance(x, Tensor) and x.is_floating_point() and not x.requires_grad for x in tensors)
+    return are_plain and errors.ndim == 1 and not (errors < 0).any()
 
 
 def _array(values: Any) -> np.ndarray:

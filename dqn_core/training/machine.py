@@ -6,7 +6,7 @@ import logging
 import platform
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -37,11 +37,11 @@ class Machine:
     torch_threads: int
     hardware: str
     versions: dict[str, str]
-    code: dict[str, str] = field(default_factory=dict)
+    code: dict[str, str]
     """Hashes of the user's own code."""
-    changed: list[str] = field(default_factory=list)
+    changed: list[str]
     """The keys of `versions` and `code` that have changed on any resume of the run."""
-    kernels: Kernels = "torch"
+    kernels: Kernels
 
     @property
     def dtype(self) -> torch.dtype:

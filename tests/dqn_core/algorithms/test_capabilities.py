@@ -9,7 +9,7 @@ import torch
 
 from dqn_core.algorithms import DQN, Capabilities
 from dqn_core.algorithms.build import capabilities_of
-from dqn_core.errors import InputError
+from dqn_core.errors import InputError, RunError
 from dqn_core.spec.kinds import KINDS
 from dqnflow.launch import create_run, read_spec
 from tests.support.own_algorithms import ALGORITHMS
@@ -64,23 +64,46 @@ def test_a_copy_has_the_defaults_and_the_action_spaces_of_its_kind(workspace, co
         ({"agent.kind": f"{ALGORITHMS}:Augmented"}, Capabilities()),
         ({"agent.kind": f"{ALGORITHMS}:WithDropout"}, Capabilities()),
         ({"agent.kind": f"{ALGORITHMS}:Plain"}, Capabilities()),
-        ({"network.module": "mine:Encoder"}, Capabilities(overlap=True, early_targets=True)),
+        ({"network.module": "mine:Encoder"}, Capabilities(overlap=True, early_targets=True, exact_results=True)),
     ],
 )
 def test_code_that_declared_nothing_gets_only_what_it_cannot_break(overrides, expected):
     assert capabilities_of(read_spec("cartpole", overrides)) == expected
 
 
-class DrawsBesideUpdates(DQN):
-    capabilities = DQN.capabilities
+class Claims(DQN):
+    """It declares all that DQN does, and breaks the promise that its option names."""
+
+    capabilities, weight = DQN.capabilities, 1.0
 
     def act(self, inputs, step, rng):
-        return torch.randint(2, (1,))
+        actions = super().act(inputs, step, rng)
+        if self.options["fault"] == "draws":
+            torch.rand(())
+        return torch.tensor(actions) if self.options["fault"] == "tensor" else actions
+
+    def loss(self, batch, q, target):
+        return self.weight * super().loss(batch, q, target)
+
+    def update(self, batch, step):
+        if self.options["fault"] == "changes" and self.updates == 20:
+            self.weight = 2.0
+        update = super().update(batch, step)
+        return update._replace(priorities=-update.priorities) if self.options["fault"] == "signed" else update
 
 
-def test_a_false_claim_of_overlap_is_refused(workspace):
-    with pytest.raises(InputError, match="declares overlap, but draws from torch's global generator"):
-        create_run(workspace, "cartpole", None, TINY | {"agent.kind": f"{__name__}:DrawsBesideUpdates"})
+@pytest.mark.parametrize(
+    ("fault", "error", "message"),
+    [
+        ("draws", InputError, "declares overlap, but draws from torch's global generator"),
+        ("tensor", InputError, "declares exact_results, so it must return a NumPy array"),
+        ("signed", InputError, "declares exact_results, so it must return an Update"),
+        ("changes", RunError, "self.weight has changed since its captured code read it"),
+    ],
+)
+def test_a_false_claim_is_found_out(workspace, fault, error, message):
+    with pytest.raises(error, match=message):
+        train(workspace, "cartpole", TINY | {"agent": {"kind": f"{__name__}:Claims", "options": {"fault": fault}}})
 
 
 def test_a_spec_that_sets_compile_is_told_what_took_its_place():

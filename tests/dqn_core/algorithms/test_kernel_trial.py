@@ -30,7 +30,7 @@ def test_the_plan_names_the_kernels_of_the_updates(workspace, name, kernels):
     with opened(create_run(workspace, "cartpole", "run", overrides)) as session:
         session.train_until(160)
         captured = session.trainer.algorithm.wrapped.captured_functions[-1]  # the update is the last to be captured
-        assert (session.machine.kernels, captured.fell_back) == (kernels, kernels != "native")
+        assert (session.machine.kernels, captured.fell_back) == (kernels, False)
         assert captured.programs
 
 
