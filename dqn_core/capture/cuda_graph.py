@@ -71,7 +71,7 @@ class GraphRecorder(TorchRecorder):
 
 
 class GraphProgram:
-    """A program that has run once, so that cuBLAS and cuDNN are set up. Its next call captures and checks a graph.
+    """Runs a program as a CUDA graph, which its first call captures and checks. cuBLAS and cuDNN must have run before.
 
     The graph must match the program bit for bit, because the first call of a new process runs without one.
     """
@@ -128,7 +128,7 @@ def _locked(program: Program, *inputs: Tensor) -> Any:
 
 def _as_graph(program: Program, inputs: Sequence[Tensor]) -> Program:
     places = fresh_copies(inputs)
-    replay, result = _capture(program, places)
+    replay, result = capture_graph(program, places)
     outputs, refill = tensors_in(result), refiller(result)
 
     def run(*inputs: Tensor) -> Any:
@@ -140,7 +140,7 @@ def _as_graph(program: Program, inputs: Sequence[Tensor]) -> Program:
     return run
 
 
-def _capture(program: Program, places: list[Tensor]) -> tuple[Callable[[], None], Any]:
+def capture_graph(program: Program, places: list[Tensor]) -> tuple[Callable[[], None], Any]:
     """Return a function that replays the program on `places`, and the result that it fills in. No kernel runs yet."""
     with torch.cuda.device(places[0].device):
         graph = torch.cuda.CUDAGraph()

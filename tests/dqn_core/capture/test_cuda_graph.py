@@ -37,7 +37,7 @@ class Graphs:
 
 @pytest.fixture
 def graphs(monkeypatch):
-    monkeypatch.setattr(cuda_graph, "_capture", stand_in := Graphs())
+    monkeypatch.setattr(cuda_graph, "capture_graph", stand_in := Graphs())
     return stand_in
 
 
@@ -94,7 +94,7 @@ def test_a_graph_that_fails_is_dropped_with_its_cause(graphs, monkeypatch, caplo
     def fail(*_):
         raise RuntimeError("CUDA error: out of memory\nMore lines.")
 
-    monkeypatch.setattr(*((cuda_graph, "_capture") if when == "capture" else (graphs, "fault")), fail)
+    monkeypatch.setattr(*((cuda_graph, "capture_graph") if when == "capture" else (graphs, "fault")), fail)
     assert_plays_as_plain_code(Learner())
     assert "could not be captured and run (CUDA error: out of memory)" in caplog.text
 
