@@ -39,17 +39,13 @@ class Comparison:
     def title(self) -> str:
         return f"{self.metric}, each run's {self.score} value"
 
-    @property
-    def interval_kinds(self) -> list[str]:
-        summaries = (row[key] for row in self.rows for key in ("score", "human_normalized"))
-        return sorted({summary["interval"] for summary in summaries if summary and summary["interval"]})
-
     def to_json(self) -> Json:
         return {"metric": self.metric, "score": self.score, "rows": self.rows}
 
     def cells(self) -> list[list[str]]:
         """The table for people to read: a header, then the rows. The last two columns are left out if empty."""
-        kinds = self.interval_kinds
+        summaries = (row[key] for row in self.rows for key in ("score", "human_normalized"))
+        kinds = sorted({summary["interval"] for summary in summaries if summary and summary["interval"]})
         estimate = f"IQM [{' or '.join(kinds)}]" if kinds else "IQM"
         optional = ["HUMAN-NORMALISED IQM", "CODE CHANGED ON RESUME"]
         lines = [["CONFIGURATION", "ENV", "RUNS", "STEPS", "MEAN", estimate, *optional]]

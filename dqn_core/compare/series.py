@@ -81,10 +81,8 @@ def _read(run: Run, state: str, metric: str, metrics: set[str]) -> Series | None
     points = metric_points(read_journal(run.journal_path, checkpoint.manifest["journal"]["bytes"]), metric, metrics)
     if not len(curve := points[np.isfinite(points[:, 1])]):
         return None
-    thinned = np.array([part.mean(axis=0) for part in np.array_split(curve, min(len(curve), MAX_POINTS))])
+    steps, values = np.array([part.mean(axis=0) for part in np.array_split(curve, min(len(curve), MAX_POINTS))]).T
     last, best = float(curve[-1, 1]), float(curve[:, 1].max())
     machine = checkpoint.manifest["machine"]
     code, changed = machine["code"], machine["changed"]
-    return Series(
-        run.name, state, run.record(), checkpoint.step, last, best, thinned[:, 0], thinned[:, 1], code, changed
-    )
+    return Series(run.name, state, run.record(), checkpoint.step, last, best, steps, values, code, changed)

@@ -47,5 +47,5 @@ def iqm_interval(strata: Sequence[np.ndarray]) -> ScoreInterval | None:
 
 
 def mean_by_seed(seeds: Sequence[int], values: np.ndarray) -> np.ndarray:
-    """One value for each seed, along the last axis. Runs that repeat a seed are one sample, not several."""
+    """Average the last axis by seed. Runs that repeat a seed are one sample, not several."""
     return np.stack([values[..., np.equal(seeds, seed)].mean(axis=-1) for seed in dict.fromkeys(seeds)], axis=-1)

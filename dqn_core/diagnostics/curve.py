@@ -9,7 +9,6 @@ from dqn_core.runs.files import atomic_file
 PHASE = "pipeline/phase"
 """The metric that is logged when a phase begins. Its value is the phase's number, from 0."""
 
-_MAX_POINTS = 2000
 _PANELS: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
     "return": {
         "episode/return": ("episode", {"color": "#9ecae1", "linewidth": 0.7}),
@@ -27,9 +26,9 @@ _PANELS: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
 class EvenSample:
     """A bounded sample of a curve. It keeps every k-th point and the newest, and doubles k whenever it is full."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_points: int = 2000) -> None:
         self.points: list[tuple[int, float]] = []
-        self._spacing = 1
+        self._max_points, self._spacing = max_points, 1
         self._seen = 0
 
     def add(self, step: int, value: float) -> None:
@@ -37,7 +36,7 @@ class EvenSample:
             self.points.pop()
         self.points.append((step, value))
         self._seen += 1
-        if len(self.points) > _MAX_POINTS:
+        if len(self.points) > self._max_points:
             self.points, self._spacing = self.points[::2], self._spacing * 2
 
 

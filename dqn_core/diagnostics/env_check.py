@@ -2,13 +2,12 @@
 
 import time
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 import numpy as np
 from gymnasium.spaces import Box
 
 from dqn_core.control.plants.checks import check_new_plant
-from dqn_core.diagnostics.watches import resident
+from dqn_core.diagnostics.watches import memory_growth, resident
 from dqn_core.envs.actions import random_action
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.history import ACTION_HISTORY_BYTES
@@ -106,20 +105,8 @@ def _play(pool: EnvPool, found: EnvCheck, steps: int, seconds: float) -> None:
                 memory, spacing = memory[1::2], spacing * 2
     found.steps_per_s = found.steps / max(busy, 1e-9)
     journal_mb = min(found.steps * (spaces.action_field.nbytes + 2), ACTION_HISTORY_BYTES) / 2**20
-    found.memory_growth_mb, steady = _growth(memory)
+    found.memory_growth_mb, steady = memory_growth(memory, 1 / 8)
     found.leaks = steady and found.memory_growth_mb > _LEAK_MB + journal_mb
-
-
-def _growth(memory: list[float]) -> tuple[float, bool]:
-    """How far memory rose after the first fifth, which is warm-up, and whether it rose all the way.
-
-    Each fifth counts by its lowest sample, so a passing peak, or a cache that fills once, is no leak.
-    """
-    if len(memory) < 5:
-        return 0.0, False
-    floors = [float(fifth.min()) for fifth in np.array_split(memory, 5)[1:]]
-    growth = floors[-1] - floors[0]
-    return max(growth, 0.0), all(after - before > growth / 8 for before, after in pairwise(floors))
 
 
 def _check_bounds(observation: Observation, found: EnvCheck) -> None:
@@ -151,9 +138,8 @@ def _is_deterministic(used: EnvPool, factory: EnvFactory, steps: int) -> bool:
 
 
 def _render_problem(factory: EnvFactory) -> str | None:
-    with factory.opened() as env:
-        if "rgb_array" not in env.metadata.get("render_modes", ()):
-            return "'rgb_array' is not among its render modes"
+    if not factory.can_render():
+        return "'rgb_array' is not among its render modes"
     try:
         with factory.opened(render=True) as env:
             env.reset(seed=0)

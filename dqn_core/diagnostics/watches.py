@@ -4,13 +4,14 @@ import ctypes
 import functools
 import logging
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
 import psutil
 
+from dqn_core.diagnostics.curve import EvenSample
 from dqn_core.spec.agent import AgentSpec
 
 logger = logging.getLogger(__name__)
@@ -56,39 +57,37 @@ def _malloc_trim() -> Callable[[int], int] | None:
     return ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else None
 
 
-class MemoryWatch:
-    """Warns when memory has risen through every quarter of the run so far, and again whenever that doubles.
+def memory_growth(samples: Sequence[float], min_share: float) -> tuple[float, bool]:
+    """How far memory rose after the first fifth, which is warm-up, and whether each fifth added `min_share` of that.
 
-    Each quarter counts by its lowest sample, so a passing peak, or a single step up, is no leak.
+    Each fifth counts by its lowest sample, so a passing peak, a single step up, or a cache that fills once is no leak.
     """
+    if not (size := len(samples) // 5):
+        return 0.0, False
+    floors = [min(samples[start : start + size]) for start in range(len(samples) - 4 * size, len(samples), size)]
+    growth = floors[-1] - floors[0]
+    return max(growth, 0.0), all(after - before > growth * min_share for before, after in pairwise(floors))
+
+
+class MemoryWatch:
+    """Warns when memory has risen steadily through the run so far, and again whenever that growth doubles."""
 
     def __init__(self) -> None:
-        self._samples: list[tuple[int, float]] = []
-        self._spacing = 1
-        self._seen = 0
+        self._sample = EvenSample(_MAX_SAMPLES)
         self._threshold: float = _LEAK_MB
 
     def add(self, step: int, megabytes: float) -> None:
-        self._seen += 1
-        if self._seen % self._spacing:
-            return
-        self._samples.append((step, megabytes))
-        if len(self._samples) > _MAX_SAMPLES:
-            self._samples, self._spacing = self._samples[::2], self._spacing * 2
-        size = len(self._samples) // 5  # the first fifth is warm-up
-        if size < 2:
-            return
-        recent = self._samples[-4 * size :]
-        floors = [min(mb for _, mb in recent[start : start + size]) for start in range(0, 4 * size, size)]
-        growth = floors[-1] - floors[0]
-        if growth > self._threshold and all(after - before > growth / 6 for before, after in pairwise(floors)):
+        self._sample.add(step, megabytes)
+        points = self._sample.points
+        growth, is_steady = memory_growth([mb for _, mb in points], 1 / 6)
+        if len(points) >= 10 and is_steady and growth > self._threshold:
             self._threshold = 2 * growth
             logger.warning(
                 "Memory keeps growing: up %.0f MB since step %s. Replay does not cause this; a simulator or "
                 "a stage that leaks does. `dqnflow check-env` tests the simulator, and stopping and resuming "
                 "frees the memory.",
                 growth,
-                f"{recent[0][0]:,}",
+                f"{points[len(points) // 5][0]:,}",
             )
 
 

@@ -67,7 +67,7 @@ class EnvFactory:
         if not (self._make_vector or self._may_be_vector):
             return None
         with self.opened() as env:
-            size = env.unwrapped.size if isinstance(env.unwrapped, FirstOfVector) else None
+            size = env.unwrapped.vector.num_envs if isinstance(env.unwrapped, FirstOfVector) else None
         return None if self._make_vector and size == 1 else size
 
     def check_count(self) -> None:
@@ -130,6 +130,10 @@ class EnvFactory:
             finally:
                 with watch.calling("close"):
                     close_simulator(env, self.spec.name)
+
+    def can_render(self) -> bool:
+        with self.opened() as env:
+            return "rgb_array" in env.metadata.get("render_modes", ())
 
     def spaces(self) -> Spaces:
         with self.opened() as env:

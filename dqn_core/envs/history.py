@@ -88,7 +88,7 @@ def pack(histories: Sequence[History], action: Field) -> dict[str, Any]:
 
 
 def unpack(state: dict[str, Any]) -> list[dict[str, Any]]:
-    """For each environment, its `seedings`, `digest`, `actions` or None, and `trail`."""
+    """Split stored histories by environment, each with its `seedings`, `digest`, `actions` or None, and `trail`."""
     lengths = state["lengths"]
     actions = np.split(state["actions"], lengths.clip(0).cumsum()[:-1])
     trails = np.split(state["trails"], 2 * (lengths + 1).cumsum()[:-1])

@@ -1,4 +1,4 @@
-"""What a trial shows about a simulator, before a run depends on it."""
+"""Trying a simulator out before a run depends on it, to refuse it or to warn of it."""
 
 import gymnasium as gym
 

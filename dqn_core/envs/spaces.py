@@ -217,9 +217,8 @@ class Spaces:
     @classmethod
     def from_json(cls, stored: Json) -> "Spaces":
         observation, action = (space_from_json(stored[key], key) for key in ("observation", "action"))
-        return cls(
-            observation, action, stored.get("masked", False), tuple(map(tuple, stored.get("logged", ()))) or None
-        )
+        logged = tuple(map(tuple, stored.get("logged", ()))) or None
+        return cls(observation, action, stored.get("masked", False), logged)
 
 
 def _parts(space: Space, name: str, path: tuple[str | int, ...]) -> Iterator[tuple[str, Part]]:

@@ -42,11 +42,10 @@ def refuse_memory(env: Env, masked: bool) -> str | None:
     for wrapper in reversed([part for part in _parts_of(env, within=False) if _may_remember(part)]):
         outer, inner = (FirstOfVector(each) if isinstance(each, VectorEnv) else each for each in (wrapper, wrapper.env))
         start = _WrapperSnapshot(wrapper)
-        first = _play(outer, masked, 0)
-        _play(outer, masked, 1)  # statistics of one observation alone would be the same again
-        if first == _play(outer, masked, 0):
+        first, repeats = _play_twice(outer, masked)
+        if repeats:
             continue
-        if not _repeats(inner, masked):
+        if not _play_twice(inner, masked)[1]:
             return None
         start.restore_generators()
         if first == _play(outer, masked, 0):
@@ -132,10 +131,11 @@ class _WrapperSnapshot:
         return True
 
 
-def _repeats(env: Env, masked: bool) -> bool:
+def _play_twice(env: Env, masked: bool) -> tuple[list[object], bool]:
+    """An episode, and whether its seed gives it again after another episode."""
     first = _play(env, masked, 0)
     _play(env, masked, 1)  # statistics of one observation alone would be the same again
-    return first == _play(env, masked, 0)
+    return first, first == _play(env, masked, 0)
 
 
 def _play(env: Env, masked: bool, seed: int) -> list[object]:

@@ -16,9 +16,10 @@ from dqn_core.errors import InputError
 Vector = VectorEnv[Any, Any, Any]
 
 
-def layers_of(vector: Vector) -> list[Vector]:
-    """Its wrappers from the outside in, and then the vector itself."""
-    return [vector, *layers_of(vector.env)] if isinstance(vector, VectorWrapper) else [vector]
+def _mask_method(vector: Vector) -> Any:
+    """The outermost `action_masks` method among a vector and its wrappers, or None."""
+    inner = _mask_method(vector.env) if isinstance(vector, VectorWrapper) else None
+    return getattr(vector, "action_masks", None) or inner
 
 
 class VectorMember(gym.Env[Any, Any]):
@@ -46,7 +47,7 @@ class Members:
         self.vector = vector
         self.envs = [VectorMember(vector) for _ in range(vector.num_envs)]
         self.is_resetting = np.zeros(vector.num_envs, bool)
-        self._masks = next(filter(None, (getattr(layer, "action_masks", None) for layer in layers_of(vector))), None)
+        self._masks = _mask_method(vector)
         try:
             self._mode = AutoresetMode(vector.metadata.get("autoreset_mode"))
         except ValueError:
@@ -129,7 +130,7 @@ class FirstOfVector(VectorMember):
     def __init__(self, vector: Vector) -> None:
         super().__init__(vector)
         self._members = Members(vector)
-        self.vector, self.size = vector, vector.num_envs
+        self.vector = vector
         self._has_next = False
         self._action: Any = None
 

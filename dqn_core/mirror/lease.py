@@ -46,7 +46,7 @@ class Term:
     """When the lease ends by its holder's clock, or 0 once it has been released."""
 
 
-def holder_of(run: Run) -> str:
+def holder_name(run: Run) -> str:
     """Name this copy of a run as a lease's holder. Whoever has its lock knows that an earlier namesake is dead."""
     path = run.path / "mirror" / "copy.json"
     try:

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from dqn_core.errors import CorruptError, InputError, suggest
 from dqn_core.mirror.commits import CONTENTS, JOURNAL, Commit, Mirror, piece_digest
-from dqn_core.mirror.lease import holder_of, wait_until_free
+from dqn_core.mirror.lease import holder_name, wait_until_free
 from dqn_core.mirror.store import MirrorError
 from dqn_core.runs.checkpoints import MANIFEST
 from dqn_core.runs.documents import Json, write_document
@@ -80,7 +80,7 @@ def pull(workspace: Workspace, mirror: Mirror) -> Run:
         with run.hold():
             run.require_self_contained()
             mirror.require_free(run.record()["uid"])
-            wait_until_free(mirror, holder_of(run))
+            wait_until_free(mirror, holder_name(run))
             catch_up(run, mirror)
         return run
     workspace.require_free(name)

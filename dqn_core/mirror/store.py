@@ -73,7 +73,11 @@ class Store:
         return None
 
     def expect_drive(self, inode: int | None, run_name: str) -> None:
-        """Refuse every contact while the store's folder has another inode than this, and lacks the run's folder."""
+        """Refuse every contact while the store's folder has another inode than this, and lacks the run's folder.
+
+        That tells an unmounted drive from an emptied one. Writing would make the drive's path again on the local disk,
+        where no other machine finds it, and where it can keep the drive from being mounted again.
+        """
         self._drive_inode, self._run_folder = inode, Path(self.url, run_name)
 
     def require_answer(self, folder: str) -> None:

@@ -7,16 +7,16 @@ from contextlib import suppress
 from dataclasses import replace
 
 from dqn_core.diagnostics.waiting import WaitNotice
-from dqn_core.errors import CorruptError, InputError, Stopped
+from dqn_core.errors import CorruptError, InputError, Stopped, StorageError
 from dqn_core.mirror.commits import Mirror
-from dqn_core.mirror.drive import recall_drive, remember_drive
-from dqn_core.mirror.lease import RENEWALS_PER_TERM, LeaseGone, LeaseLost, holder_of
+from dqn_core.mirror.lease import RENEWALS_PER_TERM, LeaseGone, LeaseLost, holder_name
 from dqn_core.mirror.pull import catch_up, mirror_is_ahead
 from dqn_core.mirror.snapshot import Snapshot, Snapshots
 from dqn_core.mirror.store import MirrorError
 from dqn_core.mirror.writer import Writer
 from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.checkpoints import Checkpoint
+from dqn_core.runs.documents import Json, read_document, write_document
 from dqn_core.runs.run import Run, State
 
 logger = logging.getLogger(__name__)
@@ -41,8 +41,13 @@ class Uploader:
         self._run = run
         self._mirror = mirror
         self._control = control
-        recall_drive(run, mirror.store)
-        self._writer = Writer(mirror, run.record()["uid"], holder_of(run), lease_seconds, pace[1])
+        self._inodes_path = run.path / "mirror" / "folders.json"
+        self._inodes: Json = {}
+        """The inode of each folder that the run was mirrored to, by which a resume knows an unmounted drive."""
+        with suppress(CorruptError):
+            self._inodes = read_document(self._inodes_path)
+        mirror.store.expect_drive(self._inodes.get(mirror.store.url), mirror.name)
+        self._writer = Writer(mirror, run.record()["uid"], holder_name(run), lease_seconds, pace[1])
         self._interval, self._due = pace[0], time.monotonic()
         self._snapshots = Snapshots(run)
         self._newest: Snapshot | None = None
@@ -66,8 +71,7 @@ class Uploader:
         except MirrorError as error:
             self._warn(error)
             return
-        remember_drive(self._run, self._mirror.store)
-        self._claimed = True
+        self._note_claim()
         catch_up(self._run, self._mirror, self._control.check)
 
     def add(self, checkpoint: Checkpoint) -> None:
@@ -144,14 +148,22 @@ class Uploader:
             theirs = self._writer.claim(self._require_running)
             if theirs and mirror_is_ahead(self._mirror, theirs, snapshot.commit):
                 raise LeaseLost(f"its mirror is further on, at step {theirs.step:,}")
-            remember_drive(self._run, self._mirror.store)
-            self._claimed = True
+            self._note_claim()
         commit = snapshot.commit.model_copy(update={"tracking": self._run.tracking()})
         self._writer.publish(replace(snapshot, commit=commit), self._note_progress)
         self._published, self._due = snapshot, time.monotonic() + self._interval
         if self._failing:
             logger.info("The mirror can be written again, and has step %s.", f"{commit.step:,}")
         self._failing = False
+
+    def _note_claim(self) -> None:
+        store = self._mirror.store
+        if (inode := store.inode()) is not None:
+            store.expect_drive(inode, self._mirror.name)
+            self._inodes[store.url] = inode
+            with suppress(StorageError):  # a full disk is for the next checkpoint to report
+                write_document(self._inodes_path, self._inodes)
+        self._claimed = True
 
     def _renew(self) -> None:
         lease = self._writer.lease

@@ -12,10 +12,6 @@ from dqn_core.mirror.store import MirrorError
 from dqn_core.runs.documents import seal
 
 
-class PiecesMissing(MirrorError):
-    """The mirror has lost pieces whose bytes the snapshot no longer holds. The next snapshot reads them again."""
-
-
 class Writer:
     """Publishes commits, and keeps the last two. Where files sync late, it also keeps one older than `sync_seconds`:
     a machine may be lost when its deletions have arrived, but not yet its new files.
@@ -60,7 +56,8 @@ class Writer:
             if segment.piece not in self._usable:
                 segment.piece = None
         if not all(segment.piece or segment.source for segment in segments):
-            raise PiecesMissing(f"The mirror {store.url} has lost some of this run's files.")
+            # This snapshot no longer holds their bytes, but the next one reads them again.
+            raise MirrorError(f"The mirror {store.url} has lost some of this run's files.")
         by_digest = {piece_digest(piece): piece for piece in self._usable}
         for segment in segments:
             if not segment.piece:

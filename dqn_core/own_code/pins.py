@@ -95,13 +95,11 @@ class Handover(NamedTuple):
         """
         earlier = PINS.adopted.variables if PINS.adopted else {}
         PINS.adopted, PINS.files = self, dict(self.files)
-        sys.meta_path.insert(
-            0, _PinnedFinder(self.sources, lambda name: set_variables(sys.modules[name], self.variables[name]))
-        )
+        finder = _PinnedFinder(self.sources, lambda name: set_variables(sys.modules[name], self.variables[name]))
+        sys.meta_path.insert(0, finder)
         for name in self.sources.keys() & sys.modules.keys():
-            changed = {
-                place: each for place, each in self.variables[name].items() if each != earlier.get(name, {}).get(place)
-            }
+            before = earlier.get(name, {})
+            changed = {place: each for place, each in self.variables[name].items() if each != before.get(place)}
             set_variables(sys.modules[name], changed)
 
 
@@ -129,13 +127,7 @@ class Pins:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Keep whatever is pinned within this block until its end. Blocks nest where a stage trains a run."""
-        tables: list[dict[str, Any]] = [
-            self.modules,
-            self.files,
-            self._script,
-            self._stage_settings,
-            self._finder.sources,
-        ]
+        tables: list[Any] = [self.modules, self.files, self._script, self._stage_settings, self._finder.sources]
         earlier = [set(table) for table in tables]
         for module in list(self.modules.values()):
             module.read_variables()

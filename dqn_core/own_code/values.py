@@ -240,14 +240,10 @@ class _PatchPickler(Pickler):
             home = str(value.__globals__.get("__name__"))
             parts = (value.__defaults__, value.__kwdefaults__, value.__closure__)
             if home == SCRIPT and value.__module__ != SCRIPT:
-                return _same, (_function(value.__code__, value.__globals__, *parts),)
+                return super().reducer_override(_function(value.__code__, value.__globals__, *parts))
             if is_own(home) and value.__globals__ is vars(sys.modules[home]):
                 return _function_of_module, (marshal.dumps(value.__code__), sys.modules[home], *parts)
         return super().reducer_override(value)
-
-
-def _same(value: Any) -> Any:
-    return value
 
 
 def _function(

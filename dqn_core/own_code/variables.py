@@ -114,9 +114,8 @@ def read_variable(
     is_set = not is_state and bool(literal or found.has_script_code or source.is_plain_function(name))
     if is_process_local and not is_set and not found.has_resource:
         members = members_in(value)
-        if isinstance(value, str | PurePath | int) or any(
-            isinstance(item, str | PurePath) for item in members.values()
-        ):
+        holds_text = any(isinstance(item, str | PurePath) for item in members.values())
+        if holds_text or isinstance(value, str | PurePath | int):
             return {
                 (*place, step): ModuleVariable(Description(item).digest, data, None, False)
                 for step, item in members.items()

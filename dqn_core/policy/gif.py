@@ -69,12 +69,6 @@ class GifWriter:
         self._file.write(b";")
 
 
-def _require_render_mode(policy: Policy) -> None:
-    with policy.env_factory.opened() as plain:
-        if "rgb_array" not in plain.metadata.get("render_modes", ()):
-            raise CannotRender(f"'{policy.spec.env.name}' cannot render: 'rgb_array' is not among its render modes.")
-
-
 class _KeepFrame(gym.Wrapper[Any, Any, Any, Any]):
     """Draws after every `stride` steps and at an episode's end, before the automatic reset wipes the scene."""
 
@@ -100,8 +94,9 @@ def record_gif(
     seed: int,
     watch: Callable[[Transition], None] = lambda _: None,
 ) -> RecordedGif:
-    _require_render_mode(policy)
     name, frames = policy.spec.env.name, list[Any]()
+    if not policy.env_factory.can_render():
+        raise CannotRender(f"'{name}' cannot render: 'rgb_array' is not among its render modes.")
 
     def make_env() -> Env:
         env = policy.env_factory(render=True, max_episode_steps=step_limit(policy.spec.env, playing))

@@ -17,15 +17,23 @@ MAX_NAME = 48
 _MAX_SUFFIX = 48
 
 
-def parse_grid(assignments: Iterable[str]) -> dict[str, list[Any]]:
-    """Read `KEY=A,B,C` strings as YAML lists. The brackets around the list are optional."""
-    grid: dict[str, list[Any]] = {}
+def split_assignments(assignments: Iterable[str], option: str, form: str) -> dict[str, str]:
+    """Split the `KEY=TEXT` strings of an option that names each key once. `form` is shown for a malformed one."""
+    texts: dict[str, str] = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals or not key:
-            raise InputError(f"--grid takes KEY=A,B,..., such as seed=0,1,2, but got '{assignment}'.")
-        if key in grid:
-            raise InputError(f"--grid names {key} twice. Give all its values at once, as in {key}=A,B.")
+            raise InputError(f"{option} takes {form}, but got '{assignment}'.")
+        if key in texts:
+            raise InputError(f"{option} names {key} twice. Give all its values at once, as in {key}=A,B.")
+        texts[key] = text
+    return texts
+
+
+def parse_grid(assignments: Iterable[str]) -> dict[str, list[Any]]:
+    """Read `KEY=A,B,C` strings as YAML lists. The brackets around the list are optional."""
+    grid: dict[str, list[Any]] = {}
+    for key, text in split_assignments(assignments, "--grid", "KEY=A,B,..., such as seed=0,1,2").items():
         values = parse_yaml(f"[{text}]", f"--grid {key}").data
         if not isinstance(values, list):
             raise InputError(f"--grid {key}: '{text}' is not a list of values.")

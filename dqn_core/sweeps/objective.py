@@ -31,7 +31,7 @@ class UnknownScore(NoScore):
 
 
 @dataclass(frozen=True)
-class Objective:
+class StudyObjective:
     name: str = "eval/return_mean"
     direction: Literal["maximize", "minimize"] = "maximize"
     score: Literal["last", "best", "mean"] = "last"

@@ -1,15 +1,16 @@
-"""The values that a study may try for one key: numbers between two ends, or a list of choices."""
+"""The values that a study may try for each key, as an interval or as choices: reading them, and checking them."""
 
 import math
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dqn_core.errors import InputError
+from dqn_core.runs.documents import Json
 from dqn_core.spec.reading.yaml_text import parse_yaml
 from dqn_core.spec.section import parse_number
-from dqn_core.sweeps.grid import canonical
+from dqn_core.sweeps.grid import canonical, split_assignments
 
 if TYPE_CHECKING:
     from optuna.distributions import BaseDistribution
@@ -18,6 +19,8 @@ _INTERVAL = re.compile(r"(?:(\w+):)?\s*([^\s/\\]*?)\s*\.\.\s*([^\s/\\]*)")
 _KINDS = ("", "log", "int", "logint")
 _FORMS = "LOW..HIGH, log:LOW..HIGH, int:LOW..HIGH, logint:LOW..HIGH, or two or more choices as A,B,C"
 _DIGITS = 4
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -99,12 +102,7 @@ Range = Interval | Choices
 def parse_ranges(assignments: Iterable[str]) -> dict[str, Range]:
     """Read strings such as `optimizer.lr=log:1e-4..1e-2` and `agent.loss=huber,squared`."""
     ranges: dict[str, Range] = {}
-    for assignment in assignments:
-        key, equals, text = (part.strip() for part in assignment.partition("="))
-        if not equals or not key:
-            raise InputError(f"--range takes KEY=RANGE, such as agent.gamma=0.9..0.999, but got '{assignment}'.")
-        if key in ranges:
-            raise InputError(f"--range names {key} twice.")
+    for key, text in split_assignments(assignments, "--range", "KEY=RANGE, such as agent.gamma=0.9..0.999").items():
         if "..." in text:  # `1...5` could start at 1. or end at .5
             raise InputError(f"--range {key}: put two dots between the ends, as in 0.1..0.5.")
         match = _INTERVAL.fullmatch(text)
@@ -133,3 +131,44 @@ def _choices(key: str, text: str) -> Choices:
     if len(set(map(canonical, values))) < len(values):
         raise InputError(f"--range {key} has a choice twice.")
     return Choices(values)
+
+
+def check_keys(ranges: Mapping[str, Range], overrides: Mapping[str, object]) -> None:
+    if not ranges:
+        raise InputError("A study needs a range, such as --range optimizer.lr=log:1e-4..1e-2.")
+    for key in ranges:
+        if key == "seed":
+            raise InputError("The seed cannot be tuned. --seeds says how many each trial is scored on.")
+        if key.partition(".")[0] in ("storage", "tracking"):
+            raise InputError(f"{key} says where runs are kept, and cannot be tuned.")
+        if key in overrides:
+            raise InputError(f"{key} is both in --range and in --set. Leave it out of one.")
+
+
+def try_extremes(ranges: Mapping[str, Range], check: Callable[[Json], T]) -> list[T]:
+    """Call `check` with each end and each choice, and return its results. It refuses one with an InputError."""
+    return [_try(ranges, key, value, check) for key, found in ranges.items() for value in found.extremes]
+
+
+def with_integer_keys(ranges: Mapping[str, Range], read_spec: Callable[[Json], object]) -> dict[str, Range]:
+    """The ranges, with each interval made an integer one if its key takes no fraction."""
+    result = dict(ranges)
+    for key, found in ranges.items():
+        if isinstance(found, Interval) and found.has_whole_ends:
+            try:
+                _try(ranges, key, found.low + 0.5, read_spec)
+            except InputError:
+                result[key] = replace(found, integer=True)
+    return result
+
+
+def _try(ranges: Mapping[str, Range], key: str, value: object, check: Callable[[Json], T]) -> T:
+    """Check a value with the other keys at their first ends, or else at their last, since it may suit only some."""
+    first, last = ({other: found.extremes[end] for other, found in ranges.items()} | {key: value} for end in (0, -1))
+    try:
+        return check(first)
+    except InputError as error:
+        try:
+            return check(last)
+        except InputError:
+            raise error from None

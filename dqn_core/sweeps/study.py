@@ -21,7 +21,7 @@ from dqn_core.spec.changes import differing_keys
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import dump_spec
 from dqn_core.sweeps.grid import canonical
-from dqn_core.sweeps.objective import Curve, Objective
+from dqn_core.sweeps.objective import Curve, StudyObjective
 from dqn_core.sweeps.ranges import Range
 from dqn_core.sweeps.sweep import Sweep
 
@@ -79,7 +79,7 @@ class Study:
     """The spec that the trials vary, with one value from each range."""
     ranges: Mapping[str, Range]
     seed_count: int
-    objective: Objective
+    objective: StudyObjective
     strategy: Strategy = Strategy()
     trials: list[Trial] = field(default_factory=list)
 

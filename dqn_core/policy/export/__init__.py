@@ -10,13 +10,10 @@ from dqn_core.policy.export.c_source import write_c
 from dqn_core.policy.export.dense import check_dense, dense_policy
 from dqn_core.policy.export.instructions import require_one_controller
 from dqn_core.policy.export.onnx_graph import require_onnx, to_onnx, write_onnx
-from dqn_core.policy.export.program import DESCRIPTION, has_own_code, trace, write_pt2
-from dqn_core.policy.export.shrink import Shrink
+from dqn_core.policy.export.program import has_own_code, trace, write_pt2
 from dqn_core.policy.policy import Policy
 from dqn_core.runs.documents import Json
 from dqn_core.spec.model import Spec
-
-__all__ = ["DESCRIPTION", "Shrink", "check_exportable", "export_policy"]
 
 _WRITERS = {"pt2": write_pt2, "onnx": write_onnx, "c": write_c}
 _CONVERTERS = {"pt2": trace, "onnx": to_onnx, "c": dense_policy}

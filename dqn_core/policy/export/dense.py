@@ -41,7 +41,7 @@ class Input(NamedTuple):
 
 class Layer(NamedTuple):
     kind: str
-    """`dense`, `layer_norm`, or the name of an activation."""
+    """The layer's kind: `dense`, `layer_norm`, or the name of an activation."""
     weight: np.ndarray | None = None
     bias: np.ndarray | None = None
     epsilon: float = 0.0

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from dqn_core.control.plants.fmu import read_fmu
-from dqn_core.control.plants.fmu_variables import Variables
 from dqn_core.control.plants.instruments import clip
 from dqn_core.control.plants.parameters import Parameters
 from dqn_core.envs.factory import EnvFactory
@@ -181,7 +180,7 @@ def _input_types(plant: Plant) -> dict[str, str]:
     if not plant.fmu:
         return {}
     try:
-        variables = Variables(read_fmu(plant).description)
+        variables = read_fmu(plant).variables
     except InputError:  # an export can be written where its simulator cannot be built
         return dict.fromkeys(plant.inputs, "")
     return {name: each.variable.type for name in plant.inputs if (each := variables.find(name)) and not each.is_real}

@@ -62,16 +62,12 @@ def sweep(
     )
     with reporting(as_json) as report:
         result = run_sweep(Workspace(home), request)
-        report(result, _describe_sweep(result))
+        rows = [
+            (run["name"], run["state"], f"{run['step']:,}", run["best"] and f"{run['best']['return_mean']:,.2f}")
+            for run in result["runs"]
+        ]
+        report(result, _describe(result, table([("NAME", "STATE", "STEP", "BEST"), *rows])))
     raise typer.Exit(1 if result["state"] == "failed" else 0)
-
-
-def _describe_sweep(result: Json) -> str:
-    rows = [
-        (run["name"], run["state"], f"{run['step']:,}", run["best"] and f"{run['best']['return_mean']:,.2f}")
-        for run in result["runs"]
-    ]
-    return _describe(result, table([("NAME", "STATE", "STEP", "BEST"), *rows]))
 
 
 def _describe(result: Json, *body: str) -> str:
@@ -122,19 +118,20 @@ def tune(
     home: Home = None,
 ) -> None:
     """Search for the best settings with Optuna, and write them as a spec. Repeat the command to resume."""
-    from dqn_core.sweeps.objective import Objective
+    from dqn_core.sweeps.objective import StudyObjective
     from dqn_core.sweeps.ranges import parse_ranges
     from dqn_core.sweeps.study import Strategy
     from dqnflow.sweeps.tuning import TuneRequest, run_tune
 
     if maximize is not None and minimize is not None:
         raise InputError("A study has one score. Give --maximize or --minimize, not both.")
+    metric = minimize or maximize or StudyObjective.name
     request = TuneRequest(
         spec=spec,
         ranges=parse_ranges(ranges or []),
         trials=trials,
         seeds=seeds,
-        objective=Objective(minimize or maximize or Objective.name, "minimize" if minimize else "maximize", score),
+        objective=StudyObjective(metric, "minimize" if minimize else "maximize", score),
         strategy=Strategy(startup_trials, prune, prune_after),
         output=output,
         overrides=overrides_from(assignments),

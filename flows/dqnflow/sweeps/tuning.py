@@ -13,9 +13,8 @@ from dqn_core.runs.workspace import Workspace
 from dqn_core.spec.idle_keys import refuse_idle_variation
 from dqn_core.spec.model import Spec
 from dqn_core.sweeps.grid import MAX_RUNS, canonical
-from dqn_core.sweeps.objective import Objective
-from dqn_core.sweeps.ranges import Range
-from dqn_core.sweeps.search_space import check_keys, try_extremes, with_integer_keys
+from dqn_core.sweeps.objective import StudyObjective
+from dqn_core.sweeps.ranges import Range, check_keys, try_extremes, with_integer_keys
 from dqn_core.sweeps.study import Strategy, Study, Trial, require_optuna
 from dqnflow.sweeps.driver import SweepStop, make_executor, save_record, supervise
 from dqnflow.sweeps.members import Member, Request, open_sweep, plan_runs, read_specs, warn_of_costs
@@ -30,7 +29,7 @@ class TuneRequest(Request):
     ranges: Mapping[str, Range]
     trials: int = 20
     seeds: int = 3
-    objective: Objective = field(default_factory=Objective)
+    objective: StudyObjective = field(default_factory=StudyObjective)
     strategy: Strategy = field(default_factory=Strategy)
     output: Path | None = None
 

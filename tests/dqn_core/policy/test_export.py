@@ -8,7 +8,8 @@ import torch
 
 from dqn_core.envs.pixels import shrink
 from dqn_core.errors import InputError
-from dqn_core.policy.export import Shrink, check_exportable, export_policy
+from dqn_core.policy.export import check_exportable, export_policy
+from dqn_core.policy.export.shrink import Shrink
 from dqn_core.spec.env import Pixels
 from tests.support.exports import masked_case
 from tests.support.own_code import OBSERVATIONS, noise_spec, sample_batch

@@ -5,7 +5,7 @@ import pytest
 from dqn_core.errors import InputError
 from dqn_core.runs.journal import Entry
 from dqn_core.spec.reading.load import load_spec
-from dqn_core.sweeps.objective import NoScore, Objective, UnknownScore
+from dqn_core.sweeps.objective import NoScore, StudyObjective, UnknownScore
 from dqn_core.sweeps.run_status import RunStatus
 
 MILESTONES = [10, 20, 30, 40]
@@ -27,25 +27,25 @@ def curve(objective, points=(), state="finished", **stages):
     ],
 )
 def test_a_metric_is_scored_at_each_milestone_and_at_the_end(direction, score, expected):
-    assert curve(Objective("m", direction, score), [(15, 5), (20, 1), (45, 3)]) == expected
+    assert curve(StudyObjective("m", direction, score), [(15, 5), (20, 1), (45, 3)]) == expected
 
 
 def test_a_milestone_counts_once_the_metric_has_reached_it_or_the_run_has_finished():
     points = [(10, 1), (25, 2)]
-    assert curve(Objective("m"), points, "running") == [1, 1]
-    assert curve(Objective("m"), points) == [1, 1, 2, 2]
-    assert curve(Objective("m"), [(40, 2)], "running") == [None] * 3
+    assert curve(StudyObjective("m"), points, "running") == [1, 1]
+    assert curve(StudyObjective("m"), points) == [1, 1, 2, 2]
+    assert curve(StudyObjective("m"), [(40, 2)], "running") == [None] * 3
 
 
 def test_a_later_point_of_a_step_replaces_the_earlier():
-    assert curve(Objective("m", score="best"), [(10, 1), (40, 9), (40, 2)])[-1] == 2
+    assert curve(StudyObjective("m", score="best"), [(10, 1), (40, 9), (40, 2)])[-1] == 2
 
 
 def test_an_output_is_scored_at_the_end_and_averaged_over_combinations():
     nested = {"state": "done", "outputs": {"pid": {"cost": 2}}}
-    assert curve(Objective("test.pid.cost"), test=nested) == [None, None, None, 2]
-    assert curve(Objective("test.pid.cost"), state="running", test=nested) == []
-    assert curve(Objective("test.ok"), test={"state": "done", "outputs": [{"ok": True}, {"ok": False}]})[-1] == 0.5
+    assert curve(StudyObjective("test.pid.cost"), test=nested) == [None, None, None, 2]
+    assert curve(StudyObjective("test.pid.cost"), state="running", test=nested) == []
+    assert curve(StudyObjective("test.ok"), test={"state": "done", "outputs": [{"ok": True}, {"ok": False}]})[-1] == 0.5
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_an_output_is_scored_at_the_end_and_averaged_over_combinations():
 )
 def test_a_run_without_a_number_has_no_score(name, record, kind, cause):
     with pytest.raises(NoScore, match=cause) as raised:
-        curve(Objective(name), [(10, 1), (20, math.nan)], test=record)
+        curve(StudyObjective(name), [(10, 1), (20, math.nan)], test=record)
     assert raised.type is kind
 
 
@@ -70,7 +70,7 @@ OWN = {"pipeline.measure": {"task": "module:function"}}
 
 
 def check(name, overrides, score="last"):
-    Objective(name, score=score).check([load_spec({"env": {"id": "CartPole-v1"}}, overrides)])
+    StudyObjective(name, score=score).check([load_spec({"env": {"id": "CartPole-v1"}}, overrides)])
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,7 @@ import pytest
 
 from dqn_core.errors import InputError
 from dqn_core.spec.reading.load import load_spec
-from dqn_core.sweeps.ranges import Choices, Interval, parse_ranges
-from dqn_core.sweeps.search_space import try_extremes, with_integer_keys
+from dqn_core.sweeps.ranges import Choices, Interval, parse_ranges, try_extremes, with_integer_keys
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 
 from dqn_core.errors import InputError
 from dqn_core.spec.reading.load import load_spec
-from dqn_core.sweeps.objective import Objective
+from dqn_core.sweeps.objective import StudyObjective
 from dqn_core.sweeps.ranges import parse_ranges
 from dqn_core.sweeps.study import MILESTONES, Strategy, Study
 from dqn_core.sweeps.sweep import Sweep
@@ -15,7 +15,7 @@ RANGES = ("lr=log:1e-5..1", "n=int:1..9", "shape=[1],[1, 2]")
 
 def open_study(workspace, ranges=RANGES, seeds=1, objective=None, overrides=None, name="s", **strategy):
     spec = load_spec({"env": {"id": "CartPole-v1"}, "stop": {"steps": 2000}}, overrides)
-    objective = objective or Objective()
+    objective = objective or StudyObjective()
     study = Study(Sweep(workspace, name), spec, parse_ranges(ranges), seeds, objective, Strategy(**strategy))
     study.load()
     return study
@@ -36,7 +36,7 @@ def distance(trial):
 
 @pytest.mark.parametrize(("direction", "sign"), [("maximize", -1), ("minimize", 1)])
 def test_later_trials_close_in_on_the_best_values(workspace, direction, sign):
-    study = open_study(workspace, RANGES[:1], objective=Objective(direction=direction), prune=False)
+    study = open_study(workspace, RANGES[:1], objective=StudyObjective(direction=direction), prune=False)
     for _ in range(30):
         study.tell(trial := study.ask(), [flat(sign * distance(trial))])
     assert median(map(distance, study.trials[15:])) < 0.75  # half of what random values give
@@ -90,7 +90,9 @@ def test_no_combination_is_tried_twice(workspace):
 def test_a_trial_is_pruned_behind_the_median_of_the_same_seeds(
     workspace, curves, options, state, reason, direction, sign
 ):
-    study = open_study(workspace, seeds=2, objective=Objective(direction=direction), **{"startup_trials": 3} | options)
+    study = open_study(
+        workspace, seeds=2, objective=StudyObjective(direction=direction), **{"startup_trials": 3} | options
+    )
     for score in (1, 5, 7):
         assert told(study, flat(sign * score), flat(sign * (score + 10))).score == sign * (score + 5)
     trial = told(study, *([score and sign * score for score in curve] for curve in curves))
@@ -110,7 +112,7 @@ def test_how_late_a_trial_is_looked_at_does_not_change_its_record(workspace):
     [
         ({"ranges": RANGES[:2]}, "--range"),
         ({"seeds": 2}, "--seeds"),
-        ({"objective": Objective(direction="minimize")}, "score"),
+        ({"objective": StudyObjective(direction="minimize")}, "score"),
         ({"overrides": {"stop.steps": 3000}}, "stop.steps"),
     ],
 )

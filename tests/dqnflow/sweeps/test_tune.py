@@ -9,7 +9,7 @@ import yaml
 from dqn_core.errors import InputError
 from dqn_core.processes.signals import STOP_SIGNALS
 from dqn_core.runs.workspace import Workspace
-from dqn_core.sweeps.objective import Objective
+from dqn_core.sweeps.objective import StudyObjective
 from dqn_core.sweeps.ranges import parse_ranges
 from dqn_core.sweeps.study import Strategy, Study
 from dqn_core.sweeps.sweep import PRUNED, Sweep
@@ -33,7 +33,7 @@ SPEC = TINY | {
 
 
 def tune(workspace, ranges=(f"{X}=0..10",), score="measure.quality", overrides=None, **options):
-    options = {"spec": CARTPOLE, "name": "s", "trials": 2, "seeds": 1, "objective": Objective(score), **options}
+    options = {"spec": CARTPOLE, "name": "s", "trials": 2, "seeds": 1, "objective": StudyObjective(score), **options}
     return run_tune(workspace, TuneRequest(ranges=parse_ranges(ranges), overrides=SPEC | (overrides or {}), **options))
 
 
@@ -70,7 +70,7 @@ def test_kills_and_added_trials_give_the_study_that_one_call_gives(workspace, ch
     options = {
         "seeds": 2,
         "strategy": Strategy(startup_trials=1),
-        "objective": Objective("measure.quality", "minimize"),
+        "objective": StudyObjective("measure.quality", "minimize"),
     }
     unbroken = tune(Workspace(tmp_path / "unbroken"), trials=3, **options)
     assert set(states(unbroken)) == {"finished", "pruned"}
