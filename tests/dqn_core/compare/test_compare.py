@@ -21,6 +21,13 @@ from dqnflow.launch import read_spec
 METRIC = "eval/return_mean"
 
 
+def write_checkpoint(run, step, journal, code=None):
+    """A checkpoint with no weights, and only what a comparison reads."""
+    summary, state = {"step": step, "replay": {}, "stages": {}}, {"verdicts": {}, "trainer": {}, "saved_policies": {}}
+    manifest = {"run": run.record(), "summary": summary, "journal": journal, "machine": {"code": code or {}}}
+    run.checkpoints.write(b"", state, manifest)
+
+
 @pytest.fixture
 def record(workspace):
     """Store a run whose evaluations, 100 steps apart, had these scores."""
@@ -30,10 +37,7 @@ def record(workspace):
         journal = Journal(run.journal_path, None)
         for index, score in enumerate(scores, 1):
             journal.add(100 * index, {METRIC: score, "train/loss": 1})
-        summary = {"step": 100 * len(scores), "replay": {}}
-        run.checkpoints.write(
-            b"", {}, {"summary": summary, "journal": journal.commit(), "machine": {"code": code or {}}}
-        )
+        write_checkpoint(run, 100 * len(scores), journal.commit(), code)
         journal.add(10**9, {METRIC: 10**9})  # which no checkpoint covers
         journal.close()
         run.set_state(state)
@@ -155,7 +159,7 @@ def test_a_later_point_of_a_step_replaces_the_earlier(workspace):
     run = workspace.create("again", read_spec("cartpole").to_json(), {})
     lines = [{"step": step, "time_ms": 0, "metrics": {METRIC: score}} for step, score in ((1, 2), (2, 99), (2, 5))]
     size = run.journal_path.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
-    run.checkpoints.write(b"", {}, {"summary": {"step": 2, "replay": {}}, "journal": {"bytes": size}})
+    write_checkpoint(run, 2, {"bytes": size})
     assert compare(workspace, "best").rows[0]["score"]["mean"] == 5
 
 
