@@ -21,7 +21,7 @@ FULL_FRAMES = str(Path(__file__).with_name("full-frames.yaml"))
 
 @contextmanager
 def opened(run: Run) -> Iterator[Session]:
-    with run.hold(), Session(run, StopControl(run)) as session:
+    with run.hold(), Session(run, StopControl(run.stop_path)) as session:
         yield session
 
 

@@ -56,7 +56,7 @@ def create(home, source, overrides, pipeline=_TRAINING):
 
 @contextmanager
 def opened(run):
-    with run.hold(), Session(run, StopControl(run)) as session:
+    with run.hold(), Session(run, StopControl(run.stop_path)) as session:
         yield session
 
 
@@ -208,9 +208,9 @@ def main(arguments):
     (warnings := logging.StreamHandler()).setLevel(logging.WARNING)
     logging.basicConfig(handlers=[warnings])
     use_this_checkout()
-    from dqn_tasks.processes.pool import StageProcesses
+    from dqn_core.processes.stage_pool import StageProcesses
 
-    with closing(StageProcesses()) as processes:
+    with closing(StageProcesses("dqn_tasks.stages")) as processes:
         exact = {f"{name} resumes exactly": partial(resumes_exactly, name=name) for name in ALGORITHMS}
         exact["evaluation stage"] = partial(evaluates_in_a_stage, processes=processes)
         timed = {

@@ -40,7 +40,7 @@ def measure(preset, overrides, seconds, no_learner):
         spec = load_spec(preset, {**_BASE, "eval.q_states": 0, "stop.steps": 10**9, **overrides}, presets=PRESETS)
         plan = make_plan(spec, workspace)
         run = workspace.create("timed", plan.spec.to_json(), plan.spaces.to_json())
-        with Session(run, StopControl(run)) as session:
+        with Session(run, StopControl(run.stop_path)) as session:
             if no_learner:
                 leave_out_the_learner(session.trainer)
             session.train_until(_PREFILL + 8 * spec.round_steps)

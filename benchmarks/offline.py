@@ -77,7 +77,7 @@ def record(env_id, controller, steps, seed, path):
 def learn(folder, spec, settings, episodes):
     """The mean return of the last policy. No evaluation picks a best one, which would take a simulator."""
     run = create_run(Workspace(folder), spec, None, SETTINGS | settings)
-    with run.hold(), Session(run, StopControl(run)) as session:
+    with run.hold(), Session(run, StopControl(run.stop_path)) as session:
         drive(session, BuiltInTasks(session))
     policy = Policy.load(run.policy_path("last"))
     return evaluate(policy, EvalSpec(episodes=episodes), 10_000 + settings["seed"]).return_mean

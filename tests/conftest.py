@@ -10,8 +10,8 @@ import pytest
 from hypothesis import settings
 
 import dqn_tasks  # noqa: F401  turns telemetry off
+from dqn_core.processes.stage_pool import StageProcesses
 from dqn_core.runs.workspace import Workspace
-from dqn_tasks.processes.pool import StageProcesses
 from dqnflow.cli import app
 from dqnflow.orchestration.prefect_link import EmbeddedServer
 from tests.support.cli import Cli
@@ -89,7 +89,7 @@ def prefect_server(tmp_path_factory):
 @pytest.fixture(scope="session")
 def processes():
     """One fork server for all tests, since its imports take seconds."""
-    with closing(StageProcesses()) as found:
+    with closing(StageProcesses("dqn_tasks.stages")) as found:
         yield found
 
 

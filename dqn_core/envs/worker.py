@@ -14,8 +14,8 @@ import cloudpickle
 from dqn_core.envs.groups import Calls, EnvGroup, Recipe, Results
 from dqn_core.errors import DqnflowError, InputError, SimulatorError
 from dqn_core.own_code.pins import PINS
+from dqn_core.processes.child import Child, Parent
 from dqn_core.processes.guard import start_guard
-from dqn_core.processes.helper import Channel, Helper, exit_with
 
 _CLOSING_SECONDS = 3.0
 
@@ -31,33 +31,35 @@ def _pickled(make: Callable[[], object]) -> bytes:
 
 
 class Worker:
+    """The handle on a process that steps the environments of these `indices`."""
+
     def __init__(self, recipe: Recipe, indices: Sequence[int]) -> None:
         pickled = _pickled(lambda: recipe)
         self._revision: int | None = None
-        """That of the user's modules which the process has."""
-        self._helper, self._is_busy = Helper(__name__, os.getpid()), False
-        self._helper.send((sys.path, pickled, list(indices)))
-        self.kill = self._helper.kill
+        """The revision of the user's modules that the process has."""
+        self._child, self._is_busy = Child.start(__name__), False
+        self._child.send((sys.path, pickled, list(indices)))
+        self.kill = self._child.kill
 
     def send(self, method: str, calls: Calls) -> None:
         handover = None if self._revision == PINS.revision else _pickled(PINS.handover)
         self._is_busy, self._revision = True, PINS.revision
-        self._helper.send((method, calls, handover))
+        self._child.send((method, calls, handover))
 
     def receive(self) -> Results | None:
-        """None if the process has died."""
-        reply: Results | Exception | None = self._helper.receive()
+        """Wait for the results of the last `send`. Return None if the process has died."""
+        reply: Results | Exception | None = self._child.receive()
         self._is_busy = False
         if isinstance(reply, Exception):
             raise reply
         return reply
 
     def cause_of_death(self) -> str:
-        code = self._helper.process.wait()
+        code = self._child.process.wait()
         return f"by {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
 
     def close(self) -> None:
-        self._helper.end(0.1 if self._is_busy else _CLOSING_SECONDS)
+        self._child.close(0.1 if self._is_busy else _CLOSING_SECONDS)
         self.kill()  # whatever its simulators have left running
 
 
@@ -67,8 +69,8 @@ def _with_traceback(error: Exception) -> Exception:
     return explained
 
 
-def main(parent: Channel, parent_pid: str) -> None:
-    exit_with(int(parent_pid))
+def main(parent: Parent) -> None:
+    parent.exit_when_dead()
     if sys.platform != "win32":
         start_guard("worker", os.getpid(), stdin=parent.incoming, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     logging.basicConfig(format="Warning: %(message)s")

@@ -1,1 +1,1 @@
-"""A run's child processes: starting them, talking to them, and stopping."""
+"""Starting, talking to and ending child processes, and stopping a run on request."""

@@ -21,8 +21,7 @@ def start_guard(*arguments: object, **options: Any) -> subprocess.Popen[bytes]:
 
 
 def _guard_worker(worker: int) -> None:
-    """Its input is the worker's, which it never reads. Once that closes, or the worker dies, it ends the
-    worker's process group."""
+    """Kill the worker's process group once the worker dies, or its input closes, which this shares but never reads."""
     watch, deadline = select.poll(), math.inf
     watch.register(0, select.POLLHUP)
     while os.getppid() == worker and time.monotonic() < deadline:
@@ -33,18 +32,22 @@ def _guard_worker(worker: int) -> None:
 
 
 def _programs_of(parent: int) -> list[int]:
-    """What its simulator has started. Our own helpers have sessions of their own, and end by themselves."""
+    """The programs that a process's simulator has started. A `Child` has another session, and ends by itself."""
     import psutil
 
     found = []
     for child in psutil.Process(parent).children(recursive=True):
         with suppress(OSError):
-            found += [child.pid] * (os.getsid(child.pid) == os.getsid(parent))
+            if os.getsid(child.pid) == os.getsid(parent):
+                found.append(child.pid)
     return found
 
 
 def _guard_training(parent: int, seconds: float, stop_file: str, numbers: set[int], message: str) -> None:
-    """Its input has the number of each signal that the parent gets, which Python writes without the GIL."""
+    """Kill the parent `seconds` after a stop signal or the stop file.
+
+    Standard input has the number of each signal that the parent gets, which Python writes without the GIL.
+    """
     deadline = None
     while os.getppid() == parent:
         arrived = os.read(0, 64) if select.select([0], [], [], 0.1)[0] else None

@@ -9,8 +9,11 @@ STOP_SIGNALS = tuple(
 
 
 def ignore_signals() -> None:
-    """For helper processes: terminals and schedulers signal every process of a job at once, and the training process
-    needs its helpers while it winds down. Unlike `SIG_IGN`, a handler is not inherited by a simulator's programs."""
+    """Have a child process ignore the stop signals.
+
+    Terminals and schedulers signal every process of a job at once, and the parent needs its children while it winds
+    down. Unlike `SIG_IGN`, a handler is not inherited by a simulator's programs.
+    """
     for number in STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)

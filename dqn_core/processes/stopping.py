@@ -10,19 +10,19 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from types import FrameType
-from typing import ClassVar
+from typing import ClassVar, NamedTuple, NoReturn
 
 from dqn_core.errors import InputError, Stopped
 from dqn_core.processes.guard import start_guard
 from dqn_core.processes.signals import STOP_SIGNALS
-from dqn_core.runs.run import Run
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _DEADLINE_SECONDS = 9.0
-_KILL_SECONDS = 9.5
+KILL_SECONDS = 9.5
 _WAKE = getattr(signal, "SIGURG", signal.SIGTERM)  # asks for nothing, but interrupts whatever the main thread waits for
 _SHOW_CURSOR = b"\x1b[?25h\n"  # a progress bar hides it
 BUDGET_SPENT = "its time budget is spent"
@@ -54,23 +54,35 @@ def signal_reason(number: int) -> str:
     return "Ctrl-C was pressed" if number == signal.SIGINT else f"it received {signal.Signals(number).name}"
 
 
-class StopControl:
-    """A request only sets `reason`. Training looks at it between steps, takes a checkpoint, and unwinds.
+class ProcessOwner(NamedTuple):
+    """The run that this process exists for, and whose stop may therefore end the process."""
 
-    With `owns_process`, a second Ctrl-C ends the process at once, and so does a stop that is still not
-    done after nine seconds. The last checkpoint stands in both cases.
+    name: str
+    record_stop: Callable[[str], None]
+    """Notes on disk that the run was stopped, and why, just before the process is ended by force."""
+
+
+class StopControl:
+    """Hears the requests to stop a run: a signal, a file at `stop_path`, a spent budget, or a call of `request`.
+
+    A request only sets `reason`. Training looks at it between steps, takes a checkpoint, and unwinds. With an `owner`,
+    a second Ctrl-C ends the process at once, and so does a stop that is still not done after nine seconds. The last
+    checkpoint stands in both cases.
     """
 
     _listening: ClassVar[list["StopControl"]] = []
-    """Those on the main thread, outermost first: a user's stage may train a run of its own."""
+    """The controls that listen on the main thread, outermost first: a user's stage may train a run of its own."""
+    _of_owner: ClassVar["StopControl | None"] = None
 
-    def __init__(self, run: Run, *, budget_seconds: float | None = None, owns_process: bool = False) -> None:
+    def __init__(
+        self, stop_path: Path, *, budget_seconds: float | None = None, owner: ProcessOwner | None = None
+    ) -> None:
         self.reason: str | None = None
         self.has_progressed = True
-        """While it is False a spent budget waits, or else a short one could be spent on the same start for ever."""
-        self._run = run
+        """A spent budget waits while this is False, or else a short one could be spent on the same start for ever."""
+        self._stop_path = stop_path
         self._budget_end = None if budget_seconds is None else time.monotonic() + budget_seconds
-        self._owns_process = owns_process
+        self._owner = owner
         self._requested_at = 0.0
         self._interruptible = False
         self._interrupted = False
@@ -78,6 +90,11 @@ class StopControl:
         self._has_signals = False
         self._is_stuck: Callable[[], bool] | None = None
         self._outer: list[StopControl] = []
+
+    @classmethod
+    def of_owner(cls) -> "StopControl | None":
+        """The control of the run that owns this process, once it has begun to listen."""
+        return cls._of_owner
 
     def request(self, reason: str) -> None:
         if reason == BUDGET_SPENT and not (self.has_progressed or (self._is_stuck and self._is_stuck())):
@@ -87,6 +104,7 @@ class StopControl:
             self.reason = reason
 
     def check(self) -> None:
+        """Raise `Stopped` if there has been a request."""
         if self.reason:
             raise Stopped(self.reason)
 
@@ -132,6 +150,7 @@ class StopControl:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """Take over the stop signals, and watch the stop file and the budget from a thread."""
         done = threading.Event()
         watcher = threading.Thread(target=self._watch, args=(done,), name="dqnflow-stop", daemon=True)
         with self.signals(), ExitStack() as stack:
@@ -139,23 +158,25 @@ class StopControl:
                 self._outer = list(self._listening)
                 self._listening.append(self)
                 stack.callback(self._listening.remove, self)
-                stack.callback(self._pass_on)
-                if self._owns_process and sys.platform != "win32":
-                    stack.enter_context(self._guarded())
+                stack.callback(self._interrupt_outer)
+                if self._owner and sys.platform != "win32":
+                    stack.enter_context(self._guarded(self._owner))
+            if self._owner:
+                StopControl._of_owner = self
             watcher.start()
             stack.callback(watcher.join)
             stack.callback(done.set)
             yield
 
     @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """Neither a handler nor the watcher can run while a simulator's C code holds the GIL."""
+    def _guarded(self, owner: ProcessOwner) -> Iterator[None]:
+        """Run the guard, since neither a handler nor the watcher can run while a simulator's C code holds the GIL."""
         heeded = " ".join(str(int(number)) for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN)
         message = (
-            f"Run '{self._run.name}' was asked to stop, but hung, probably within its simulator, and was killed. "
+            f"Run '{owner.name}' was asked to stop, but hung, probably within its simulator, and was killed. "
             "Its last checkpoint stands. With env.timeout_seconds, a simulator that hangs loses no steps."
         )
-        arguments = ("training", os.getpid(), _KILL_SECONDS, self._run.stop_path, heeded, message)
+        arguments = ("training", os.getpid(), KILL_SECONDS, self._stop_path, heeded, message)
         with start_guard(*arguments, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as guard:
             assert guard.stdin
             os.set_blocking(guard.stdin.fileno(), False)
@@ -166,16 +187,16 @@ class StopControl:
                 signal.set_wakeup_fd(earlier)
                 guard.kill()
 
-    def _pass_on(self) -> None:
-        """The stage that trained this run has been cut short, even if it goes on to return."""
+    def _interrupt_outer(self) -> None:
+        """Mark the stage that trained this run as interrupted by a stop, even if it goes on to return."""
         for outer in self._outer:
             outer._interrupted |= outer.seconds_left() is not None
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         self._interrupts += number == signal.SIGINT
         if self._interrupts > 1:
-            if self._owns_process:
-                self._exit(130, "a second Ctrl-C ended it at once")
+            if self._owner:
+                _exit(self._owner, 130, "a second Ctrl-C ended it at once")
             raise KeyboardInterrupt
         if number in STOP_SIGNALS:
             for control in (self, *self._outer):
@@ -189,7 +210,7 @@ class StopControl:
     def _watch(self, done: threading.Event) -> None:
         announced = False
         while not done.wait(_POLL_SECONDS):
-            if self._run.stop_path.exists():
+            if self._stop_path.exists():
                 self.request("`dqnflow stop` asked for it")
             if self._budget_end is not None and time.monotonic() >= self._budget_end:
                 self.request(BUDGET_SPENT)
@@ -203,17 +224,17 @@ class StopControl:
             if self._interrupts and not announced:
                 announced = True
                 logger.info("Stopping at a checkpoint. Press Ctrl-C again to exit at once.")
-            if left == 0 and self._owns_process:
-                self._exit(0, f"{self.reason}, and it did not wind down in time")
+            if left == 0 and self._owner:
+                _exit(self._owner, 0, f"{self.reason}, and it did not wind down in time")
 
-    def _exit(self, code: int, reason: str) -> None:
-        if self._run.recorded_state()[0] == "running":
-            self._run.set_state("stopped", reason)
-        with suppress(OSError):  # not through `logging`, whose lock the interrupted code may hold
-            if os.isatty(2):
-                os.write(2, _SHOW_CURSOR)
-            os.write(2, f"Stopped: {reason}. Go on with `dqnflow resume {self._run.name}`.\n".encode())
-        os._exit(code)
+
+def _exit(owner: ProcessOwner, code: int, reason: str) -> NoReturn:
+    owner.record_stop(reason)
+    with suppress(OSError):  # not through `logging`, whose lock the interrupted code may hold
+        if os.isatty(2):
+            os.write(2, _SHOW_CURSOR)
+        os.write(2, f"Stopped: {reason}. Go on with `dqnflow resume {owner.name}`.\n".encode())
+    os._exit(code)
 
 
 def _wake_main_thread() -> None:

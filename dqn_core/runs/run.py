@@ -130,6 +130,11 @@ class Run:
         except OSError:  # a read-only copy
             return False
 
+    def record_stop(self, reason: str) -> None:
+        """Record that the run was stopped, unless it has recorded another end already."""
+        if self.recorded_state()[0] == "running":
+            self.set_state("stopped", reason)
+
     def set_state(self, state: State, reason: str | None = None, *, stage: str | None = None) -> None:
         """`stage` is the one that failed. A little space is set aside, so that even a full disk can be told."""
         status = {"state": state, "reason": reason, "since": now(), "pid": os.getpid(), "host": socket.gethostname()}

@@ -15,7 +15,8 @@ from dqn_core.mirror.commits import Mirror
 from dqn_core.mirror.pull import pull
 from dqn_core.mirror.store import MirrorError, Store, locate
 from dqn_core.mirror.uploader import Uploader
-from dqn_core.processes.stopping import StopControl, check_budget
+from dqn_core.processes.stage_pool import StageProcesses
+from dqn_core.processes.stopping import ProcessOwner, StopControl, check_budget
 from dqn_core.runs.documents import Json, write_document
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
@@ -26,7 +27,6 @@ from dqn_core.spec.reading.load import SpecSource, check_spec, load_spec, merged
 from dqn_core.spec.reading.secrets import refuse_secrets
 from dqn_core.spec.reading.yaml_text import Document
 from dqn_core.spec.repeating import overrides_for_repeat
-from dqn_tasks.processes.pool import StageProcesses
 from dqn_tasks.tracking.tracker import Tracker
 from dqnflow.presets import PRESETS
 
@@ -203,7 +203,8 @@ class Launcher:
     def run(self, run: Run, overrides: Mapping[str, Any] | None = None) -> Run:
         """`overrides` is None for a run that was just created. A stop returns; a failure raises."""
         run.require_self_contained()
-        control = StopControl(run, budget_seconds=self.budget_seconds, owns_process=self.owns_process)
+        owner = ProcessOwner(run.name, run.record_stop) if self.owns_process else None
+        control = StopControl(run.stop_path, budget_seconds=self.budget_seconds, owner=owner)
         control.has_progressed = False
         with run.hold(), control.listening(), ExitStack() as stack:
             if self.on_start:
@@ -221,8 +222,7 @@ class Launcher:
                 try:
                     uploader.connect()
                 except Stopped as stop:
-                    if run.recorded_state()[0] == "running":
-                        run.set_state("stopped", str(stop))
+                    run.record_stop(str(stop))
                     return run
                 if overrides is not None:  # a pull brings the path that the mirror has on another machine
                     overrides = {**overrides, "storage.mirror": mirror.store.url}
@@ -230,7 +230,7 @@ class Launcher:
             orchestrate = stack.enter_context(self.orchestrator(self.workspace, control))
             tracker = Tracker(self.workspace, run)
             stack.callback(_close_tracker, tracker, run, control, uploader)
-            processes = stack.enter_context(closing(StageProcesses()))
+            processes = stack.enter_context(closing(StageProcesses("dqn_tasks.stages")))
             if any(stage.has_process for stage in Spec.model_validate(run.record()["spec"]).pipeline.values()):
                 processes.start()
             with suppress(Stopped), recording_outcome(run), Session(run, control, checkpoint) as session:

@@ -13,8 +13,8 @@ import pytest
 from PIL import Image
 
 from dqn_core.errors import RunError
+from dqn_core.processes.stage_pool import StageProcesses
 from dqn_core.session.verify import verify
-from dqn_tasks.processes.pool import StageProcesses
 from dqnflow.launch import create_run
 from tests.support import faults, plants
 from tests.support.children import KILLED, Child, outcome_of, resume_with_processes
@@ -196,7 +196,7 @@ def test_a_stage_that_hangs_does_not_outlive_the_run(workspace, name):
 
 def test_without_fork_each_stage_starts_from_nothing(workspace):
     overrides = TWO_CORES | {"stop.steps": 200}
-    with closing(StageProcesses(forks=False)) as processes:
+    with closing(StageProcesses("dqn_tasks.stages", forks=False)) as processes:
         run = train(workspace, "cartpole", overrides, processes=processes)
     assert outcome_of(run) == outcome_of(train(workspace, "cartpole", overrides))
 
@@ -205,7 +205,7 @@ SCRIPT = """
 import os, sys, threading
 import gymnasium as gym
 from dqn_core.runs.workspace import Workspace
-from dqn_tasks.processes.pool import StageProcesses
+from dqn_core.processes.stage_pool import StageProcesses
 from tests.support.plants import Level
 from tests.support.runs import TINY, train
 
@@ -216,7 +216,7 @@ class Mine(Level):
 def mine(context):
     return {"apart": os.getpid() != PID}
 
-PID, lock, processes = os.getpid(), threading.Lock(), StageProcesses()
+PID, lock, processes = os.getpid(), threading.Lock(), StageProcesses("dqn_tasks.stages")
 gym.register("Sent-v0", Mine)
 gym.register("Unsent-v0", lambda: lock and Mine())
 stage = {"task": "__main__:mine", "at": "end", "background": True}

@@ -12,9 +12,9 @@ import pytest
 from dqn_core.errors import InputError, RunError
 from dqn_core.planning.amend import amend
 from dqn_core.policy.file import read_policy_file
+from dqn_core.processes.stage_pool import StageProcesses
 from dqn_core.stages.driver import drive
 from dqn_core.stages.export_choice import choose_export
-from dqn_tasks.processes.pool import StageProcesses
 from dqn_tasks.stages import BuiltInTasks
 from dqn_tasks.tracking.mlflow_store import MlflowStore
 from dqn_tasks.tracking.mlflow_sync import MlflowSync
@@ -340,7 +340,7 @@ def test_a_file_that_a_stages_process_reads_on_import_is_in_its_fingerprint(work
     source, bonus = workspace.home / f"{project.module}.py", workspace.home / "bonus.txt"
     source.write_text(source.read_text().replace("penalty=0", f"penalty=-float(Path({str(bonus)!r}).read_text())"))
     bonus.write_text("0")
-    with closing(StageProcesses()) as processes:
+    with closing(StageProcesses("dqn_tasks.stages")) as processes:
         run = train(workspace, project.spec(evaluate=None), processes=processes)
     assert exported(run) == FILES
     records = json.loads(run.checkpoints.latest().state()["stages"])["records"]

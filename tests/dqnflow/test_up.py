@@ -48,9 +48,9 @@ def test_the_guard_lets_only_the_servers_own_pages_through(options, headers, sta
     from starlette.responses import Response
     from starlette.testclient import TestClient
 
-    from dqnflow.serving.guard import Guard
+    from dqnflow.serving.access import AccessControl
 
-    client = TestClient(Guard(Response("in"), **{"any_host": False, **options}), "http://127.0.0.1:4200")
+    client = TestClient(AccessControl(Response("in"), **{"any_host": False, **options}), "http://127.0.0.1:4200")
     assert client.post("/api/deployments", headers=headers).status_code == status
 
 

@@ -13,13 +13,13 @@ from typing import NamedTuple
 from benchmarks.fingerprint import local_fingerprint
 from dqn_core.errors import DqnflowError, Stopped
 from dqn_core.planning.amend import amend
-from dqn_core.processes.stopping import StopControl
+from dqn_core.processes.stage_pool import StageProcesses
+from dqn_core.processes.stopping import ProcessOwner, StopControl
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
 from dqn_core.session.session import Session
 from dqn_core.stages.driver import drive, recording_outcome
 from dqn_core.training import provenance
-from dqn_tasks.processes.pool import StageProcesses
 from dqn_tasks.stages import BuiltInTasks
 from dqnflow.display import showing_notices
 from tests.support.runs import history
@@ -56,7 +56,7 @@ def resume(path, overrides=None, largest_file=None, processes=None):
         import resource
 
         resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
-    control = StopControl(run, owns_process=True)
+    control = StopControl(run.stop_path, owner=ProcessOwner(run.name, run.record_stop))
     with run.hold(), control.listening():
         amend(run, overrides or {})
         with recording_outcome(run), Session(run, control) as session:
@@ -64,7 +64,7 @@ def resume(path, overrides=None, largest_file=None, processes=None):
 
 
 def resume_with_processes(path):
-    with closing(StageProcesses()) as processes:
+    with closing(StageProcesses("dqn_tasks.stages")) as processes:
         resume(path, processes=processes)
 
 

@@ -38,7 +38,7 @@ MACHINE_METRICS = ("perf/", "system/", "time/", "replay/bytes")
 
 @contextmanager
 def opened(run):
-    with run.hold(), Session(run, StopControl(run)) as session:
+    with run.hold(), Session(run, StopControl(run.stop_path)) as session:
         yield session
 
 

@@ -14,7 +14,6 @@ from prefect.states import Completed, Failed
 from pydantic import Field
 
 from dqn_core.errors import DqnflowError, InputError
-from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
 from dqn_core.spec.repeating import without_earlier_values
@@ -25,9 +24,6 @@ from dqnflow.orchestration.titles import title, typed_name
 
 FLOW_NAME = "dqnflow"
 _DEFAULT_SPEC = "cartpole"
-
-controls: list[StopControl] = []
-"""Those of the runs that train in this process, through which it can be asked to stop."""
 
 Steps = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -188,9 +184,7 @@ def _name_flow_run(workspace: Workspace, name: str) -> str:
 def _launch(budget_hours: float | None, work: Callable[[Launcher], Run]) -> State[Any]:
     budget = None if budget_hours is None else budget_hours * 3600
     try:
-        run = work(
-            Launcher(Workspace(), budget, owns_process=True, orchestrator=in_this_flow, on_start=controls.append)
-        )
+        run = work(Launcher(Workspace(), budget, owns_process=True, orchestrator=in_this_flow))
     except DqnflowError as error:
         return _failed(error)
     return end_flow(run, *run.recorded_state())

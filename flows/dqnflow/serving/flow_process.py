@@ -2,32 +2,30 @@
 
 import os
 import signal
-import sys
-import threading
 import time
 from contextlib import suppress
+from typing import NoReturn
 from uuid import UUID
 
-from dqn_core.processes.helper import Channel
+from dqn_core.processes.child import Parent
+from dqn_core.processes.stopping import StopControl
 
 UP_STOPPED = "`dqnflow up` was stopped"
 _LAST_SECONDS = 12.0
 
 
-def _obey(parent: Channel) -> None:
-    reason = parent.receive() or UP_STOPPED
-    controls = getattr(sys.modules.get("dqnflow.orchestration.deployments"), "controls", None)
-    for control in controls or ():
+def _stop(reason: str) -> NoReturn:
+    if control := StopControl.of_owner():
         control.request(reason)
-    if not controls:
+    else:  # nothing trains here yet, or this is a sweep or an evaluation
         signal.raise_signal(signal.SIGTERM)
     time.sleep(_LAST_SECONDS)
     os._exit(1)
 
 
-def main(parent: Channel, deployment: str, flow_run_id: str) -> None:
+def main(parent: Parent, deployment: str, flow_run_id: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_obey, args=(parent,), daemon=True).start()
+    parent.listen(_stop, on_close=lambda: _stop(UP_STOPPED))
     from prefect import get_client
     from prefect.exceptions import Abort, ObjectNotFound, Pause
 

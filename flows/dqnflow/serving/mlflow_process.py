@@ -3,20 +3,20 @@
 import os
 from contextlib import nullcontext
 
-from dqn_core.processes.helper import Channel
+from dqn_core.processes.child import Parent
 from dqn_core.runs.workspace import Workspace
 from dqnflow.serving.server import Serving
 
 
-def main(parent: Channel, home: str, host: str, port: str) -> None:
+def main(parent: Parent, home: str, host: str, port: str) -> None:
     password = os.environ.get("DQNFLOW_AUTH") or None
     serving = Serving(parent, host, int(port), has_password=bool(password))
     os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
     os.environ["MLFLOW_ENABLE_AI_GATEWAY"] = "false"
-    # It trusts every page on localhost, and no page on the server's own public address. `Guard` stands in.
+    # MLflow's own check trusts every page on localhost, and none on its public address. `AccessControl` replaces it.
     os.environ["MLFLOW_SERVER_DISABLE_SECURITY_MIDDLEWARE"] = "true"
     from dqn_tasks.tracking.mlflow_store import MlflowStore
-    from dqnflow.serving.guard import Guard
+    from dqnflow.serving.access import AccessControl
 
     store = MlflowStore(Workspace(home))
     # What `mlflow server` hands to its workers.
@@ -24,4 +24,4 @@ def main(parent: Channel, home: str, host: str, port: str) -> None:
     os.environ["_MLFLOW_SERVER_ARTIFACT_ROOT"] = store.artifact_root
     from mlflow.server.fastapi_app import app
 
-    serving.run(Guard(app, any_host=bool(password), password=password), nullcontext())
+    serving.run(AccessControl(app, any_host=bool(password), password=password), nullcontext())

@@ -66,7 +66,7 @@ def _tell_mlflow(workspace: Workspace, run: Run) -> None:
     """Have a new tracker report the crash, unless the run is mirrored and so may be going on elsewhere by now."""
     with suppress(DqnflowError):
         if "mlflow_run_id" in run.tracking() and not run.record()["spec"]["storage"]["mirror"]:
-            Tracker(workspace, run).let_go()
+            Tracker(workspace, run).hang_up()
 
 
 def _run(workspace: Workspace, flow_run: FlowRun) -> Run | None:

@@ -8,7 +8,6 @@ import logging
 import os
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
@@ -21,7 +20,7 @@ from prefect.client.schemas.sorting import FlowRunSort
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Pending
 
-from dqn_core.processes.helper import Helper
+from dqn_core.processes.child import Child
 from dqn_core.runs.workspace import Workspace
 from dqnflow.orchestration.flow_page import CANCELLED, WORKSPACE_LABEL, workspace_label
 from dqnflow.orchestration.paging import read_all
@@ -36,24 +35,6 @@ _REPORT_SECONDS = 30.0
 _MISSED = timedelta(minutes=1)
 
 
-@dataclass
-class _Child:
-    deployment: str
-    helper: Helper
-    stop_reason: str | None = None
-    kill_at: float = float("inf")
-
-    def ask_to_stop(self, reason: str) -> None:
-        if self.stop_reason is None:
-            self.stop_reason, self.kill_at = reason, time.monotonic() + _KILL_SECONDS
-            self.helper.send(reason)
-
-    def has_ended(self) -> bool:
-        if time.monotonic() > self.kill_at:
-            self.helper.end()
-        return self.helper.has_ended()
-
-
 class Runner:
     def __init__(
         self, workspace: Workspace, client: SyncPrefectClient, deployments: dict[UUID, str], limit: int
@@ -62,7 +43,8 @@ class Runner:
         self._client = client
         self._deployments = deployments
         self._limit = limit
-        self._children: dict[UUID, _Child] = {}
+        self._children: dict[UUID, Child] = {}
+        self._deployment_of: dict[UUID, str] = {}
         self._started = datetime.now(UTC)
         self._report_at = float("-inf")
         self._log_path = workspace.prefect_path / "runs.log"
@@ -71,8 +53,9 @@ class Runner:
         self._reap()
         active = orphans.active_flow_runs(self._client, self._workspace)
         for flow_run in active:
-            if flow_run.id in self._children and flow_run.state and flow_run.state.is_cancelling():
-                self._children[flow_run.id].ask_to_stop(CANCELLED)
+            child = self._children.get(flow_run.id)
+            if child and not child.stop_reason and flow_run.state and flow_run.state.is_cancelling():
+                child.ask_to_stop(CANCELLED, _KILL_SECONDS)
         for flow_run in orphans.find(self._workspace, active, self._children):
             orphans.settle(self._client, self._workspace, flow_run.id, "Its process ended without saying why.")
         for flow_run in self._take_due():
@@ -85,16 +68,17 @@ class Runner:
         if self._children:
             logger.info("Stopping %d run(s) at a checkpoint. Retry in Prefect carries one on.", len(self._children))
         for child in self._children.values():
-            child.ask_to_stop(UP_STOPPED)
+            if not child.stop_reason:
+                child.ask_to_stop(UP_STOPPED, _KILL_SECONDS)
         for child in self._children.values():
-            child.helper.end(max(0, child.kill_at - time.monotonic()))
+            child.close(_KILL_SECONDS)
         with suppress(httpx.HTTPError):  # the next `up` sees to them
             self._reap()
 
     def _has_room(self, deployment: str) -> bool:
         """Whether a flow run may start. Evaluations are counted apart, so that none waits for a day of training."""
         is_short = deployment == "evaluate"
-        return sum((child.deployment == "evaluate") == is_short for child in self._children.values()) < self._limit
+        return sum((other == "evaluate") == is_short for other in self._deployment_of.values()) < self._limit
 
     def _take_due(self) -> list[FlowRun]:
         """Return the flow runs to start, oldest first. Of a schedule's waiting firings, cancel all but the newest."""
@@ -140,17 +124,17 @@ class Runner:
         except ObjectNotFound:
             return
         home, command = self._workspace.home, ("dqnflow.serving.flow_process", deployment, str(flow_run.id))
-        helper = Helper(*command, env=os.environ | {"DQNFLOW_HOME": str(home)}, log_path=self._log_path, cwd=home)
-        self._children[flow_run.id] = _Child(deployment, helper)
+        child = Child.start(*command, env=os.environ | {"DQNFLOW_HOME": str(home)}, log_path=self._log_path, cwd=home)
+        self._children[flow_run.id], self._deployment_of[flow_run.id] = child, deployment
         logger.info("%s  %s started.", f"{datetime.now():%H:%M:%S}", deployment)
 
     def _reap(self) -> None:
         for flow_run_id, child in list(self._children.items()):
             if not child.has_ended():
                 continue
-            message = f"Its process ended with code {child.helper.end()}. See {self._log_path}."
+            message = f"Its process ended with code {child.close()}. See {self._log_path}."
             if ended := orphans.settle(self._client, self._workspace, flow_run_id, message, child.stop_reason):
                 name, state = ended
-                clock = f"{datetime.now():%H:%M:%S}"
-                logger.info("%s  %s '%s': %s. %s", clock, child.deployment, name, state.name, state.message or "")
-            del self._children[flow_run_id]
+                clock, deployment = f"{datetime.now():%H:%M:%S}", self._deployment_of[flow_run_id]
+                logger.info("%s  %s '%s': %s. %s", clock, deployment, name, state.name, state.message or "")
+            del self._children[flow_run_id], self._deployment_of[flow_run_id]

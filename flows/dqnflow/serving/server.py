@@ -4,14 +4,13 @@ import asyncio
 import gc
 import os
 import socket
-import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dqn_core.errors import RunError
-from dqn_core.processes.helper import Channel, Helper
+from dqn_core.processes.child import Child, Parent
 from dqn_core.processes.signals import ignore_signals
 from dqnflow.serving.accounts import for_own_account
 
@@ -35,10 +34,10 @@ class Server:
         self._log_path = log_path
         with suppress(OSError):
             log_path.unlink()
-        self._helper = Helper(module, *arguments, env=env, log_path=log_path)
+        self._child = Child.start(module, *arguments, env=env, log_path=log_path)
 
     def wait_for_port(self) -> int:
-        if not (port := self._helper.receive()):
+        if not (port := self._child.receive()):
             raise RunError(f"{self._title} did not start. {self._advice()}")
         return int(port)
 
@@ -46,19 +45,19 @@ class Server:
         return f"See {self._log_path}."
 
     def require_alive(self) -> None:
-        if self._helper.has_ended():
-            raise RunError(f"{self._title} ended with code {self._helper.process.returncode}. See {self._log_path}.")
+        if self._child.has_ended():
+            raise RunError(f"{self._title} ended with code {self._child.close()}. See {self._log_path}.")
 
     def close(self) -> None:
-        self._helper.end()
+        self._child.close()
 
 
 class Serving:
     """A web server within its own process. Create it before any slow import, so that it ends with its parent."""
 
-    def __init__(self, parent: Channel, host: str, port: int, *, has_password: bool) -> None:
+    def __init__(self, parent: Parent, host: str, port: int, *, has_password: bool) -> None:
         gc.set_threshold(50_000)  # the default spends a second of start-up on searching imports for garbage
-        threading.Thread(target=lambda: parent.receive() or os._exit(0), daemon=True).start()
+        parent.listen(on_close=lambda: os._exit(0))
         self._parent = parent
         self._listener = listen(host, port) if has_password else for_own_account(listen(host, port))
         self.port: int = self._listener.getsockname()[1]

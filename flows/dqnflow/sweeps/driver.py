@@ -177,7 +177,7 @@ def _drive(executor: Executor, queue: RunQueue, links: dict[str, str], tracker: 
         for name, reason in queue.review(ended).items():
             executor.cancel(name, reason)
         if ended:
-            tracker.tell("running")
+            tracker.tell(("running", None))
         # A study chooses values as late as it can, when it knows the most.
         while len(running) < executor.jobs and not stop.reason and (member := queue.peek()):
             if stop.reason or not executor.has_cores_for(member):

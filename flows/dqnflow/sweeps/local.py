@@ -2,56 +2,43 @@
 
 import logging
 import os
-from collections.abc import Callable
 from contextlib import ExitStack, closing
-from functools import partial
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import psutil
 
 from dqn_core.cores import available_cores
 from dqn_core.errors import DqnflowError
-from dqn_core.processes.helper import Helper
+from dqn_core.processes.child import Child
 from dqn_core.runs.documents import Json
 from dqn_core.runs.run import UNSTARTED_REASON
 from dqn_core.spec.env import auto_workers
 from dqn_core.sweeps.sweep import SWEEP_STOPPED, Sweep
 from dqnflow.orchestration.prefect_link import EmbeddedServer, needs_embedded_server
-from dqnflow.sweeps.child import CARD_TAKEN
+from dqnflow.sweeps import run_process
 from dqnflow.sweeps.device import SharedDevice
 from dqnflow.sweeps.members import Member
 
 logger = logging.getLogger(__name__)
 
 
-class _Child:
-    """It stops at a checkpoint when its input closes, so it cannot outlive the sweep."""
+@dataclass
+class _Launch:
+    """What it takes to start a run's process, and to start it again."""
 
-    def __init__(self, sweep: Sweep, name: str, order: Json, threads: int, env: dict[str, str]) -> None:
-        self.threads, self._name = threads, name
-        self._failure: str | None = None
-        self._log_path = sweep.logs_path / f"{name}.log"
-        self.helper = Helper("dqnflow.sweeps.child", env=env, log_path=self._log_path)
-        self.helper.send(order)
-        self.helper.relay(lambda notice: self._show(*notice))
-
-    def outcome(self) -> str | None:
-        """Why it failed, if it did. Call it once the process has ended."""
-        if code := self.helper.end():
-            return f"{self._failure or f'Its process ended with code {code}.'} See {self._log_path}."
-        return None
-
-    def found_card_taken(self) -> bool:
-        return self.helper.process.returncode == CARD_TAKEN
-
-    def _show(self, level: int, message: str) -> None:
-        if level == logging.ERROR:
-            self._failure = message
-        else:
-            logger.log(level, "%s: %s", self._name, message)
+    order: Json
+    threads: int
+    env: dict[str, str]
+    may_wait_for_card: bool = False
+    """Whether it was started with room for other runs, which may take the GPU from it."""
+    error: str | None = None
 
 
 class LocalExecutor:
+    """The `Executor` that trains each run in a child process."""
+
     poll_seconds = 0.1
 
     def __init__(self, sweep: Sweep, members: list[Member], jobs: int) -> None:
@@ -59,12 +46,11 @@ class LocalExecutor:
         self._members = members
         self._cores = available_cores()
         self.jobs = max(1, min(jobs, len(members), self._cores))
-        self._children: dict[str, _Child] = {}
+        self._children: dict[str, Child] = {}
+        self._launches: dict[str, _Launch] = {}
         self._unstarted: dict[str, str | None] = {}
         self._device = SharedDevice(sweep)
-        self._restarts: dict[str, Callable[[], _Child]] = {}
-        """For each run that was started with room for others, which may take the GPU from it."""
-        self._waiting_for_card: dict[str, Callable[[], _Child]] = {}
+        self._waiting_for_card: list[str] = []
         self._env: dict[str, str] | None = None
         self._server: EmbeddedServer | None = None
         self._stack = ExitStack()
@@ -83,10 +69,10 @@ class LocalExecutor:
         with self._stack:
             self.stop(SWEEP_STOPPED)
             for child in self._children.values():
-                child.helper.end(0 if kind in (None, KeyboardInterrupt) else 15)
+                child.close(0 if kind in (None, KeyboardInterrupt) else 15)
 
     def has_cores_for(self, member: Member) -> bool:
-        busy = sum(child.threads for child in self._children.values())
+        busy = sum(self._launches[name].threads for name in self._children)
         return not busy or busy + self._threads(member) <= self._cores
 
     def start(self, member: Member, links: dict[str, str]) -> None:
@@ -114,22 +100,25 @@ class LocalExecutor:
         except DqnflowError as error:
             self._unstarted[member.name] = str(error)
         else:
-            self._launch(member.name, partial(_Child, self._sweep, member.name, order, threads, env))
+            self._launches[member.name] = _Launch(order, threads, env)
+            self._launch(member.name)
 
     def collect(self) -> dict[str, str | None]:
-        ended = [name for name, child in self._children.items() if child.helper.has_ended()]
+        ended = [name for name, child in self._children.items() if child.has_ended()]
         outcomes, self._unstarted = self._unstarted, {}
         for name in ended:
-            child, restart = self._children.pop(name), self._restarts.pop(name, None)
-            outcome = child.outcome()
-            if restart and child.found_card_taken():
-                self._waiting_for_card[name], self.jobs = restart, max(1, self.jobs - 1)
+            child, launch = self._children.pop(name), self._launches[name]
+            code = child.close()
+            if code == run_process.CARD_TAKEN and launch.may_wait_for_card and not child.stop_reason:
+                self._waiting_for_card.append(name)
+                self.jobs = max(1, self.jobs - 1)
                 logger.info("%s waits for the GPU, which has no room for it. Runs at a time: %d.", name, self.jobs)
             else:
-                outcomes[name] = outcome
+                cause = launch.error or f"Its process ended with code {code}."
+                outcomes[name] = f"{cause} See {self._log_path(name)}." if code else None
+                del self._launches[name]
         while self._waiting_for_card and len(self._children) < self.jobs:
-            name = next(iter(self._waiting_for_card))
-            self._launch(name, self._waiting_for_card.pop(name))
+            self._launch(self._waiting_for_card.pop(0))
         return outcomes
 
     def stop(self, reason: str) -> None:
@@ -137,22 +126,38 @@ class LocalExecutor:
             self.cancel(name, reason)
 
     def cancel(self, name: str, reason: str) -> None:
-        self._restarts.pop(name, None)
-        if child := self._children.get(name):
-            child.helper.send(reason)
-        elif self._waiting_for_card.pop(name, None):
+        if name in self._children:
+            self._children[name].ask_to_stop(reason)
+        elif name in self._waiting_for_card:
+            self._waiting_for_card.remove(name)
             self._unstarted[name] = None
 
-    def _launch(self, name: str, start: Callable[[], _Child]) -> None:
+    def _launch(self, name: str) -> None:
+        """Start the run's process, which stops at a checkpoint if the sweep dies."""
+        launch = self._launches[name]
+        launch.may_wait_for_card, launch.error = self.jobs > 1, None
+
+        def show(notice: tuple[int, str]) -> None:
+            level, message = notice
+            if level == logging.ERROR:
+                launch.error = message
+            else:
+                logger.log(level, "%s: %s", name, message)
+
         try:
-            self._children[name] = start()
+            child = Child.start(run_process.__name__, env=launch.env, log_path=self._log_path(name))
         except DqnflowError as error:
             self._unstarted[name] = str(error)
-        if self.jobs > 1:
-            self._restarts[name] = start
+        else:
+            child.send(launch.order)
+            child.listen(show)
+            self._children[name] = child
+
+    def _log_path(self, name: str) -> Path:
+        return self._sweep.logs_path / f"{name}.log"
 
     def _threads(self, member: Member) -> int:
-        """A run that has begun keeps its threads, since others could round differently."""
+        """The run's share of the cores. One that has begun keeps its own, since another could round differently."""
         if member.spec.train.threads:
             return member.spec.train.threads
         if member.status:

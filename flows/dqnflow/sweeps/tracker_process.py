@@ -6,13 +6,12 @@ import os
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
-from dqn_core.processes.helper import Channel
+from dqn_core.processes.child import Parent
 from dqn_core.runs.documents import read_document
 from dqn_core.runs.workspace import Workspace
 from dqn_core.sweeps.study import Trial
 from dqn_core.sweeps.sweep import PRUNED, Sweep
-from dqn_core.text.safe_text import without_passwords
-from dqn_tasks.tracking.quiet import prepare_process
+from dqn_tasks.tracking.quiet import prepare_process, short_cause
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -36,7 +35,7 @@ def open_parent_run(store: "MlflowStore", sweep: Sweep) -> str:
 
 
 def describe_sweep(client: "MlflowClient", parent: str, sweep: Sweep) -> None:
-    """It can be repeated without doubling anything."""
+    """Send the sweep's settings and trials to its parent run. A repeat doubles nothing."""
     # A tag, since a sweep can grow and a param cannot change.
     values = [run["values"] for run in sweep.record()["runs"].values()]
     client.set_tag(parent, "dqnflow.sweep", json.dumps(values)[:5000])
@@ -67,7 +66,7 @@ def _describe_study(client: "MlflowClient", parent: str, sweep: Sweep) -> None:
             client.set_terminated(child.info.run_id, "FINISHED", child.info.end_time)
 
 
-def main(channel: Channel, home: str, name: str) -> NoReturn:
+def main(channel: Parent, home: str, name: str) -> NoReturn:
     prepare_process()
     from dqn_tasks.tracking.mlflow_store import MlflowStore, mlflow_status
 
@@ -82,5 +81,5 @@ def main(channel: Channel, home: str, name: str) -> NoReturn:
                 describe_sweep(store.client, parent, sweep)
         store.client.set_terminated(parent, status)
     except Exception as error:
-        channel.send({"error": " ".join(without_passwords(str(error)).split())[:200]})
+        channel.send({"error": short_cause(error)})
     os._exit(0)  # a normal exit would spend half a second unloading MLflow

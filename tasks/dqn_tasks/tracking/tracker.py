@@ -1,36 +1,36 @@
 """The training process's handle on the process that talks to MLflow."""
 
 import logging
-import os
 import threading
 from collections.abc import Callable
 
 from dqn_core.diagnostics.waiting import WaitNotice
-from dqn_core.processes.helper import Helper
+from dqn_core.processes.child import Child
 from dqn_core.retrying import wait_for
 from dqn_core.runs.run import Run, State
 from dqn_core.runs.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 300
+_MAX_WAIT_SECONDS = 300
 
 
 class Tracker:
-    """MLflow's imports, locks and timeouts stay in another process, where they cannot slow training.
+    """Copies a run to MLflow from another process, where MLflow's imports, locks and timeouts cannot slow training.
+
     If the training process is killed, that process marks the MLflow run as crashed."""
 
     def __init__(self, workspace: Workspace, run: Run) -> None:
         self._run = run
-        self._helper = Helper("dqn_tasks.tracking.tracker_process", workspace.home, run.name, os.getpid())
+        self._child = Child.start("dqn_tasks.tracking.tracker_process", workspace.home, run.name)
         self._state: tuple[State, str | None] = ("running", None)
         self._flushed = threading.Event()
-        self._helper.relay(lambda notice: logger.warning("%s", notice) if notice else self._flushed.set())
+        self._child.listen(lambda notice: logger.warning("%s", notice) if notice else self._flushed.set())
         self.notify()
 
     def notify(self) -> None:
-        """Say that there is something new on disk. It returns at once."""
-        self._helper.send(self._state)
+        """Tell the tracker, without waiting, that there is something new on disk."""
+        self._child.send(self._state)
 
     def flush(self, state: State, reason: str | None, is_hurried: Callable[[], bool]) -> None:
         """Send the run's outcome, and wait until the tracker has tried once to bring MLflow up to date."""
@@ -42,23 +42,23 @@ class Tracker:
         """Send the run's outcome, and wait for it to arrive for as long as `seconds_left` allows."""
         self._state = (state, reason)
         self.notify()
-        self.let_go()
+        self.hang_up()
         self._wait(lambda: (left := seconds_left()) is not None and left < 2)
-        if self._helper.end():
+        if self._child.close():
             logger.warning(
                 "MLflow does not have all of this run yet. Nothing is lost: `dqnflow resume %s` sends the rest.",
                 self._run.name,
             )
 
-    def let_go(self) -> None:
-        """Leave the process as a kill would: it reports how the run stands on disk, and ends."""
-        self._helper.let_go()
+    def hang_up(self) -> None:
+        """Leave the tracker as a kill would. It reports how the run stands on disk, and ends."""
+        self._child.hang_up()
 
     def abandon(self) -> None:
-        """End the process without a last word, because the MLflow run is no longer ours to write."""
-        self._helper.kill()
-        self._helper.end()
+        """Kill the tracker before it writes any more, because the MLflow run is no longer ours to write."""
+        self._child.kill()
+        self._child.close()
 
     def _wait(self, is_enough: Callable[[], bool]) -> None:
         notice = WaitNotice("MLflow to take the last of the run")
-        wait_for(lambda: self._helper.has_ended() or is_enough() or notice.show_if_due(), _PATIENCE_SECONDS)
+        wait_for(lambda: self._child.has_ended() or is_enough() or notice.show_if_due(), _MAX_WAIT_SECONDS)

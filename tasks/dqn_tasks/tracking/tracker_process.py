@@ -1,19 +1,17 @@
-"""The process behind `Tracker`. It receives the run's state, and sends notices.
+"""The process behind `Tracker`. It receives the run's state, and sends warnings for the user.
 
-An empty one says that it has tried to send the run's outcome.
+An empty warning says that it has tried to send the run's outcome.
 """
 
 import os
 import threading
 import time
-from collections.abc import Callable
 from typing import NoReturn
 
-from dqn_core.processes.helper import Channel
+from dqn_core.processes.child import Parent
 from dqn_core.runs.run import CRASH_REASON, Run, State
 from dqn_core.runs.workspace import Workspace
-from dqn_core.text.safe_text import without_passwords
-from dqn_tasks.tracking.quiet import prepare_process
+from dqn_tasks.tracking.quiet import prepare_process, short_cause
 
 _REST_SECONDS = 5.0  # between syncs, so that a burst of checkpoints costs one upload
 _LAST_TRIES_SECONDS = 20.0
@@ -22,22 +20,23 @@ _ORPHAN_EXTENSIONS = 5
 
 
 class _Inbox:
-    """The latest word from the training process."""
+    """The latest message from the training process."""
 
-    def __init__(self, parent: Channel) -> None:
+    def __init__(self, parent: Parent) -> None:
         self.message: tuple[State, str | None] = ("running", None)
         self.news = threading.Event()
         self.closed = threading.Event()
         self.urgent = threading.Event()
         """Set once the run has an outcome."""
-        threading.Thread(target=self._read, args=(parent,), daemon=True).start()
+        parent.listen(self._on_message, self._on_close)
 
-    def _read(self, parent: Channel) -> None:
-        for message in parent:
-            self.message = message
-            self.news.set()
-            if self.message[0] != "running":
-                self.urgent.set()
+    def _on_message(self, message: tuple[State, str | None]) -> None:
+        self.message = message
+        self.news.set()
+        if message[0] != "running":
+            self.urgent.set()
+
+    def _on_close(self) -> None:
         self.closed.set()
         self.urgent.set()
         self.news.set()
@@ -61,13 +60,13 @@ def _outcome_on_disk(run: Run, pid: int) -> tuple[State, str | None] | None:
     return None if run.recorded_pid() not in (pid, None) and run.is_held() else ("crashed", CRASH_REASON)
 
 
-def main(parent: Channel, home: str, name: str, pid: str) -> NoReturn:
+def main(parent: Parent, home: str, name: str) -> NoReturn:
     prepare_process()
-    os._exit(_track(_Inbox(parent), parent.send, home, name, pid))  # a normal exit would take half a second
+    os._exit(_track(parent, home, name))  # a normal exit would take half a second
 
 
-def _track(inbox: _Inbox, tell: Callable[[str], None], home: str, name: str, pid: str) -> int:
-    workspace = Workspace(home)
+def _track(parent: Parent, home: str, name: str) -> int:
+    inbox, workspace = _Inbox(parent), Workspace(home)
     if not workspace.has(name):  # killed and removed before this process was up
         return 0
     run = workspace.run(name)
@@ -81,7 +80,7 @@ def _track(inbox: _Inbox, tell: Callable[[str], None], home: str, name: str, pid
             is_last = inbox.closed.is_set()
             message = inbox.message
             if is_last and message[0] == "running":
-                if (outcome := _outcome_on_disk(run, int(pid))) is None:
+                if (outcome := _outcome_on_disk(run, parent.pid)) is None:
                     return 0
                 message = outcome
             try:
@@ -89,22 +88,22 @@ def _track(inbox: _Inbox, tell: Callable[[str], None], home: str, name: str, pid
                 syncer.sync(*message, None if is_last else lambda: inbox.message)
             except Exception as error:
                 if not failing:
-                    cause = " ".join(without_passwords(str(error)).split())[:200]
-                    tell(f"MLflow cannot be written ({cause}). Training goes on, and the points will follow.")
+                    cause = short_cause(error)
+                    parent.send(f"MLflow cannot be written ({cause}). Training goes on, and the points will follow.")
                 syncer, failing = None, True
                 if message[0] != "running":
-                    tell("")
+                    parent.send("")
                 if is_last and time.monotonic() > (give_up_at := give_up_at or time.monotonic() + _LAST_TRIES_SECONDS):
                     return 1
                 time.sleep(2)
                 continue
             if failing:
-                tell("MLflow can be written again, and has caught up.")
+                parent.send("MLflow can be written again, and has caught up.")
             failing = False
             if is_last:
                 return 0
             if message[0] != "running":
-                tell("")
+                parent.send("")
             inbox.urgent.wait(_REST_SECONDS)
             if not inbox.closed.is_set():
                 inbox.news.wait()

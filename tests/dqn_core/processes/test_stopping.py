@@ -8,7 +8,6 @@ import pytest
 
 from dqn_core.errors import Stopped
 from dqn_core.processes.stopping import StopControl
-from dqn_core.runs.run import Run
 from dqnflow.launch import create_run
 from tests.support.cli import ROOT, wait_for
 from tests.support.rough import FAULTS, has_ended, rough
@@ -27,12 +26,11 @@ pool.step({0: 0})
 HANGS_ITSELF = """
 import sys
 from pathlib import Path
-from dqn_core.runs.run import Run
 from dqn_core.processes import stopping
 from tests.support.rough import FAULTS
 
-stopping._KILL_SECONDS = 0.2
-with stopping.StopControl(Run(Path(sys.argv[1])), owns_process=True).listening():
+stopping.KILL_SECONDS = 0.2
+with stopping.StopControl(Path(sys.argv[1], "stop"), owner=stopping.ProcessOwner("run", print)).listening():
     FAULTS["gil"](Path(sys.argv[1]))
 """
 
@@ -50,7 +48,7 @@ def test_a_schedulers_signal_stops_a_run_with_a_checkpoint_of_that_step(workspac
 
 
 def test_under_nohup_a_closed_terminal_stops_nothing(tmp_path):
-    control, earlier = StopControl(Run(tmp_path)), signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    control, earlier = StopControl(tmp_path / "stop"), signal.signal(signal.SIGHUP, signal.SIG_IGN)
     with control.listening():
         signal.raise_signal(signal.SIGHUP)
     signal.signal(signal.SIGHUP, earlier)
@@ -58,7 +56,7 @@ def test_under_nohup_a_closed_terminal_stops_nothing(tmp_path):
 
 
 def test_a_signal_stops_both_a_run_and_the_one_whose_stage_trains_it(tmp_path):
-    outer, inner = StopControl(Run(tmp_path / "outer")), StopControl(Run(tmp_path / "inner"))
+    outer, inner = StopControl(tmp_path / "outer"), StopControl(tmp_path / "inner")
     with outer.listening(), pytest.raises(Stopped, match="Ctrl-C"), outer.interruptible(), inner.listening():
         signal.raise_signal(signal.SIGINT)
     assert inner.reason == outer.reason == "Ctrl-C was pressed"

@@ -142,7 +142,7 @@ def test_a_stop_inside_the_simulator_is_no_failure(workspace, stage, how):
 
 
 def test_a_stage_that_swallows_the_stop_is_not_taken_for_done(workspace):
-    control = StopControl(create_run(workspace, "cartpole", "run", RUN))
+    control = StopControl(create_run(workspace, "cartpole", "run", RUN).stop_path)
 
     def stage():
         with control.signals(), control.interruptible():
@@ -157,7 +157,7 @@ def test_a_stage_that_swallows_the_stop_is_not_taken_for_done(workspace):
 
 
 def test_a_spent_budget_does_not_hold_off_the_deadline_of_a_stop(workspace):
-    control = StopControl(create_run(workspace, "cartpole", "run", RUN), budget_seconds=0)
+    control = StopControl(create_run(workspace, "cartpole", "run", RUN).stop_path, budget_seconds=0)
     with control.listening():
         wait_for(lambda: control.reason)
         assert control.seconds_left() is None

@@ -31,7 +31,6 @@ def api(prefect_server):
 @pytest.fixture
 def client(prefect_server, workspace, monkeypatch):
     monkeypatch.setenv("DQNFLOW_HOME", str(workspace.home))
-    monkeypatch.setattr(deployments, "controls", [])
     server = {settings.PREFECT_API_URL: prefect_server.url, settings.PREFECT_API_AUTH_STRING: prefect_server.auth}
     with settings.temporary_settings(server), get_client(sync_client=True) as client:
         yield client

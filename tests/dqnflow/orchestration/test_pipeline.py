@@ -44,7 +44,7 @@ def api(prefect_server, monkeypatch):
 
 def as_flow(workspace, run, before=lambda session: None, processes=None):
     """Train under Prefect, but without MLflow."""
-    control = StopControl(run)
+    control = StopControl(run.stop_path)
     if processes:
         processes.start()
     with run.hold(), control.listening(), own_flow(workspace, control) as orchestrate, recording_outcome(run):

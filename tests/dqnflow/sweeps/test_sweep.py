@@ -1,8 +1,8 @@
 import json
-import os
 import signal
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,7 +15,7 @@ from dqn_core.runs.workspace import Workspace
 from dqn_core.sweeps.sweep import SWEEP_STOPPED, Sweep
 from dqnflow.sweeps import driver, local
 from dqnflow.sweeps.driver import run_sweep
-from dqnflow.sweeps.members import Request
+from dqnflow.sweeps.members import Request, prepare
 from tests.support.cli import Cli, sets, wait_for
 from tests.support.mirrors import Machine, stop_at
 from tests.support.runs import TINY, train
@@ -205,21 +205,23 @@ def test_a_real_sweep_from_an_empty_workspace_through_ctrl_c_to_a_comparison(wor
 
 
 def test_a_run_that_outlasts_a_spent_budget_is_asked_to_stop_before_it_is_given_up(monkeypatch):
-    monkeypatch.setattr(driver, "_STOP_SECONDS", 0)
-    stop, asked = driver.SweepStop(3600), []
-    executor = mock.Mock(jobs=1, poll_seconds=0.001, stop=asked.append)
-    executor.start.side_effect = lambda *_: setattr(stop, "_budget_end", 0)
+    clock = mock.Mock(**{"monotonic.side_effect": lambda: 20 * clock.sleep.call_count})
+    monkeypatch.setattr(driver, "time", clock)
+    stop, asked = driver.SweepStop(30), []
+    executor, queue = mock.Mock(jobs=1, stop=asked.append), mock.Mock(**{"review.return_value": {}})
+    queue.peek.return_value.name = "run"
     executor.collect.side_effect = lambda: {"run": None} if SWEEP_STOPPED in asked else {}
-    driver._drive(executor, driver._GridQueue([SimpleNamespace(name="run")]), {}, mock.Mock(), stop)
+    driver.supervise(nullcontext(executor), queue, mock.Mock(), stop)
     assert (asked, stop.first_reason) == ([BUDGET_SPENT, SWEEP_STOPPED], BUDGET_SPENT)
 
 
-def test_a_child_process_that_fails_says_why(workspace):
-    order = {"home": str(workspace.home), "name": "gone", "overrides": {}, "links": {}, "mirror": None}
-    with (folder := Sweep(workspace, "s")).hold():
-        child = local._Child(folder, "gone", order, 1, dict(os.environ))
-    assert child.helper.process.wait(300) == 1
-    assert child.outcome().startswith("There is no run 'gone'")
+def test_a_child_process_that_fails_says_why(workspace, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", "unused")
+    folder, (member,) = prepare(workspace, Request(spec="cartpole", overrides=SPEC, grid={"train.threads": [1]}))
+    deleted = replace(member, name="gone", status=SimpleNamespace(remote=None))
+    with folder.hold(), local.LocalExecutor(folder, [deleted], 1) as executor:
+        executor.start(deleted, {})
+        assert wait_for(executor.collect, 300)["gone"].startswith("There is no run 'gone'")
     assert "Traceback" not in (folder.logs_path / "gone.log").read_text()
 
 

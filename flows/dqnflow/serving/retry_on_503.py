@@ -8,9 +8,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 _SECONDS = 60.0
 
 
-class Patience:
-    """SQLite refuses at once a transaction that has read before another one wrote. Prefect rolls it back and answers
-    503, upon which its Python client asks again, but its pages show "Unknown error" and drop the form."""
+class RetryOn503:
+    """ASGI middleware that repeats a request for as long as the app answers 503, up to a minute.
+
+    SQLite refuses at once a transaction that has read before another one wrote. Prefect rolls it back and answers
+    503, upon which its Python client asks again, but its pages show "Unknown error" and drop the form.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -21,7 +24,7 @@ class Patience:
         request: list[Message] = []
 
         async def attempt() -> list[Message]:
-            """The reply, if it was held back."""
+            """Call the app once. Return the messages of a 503, which are held back."""
             again, refusal = deque(request), list[Message]()
 
             async def receive_again() -> Message:
@@ -31,7 +34,10 @@ class Patience:
                 return again.popleft()
 
             async def send_unless_refused(message: Message) -> None:
-                refusal.append(message) if refusal or message.get("status") == 503 else await send(message)
+                if refusal or message.get("status") == 503:
+                    refusal.append(message)
+                else:
+                    await send(message)
 
             try:
                 await self._app(dict(scope), receive_again, send_unless_refused)

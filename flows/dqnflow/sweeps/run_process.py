@@ -1,15 +1,16 @@
-"""The process that trains one run of a sweep. Its first message is its order, and any other is a reason to stop.
-It sends what the user should see, and prints everything to its log."""
+"""The process that trains one run of a sweep.
 
-import itertools
+Its first message says what to train, and any other is a reason to stop. It sends what the user should see, and prints
+everything to its log.
+"""
+
 import logging
 import sys
-import threading
 import time
 from typing import TYPE_CHECKING
 
 from dqn_core.errors import CardTaken, DqnflowError
-from dqn_core.processes.helper import Channel
+from dqn_core.processes.child import Parent
 from dqn_core.processes.stopping import StopControl
 from dqn_core.retrying import wait_for
 from dqn_core.runs.workspace import Workspace
@@ -28,7 +29,7 @@ _HANDOVER_SECONDS = 20.0
 
 
 class _ToSweep(logging.Handler):
-    def __init__(self, sweep: Channel) -> None:
+    def __init__(self, sweep: Parent) -> None:
         super().__init__(logging.WARNING)
         self._sweep = sweep
         self._due = time.monotonic() + _PROGRESS_SECONDS
@@ -42,13 +43,9 @@ class _ToSweep(logging.Handler):
             self._sweep.send((logging.INFO, describe(progress)))
 
 
-def main(sweep: Channel) -> int:
+def main(sweep: Parent) -> int:
     def stop_with_sweep(control: StopControl) -> None:
-        def obey() -> None:
-            for reason in itertools.chain(sweep, [SWEEP_STOPPED]):
-                control.request(reason)
-
-        threading.Thread(target=obey, daemon=True).start()
+        sweep.listen(control.request, on_close=lambda: control.request(SWEEP_STOPPED))
 
     order, handler = sweep.receive(), _ToSweep(sweep)
     with showing_notices():

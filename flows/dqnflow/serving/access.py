@@ -11,9 +11,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from dqnflow.serving.addresses import LOOPBACK
 
 
-class Guard:
-    """CORS alone only hides the answer: a page elsewhere could still post a form, or point its own name at
-    127.0.0.1. `any_host` is for servers with a password, and `password` for an app that cannot ask for one."""
+class AccessControl:
+    """ASGI middleware that refuses a request with a foreign host, a foreign origin or a wrong password.
+
+    CORS alone only hides the answer: a page elsewhere could still post a form, or point its own name at 127.0.0.1.
+    `any_host` is for servers with a password, and `password` for an app that cannot ask for one.
+    """
 
     def __init__(self, app: ASGIApp, *, any_host: bool, password: str | None = None) -> None:
         self._app = app

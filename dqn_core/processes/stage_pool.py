@@ -1,0 +1,101 @@
+"""A new process for each run of a stage, so that no stage sees what training or another stage left behind."""
+
+import logging
+import os
+import sys
+import threading
+from typing import Any
+
+from dqn_core.errors import RunError, Stopped
+from dqn_core.processes import stage_process
+from dqn_core.processes.child import Child, describe_exit, kill_tree
+from dqn_core.processes.fork_server import ForkServer
+from dqn_core.processes.watchdog import Watchdog
+
+
+class StageProcesses:
+    """Runs stages in processes that have imported the module `preload`, but none of the user's code.
+
+    With `forks`, which is safe on Linux alone, they come from a fork server. Otherwise each takes seconds to start.
+    """
+
+    def __init__(self, preload: str, *, forks: bool = sys.platform == "linux") -> None:
+        self._preload, self._forks = preload, forks
+        self._server: ForkServer | None = None
+        self._running: set[Child] = set()
+        self._is_cancelled = False
+        self._lock = threading.Lock()
+
+    def start(self) -> None:
+        """Begin the imports, so that the first stage need not wait for them. Call it again after `cancel`."""
+        with self._lock:
+            self._is_cancelled = False
+            if self._forks:
+                self._ensure_server()
+
+    def run(self, work: bytes, label: str, timeout: float | None) -> Any:
+        """Call the pickled function in a new process, with a function that it calls to show progress."""
+        with self._lock:
+            if self._is_cancelled:
+                raise Stopped("the run has ended")
+            child = self._ensure_server().fork() if self._forks else Child.start(stage_process.__name__, self._preload)
+            self._running.add(child)
+        try:
+            with Watchdog(lambda: kill_tree(child.process.pid)) as watchdog, child.incoming:
+                kind, value = _last_message(child, work, watchdog, timeout)
+        finally:
+            code = child.process.wait()
+            with self._lock:
+                was_cancelled = child not in self._running
+                self._running.discard(child)
+        if kind == "result":
+            return value
+        if was_cancelled:
+            raise Stopped("the run has ended")
+        if kind == "error":
+            raise value
+        if watchdog.timed_out:
+            raise RunError(
+                f"Stage '{label}' made no progress for {timeout:g} s, and was ended. If it needs longer, raise its "
+                "timeout_seconds."
+            )
+        raise RunError(f"The process of stage '{label}' {describe_exit(code)}.")
+
+    def cancel(self) -> None:
+        """Kill the stages that are running, and refuse new ones."""
+        with self._lock:
+            self._is_cancelled = True
+            if self._running and self._server and self._server.is_importing():  # they have no process to kill yet
+                self._close_server()
+            while self._running:
+                kill_tree(self._running.pop().process.pid)
+
+    def close(self) -> None:
+        self.cancel()
+        with self._lock:
+            self._close_server()
+
+    def _close_server(self) -> None:
+        if self._server:
+            self._server.close()
+            self._server = None
+
+    def _ensure_server(self) -> ForkServer:
+        if self._server and self._server.has_ended():
+            self._close_server()
+        self._server = self._server or ForkServer(stage_process.__name__, self._preload)
+        return self._server
+
+
+def _last_message(child: Child, work: bytes, watchdog: Watchdog, timeout: float | None) -> tuple[str, Any]:
+    """Send the work, pass the child's log on, and return its `result`, its `error`, or `none` if it dies."""
+    child.send((sys.path, os.getcwd(), dict(os.environ), work))
+    child.hang_up()
+    for kind, value in child:
+        watchdog.begin("stage", timeout)  # the first message comes after the imports, which are not timed
+        if kind == "log":
+            name, level, text = value
+            logging.getLogger(name).log(level, "%s", text)
+        elif kind != "progress":
+            return kind, value
+    return "none", None
