@@ -14,7 +14,7 @@ from dqn_core.planning.code_checks import check_own_code, check_tasks
 from dqn_core.planning.memory_limits import in_mb, memory_limit
 from dqn_core.planning.network_size import count_weights
 from dqn_core.planning.recorded import keeps_all_imports, sources_of, spaces_and_rows
-from dqn_core.planning.simulator_checks import check_simulators, check_stage_settings, random_play
+from dqn_core.planning.simulator_checks import check_simulators, random_play
 from dqn_core.planning.sizes import estimate, refuse_what_cannot_fit
 from dqn_core.planning.stage_checks import check_stages, stage_warnings
 from dqn_core.runs.workspace import Workspace
@@ -66,7 +66,6 @@ def _make_plan(spec: Spec, workspace: Workspace, folder: Path | None) -> Plan:
     check_own_code(spec)
     spec = _with_absolute_paths(spec, folder or Path())
     spaces, imported = spaces_and_rows(spec, workspace)
-    check_stage_settings(spec, spaces)
     check_simulators(spec, spaces)
     if spec.env.name:
         EnvFactory(spec.env).check_count()

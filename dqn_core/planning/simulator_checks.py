@@ -24,46 +24,37 @@ _TRIAL_STEPS = 256
 _TRIAL_SECONDS = 1.0
 
 
-def check_stage_settings(spec: Spec, spaces: Spaces, before: Spec | None = None) -> None:
+def check_simulators(spec: Spec, spaces: Spaces, before: Spec | None = None) -> None:
     """Every `set` and every combination of `for_each` must make a valid spec, whose simulator has the run's spaces.
 
-    A plant that a resumed run already had `before` is not refused now.
+    `before` is the spec that a resumed run has had so far. Its plants are not refused now, and only a new run is
+    refused for a simulator on which it would end well with a wrong result.
     """
-    checked = [spec.env]
-    known = [found.env for _, found in distinct_specs(before)] if before else []
     check_new_plant(spec.env, before.env if before else None)
+    checked = [spec.env]  # `random_play` tries this one
+    known = [found.env for _, found in distinct_specs(before)] if before else []
     for name, found in distinct_specs(spec):
         with about_stage(name):
             if spec.pipeline[name].is_phase:
                 make_setup(found, spaces)
-            if found.env not in checked:
-                checked.append(found.env)
-                if found.env not in known:
-                    check_new_plant(found.env, spec.env)
-                if not spaces.suit(theirs := EnvFactory(found.env).spaces()):
-                    raise InputError(
-                        f"its simulator has the spaces {theirs.observation} and {theirs.action}, but all stages share "
-                        f"the run's: {spaces.observation} and {spaces.action}."
-                    )
-
-
-def check_simulators(spec: Spec, spaces: Spaces) -> None:
-    """Refuse simulators on which a new run would end well with a wrong result. A stored run is not held to this.
-
-    Only the simulators that stages set are tried, since `random_play` covers the run's own.
-    """
-    refuse_huge_bounds(spaces.action)
-    if spec.network.normalize is True:
-        _refuse_huge_observation_bounds(spaces)
-    checked = [spec.env]
-    for name, found in distinct_specs(spec):
-        env = found.env
-        if env.name and env not in checked and (env.wrappers or not env.plant):
+            if (env := found.env) in checked:
+                continue
             checked.append(env)
-            factory = EnvFactory(env.model_copy(update={"on_error": "fail"}))
-            # A simulator that fails here is left for the run to report.
-            with about_stage(name), suppress(SimulatorError), EnvPool(factory, [0], make_env=factory) as pool:
-                pool.notices()
+            if env not in known:
+                check_new_plant(env, spec.env)
+            if not spaces.suit(theirs := EnvFactory(env).spaces()):
+                raise InputError(
+                    f"its simulator has the spaces {theirs.observation} and {theirs.action}, but all stages share "
+                    f"the run's: {spaces.observation} and {spaces.action}."
+                )
+            if not before and (env.wrappers or not env.plant):
+                factory = EnvFactory(env.model_copy(update={"on_error": "fail"}))
+                with suppress(SimulatorError), EnvPool(factory, [0], make_env=factory) as pool:  # the run reports it
+                    pool.notices()
+    if not before:
+        refuse_huge_bounds(spaces.action)
+        if spec.network.normalize is True:
+            _refuse_huge_observation_bounds(spaces)
 
 
 def _refuse_huge_observation_bounds(spaces: Spaces) -> None:
