@@ -94,12 +94,7 @@ class BuiltInTasks:
         if not self._processes or call.name in self._unsendable:
             return None
         call = replace(call, env_factory=EnvFactory(call.spec.env) if call.spec.env.name else None)
-        references = (
-            call.stage.task,
-            call.spec.agent.kind,
-            call.spec.network.module or "",
-            *_baseline_code(call),
-        )
+        references = [call.stage.task, call.spec.agent.kind, call.spec.network.module or "", *_baseline_code(call)]
         try:
             work = pack(partial(_perform, call), [reference for reference in references if ":" in reference])
         except Exception as error:

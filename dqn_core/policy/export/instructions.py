@@ -15,7 +15,7 @@ from dqn_core.errors import InputError
 from dqn_core.spec.env import EnvSpec
 from dqn_core.spec.model import Spec
 from dqn_core.spec.plant import Plant
-from dqn_core.spec.stage_specs import phase_specs, stage_spec
+from dqn_core.spec.stage_specs import distinct_specs
 
 
 def instructions(spec: Spec) -> list[str]:
@@ -190,11 +190,10 @@ def _departures(spec: Spec) -> Iterator[tuple[str, str]]:
     """Each stage that never plays the spec's own controller, and the values that it has instead."""
     if not spec.env.plant:
         return
-    ours, last_phase = _ControlLoop(spec.env.plant, spec.env).settings(), spec.graph.phases[-1]
-    variants = {name: [phase.env] for name, phase in phase_specs(spec).items()}
-    for name, stage in spec.pipeline.items():
-        if not (stage.is_phase or stage.is_users) and (stage.settings or stage.for_each):
-            variants[name] = [stage_spec(spec, last_phase, name, each).env for each in stage.combinations]
+    ours, variants = _ControlLoop(spec.env.plant, spec.env).settings(), dict[str, list[EnvSpec]]()
+    for name, found in distinct_specs(spec):
+        if not spec.pipeline[name].is_users:
+            variants.setdefault(name, []).append(found.env)
     for name, envs in variants.items():
         theirs = [_ControlLoop(env.plant, env).settings() for env in envs if env.plant]
         if theirs and ours not in theirs:
