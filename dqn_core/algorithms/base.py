@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dqn_core.algorithms.frozen_values import GuardedCapture
 from dqn_core.algorithms.optimizer import Optimizer
 from dqn_core.algorithms.protocol import Setup, Transitions, Update
-from dqn_core.capture.capture import Captured
+from dqn_core.capture.capture import Argument, Captured, Result
 from dqn_core.envs.spaces import MASK
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.preprocess import Tensors
@@ -22,8 +22,6 @@ from dqn_core.seeds import derive_seed
 from dqn_core.spec.metric_names import joined_metrics
 
 Network = TypeVar("Network", bound=PolicyNetwork)
-Argument = TypeVar("Argument")
-Result = TypeVar("Result")
 
 
 @contextmanager

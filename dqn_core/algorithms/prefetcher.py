@@ -36,7 +36,7 @@ class Prefetcher(Experience):
     ) -> None:
         spec = setup.spec
         self._algorithm, self._preprocess, self._setup = algorithm, preprocess, setup
-        self.sampler = self._sampler = make_sampler(spec, log)
+        self._sampler = make_sampler(spec, log)
         self._prioritized = spec.replay.prioritized
         self._priorities = Priorities(log.capacity, self._prioritized.alpha) if self._prioritized else None
         self._rng = np.random.default_rng(derive_seed(spec.seed, "sampler"))

@@ -103,10 +103,12 @@ class Session:
         self._log = cleanup.enter_context(
             open_replay(run, spec, self.spaces, machine, self.control, manifest.get("replay"))
         )
-        self._trainers = Trainers(network, self.spaces, self._log, machine, self.clock, run.set_warning)
+        state = checkpoint.state() if checkpoint else {}
+        restarts = state["simulator_restarts"] if checkpoint else 0
+        self._trainers = Trainers(network, self.spaces, self._log, machine, self.clock, run.set_warning, restarts)
         cleanup.callback(self._trainers.close)
         if checkpoint:
-            self._load(checkpoint.state(), manifest)
+            self._load(state, manifest)
         else:
             self._start_trainer(None)
             self.checkpoint()
@@ -126,7 +128,6 @@ class Session:
             saved_steps=manifest["saved_for_stages"],
         )
         self._probe_sha256 = manifest["probe_sha256"]
-        self._trainers.earlier_restarts = state["simulator_restarts"]
         self._start_trainer(state["trainer"])
 
     def _start_trainer(self, state: dict[str, Any] | None) -> None:

@@ -25,7 +25,7 @@ _STUCK_SECONDS = 2.0  # a stop waits this long for a step, which a resume then r
 
 
 class Trainers:
-    """It owns the present trainer and its environments. The network, the replay and the clock outlast both."""
+    """The owner of the present trainer and its environments. The network, the replay and the clock outlast both."""
 
     def __init__(
         self,
@@ -35,15 +35,16 @@ class Trainers:
         machine: Machine,
         clock: Clock,
         on_silence: Callable[[str | None], None],
+        simulator_restarts: int,
     ) -> None:
         """`on_silence` is told when a simulator does not answer, and None when it has."""
-        self._on_silence, self.earlier_restarts = on_silence, 0
+        self._on_silence, self._earlier_restarts = on_silence, simulator_restarts
         self._network, self._spaces, self._log, self._machine, self._clock = network, spaces, log, machine, clock
         self._trainer: Trainer | None = None
         self.environments: EnvPool | None = None
 
     def build(self, spec: Spec, prefill: int, restarts: int) -> Trainer:
-        """It has yet to be started. Environments that are open are kept."""
+        """Build a trainer that has yet to be started. Environments that are open are kept."""
         machine, device = self._machine, torch.device(self._machine.device)
         setup = make_setup(spec, self._spaces)
         setup = replace(setup, device=device, dtype=machine.dtype, prefill=prefill, kernels=machine.kernels)
@@ -67,8 +68,8 @@ class Trainers:
 
     @property
     def simulator_restarts(self) -> int:
-        """Those of `env.on_error: restart`, over the entire run."""
-        return self.earlier_restarts + (self.environments.restarts if self.environments else 0)
+        """How often `env.on_error: restart` has restarted a simulator, over the entire run."""
+        return self._earlier_restarts + (self.environments.restarts if self.environments else 0)
 
     def retire(self, *, with_environments: bool) -> dict[str, Any]:
         """Close the trainer, and return the state from which the next one starts."""
@@ -87,6 +88,6 @@ class Trainers:
         if self._trainer:
             self._trainer.close()
         if self.environments:
-            self.earlier_restarts = self.simulator_restarts
+            self._earlier_restarts = self.simulator_restarts
             environments, self.environments = self.environments, None
             environments.close()

@@ -2,9 +2,11 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 PARTS = (
     *("startup", "simulator", "acting", "storing", "sampling", "update", "update_wait", "loop"),
@@ -27,12 +29,15 @@ class Clock:
         """The run's wall time so far, without `startup`."""
         return time.perf_counter() - self._origin
 
-    def charge(self, part: str, since: float) -> None:
-        """Add the time from the `perf_counter` reading `since`. It is cheap enough for every step."""
-        spent = time.perf_counter() - since
+    def timed(self, part: str, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function, and add its time to `part`. This is cheap enough for every step."""
+        start = time.perf_counter()
+        result = function(*arguments)
+        spent = time.perf_counter() - start
         self.parts[part] += spent
         if threading.get_ident() == self._thread:
             self._accounted_to += spent
+        return result
 
     @contextmanager
     def charging(self, part: str) -> Iterator[None]:

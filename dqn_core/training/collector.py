@@ -1,7 +1,6 @@
 """Acting in the training environments and writing what happens to replay."""
 
 import logging
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -61,37 +60,27 @@ class Collector:
 
     def collect(self, step: int, meanwhile: Callable[[], None]) -> list[EndedEpisode]:
         """Take a step in every environment, call `meanwhile` as they work, and return the episodes that ended."""
+        timed = self._clock.timed
         while self._waiting:  # more than once only after `env.on_error` has restarted a simulator
             if self._actions is None:
-                self._actions = self._act(step)
-            self._store(step, self._actions, self._step(self._actions, meanwhile))
+                self._actions = timed("acting", self._act, step)
+            finish = timed("simulator", self._environments.begin_step, {i: self._actions[i] for i in self._waiting})
+            meanwhile()
+            timed("storing", self._store, step, self._actions, timed("simulator", finish))
         ended, self._ended, self._waiting = self._ended, [], list(range(self._environments.count))
         return ended
 
     def _act(self, step: int) -> np.ndarray:
-        setup, stacks, mark = self._setup, self._actor.stacks(), time.perf_counter()
+        setup, stacks = self._setup, self._actor.stacks()
         if 0 in self._lengths:
             self._note_first_values(step)
         if step < setup.prefill:
             masks = newest_masks(setup.spaces, stacks)
-            actions = random_actions(setup.spaces.action, self._environments.count, self._rng, masks)
-        else:
-            actions = self._algorithm.act(setup.inputs(self._preprocess, stacks), step, self._rng)
-        self._clock.charge("acting", mark)
-        return actions
-
-    def _step(self, actions: np.ndarray, meanwhile: Callable[[], None]) -> dict[int, Step | Reset]:
-        mark = time.perf_counter()
-        finish = self._environments.begin_step({index: actions[index] for index in self._waiting})
-        self._clock.charge("simulator", mark)
-        meanwhile()
-        mark = time.perf_counter()
-        results = finish()
-        self._clock.charge("simulator", mark)
-        return results
+            return random_actions(setup.spaces.action, self._environments.count, self._rng, masks)
+        return self._algorithm.act(setup.inputs(self._preprocess, stacks), step, self._rng)
 
     def _store(self, step: int, actions: np.ndarray, results: dict[int, Step | Reset]) -> None:
-        actor, again, mark = self._actor, [], time.perf_counter()
+        actor, again = self._actor, []
         for index, result in results.items():
             if isinstance(result, Reset):
                 if result.failed:
@@ -110,7 +99,6 @@ class Collector:
                 self._forget_episode(index)
             actor.observe(index, result.observation, first=result.last_observation is not None)
         self._actions, self._waiting = None, again
-        self._clock.charge("storing", mark)
 
     def cut_episodes(self) -> None:
         """End the open episodes in replay, as a time limit would. They are not scored."""

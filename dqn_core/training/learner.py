@@ -1,7 +1,6 @@
 """Running a round's updates, and keeping the averages that the `train/` metrics report."""
 
 import math
-import time
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -16,7 +15,6 @@ from dqn_core.errors import require_finite
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.tensors import seed_torch, to_array
 from dqn_core.seeds import derive_seed
-from dqn_core.training.clock import Clock
 from dqn_core.training.denormals import flushing_denormals
 
 _MUST_BE_FINITE = ("loss", "q_mean", "td_error")
@@ -32,10 +30,10 @@ class Errors(NamedTuple):
 class Learner:
     """Runs updates. Their metrics' sums stay on the device until they are due, so a GPU is not waited for."""
 
-    def __init__(self, algorithm: Algorithm, network: PolicyNetwork, setup: Setup, clock: Clock) -> None:
+    def __init__(self, algorithm: Algorithm, network: PolicyNetwork, setup: Setup) -> None:
         self.updates = 0
         self._layer_stats: tuple[int, LayerStats] | None = None
-        self._algorithm, self._network, self._setup, self._clock = algorithm, network, setup, clock
+        self._algorithm, self._network, self._setup = algorithm, network, setup
         self._sums: dict[str, Tensor] = {}
         self._counts: dict[str, int] = {}
         self._averages: dict[str, float] = {}
@@ -43,7 +41,7 @@ class Learner:
     def learn(self, batches: list[Transitions], step: int) -> Errors | None:
         if not batches:
             return None
-        spec, mark = self._setup.spec, time.perf_counter()
+        spec = self._setup.spec
         if spec.network.module or not is_built_in(spec):  # a user's code may draw from torch's global generator
             seed_torch(derive_seed(spec.seed, "module", step), self._setup.device)
         every = spec.diagnostics.every
@@ -56,7 +54,6 @@ class Learner:
         if every and stats:
             stats.finish(batches, priorities, self._setup.dtype)
             self._layer_stats = (step - step % every, stats)
-        self._clock.charge("update", mark)
         return None if priorities is None else Errors(np.concatenate([b.replay_steps for b in batches]), priorities)
 
     def take_layer_stats(self) -> tuple[int, LayerStats] | None:

@@ -1,9 +1,8 @@
 """The one training loop."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from dqn_core.algorithms.build import experience_class
 from dqn_core.algorithms.protocol import Algorithm, Setup
@@ -16,8 +15,6 @@ from dqn_core.training.collector import Collector, EndedEpisode
 from dqn_core.training.learner import Errors, Learner
 from dqn_core.training.normalizer import Normalizer
 from dqn_core.training.overlap import Overlap
-
-T = TypeVar("T")
 
 
 class Event(NamedTuple):
@@ -49,15 +46,14 @@ class Trainer:
         seed: int,
         parallel: bool,
     ) -> None:
-        """Without `environments`, it learns from `log` alone. `seed` is that of exploration."""
+        """Without `environments`, the trainer learns from `log` alone. `seed` seeds exploration."""
         self.algorithm, self.network, self.log = algorithm, network, log
         self.spec, self.prefill = setup.spec, setup.prefill
         self.step = 0
         self.clock = clock
         actor = Actor(setup.spaces, self.spec.env.count, self.spec.env.stack)
         self.experience = experience_class(self.spec)(algorithm, network.preprocess, setup, log, actor)
-        self.prefetcher: Any = self.experience
-        self.learner = Learner(algorithm, network, setup, self.clock)
+        self.learner = Learner(algorithm, network, setup)
         self.collector = environments and Collector(
             algorithm, actor, network.preprocess, setup, environments, log, clock, seed
         )
@@ -72,56 +68,46 @@ class Trainer:
         collector, count = self.collector, self.spec.env.count
         while self.step < until:
             if self.step % self._round_steps == 0 and self._round_begun_at != self.step:
-                batches = self._sampling(self.experience.batches)
+                batches = self.clock.timed("sampling", self.experience.batches)
+                learn = partial(self.clock.timed, "update", self.learner.learn, batches, self.step)
                 self._normalizer.catch_up()
                 if self.spec.train.overlap:  # act with the weights from before this round's updates
                     self._begin_round()
-                    self._overlap.start(partial(self.learner.learn, batches, self.step))
+                    self._overlap.start(learn)
                 else:
-                    self._reprioritize(self.learner.learn(batches, self.step))
+                    self._reprioritize(learn())
                     self._begin_round()
-                self._sampling(self.experience.prefetch, 0.0)
+                self.clock.timed("sampling", self.experience.prefetch, 0.0)
             episodes = collector.collect(self.step, meanwhile=self._load_a_share) if collector else ()
             self.step += count
             if ends_round := self.step % self._round_steps == 0:
-                self._sampling(self.experience.prefetch, 1.0)
+                self.clock.timed("sampling", self.experience.prefetch, 1.0)
                 self.finish_updates()
             yield Event(self.step, episodes, ends_round)
 
     def finish_updates(self) -> None:
         """Wait for overlapped updates. Call it between two events, before reading the weights or their averages."""
-        mark = time.perf_counter()
-        errors = self._overlap.result()
-        self.clock.charge("update_wait", mark)
-        self._reprioritize(errors)
+        self._reprioritize(self.clock.timed("update_wait", self._overlap.result))
 
     def _begin_round(self) -> None:
         self._round_begun_at, end = self.step, self.step + self._round_steps
         if end > self.prefill:
-            mark = time.perf_counter()
-            self.algorithm.begin_round(self.step)
-            self.clock.charge("update", mark)
-        self._sampling(self.experience.draw, self._updates_due(end) - self._updates_due(self.step), self.step)
+            self.clock.timed("update", self.algorithm.begin_round, self.step)
+        count = self._updates_due(end) - self._updates_due(self.step)
+        self.clock.timed("sampling", self.experience.draw, count, self.step)
 
     def _updates_due(self, step: int) -> int:
         return int(max(0, step - self.prefill) / self.spec.train.steps_per_update)
 
     def _reprioritize(self, errors: Errors | None) -> None:
         if errors:
-            self._sampling(self.experience.reprioritize, *errors)
-
-    def _sampling(self, method: Callable[..., T], *arguments: Any) -> T:
-        """Call a method of the experience, and charge its time."""
-        mark = time.perf_counter()
-        result = method(*arguments)
-        self.clock.charge("sampling", mark)
-        return result
+            self.clock.timed("sampling", self.experience.reprioritize, *errors)
 
     def _load_a_share(self) -> None:
         """Spread the loading over the round's waits for its workers. Without workers, the disk gets the time."""
         if self.spec.env.workers:
             share = (self.step % self._round_steps + self.spec.env.count) / self._round_steps
-            self._sampling(self.experience.prefetch, share)
+            self.clock.timed("sampling", self.experience.prefetch, share)
 
     def state(self) -> dict[str, Any]:
         self.finish_updates()
