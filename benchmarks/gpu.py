@@ -27,7 +27,7 @@ from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.workspace import Workspace
 from dqn_core.seeds import fresh_seed
 from dqn_core.session.session import Session
-from dqn_core.spec.model import EvalSpec
+from dqn_core.spec.evaluation import EvalSpec
 from dqn_core.spec.reading.load import load_spec
 from dqn_core.stages.driver import drive
 

@@ -16,7 +16,7 @@ from dqn_core.policy.policy import Policy
 from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.workspace import Workspace
 from dqn_core.session.session import Session
-from dqn_core.spec.model import EvalSpec
+from dqn_core.spec.evaluation import EvalSpec
 from dqn_core.stages.driver import drive
 from dqn_tasks.stages import BuiltInTasks
 from dqnflow.launch import create_run

@@ -9,7 +9,7 @@ import psutil
 from benchmarks.filling import opened
 from dqn_core.policy.gif import record_gif
 from dqn_core.runs.workspace import Workspace
-from dqn_core.spec.model import EvalSpec, GifSpec
+from dqn_core.spec.evaluation import EvalSpec, GifSpec
 from dqnflow.launch import create_run
 
 BUDGET_MB = 200

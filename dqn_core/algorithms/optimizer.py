@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from dqn_core.networks.tensors import copy_tensors, to_array
-from dqn_core.spec.agent import OptimizerSpec
+from dqn_core.spec.optimizer import OptimizerSpec
 
 _FUSED_DEVICES = ("cpu", "cuda")
 _BETA1, _BETA2 = 0.9, 0.999

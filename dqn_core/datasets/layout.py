@@ -13,8 +13,8 @@ from dqn_core.datasets.units import is_same_unit, seconds_in
 from dqn_core.envs.spaces import MASK, Part, Spaces
 from dqn_core.errors import InputError
 from dqn_core.replay.log import OBSERVATION
+from dqn_core.spec.init import ColumnNames
 from dqn_core.spec.plant import Plant
-from dqn_core.spec.recorded import ColumnNames
 
 FLAG = Part((), Discrete(2))
 REWARD = Part((), Box(-np.inf, np.inf, (), np.float32))

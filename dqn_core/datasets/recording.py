@@ -19,8 +19,8 @@ from dqn_core.envs.masks import flags_of, has_legal_action
 from dqn_core.envs.spaces import MASK, MASK_KEY, Part, Space, Spaces, one_line
 from dqn_core.errors import InputError
 from dqn_core.replay.log import OBSERVATION
+from dqn_core.spec.init import ColumnNames
 from dqn_core.spec.plant import Plant
-from dqn_core.spec.recorded import ColumnNames
 
 logger = logging.getLogger(__name__)
 

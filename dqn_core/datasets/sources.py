@@ -21,8 +21,8 @@ from dqn_core.errors import InputError
 from dqn_core.replay import ReplayLog
 from dqn_core.runs.workspace import Workspace
 from dqn_core.spec.env import EnvSpec
+from dqn_core.spec.init import ImportData
 from dqn_core.spec.plant import Plant
-from dqn_core.spec.recorded import ImportData
 
 logger = logging.getLogger(__name__)
 

@@ -27,7 +27,7 @@ from dqn_core.extras import install_hint
 from dqn_core.own_code.pins import PINS
 from dqn_core.own_code.references import import_module, resolve
 from dqn_core.spec.env import EnvSpec
-from dqn_core.spec.tuples import with_tuples
+from dqn_core.spec.reading.merging import with_tuples
 
 __all__ = ["Env", "EnvFactory"]
 

@@ -8,7 +8,7 @@ import gymnasium as gym
 from dqn_core.envs.spaces import Env, Space, space_from_json
 from dqn_core.own_code.references import resolve
 from dqn_core.spec.env import Functions
-from dqn_core.spec.tuples import with_tuples
+from dqn_core.spec.reading.merging import with_tuples
 
 
 class FunctionEnv(gym.Env[Any, Any]):

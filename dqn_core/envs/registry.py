@@ -18,7 +18,7 @@ from dqn_core.envs.spaces import Env
 from dqn_core.envs.stateful import SCALE_OBSERVATIONS
 from dqn_core.envs.vector import Vector
 from dqn_core.errors import InputError, suggest
-from dqn_core.spec.tuples import with_tuples
+from dqn_core.spec.reading.merging import with_tuples
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from dqn_core.errors import InputError, StorageError
 from dqn_core.runs.files import sync_folder, write_atomic
-from dqn_core.spec.model import StorageSpec
+from dqn_core.spec.storage import StorageSpec
 
 ANSWER_SECONDS = 15.0
 COLAB_DRIVE = Path("/content/drive")

@@ -10,8 +10,8 @@ from dqn_core.networks.impala import build_impala
 from dqn_core.networks.layers import Conv, build_activation
 from dqn_core.networks.preprocess import Preprocess, Tensors, conv_layers, conv_output_side
 from dqn_core.own_code.references import resolve
-from dqn_core.spec.agent import NetworkSpec
-from dqn_core.spec.tuples import with_tuples
+from dqn_core.spec.network import NetworkSpec
+from dqn_core.spec.reading.merging import with_tuples
 
 
 def _build_convs(channels: int, spec: NetworkSpec) -> nn.Sequential:

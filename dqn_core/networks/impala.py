@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dqn_core.networks.layers import Conv, build_activation
-from dqn_core.spec.agent import NetworkSpec
+from dqn_core.spec.network import NetworkSpec
 
 
 class Residual(nn.Module):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dqn_core.networks.linear import linear
-from dqn_core.spec.agent import NetworkSpec
+from dqn_core.spec.network import NetworkSpec
 
 
 def build_activation(spec: NetworkSpec, *, in_place: bool = True) -> nn.Module:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dqn_core.envs.spaces import MASK, Part, Spaces
 from dqn_core.errors import InputError
 from dqn_core.networks.running import RunningStatistics
-from dqn_core.spec.agent import ConvLayer, NetworkSpec
+from dqn_core.spec.network import ConvLayer, NetworkSpec
 
 Tensors = dict[str, Tensor]
 """A batch of observations, by the name of each part."""

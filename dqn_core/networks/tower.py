@@ -9,7 +9,7 @@ from dqn_core.errors import InputError
 from dqn_core.networks.encoders import build_encoder
 from dqn_core.networks.layers import Conv, Dense, LayerNorm, NoisyDense, build_activation
 from dqn_core.networks.preprocess import Preprocess, Tensors
-from dqn_core.spec.agent import NetworkSpec
+from dqn_core.spec.network import NetworkSpec
 
 
 class Tower(nn.Module):

@@ -16,10 +16,10 @@ from dqn_core.runs.checkpoints import Checkpoint
 from dqn_core.runs.documents import read_document, write_document
 from dqn_core.runs.run import Run, now
 from dqn_core.session.verify import choose_checkpoint
-from dqn_core.spec.changes import absent_stages, change_spec, differing_keys, is_changeable
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import check_spec
 from dqn_core.spec.reading.yaml_text import Document
+from dqn_core.spec.resuming import absent_stages, change_spec, differing_keys, is_changeable
 from dqn_core.spec.stage_specs import phase_spec
 from dqn_core.training.devices import pick_device
 from dqn_core.training.provenance import pinned

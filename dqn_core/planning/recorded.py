@@ -7,9 +7,10 @@ from dqn_core.envs.spaces import Spaces, space_from_json
 from dqn_core.planning.logged_actions import with_logged_actions
 from dqn_core.runs.workspace import Workspace
 from dqn_core.spec.edges import referenced_stages
+from dqn_core.spec.init import ImportData
 from dqn_core.spec.kinds import kind_of
-from dqn_core.spec.model import ReplaySpec, Spec
-from dqn_core.spec.recorded import ImportData
+from dqn_core.spec.model import Spec
+from dqn_core.spec.replay import ReplaySpec
 from dqn_core.spec.stage_specs import phase_specs
 
 

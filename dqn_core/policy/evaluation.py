@@ -23,7 +23,7 @@ from dqn_core.replay import Outcome
 from dqn_core.runs.documents import Json
 from dqn_core.seeds import derive_seed
 from dqn_core.spec.env import EnvSpec
-from dqn_core.spec.model import EvalSpec
+from dqn_core.spec.evaluation import EvalSpec
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from dqn_core.errors import InputError
 from dqn_core.policy.evaluation import Transition, play, step_limit
 from dqn_core.policy.policy import Policy
 from dqn_core.runs.files import atomic_file
-from dqn_core.spec.model import EvalSpec, GifSpec
+from dqn_core.spec.evaluation import EvalSpec, GifSpec
 
 logger = logging.getLogger(__name__)
 

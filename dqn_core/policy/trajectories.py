@@ -16,7 +16,7 @@ from dqn_core.policy.policy import Policy
 from dqn_core.replay import Field, Outcome
 from dqn_core.replay.log import OBSERVATION
 from dqn_core.runs.files import atomic_file
-from dqn_core.spec.model import EvalSpec
+from dqn_core.spec.evaluation import EvalSpec
 from dqn_core.text.csv_cells import write_csv_rows
 
 _BUFFER_BYTES = 4 << 20  # for all the episodes in play together

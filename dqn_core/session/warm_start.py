@@ -12,8 +12,8 @@ from dqn_core.networks.preprocess import Preprocess
 from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.policy.policy import Policy
 from dqn_core.runs.workspace import Workspace
-from dqn_core.spec.agent import NetworkSpec
 from dqn_core.spec.model import Spec
+from dqn_core.spec.network import NetworkSpec
 from dqn_core.spec.reading.merging import flatten
 from dqn_core.text.foreign import why_not_a_policy
 

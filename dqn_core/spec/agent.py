@@ -1,11 +1,10 @@
-"""The `network`, `agent` and `optimizer` sections of a spec."""
+"""The `agent` section of a spec."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     field_validator,
@@ -14,111 +13,9 @@ from pydantic import (
 
 from dqn_core.errors import suggest
 from dqn_core.spec.kinds import KINDS
-from dqn_core.spec.section import Section
-from dqn_core.spec.traits import CHANGEABLE, PER_PHASE
-
-Probability = Annotated[float, Field(ge=0, le=1)]
-
-
-class Ramp(Section):
-    """A value that moves with the step count, prefill included."""
-
-    start: NonNegativeFloat = 1.0
-    """The value until `after`."""
-    end: NonNegativeFloat = 1.0
-    """The value from `after + steps` on."""
-    steps: PositiveInt = 100_000
-    """How long the change takes."""
-    after: NonNegativeInt = 0
-    """The step at which the change begins."""
-    shape: Literal["linear", "exponential"] = "linear"
-    """`exponential` multiplies by the same factor at every step."""
-
-    @model_validator(mode="after")
-    def _exponential_is_positive(self) -> Self:
-        if self.shape == "exponential" and not (self.start and self.end):
-            raise ValueError("an exponential change needs start and end above 0")
-        return self
-
-    def at(self, step: int) -> float:
-        done = min(max((step - self.after) / self.steps, 0.0), 1.0)
-        if self.shape == "exponential":
-            return float(self.start * (self.end / self.start) ** done)
-        return self.start * (1 - done) + self.end * done
-
-
-class Epsilon(Ramp):
-    start: Probability = 1.0
-    """The value until `after`."""
-    end: Probability = 0.05
-    """The value from `after + steps` on."""
-
-
-class Sigma(Ramp):
-    start: NonNegativeFloat = 0.1
-    """The value until `after`."""
-    end: NonNegativeFloat = 0.1
-    """The value from `after + steps` on."""
-
-
-class Beta(Ramp):
-    start: Probability = 0.4
-    """The value until `after`."""
-    end: Probability = 1.0
-    """The value from `after + steps` on."""
-
-
-class ConvLayer(Section):
-    channels: PositiveInt
-    """Output channels."""
-    kernel: PositiveInt
-    """Side of the square kernel."""
-    stride: PositiveInt = 1
-    """Stride, in both directions."""
-    padding: NonNegativeInt = 0
-    """Zeros added on every side."""
-
-
-class Impala(Section):
-    channels: list[PositiveInt] = Field(default_factory=lambda: [16, 32, 32], min_length=1)
-    """Those of each stage. A stage is a convolution, a max-pool that halves the image, and two residual blocks."""
-    pool: PositiveInt | None = None
-    """Max-pool the last stage's output to this many cells a side."""
-
-
-class NetworkSpec(Section):
-    conv: Literal["auto", "none", "mnih2013", "nature", "impala"] | list[ConvLayer] = "auto"
-    """Convolutions for images. `auto` is `nature` for images of 36×36 or more, and flattens all else."""
-    impala: Impala = Impala()
-    """The sizes of `conv: impala`, the residual encoder of Espeholt et al. 2018."""
-    channels: Literal["auto", "first", "last"] = "auto"
-    """Which axis of a three-axis image holds the channels."""
-    module: str | None = None
-    """Your `nn.Module`, as `module:Class`, in place of the convolutions. `hidden` and the head follow it."""
-    kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Passed to `module` after the input shape."""
-    hidden: list[PositiveInt] = Field(default_factory=lambda: [256, 256])
-    """Widths of the dense layers."""
-    activation: Literal["relu", "tanh", "elu", "silu"] = "relu"
-    """After every convolution and dense layer."""
-    layer_norm: bool = False
-    """Normalise each dense layer before its activation."""
-    dueling: bool = False
-    """Predict a state value and advantages (Wang et al. 2016)."""
-    noisy: PositiveFloat | None = None
-    """σ₀ of noisy dense layers (Fortunato et al. 2018), such as 0.5. Unset, layers have no noise."""
-    init: Literal["default", "normal"] = "default"
-    """`default` is torch's; `normal` draws weights from N(0, 0.01²) and sets biases to 0.1."""
-    pixel_offset: float = 0.0
-    """Subtracted from uint8 observations that range over 0..255."""
-    pixel_scale: PositiveFloat = 255.0
-    """What those observations are then divided by."""
-    motion_scale: PositiveFloat | None = None
-    """In a stack of such images, replace each frame but the newest by its change to the next one, divided by
-    this. A still background then cancels out, and small moving things are learned sooner."""
-    normalize: bool | Literal["running"] = False
-    """For every other Box. `true` maps each element that has finite bounds to −1..1. `running` standardises each
-    element by the mean and spread of all observations so far, which become part of the policy."""
+from dqn_core.spec.ramps import Epsilon, Sigma
+from dqn_core.spec.section import Probability, Section
+from dqn_core.spec.traits import PER_PHASE
 
 
 class Target(Section):
@@ -240,22 +137,3 @@ class AgentSpec(Section):
                 "Set agent.munchausen to null, or agent.double to false"
             )
         return self
-
-
-class OptimizerSpec(Section):
-    kind: Literal["adam", "rmsprop"] = "adam"
-    """`rmsprop` adds `eps` inside the square root, as the 2013 and 2015 results did, and torch's does not."""
-    lr: Annotated[PositiveFloat, CHANGEABLE, PER_PHASE] = 1e-3
-    """Learning rate."""
-    lr_scale: Annotated[Ramp, CHANGEABLE, PER_PHASE] = Ramp()
-    """A factor on the learning rate."""
-    eps: PositiveFloat = 1e-8
-    """Keeps the step finite where gradients are tiny."""
-    decay: Annotated[float, Field(ge=0, lt=1)] = 0.99
-    """Decay of RMSprop's averages."""
-    centered: bool = False
-    """RMSprop divides by the gradient's variance, not its mean square."""
-    weight_decay: Annotated[NonNegativeFloat, PER_PHASE] = 0.0
-    """L2 penalty, added to the gradient."""
-    max_grad_norm: Annotated[PositiveFloat | None, PER_PHASE] = None
-    """Scale the gradient down to this overall L2 norm."""

@@ -2,17 +2,13 @@
 
 import copy
 import math
-import re
 from collections.abc import Collection
 from operator import attrgetter
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -20,179 +16,29 @@ from pydantic import (
 )
 
 from dqn_core.errors import InputError, suggest
-from dqn_core.spec.agent import AgentSpec, Beta, NetworkSpec, OptimizerSpec, Probability
+from dqn_core.spec.agent import AgentSpec
 from dqn_core.spec.edges import referenced_stages
 from dqn_core.spec.env import EnvSpec
+from dqn_core.spec.evaluation import EvalSpec, GifSpec
 from dqn_core.spec.graph import Graph
+from dqn_core.spec.init import InitSpec
 from dqn_core.spec.kinds import KINDS, Kind, readers_of
+from dqn_core.spec.network import NetworkSpec
+from dqn_core.spec.optimizer import OptimizerSpec
 from dqn_core.spec.pipeline import DEFAULT_PIPELINE, Stage
 from dqn_core.spec.reading.merging import merge
-from dqn_core.spec.recorded import ColumnNames, DecimalMark, ImportData
+from dqn_core.spec.replay import ReplaySpec
 from dqn_core.spec.rules import DEFAULT_STEPS, EPISODE_RULES, SaveRules, StopRules, Until
-from dqn_core.spec.section import BACKSLASH_CAUSE, Section, reworded
+from dqn_core.spec.section import Section, reworded
+from dqn_core.spec.storage import StorageSpec, TrackingSpec
 from dqn_core.spec.task_arguments import PolicyArguments
-from dqn_core.spec.traits import CHANGEABLE, FIXED, INCIDENTAL, PER_PHASE, PER_STAGE
+from dqn_core.spec.train import DiagnosticsSpec, TrainSpec
+from dqn_core.spec.traits import CHANGEABLE, INCIDENTAL, PER_PHASE, PER_STAGE
 
 _AUTOMATIC_EPOCHS = 20
 OF_ONE_STAGE = "of one stage"
 """The validation context of a spec with a stage's `set` applied, where the run's rules were checked already."""
 S = TypeVar("S", bound=Section)
-
-
-def _without_escapes(path: str | None) -> str | None:
-    if path and re.search(r"[\x00-\x1f]", path.strip()):
-        raise ValueError(f"has a control character: {BACKSLASH_CAUSE}")
-    return path
-
-
-class Prioritized(Section):
-    alpha: NonNegativeFloat = 0.5
-    """Priorities are errors to this power; 0 samples uniformly."""
-    beta: Annotated[Beta, PER_PHASE] = Beta()
-    """How fully importance weights correct the bias."""
-
-
-class ReplaySpec(Section):
-    capacity: PositiveInt = 100_000
-    """The newest steps that are sampled, over all environments."""
-    prefill: NonNegativeInt = 1000
-    """Random steps before learning starts."""
-    cache_mb: Annotated[NonNegativeInt, CHANGEABLE, INCIDENTAL] = 64
-    """RAM for the newest rows. Older rows are read from disk. No effect on results."""
-    prioritized: Prioritized | None = None
-    """Sample in proportion to error (Schaul et al. 2016). `{}` takes the defaults."""
-
-
-class NearGoal(Section):
-    average_return: float
-    """It applies while the last `stop.window` training episodes average this much."""
-    epoch_steps: PositiveInt
-    """An epoch then also ends at each multiple of this many steps."""
-
-
-class TrainSpec(Section):
-    batch_size: Annotated[PositiveInt, PER_PHASE] = 32
-    """Transitions per update."""
-    steps_per_update: Annotated[PositiveFloat, PER_PHASE] = 4.0
-    """Steps per gradient update, whatever `env.count` is. 0.5 is two updates per step."""
-    round_steps: PositiveInt = 32
-    """Steps between the actor's refreshes, rounded up to a multiple of `env.count`."""
-    overlap: bool = False
-    """Collect and sample beside the updates, on a second core. The actor then lags by one round."""
-    epoch_steps: Annotated[PositiveInt | None, CHANGEABLE, INCIDENTAL, PER_PHASE] = None
-    """Steps per `train_epoch` stage. Unset, a twentieth of the run. No effect on the weights."""
-    near_goal: Annotated[NearGoal | None, CHANGEABLE, INCIDENTAL, PER_PHASE] = None
-    """Shorter epochs once training goes well, so that `stop.eval_return` is met sooner. No effect on the weights."""
-    log_every: Annotated[PositiveInt | None, CHANGEABLE, INCIDENTAL] = None
-    """Steps between `train/`, `perf/` and `system/` points. Unset, 1,000, or an epoch if that is shorter."""
-    checkpoint_seconds: Annotated[PositiveFloat, CHANGEABLE, INCIDENTAL] = 60.0
-    """The longest time between checkpoints. Each epoch, and each stage that training waits for, ends with one too."""
-    precision: Annotated[Literal["auto", "fp32", "bf16"], CHANGEABLE] = "auto"
-    """`auto` is `bf16` for convolutions on hardware that has it, unless `kernels` are `native`. Weights and outputs
-    are always fp32, and `fp32` allows no TF32."""
-    threads: Annotated[PositiveInt | None, CHANGEABLE, INCIDENTAL] = None
-    """Cores to use. Unset, all that are available."""
-    kernels: Annotated[Literal["auto", "native", "cuda_graphs", "torch"], CHANGEABLE, INCIDENTAL] = "auto"
-    """What runs the updates. `auto` is `native` where torch would use one CPU thread, and `cuda_graphs` on NVIDIA."""
-
-
-class EvalSpec(Section):
-    episodes: PositiveInt = 10
-    """Episodes per evaluation."""
-    steps: PositiveInt | None = None
-    """Play for this many steps instead, and score the episodes that end. If none does, the unfinished one counts."""
-    epsilon: Probability = 0.0
-    """The chance of a random action."""
-    max_episode_steps: PositiveInt = 100_000
-    """Truncate an episode here, so that evaluation always ends. The default gives way to a longer
-    `env.max_episode_steps` or plant's `duration`."""
-    q_states: Annotated[NonNegativeInt, FIXED] = 256
-    """States drawn once, after prefill, for `eval/avg_max_q`."""
-
-
-class GifSpec(Section):
-    max_frames: PositiveInt = 3000
-    """The GIF is cut after this many frames, with a notice."""
-    stride: PositiveInt = 1
-    """Steps per frame of the GIF."""
-    fps: Annotated[float, Field(gt=0, le=50)] = 25.0
-    """Frames per second."""
-    max_side: PositiveInt = 400
-    """Larger frames are scaled down to this many pixels."""
-
-
-class InitSpec(Section):
-    weights: str | None = None
-    """Start from these weights: a run's name (its best policy), `NAME:last`, or a `.safetensors` file."""
-    replay: str | None = None
-    """Start with these transitions in replay: a run's name, a `.csv`, `.tsv`, `.txt`, `.xlsx`, `.npz`, `.mat` or
-    `.h5` file, or `minari:DATASET_ID`. They count towards prefill."""
-    columns: ColumnNames = Field(default_factory=dict)
-    """Which of that file's columns hold `observation`, `action`, `reward`, `episode`, a plant's signal, and so on."""
-    decimal: DecimalMark | None = None
-    """A CSV's decimal mark. Unset, its numbers show it."""
-    offline: Annotated[bool, PER_PHASE] = False
-    """Learn from recorded transitions alone. Steps then only count updates, and `env` is only evaluated on."""
-    action_space: dict[str, Any] | None = None
-    """The declared action space of a file when there is no `env`. Unset, the data's own range."""
-
-    _check_paths = field_validator("weights", "replay")(_without_escapes)
-
-    @property
-    def data(self) -> ImportData | None:
-        return ImportData(file=self.replay, columns=self.columns, decimal=self.decimal) if self.replay else None
-
-
-class DiagnosticsSpec(Section):
-    every: PositiveInt | None = None
-    """Steps between per-layer diagnostics. Unset, there are none. No effect on the weights."""
-
-
-class TrackingSpec(Section):
-    experiment: Annotated[str, Field(min_length=1)] = "dqnflow"
-    """The MLflow experiment."""
-    log_model: Annotated[bool, CHANGEABLE] = True
-    """When the run finishes, log the best policy as an MLflow model."""
-
-
-class StorageSpec(Section):
-    mirror: str | None = None
-    """An fsspec URL or a folder to which checkpoints are copied, so that another machine can resume."""
-    lease_seconds: Annotated[float, Field(ge=1, le=3600)] = 60.0
-    """How long after a machine's last sign of life in the mirror another may take the run over."""
-    interval_seconds: Annotated[float, Field(ge=0)] | None = None
-    """The least time between uploads; the last checkpoint always goes. By default 0, or 600 on Colab's Drive."""
-    sync_seconds: Annotated[float, Field(ge=0)] | None = None
-    """For a folder that a program syncs: how late its files may arrive. By default 0, or 1800 on Colab's Drive."""
-
-    def pace(self) -> tuple[float, float]:
-        """`interval_seconds` and `sync_seconds`, with their defaults."""
-        interval, sync = (600.0, 1800.0) if (self.mirror or "").startswith("/content/drive/") else (0.0, 0.0)
-        return (
-            interval if self.interval_seconds is None else self.interval_seconds,
-            sync if self.sync_seconds is None else self.sync_seconds,
-        )
-
-    _check_path = field_validator("mirror")(_without_escapes)
-
-    @field_validator("mirror")
-    @classmethod
-    def check_mirror(cls, url: str | None) -> Any:
-        """A spec is stored with the run, in its policies and in MLflow, so it must hold no secret."""
-        if url is None:
-            return None
-        protocol, is_url, rest = url.strip().partition("://")
-        if not protocol or (is_url and not rest.strip("/")):
-            raise ValueError("must be a folder or a URL, such as s3://bucket/runs")
-        if is_url and "::" in protocol:
-            raise ValueError("cannot be a chained URL: a cache would hide what other machines write")
-        authority, user = rest.partition("/")[0], rest.rpartition("@")[0]
-        if "?" in rest or ":" in user.partition("/")[0] or ("@" in authority and protocol.startswith(("s3", "http"))):
-            raise ValueError(
-                "cannot hold credentials or a query, since specs are stored and logged. Put them in the "
-                "environment, such as AWS_SECRET_ACCESS_KEY, or in fsspec's configuration"
-            )
-        return url.strip()
 
 
 class Spec(Section):

@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Iterator
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 _DIGITS = r"\d+(?:_\d+)*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}", re.ASCII)
@@ -16,6 +16,8 @@ _LONGEST_NUMBER = 100
 NUMBER_PATTERN = f"^{_FLOAT.pattern}$"
 BACKSLASH_CAUSE = "a backslash in double quotes starts an escape. Put a Windows path in single quotes"
 COMMA_HINT = " Write decimals with a point, not a decimal comma, and thousands as 100_000."
+
+Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 class _Ambiguous(float):
@@ -50,6 +52,13 @@ def options(annotation: Any) -> list[str]:
 def reworded(message: str) -> str:
     """One of pydantic's messages, as the cause that follows a key."""
     return message.removeprefix("Value error, ").replace("Input should", "must")
+
+
+def refuse_escapes(path: str | None) -> str | None:
+    """Refuse a Windows path whose backslashes YAML has read as escapes."""
+    if path and re.search(r"[\x00-\x1f]", path.strip()):
+        raise ValueError(f"has a control character: {BACKSLASH_CAUSE}")
+    return path
 
 
 def _tidy(value: Any, annotation: Any) -> Any:

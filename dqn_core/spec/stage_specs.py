@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from dqn_core.errors import InputError
-from dqn_core.spec.changes import before_overrides, differing_keys
 from dqn_core.spec.model import OF_ONE_STAGE, Spec
 from dqn_core.spec.reading.load import apply_override, check_spec
 from dqn_core.spec.reading.merging import flatten
 from dqn_core.spec.reading.yaml_text import Document
+from dqn_core.spec.resuming import before_overrides, differing_keys
 from dqn_core.spec.traits import FIXED, PER_PHASE, PER_STAGE, Trait, has_trait, keys_with
 
 _SCHEDULES = (

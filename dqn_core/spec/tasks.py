@@ -11,8 +11,8 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
+from dqn_core.spec.init import ImportData
 from dqn_core.spec.metric_names import EVALUATION_FIGURES
-from dqn_core.spec.recorded import ImportData
 from dqn_core.spec.section import Section
 from dqn_core.spec.task_arguments import SCENARIO_FIGURES, PolicyArguments, Simulate, simulation_outputs
 

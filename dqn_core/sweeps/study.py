@@ -17,9 +17,9 @@ from dqn_core.runs.documents import Json, read_document, write_document
 from dqn_core.runs.files import write_atomic
 from dqn_core.runs.migrations.records import migrate_spec
 from dqn_core.seeds import derive_seed
-from dqn_core.spec.changes import differing_keys
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import dump_spec
+from dqn_core.spec.resuming import differing_keys
 from dqn_core.sweeps.grid import canonical
 from dqn_core.sweeps.objective import Curve, StudyObjective
 from dqn_core.sweeps.ranges import Range

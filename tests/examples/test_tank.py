@@ -1,7 +1,7 @@
 import dqnflow
 from dqn_core.diagnostics.env_check import check_env
 from dqn_core.policy.evaluation import evaluate
-from dqn_core.spec.model import EvalSpec
+from dqn_core.spec.evaluation import EvalSpec
 from tests.support.cli import ROOT
 from tests.support.runs import train
 

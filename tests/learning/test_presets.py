@@ -5,7 +5,7 @@ import pytest
 from dqn_core.policy.evaluation import evaluate
 from dqn_core.policy.policy import Policy
 from dqn_core.seeds import fresh_seed
-from dqn_core.spec.model import EvalSpec
+from dqn_core.spec.evaluation import EvalSpec
 from tests.support.cli import ROOT
 from tests.support.runs import NO_REPORTS, train
 

@@ -7,7 +7,7 @@ import numpy as np
 from dqn_core.datasets.sources import open_source
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.spec.env import EnvSpec
-from dqn_core.spec.recorded import ImportData
+from dqn_core.spec.init import ImportData
 
 
 def read(file, env=None, discrete=True, **options):

@@ -22,6 +22,15 @@ def is_tuple(value: Any) -> bool:
     return isinstance(value, Mapping) and TUPLE in value
 
 
+def with_tuples(value: Any) -> Any:
+    """Copy a spec's `kwargs` for the user's code, with a tuple for each `{$tuple: [...]}`."""
+    if is_tuple(value):
+        return tuple(with_tuples(value[TUPLE]))
+    if isinstance(value, dict):
+        return {key: with_tuples(item) for key, item in value.items()}
+    return [with_tuples(item) for item in value] if isinstance(value, list) else value
+
+
 def merge(base: dict[str, Any], layer: Mapping[str, Any], path: KeyPath = ()) -> None:
     """Change `base` in place. `path` is where in a spec the two stand."""
     section = ("pipeline", "*") if len(path) == 2 and path[0] == "pipeline" else path

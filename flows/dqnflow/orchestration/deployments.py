@@ -16,7 +16,7 @@ from pydantic import Field
 from dqn_core.errors import DqnflowError, InputError
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
-from dqn_core.spec.repeating import without_earlier_values
+from dqn_core.spec.resuming import without_earlier_values
 from dqnflow.launch import Launcher, find_or_create_run, read_spec
 from dqnflow.orchestration.flow_page import RUN_LABEL, end_flow, label_flow_run, this_flow_run
 from dqnflow.orchestration.pipeline import in_this_flow

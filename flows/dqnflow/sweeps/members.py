@@ -13,11 +13,11 @@ from dqn_core.errors import InputError
 from dqn_core.processes.stopping import check_budget
 from dqn_core.runs.documents import Json
 from dqn_core.runs.workspace import Workspace
-from dqn_core.spec.changes import change_spec
 from dqn_core.spec.idle_keys import refuse_idle_variation
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import SpecSource
 from dqn_core.spec.reading.secrets import refuse_secrets
+from dqn_core.spec.resuming import change_spec
 from dqn_core.sweeps import grid as grids
 from dqn_core.sweeps.run_status import RunStatus, RunStatuses
 from dqn_core.sweeps.sweep import Sweep

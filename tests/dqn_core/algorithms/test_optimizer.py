@@ -3,7 +3,7 @@ import torch
 
 from dqn_core.algorithms import Optimizer
 from dqn_core.capture.capture import Captured
-from dqn_core.spec.agent import OptimizerSpec
+from dqn_core.spec.optimizer import OptimizerSpec
 from tests.support.runs import TINY, finish, train
 
 

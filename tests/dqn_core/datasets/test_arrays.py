@@ -12,7 +12,7 @@ from dqn_core.datasets import table
 from dqn_core.datasets.sources import open_source
 from dqn_core.errors import InputError
 from dqn_core.spec.env import EnvSpec
-from dqn_core.spec.recorded import ImportData
+from dqn_core.spec.init import ImportData
 from tests.support.recorded import assert_is_walk, read, walk
 
 

@@ -8,7 +8,7 @@ from dqn_core.datasets import table
 from dqn_core.datasets.sources import open_source
 from dqn_core.errors import InputError
 from dqn_core.spec.env import EnvSpec
-from dqn_core.spec.recorded import ImportData
+from dqn_core.spec.init import ImportData
 from tests.support.own_code import SHORT
 from tests.support.own_networks import stored
 from tests.support.plant_models import LAG, TRACKING, plant_spec, response

@@ -7,7 +7,7 @@ from dqn_core.errors import InputError
 from dqn_core.policy.policy import Policy
 from dqn_core.policy.trajectories import evaluate_and_save
 from dqn_core.spec.env import EnvSpec
-from dqn_core.spec.model import EvalSpec
+from dqn_core.spec.evaluation import EvalSpec
 from tests.support.own_code import SHORT
 from tests.support.own_networks import stored, untrained
 from tests.support.recorded import read

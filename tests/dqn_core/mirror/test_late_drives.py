@@ -7,7 +7,7 @@ import pytest
 
 from dqn_core.mirror import store
 from dqn_core.runs.workspace import Workspace
-from dqn_core.spec.model import StorageSpec
+from dqn_core.spec.storage import StorageSpec
 from tests.support.mirrors import Machine, mirror_at, wait_until_mirrored
 from tests.support.runs import TINY
 

@@ -9,7 +9,7 @@ from dqn_core.networks import linear as kernels
 from dqn_core.networks.impala import AdaptiveMaxPool, Residual
 from dqn_core.networks.layers import NoisyDense, draw_noise
 from dqn_core.networks.tensors import observation_to_device
-from dqn_core.spec.agent import NetworkSpec
+from dqn_core.spec.network import NetworkSpec
 from tests.support.algorithms import FRAME, agent_for, always
 
 

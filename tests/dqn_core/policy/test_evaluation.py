@@ -10,7 +10,7 @@ from dqn_core.policy.evaluation import evaluate, step_limit
 from dqn_core.policy.gif import GifWriter, record_gif
 from dqn_core.policy.policy import Policy
 from dqn_core.spec.env import EnvSpec
-from dqn_core.spec.model import EvalSpec, GifSpec
+from dqn_core.spec.evaluation import EvalSpec, GifSpec
 from tests.support.runs import TINY, history, train
 from tests.support.toys import COUNTER
 

@@ -10,7 +10,7 @@ from dqn_core.errors import InputError, SimulatorError
 from dqn_core.policy import trajectories
 from dqn_core.policy.evaluation import evaluate
 from dqn_core.policy.trajectories import evaluate_and_save
-from dqn_core.spec.model import EvalSpec
+from dqn_core.spec.evaluation import EvalSpec
 from tests.support.own_code import COUNTER, HERE, SHORT, noise_spec
 from tests.support.own_networks import stored, untrained
 from tests.support.recorded import read

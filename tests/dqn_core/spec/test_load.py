@@ -4,11 +4,11 @@ import pytest
 
 from dqn_core.envs.spaces import space_from_json
 from dqn_core.errors import InputError
-from dqn_core.spec.changes import change_spec
 from dqn_core.spec.idle_keys import idle_keys, refuse_idle_variation
 from dqn_core.spec.model import with_arguments
 from dqn_core.spec.reading.load import dump_spec, load_spec, parse_overrides
 from dqn_core.spec.reading.merging import flatten
+from dqn_core.spec.resuming import change_spec
 from dqnflow.presets import PRESETS
 
 CLEAN = "extends: cartpole\nagent:\n  loss: squared\noptimizer:\n  lr: 0.0001\nstop:\n  steps: 1000000\n"

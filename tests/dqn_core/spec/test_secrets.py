@@ -1,9 +1,9 @@
 import pytest
 
 from dqn_core.errors import InputError
-from dqn_core.spec.changes import change_spec
 from dqn_core.spec.reading.load import load_spec
 from dqn_core.spec.reading.secrets import refuse_secrets
+from dqn_core.spec.resuming import change_spec
 
 ENV = {"env": {"id": "Any-v0"}}
 

@@ -8,7 +8,7 @@ from PIL import Image
 import dqnflow
 from dqn_core.errors import InputError
 from dqn_core.policy.gif import record_gif
-from dqn_core.spec.model import EvalSpec, GifSpec
+from dqn_core.spec.evaluation import EvalSpec, GifSpec
 from dqnflow.launch import create_run
 from tests.support.plant_models import HERE, LAG, TRACKING, episode, make, plant_spec, response
 from tests.support.runs import NO_REPORTS, history, interrupted, train

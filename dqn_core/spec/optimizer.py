@@ -1,0 +1,28 @@
+"""The `optimizer` and `actor_optimizer` sections of a spec."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from dqn_core.spec.ramps import Ramp
+from dqn_core.spec.section import Section
+from dqn_core.spec.traits import CHANGEABLE, PER_PHASE
+
+
+class OptimizerSpec(Section):
+    kind: Literal["adam", "rmsprop"] = "adam"
+    """`rmsprop` adds `eps` inside the square root, as the 2013 and 2015 results did, and torch's does not."""
+    lr: Annotated[PositiveFloat, CHANGEABLE, PER_PHASE] = 1e-3
+    """Learning rate."""
+    lr_scale: Annotated[Ramp, CHANGEABLE, PER_PHASE] = Ramp()
+    """A factor on the learning rate."""
+    eps: PositiveFloat = 1e-8
+    """Keeps the step finite where gradients are tiny."""
+    decay: Annotated[float, Field(ge=0, lt=1)] = 0.99
+    """Decay of RMSprop's averages."""
+    centered: bool = False
+    """RMSprop divides by the gradient's variance, not its mean square."""
+    weight_decay: Annotated[NonNegativeFloat, PER_PHASE] = 0.0
+    """L2 penalty, added to the gradient."""
+    max_grad_norm: Annotated[PositiveFloat | None, PER_PHASE] = None
+    """Scale the gradient down to this overall L2 norm."""
