@@ -27,7 +27,7 @@ class Extent(NamedTuple):
     first: Sequence[int]
     end: Sequence[int]
     checksums: Sequence[str]
-    """Those of its parts of the shards from `first` to `end`, in hexadecimal, with spaces between."""
+    """The checksums of a stream's parts of the shards from `first` to `end`, in hexadecimal, with spaces between."""
 
 
 class Column:
@@ -68,7 +68,7 @@ class Column:
         return cached + sum(len(chunk) for chunks in self._parts.values() for chunk in chunks)
 
     def fit(self, value: ArrayLike) -> np.ndarray:
-        """`value` as a row. Floats may lose precision; anything else must be held exactly."""
+        """Convert `value` to a row. Floats may lose precision; anything else must be held exactly."""
         field, dtype = self.layout.field, self._cache.dtype
         with suppress(ValueError, FloatingPointError):  # a ragged list, or a float too large
             given = np.asarray(value)
@@ -107,7 +107,7 @@ class Column:
         return values.reshape(*rows.shape, *self.layout.field.shape)
 
     def at(self, stream: int, row: int) -> np.ndarray:
-        """One value, at a fraction of the cost of `read`."""
+        """Read one value, at a fraction of the cost of `read`."""
         is_cached = row >= self.lengths[stream] - self._cache_rows
         value = self._cache[stream, row % self._cache_rows] if is_cached else self.read(*np.array([[stream], [row]]))[0]
         return np.asarray(value)
@@ -143,7 +143,7 @@ class Column:
         ]
 
     def load(self, extent: Extent) -> None:
-        """Take up the rows that an earlier flush left on disk."""
+        """Continue from the rows that an earlier flush left on disk."""
         layout, (first, lengths, _) = self.layout, extent
         self.lengths, self._flushed = list(lengths), list(lengths)
         self._checksums = self._by_shard(extent)
@@ -277,7 +277,7 @@ class Column:
         return self._files.add(key, ShardFile(self._shard_path(stream, shard), self.layout.index_entries))
 
     def _complete(self, stream: int, shard: int) -> None:
-        """A stream has filled its part. It waits for the rest of its group, unless too much waits already."""
+        """Close a stream's full part. It waits in RAM for the rest of its group, unless too much waits already."""
         group, end = stream // self.layout.shard_streams, (shard + 1) * self.layout.shard_rows
         self._waiting[group, shard] += sum(map(len, self._parts[stream, shard]))
         if all(self.lengths[other] >= end for other in reversed(self._streams_of(group))):
@@ -318,7 +318,7 @@ class Column:
         return [*chunks, self._codec.encode(padded)]
 
     def _stored_part(self, stream: int, shard: int) -> list[bytes]:
-        """One that the window has passed may be gone. If it is not, an earlier checkpoint may still need it."""
+        """Read a stream's part from disk. One before the window may be gone, or needed by an earlier checkpoint."""
         try:
             file = self._open(stream, shard)
             return [file.read(self.layout.entry(stream, chunk)) for chunk in range(self.layout.chunks_per_shard)]

@@ -57,7 +57,7 @@ class Layout:
 
     @property
     def chunks_per_shard(self) -> int:
-        """Of each stream."""
+        """The chunks that each stream has in a shard."""
         return self.shard_rows // self.chunk_rows
 
     @property

@@ -233,7 +233,7 @@ class ReplayLog:
     def _fitted(
         self, prefix: str, observation: ArrayLike | Mapping[str, ArrayLike], stream: int
     ) -> list[tuple[Column, np.ndarray]]:
-        """Each part with its column. All are checked before any is stored, or the columns would fall out of step."""
+        """Pair each value with its column. All are checked before any is stored, so the columns stay in step."""
         if not 0 <= stream < self.streams:
             raise InputError(f"There is no stream {stream}: this log has {self.streams}.")
         parts = observation if isinstance(observation, Mapping) else {OBSERVATION: observation}

@@ -47,7 +47,7 @@ class Priorities:
         self._set(steps[inside], values)
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Step numbers, each with a probability proportional to its priority."""
+        """Draw step numbers, each with a probability proportional to its priority."""
         if not self._window:
             raise InputError("No step has been admitted yet.")
         mass = rng.random(count) * self._levels[-1].sum(dtype=np.float64)

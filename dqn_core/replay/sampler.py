@@ -60,7 +60,7 @@ class Sampler:
         return range(window.start, max(window.start, rows * log.streams))
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Step numbers, uniformly and with replacement."""
+        """Draw step numbers, uniformly and with replacement."""
         ready = self.ready
         if not ready:
             raise InputError("The replay log holds no complete transition yet.")

@@ -106,7 +106,7 @@ class ShardFile:
         return stored[:-_CRC_BYTES]
 
     def read(self, chunk: int) -> bytes:
-        """One compressed chunk."""
+        """Read one compressed chunk."""
         offset = self._index[2 * chunk]
         if offset == _ABSENT:
             raise CorruptError(f"Replay shard {self._path} is damaged: it lacks chunk {chunk}.")
@@ -122,7 +122,7 @@ class ShardFile:
         os.close(self._descriptor)
 
 
-def _most_open_files() -> int:
+def _max_open_files() -> int:
     if sys.platform == "win32":
         return 512
     import resource
@@ -138,7 +138,7 @@ class OpenShards:
 
     def __init__(self) -> None:
         self._files: OrderedDict[Hashable, ShardFile] = OrderedDict()
-        self._limit = min(self.LIMIT, _most_open_files() // 4)
+        self._limit = min(self.LIMIT, _max_open_files() // 4)
 
     def get(self, key: Hashable) -> ShardFile | None:
         if file := self._files.get(key):

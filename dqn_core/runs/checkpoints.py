@@ -38,7 +38,7 @@ class Checkpoint:
         return self.path / POLICY
 
     def problems(self) -> Iterator[str]:
-        """One message per damaged file of the checkpoint's own."""
+        """Yield one message for each of the checkpoint's own files that is damaged."""
         for name in (POLICY, ARRAYS):
             try:
                 self._read(name)
@@ -66,7 +66,7 @@ class Checkpoints:
         self.path = path
 
     def folders(self) -> list[Path]:
-        """Newest first, including any that a crash left without a manifest."""
+        """The checkpoints' folders, newest first, including any that a crash left without a manifest."""
         numbered = (folder for folder in self.path.glob("*") if folder.name.isdecimal())
         return sorted(numbered, key=lambda folder: int(folder.name), reverse=True)
 
@@ -74,7 +74,7 @@ class Checkpoints:
         return [folder for folder in self.folders() if (folder / MANIFEST).exists()]
 
     def readable(self) -> Iterator[Checkpoint]:
-        """Those whose manifest is intact, newest first."""
+        """The checkpoints whose manifest is intact, newest first."""
         for folder in self.committed():
             with suppress(CorruptError):
                 yield open_checkpoint(folder)

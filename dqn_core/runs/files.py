@@ -30,7 +30,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def cache_folder() -> Path:
-    """For what any workspace can reuse, and can make again."""
+    """The folder for files that any workspace can reuse, and can make again."""
     folder = os.environ.get("DQNFLOW_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dqnflow")
     return Path(folder).expanduser()
 
@@ -55,7 +55,7 @@ def _mount_of(path: Path) -> tuple[str, str]:
 
 
 def read_failure(source: object, error: OSError) -> RunError:
-    """What it means that a file which a run depends on cannot be read."""
+    """The error to raise when a file that a run depends on cannot be read."""
     if isinstance(error, FileNotFoundError):
         return CorruptError(f"{source} is missing.")
     if error.errno in _NO_DAMAGE:  # so no reason to give up a checkpoint
@@ -88,7 +88,7 @@ def write_atomic(path: Path, data: bytes, *, durable: bool = True) -> None:
 
 
 def rename(source: Path, target: Path) -> None:
-    """Rename with patience: virus scanners and sync clients hold files open for a moment."""
+    """Rename, and retry for a while: virus scanners and sync clients hold files open for a moment."""
     keep_trying(lambda: os.replace(source, target), OSError, _RENAME_SECONDS)
 
 

@@ -27,7 +27,7 @@ class Entry(NamedTuple):
 
 
 class Journal:
-    """One JSON line per entry. Opening it drops whatever was written after `state`."""
+    """Appends one JSON line per entry. Opening the journal drops whatever was written after `state`."""
 
     def __init__(self, path: Path, state: Json | None) -> None:
         self._path = path
@@ -91,13 +91,13 @@ def read_journal(path: Path, end: int, start: int = 0) -> Iterator[Entry]:
 
 
 def journal_is_intact(path: Path, state: Json, since: Json | None = None) -> bool:
-    """With `since`, an earlier state: whether the journal has only grown from that one to `state`."""
+    """Whether the journal matches `state`. With `since`, an earlier state, only the bytes after it are read."""
     start, crc = (since["bytes"], since["crc32"]) if since else (0, 0)
     return bool(start <= state["bytes"] and _crc32(path, start, state["bytes"], crc) == state["crc32"])
 
 
 def _crc32(path: Path, start: int, end: int, crc: int) -> int | None:
-    """None if the file ends before `end`."""
+    """Continue `crc` over the file's bytes from `start` to `end`, or return None if the file ends sooner."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(start)
         while block := file.read(min(end - start, 1 << 20)):

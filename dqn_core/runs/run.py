@@ -20,7 +20,7 @@ from dqn_core.runs.migrations.records import migrate_run_record
 State = Literal["running", "stopped", "finished", "failed", "crashed"]
 
 EXPORTS, WITHDRAWN = "exports", "withdrawn"
-"""Folders among a run's artifacts: what is shipped, and what was until its verdict lapsed."""
+"""The folders, among a run's artifacts, of shipped exports and of exports whose verdict has lapsed."""
 
 CRASH_REASON = "its process ended without saying why"
 UNSTARTED_REASON = "it has yet to start"
@@ -83,7 +83,7 @@ class Run:
             write_document(self._tracking_path, self.tracking() | links)
 
     def tracker_lock(self) -> FileLock:
-        """Held by the one process that copies this run to MLflow."""
+        """The lock of the one process that copies this run to MLflow."""
         return FileLock(self.path / "tracker.lock")
 
     def delete_unfinished_files(self) -> None:
@@ -136,7 +136,7 @@ class Run:
             self.set_state("stopped", reason)
 
     def set_state(self, state: State, reason: str | None = None, *, stage: str | None = None) -> None:
-        """`stage` is the one that failed. A little space is set aside, so that even a full disk can be told."""
+        """Record the state, and the `stage` that failed. Space is set aside, so that a full disk can be recorded."""
         status = {"state": state, "reason": reason, "since": now(), "pid": os.getpid(), "host": socket.gethostname()}
         with suppress(StorageError, OSError):
             self._reserve_path.unlink(missing_ok=True)
@@ -145,7 +145,7 @@ class Run:
                 self._reserve_path.write_bytes(bytes(_RESERVE_BYTES))
 
     def set_warning(self, warning: str | None) -> None:
-        """For `status` to show while the run is running."""
+        """Record a warning for `status` to show while the run is running."""
         with suppress(StorageError):
             write_document(self._status_path, _read_if_intact(self._status_path) | {"warning": warning}, durable=False)
 
@@ -191,7 +191,7 @@ class Run:
         }
 
     def saved_policy_path(self, step: int, kind: str = "step") -> Path:
-        """`kind` is `step`, `best` or `pending`."""
+        """The file of a saved policy, whose `kind` is `step`, `best` or `pending`."""
         return self.policies_path / f"{kind}-{step}.safetensors"
 
     def policy_path(self, which: str = "best", checkpoint: Checkpoint | None = None) -> Path:

@@ -21,7 +21,7 @@ _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNOREC
 
 
 def check_name(name: str) -> str:
-    """Names are folder names on every system, and cannot lead out of `runs/`."""
+    """Refuse a name that is no folder name on some system, or that could lead out of `runs/`."""
     if not _NAME.fullmatch(name) or _WINDOWS_DEVICE.fullmatch(name) or len(name.encode()) > 200:
         raise InputError(
             f"'{name}' cannot name a run. Use up to 120 letters, digits and _ . = + -, "
@@ -81,7 +81,7 @@ class Workspace:
         return f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
 
     def create(self, name: str, spec: Json, spaces: Json) -> Run:
-        """A run appears complete or not at all, and of two processes that want one name, one gets it."""
+        """Create a run's folder atomically, so that only one of two processes that want a name gets it."""
         self.require_free(name)
         record = new_record(spec, spaces)
         draft = Run(self.runs_path / f".{record['uid']}")

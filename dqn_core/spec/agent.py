@@ -44,7 +44,7 @@ class Td3(Section):
     target_noise: NonNegativeFloat = 0.2
     """Standard deviation of the noise on target actions, in half-widths."""
     target_noise_clip: NonNegativeFloat = 0.5
-    """The bound on that noise."""
+    """The bound on `target_noise`'s draws, in half-widths."""
 
 
 class Sac(Section):
@@ -53,7 +53,7 @@ class Sac(Section):
     learn_temperature: bool = True
     """Adjust the temperature, at the actor's learning rate, so that the entropy approaches its target."""
     target_entropy: Annotated[float | None, PER_PHASE] = None
-    """In nats, for actions scaled to −1..1. Unset, minus the number of an action's elements."""
+    """The entropy to aim for, in nats, for actions scaled to −1..1. Unset, minus the number of an action's elements."""
 
 
 class Munchausen(Section):
@@ -62,7 +62,7 @@ class Munchausen(Section):
     tau: PositiveFloat = 0.03
     """The temperature of the softmax policy, in units of reward."""
     bonus_from: Literal["target", "online"] = "target"
-    """The network that gives that log-probability. `online` saves a forward pass (Clark et al. 2025)."""
+    """The network that gives the bonus's log-probability. `online` saves a forward pass (Clark et al. 2025)."""
 
 
 class Iqn(Section):
@@ -126,7 +126,7 @@ class AgentSpec(Section):
         return name.lower()
 
     @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
+    def _check_keys_agree(self) -> Self:
         if self.v_min >= self.v_max:
             raise ValueError("v_min must be below v_max")
         if self.double and self.target.kind == "none":

@@ -11,7 +11,7 @@ from dqn_core.spec.section import Section
 from dqn_core.spec.traits import CHANGEABLE, INCIDENTAL, PER_PHASE, PER_STAGE
 
 HUGE_BOUND = 1e9
-"""No actuator reaches a billion in SI units, and float32 holds such a number only to the nearest 64."""
+"""The size from which a bound is no real limit. No actuator reaches it in SI units, and float32 has steps of 64."""
 _BUILT_IN_SCORES = (
     *("return", "length", "return_avg", "q0", "step"),
     *("return_mean", "return_std", "return_min", "return_max", "length_mean", "avg_max_q"),
@@ -23,7 +23,7 @@ def is_auto(value: Any) -> bool:
 
 
 def auto_workers(cores: int) -> int:
-    """The other half of the cores is for the updates, and for reading replay."""
+    """The workers that `auto` stands for. The other half of the cores is for the updates and for reading replay."""
     return min(cores // 2, 16)
 
 
@@ -62,7 +62,7 @@ class Wrapper(Section):
     name: str
     """A `gymnasium.Wrapper` subclass, as `module:Class`."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Passed to it after the environment."""
+    """Passed to the wrapper after the environment."""
 
 
 class Functions(Section):
@@ -119,8 +119,8 @@ class EnvSpec(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _suit_the_machine(cls, data: Any) -> Any:
-        """A run stores the numbers."""
+    def _resolve_auto(cls, data: Any) -> Any:
+        """Replace `auto` by numbers for this machine, which the run then stores."""
         if not isinstance(data, dict):
             return data
         workers = auto_workers(available_cores())

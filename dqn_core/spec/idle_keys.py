@@ -11,7 +11,7 @@ from dqn_core.spec.model import Spec
 
 
 def idle_keys(spec: Spec) -> Iterator[str]:
-    """One message per such key. They are not refused, since a spec may inherit them from a preset."""
+    """Yield a message for each key without effect. None is refused, since a spec may inherit it from a preset."""
     for key, condition in _unmet_conditions(spec).items():
         *path, name = key.split(".")
         section: Any = reduce(getattr, path, spec)
@@ -31,7 +31,7 @@ def refuse_idle_variation(specs: Sequence[Spec]) -> None:
 
 
 def _unmet_conditions(spec: Spec) -> dict[str, str]:
-    """The keys that the spec does not read, each with what would make it."""
+    """The keys that have no effect in this spec, each with the condition under which it would have one."""
     agent, target = spec.agent, spec.agent.target.kind
     has_rmsprop = "rmsprop" in (spec.optimizer.kind, (spec.actor_optimizer or spec.optimizer).kind)
     needs = {

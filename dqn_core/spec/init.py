@@ -17,7 +17,7 @@ class ImportData(Section):
     columns: ColumnNames = Field(default_factory=dict)
     """Which column or columns hold `observation`, `action`, `reward`, `episode`, a plant's signal, and so on."""
     decimal: DecimalMark | None = None
-    """A CSV's decimal mark. Unset, its numbers show it."""
+    """A CSV's decimal mark. Unset, it is inferred from the file's numbers."""
 
 
 class InitSpec(Section):
@@ -27,9 +27,9 @@ class InitSpec(Section):
     """Start with these transitions in replay: a run's name, a `.csv`, `.tsv`, `.txt`, `.xlsx`, `.npz`, `.mat` or
     `.h5` file, or `minari:DATASET_ID`. They count towards prefill."""
     columns: ColumnNames = Field(default_factory=dict)
-    """Which of that file's columns hold `observation`, `action`, `reward`, `episode`, a plant's signal, and so on."""
+    """Which columns of `init.replay` hold `observation`, `action`, `reward`, `episode`, a plant's signal, and so on."""
     decimal: DecimalMark | None = None
-    """A CSV's decimal mark. Unset, its numbers show it."""
+    """A CSV's decimal mark. Unset, it is inferred from the file's numbers."""
     offline: Annotated[bool, PER_PHASE] = False
     """Learn from recorded transitions alone. Steps then only count updates, and `env` is only evaluated on."""
     action_space: dict[str, Any] | None = None

@@ -27,12 +27,12 @@ _BUILT_IN = {
 BUILT_IN_PREFIXES = frozenset(_BUILT_IN)
 
 _NAME = re.compile(r"\w[\w -]*([./]\w[\w -]*)*")
-_LONGEST = 250
+_MAX_LENGTH = 250
 
 
 def check_metric_name(name: str, prefix: str = "") -> str:
-    """MLflow refuses an entire batch for one bad name, which would hold up every other point."""
-    if not isinstance(name, str) or not _NAME.fullmatch(name) or len(prefix + name) > _LONGEST:
+    """Refuse a name that MLflow would. One bad name there fails its entire batch of points."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name) or len(prefix + name) > _MAX_LENGTH:
         raise InputError(f"'{name}' cannot name a metric. Use letters, digits, spaces and _ - . /")
     return name
 
@@ -43,7 +43,7 @@ def is_built_in_metric(name: str) -> bool:
 
 
 def joined_metrics(first: Mapping[str, T], second: Mapping[str, T]) -> dict[str, T]:
-    """Two sets of an algorithm's metrics as one. A name in both is refused, since one value would be lost."""
+    """Join two sets of an algorithm's metrics. A name in both is refused, since one value would be lost."""
     if shared := sorted(first.keys() & second.keys()):
         raise InputError(f"The algorithm already logs 'train/{shared[0]}'. Give your metric another name.")
     return {**first, **second}

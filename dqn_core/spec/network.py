@@ -20,7 +20,7 @@ class ConvLayer(Section):
 
 class Impala(Section):
     channels: list[PositiveInt] = Field(default_factory=lambda: [16, 32, 32], min_length=1)
-    """Those of each stage. A stage is a convolution, a max-pool that halves the image, and two residual blocks."""
+    """The channels of each stage, which is a convolution, a max-pool that halves the image, and two residual blocks."""
     pool: PositiveInt | None = None
     """Max-pool the last stage's output to this many cells a side."""
 
@@ -39,7 +39,7 @@ class NetworkSpec(Section):
     hidden: list[PositiveInt] = Field(default_factory=lambda: [256, 256])
     """Widths of the dense layers."""
     activation: Literal["relu", "tanh", "elu", "silu"] = "relu"
-    """After every convolution and dense layer."""
+    """The activation after every convolution and dense layer."""
     layer_norm: bool = False
     """Normalise each dense layer before its activation."""
     dueling: bool = False
@@ -51,10 +51,10 @@ class NetworkSpec(Section):
     pixel_offset: float = 0.0
     """Subtracted from uint8 observations that range over 0..255."""
     pixel_scale: PositiveFloat = 255.0
-    """What those observations are then divided by."""
+    """What uint8 observations are divided by, after `pixel_offset`."""
     motion_scale: PositiveFloat | None = None
-    """In a stack of such images, replace each frame but the newest by its change to the next one, divided by
+    """In a stack of uint8 images, replace each frame but the newest by its change to the next one, divided by
     this. A still background then cancels out, and small moving things are learned sooner."""
     normalize: bool | Literal["running"] = False
-    """For every other Box. `true` maps each element that has finite bounds to −1..1. `running` standardises each
-    element by the mean and spread of all observations so far, which become part of the policy."""
+    """How to scale a Box that is no uint8 image. `true` maps each element that has finite bounds to −1..1. `running`
+    standardises each element by the mean and spread of all observations so far, which become part of the policy."""

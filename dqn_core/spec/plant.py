@@ -24,11 +24,10 @@ from dqn_core.errors import InputError, suggest
 from dqn_core.spec.section import COMMA_HINT, Section, parse_number, reworded
 
 _COLUMNS = ("reward", "controller", "scenario", "episode")
-_FIRST_RECORDED_KEYS = {"ode", "state_space", "fmu", "solver", "substeps", "tolerance", "fmu_reset"}
 
 
 class ParameterName(str):
-    """Stands where a number could, for that parameter's value. `-NAME` is its negative."""
+    """The name of a parameter, written in place of a number. `-NAME` is its negative."""
 
     @property
     def bare(self) -> str:
@@ -64,7 +63,7 @@ class Distribution(Section):
     min: Value | None = None
     """With `max`: the parameter is drawn uniformly between the two at each reset."""
     max: Value | None = None
-    """The upper end of that range."""
+    """The upper end of the range that `min` begins."""
     nominal: Value | None = None
     """With `spread` or `std`: the value that draws are centred on."""
     spread: Value | None = None
@@ -106,7 +105,7 @@ class Sensor(Section):
     """The age of each reading, in seconds: a whole number of samples."""
 
 
-class Step(Section):
+class StepChange(Section):
     size: Value
     """What is added from `time` on."""
     time: Value = 0.0
@@ -119,23 +118,23 @@ class Slope(Section):
     time: Value = 0.0
     """When the ramp begins."""
     until: Value | None = None
-    """When it levels off."""
+    """When the ramp levels off."""
 
 
 class Sine(Section):
     amplitude: Value
     """Half of the swing."""
     frequency: Value
-    """In hertz."""
+    """The frequency, in hertz."""
     phase: Value = 0.0
-    """In radians."""
+    """The phase, in radians."""
 
 
 class Table(Section):
     times: list[float] = Field(min_length=1)
-    """In seconds, rising. The first value holds before them, and the last after."""
+    """The times in seconds, rising. The first value holds before them, and the last after."""
     values: list[Value]
-    """One for each time."""
+    """The value at each of `times`."""
     interpolation: Literal["linear", "hold"] = "linear"
     """`hold` keeps each value until the next time."""
 
@@ -153,7 +152,7 @@ class Waveform(Section):
 
     constant: Value = 0.0
     """A constant, to which the other parts are added. A bare number or name will do."""
-    step: Step | None = None
+    step: StepChange | None = None
     """A step."""
     ramp: Slope | None = None
     """A ramp."""
@@ -169,7 +168,7 @@ class Waveform(Section):
 
     @model_serializer(mode="wrap")
     def _as_bare_constant(self, dump: Callable[[Self], Any]) -> Any:
-        """An override then replaces it, as it replaces a bare value in a file. It would be added to a mapping."""
+        """Write a plain constant as a bare value, so that an override replaces it and is not merged into it."""
         return dump(self) if self.step or self.ramp or self.sine or self.table else self.constant
 
 
@@ -204,7 +203,7 @@ class Reward(Section):
     weights: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     """By signal. Each step's reward is minus the sum of weight × signal²."""
     function: str | None = None
-    """`module:function`, called as `function(signals, p)`. What it returns is added to that."""
+    """`module:function`, called as `function(signals, p)`. Its result is added to the reward."""
 
     @model_validator(mode="after")
     def _is_given(self) -> Self:
@@ -260,14 +259,6 @@ class Plant(Section):
     """States, inputs and disturbances at which LQR linearises the plant. Others take their initial values."""
     units: dict[str, Unit] = Field(default_factory=dict)
     """By signal, such as `{speed: rad/s}`: for plots, the C header and the check of a log. Nothing is converted."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _migrate_record(cls, data: Any) -> Any:
-        """A run from before `units` recorded every other key, with these two values for "unset"."""
-        if not isinstance(data, dict) or "units" in data or not data.keys() >= _FIRST_RECORDED_KEYS:
-            return data
-        return data | {key: None for key, unset in (("substeps", 1), ("tolerance", 1e-6)) if data[key] == unset}
 
     @field_validator("states", "outputs", mode="before")
     @classmethod
@@ -403,7 +394,7 @@ class Plant(Section):
         return next((self.units[name] for name in alike if name in self.units), None)
 
     def require_interface_of(self, trained: "Plant | None") -> None:
-        """Equal spaces do not show that each element means the same."""
+        """Refuse a plant whose observations or actions mean something else, which equal spaces do not show."""
         if trained and (self.observed, list(self.inputs)) != (trained.observed, list(trained.inputs)):
             raise InputError(
                 f"env.plant observes {self.observed} and sets {list(self.inputs)}, but the policy observes "
@@ -412,7 +403,7 @@ class Plant(Section):
 
     @property
     def named_parameters(self) -> set[str]:
-        """Those that stand for a number somewhere in this section."""
+        """The parameters that stand for a number somewhere in this section."""
         return {name for _, name in _parameter_names(self)}
 
 

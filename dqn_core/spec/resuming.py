@@ -31,7 +31,7 @@ def change_spec(spec: Spec, overrides: Mapping[str, Any]) -> tuple[Spec, dict[st
 
 
 def differing_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """The old and the new value of each."""
+    """The dotted keys whose values differ, each with its old and its new value."""
     old, new = flatten(before), flatten(after)
     return {key: [old.get(key), new.get(key)] for key in old | new if old.get(key) != new.get(key)}
 
@@ -66,18 +66,18 @@ def without_earlier_values(record: dict[str, Any], overrides: Mapping[str, Any])
     """Leave out the overrides that would only undo a later change to the run."""
     spec = Spec.model_validate(record["spec"])
 
-    def is_news(key: str) -> bool:
+    def is_new(key: str) -> bool:
         try:
             differences = change_spec(spec, {key: overrides[key]})[1]
         except InputError:  # the resume says why, unless it is right together with the others
             return True
         return not differences or not all(_once_had(record, each, new) for each, (_, new) in differences.items())
 
-    return {key: value for key, value in overrides.items() if is_news(key)}
+    return {key: value for key, value in overrides.items() if is_new(key)}
 
 
 def overrides_for_repeat(name: str, record: dict[str, Any], asked: Spec, given: Collection[str]) -> dict[str, Any]:
-    """What `asked` changes in the run: when it stops, and where and how it is kept. Anything else is refused.
+    """The overrides that `asked` makes to a run's stop rules and incidental keys. Any other difference is refused.
 
     A value that the run once had is no difference, so the first command does not undo a later `resume --set`.
     Only a key of the machine that is among the `given` overrides always holds, since each node may need its own.

@@ -11,7 +11,7 @@ EPISODE_RULES = ("episodes", "episode_return", "average_return", "average_length
 
 
 class Rules(Section):
-    """Each rule is met when its figure reaches the value. One is enough."""
+    """A set of rules, each met when its figure reaches the value. One met rule is enough."""
 
     steps: PositiveInt | None = None
     """Steps, prefill included."""
@@ -22,7 +22,7 @@ class Rules(Section):
     average_return: float | None = None
     """The mean return of the last `stop.window` episodes, once there are that many."""
     average_length: PositiveFloat | None = None
-    """Their mean number of steps."""
+    """The mean number of steps of the last `stop.window` episodes."""
     eval_return: float | None = None
     """The mean return of the latest evaluation."""
     seconds: PositiveFloat | None = None

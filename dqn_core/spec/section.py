@@ -1,4 +1,4 @@
-"""The base of every part of the spec: strict about keys, forgiving about how values are typed."""
+"""The base class of every section of the spec: strict about keys, forgiving about how values are typed."""
 
 import os
 import re
@@ -11,7 +11,7 @@ _DIGITS = r"\d+(?:_\d+)*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}", re.ASCII)
 _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?:[eE][-+]?\d+)?", re.ASCII)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000", re.ASCII)
-_LONGEST_NUMBER = 100
+_MAX_NUMBER_LENGTH = 100
 
 NUMBER_PATTERN = f"^{_FLOAT.pattern}$"
 BACKSLASH_CAUSE = "a backslash in double quotes starts an escape. Put a Windows path in single quotes"
@@ -26,7 +26,7 @@ class _Ambiguous(float):
 
 def parse_number(text: str) -> int | float | None:
     """The number that `100_000`, `1e6` or `.5` spell, or None. `010` is ten, unlike in YAML 1.1."""
-    if len(text) > _LONGEST_NUMBER:
+    if len(text) > _MAX_NUMBER_LENGTH:
         return None
     if _INTEGER.fullmatch(text):
         return int(text)
@@ -50,7 +50,7 @@ def options(annotation: Any) -> list[str]:
 
 
 def reworded(message: str) -> str:
-    """One of pydantic's messages, as the cause that follows a key."""
+    """Reword one of pydantic's messages as the cause that follows a key."""
     return message.removeprefix("Value error, ").replace("Input should", "must")
 
 
@@ -61,14 +61,15 @@ def refuse_escapes(path: str | None) -> str | None:
     return path
 
 
-def _tidy(value: Any, annotation: Any) -> Any:
+def _coerce(value: Any, annotation: Any) -> Any:
+    """Read a number given as text, an option in any case, and a path object, as the field's type."""
     if value is None or type(value) in (int, float, dict):
         return value
     kinds = list(members(annotation))
     if Any in kinds:
         return value
     if isinstance(value, list | tuple):
-        return [_tidy(item, annotation) for item in value]
+        return [_coerce(item, annotation) for item in value]
     numeric = int in kinds or float in kinds
     if isinstance(value, bool) and numeric:
         raise ValueError("must be a number, not true or false")
@@ -90,5 +91,5 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _forgive(cls, value: Any, info: ValidationInfo) -> Any:
-        return _tidy(value, cls.model_fields[info.field_name or ""].annotation)
+    def _coerce_value(cls, value: Any, info: ValidationInfo) -> Any:
+        return _coerce(value, cls.model_fields[info.field_name or ""].annotation)

@@ -66,11 +66,11 @@ class Pid(Feedback):
 
 class Lqr(Feedback):
     weights: dict[str, NonNegativeFloat] | None = None
-    """Of the squares of states, outputs, errors and inputs, by name. Unset, those of the plant's reward."""
+    """The weights of the squares of states, outputs, errors and inputs, by name. Unset, those of the plant's reward."""
     tracking: Literal["integral", "feedforward"] = "integral"
     """`integral` also removes the error that an unknown load leaves."""
     integral_time: PositiveFloat | None = None
-    """The time constant with which it learns that load. Unset, that of the loop's slowest pole."""
+    """The time constant with which `integral` learns the load. Unset, that of the loop's slowest pole."""
     sensor_noise: dict[str, PositiveFloat] = Field(default_factory=dict)
     """By output, the standard deviation that the Kalman filter assumes. Unset, it trusts the sensors."""
 
@@ -86,7 +86,7 @@ _BUILT_IN: dict[str, type[Pid | Lqr]] = {"pid": Pid, "lqr": Lqr}
 
 
 def parse(model: type[S], given: Any) -> S:
-    """Raises ValueError, which names the key within `given`."""
+    """Validate `given`, or raise a ValueError that names the key at fault."""
     if not isinstance(given, dict):
         raise ValueError(f"must be a mapping with keys from: {', '.join(model.model_fields)}")
     try:
@@ -99,8 +99,8 @@ def parse(model: type[S], given: Any) -> S:
 
 
 def parse_baseline(name: str, given: Any, defaults: dict[str, Any]) -> Baseline:
-    """`given` is a kind, or a mapping of `kind` and options. Without a kind, the name is the kind. `defaults` are
-    for the built-in kinds."""
+    """Read a baseline from a kind, or from a mapping of `kind` and options. Without a kind, the name is the kind.
+    `defaults` are for the built-in kinds."""
     if name == POLICY or not re.fullmatch(r"\w[\w-]{0,39}", name):
         raise ValueError(f"'{name}' cannot name a baseline. Use up to 40 letters, digits, _ and -, but not '{POLICY}'")
     options = dict(given) if isinstance(given, dict) else {"kind": given}

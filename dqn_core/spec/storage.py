@@ -26,7 +26,7 @@ class StorageSpec(Section):
     """For a folder that a program syncs: how late its files may arrive. By default 0, or 1800 on Colab's Drive."""
 
     def pace(self) -> tuple[float, float]:
-        """`interval_seconds` and `sync_seconds`, with their defaults."""
+        """Return `interval_seconds` and `sync_seconds`, with their defaults filled in."""
         interval, sync = (600.0, 1800.0) if (self.mirror or "").startswith("/content/drive/") else (0.0, 0.0)
         return (
             interval if self.interval_seconds is None else self.interval_seconds,
@@ -38,7 +38,7 @@ class StorageSpec(Section):
     @field_validator("mirror")
     @classmethod
     def check_mirror(cls, url: str | None) -> Any:
-        """A spec is stored with the run, in its policies and in MLflow, so it must hold no secret."""
+        """Refuse a URL that is malformed or holds a secret: a spec is stored with policies and in MLflow."""
         if url is None:
             return None
         protocol, is_url, rest = url.strip().partition("://")

@@ -10,9 +10,9 @@ from dqn_core.spec.traits import CHANGEABLE, INCIDENTAL, PER_PHASE
 
 class NearGoal(Section):
     average_return: float
-    """It applies while the last `stop.window` training episodes average this much."""
+    """The shorter epochs apply while the last `stop.window` training episodes average this much."""
     epoch_steps: PositiveInt
-    """An epoch then also ends at each multiple of this many steps."""
+    """While they apply, an epoch also ends at each multiple of this many steps."""
 
 
 class TrainSpec(Section):

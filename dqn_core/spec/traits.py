@@ -1,4 +1,4 @@
-"""What is true of a key beyond its type. A field declares it in its annotation, for itself and all keys below it."""
+"""Traits say when a key may change. A field declares them in its annotation, for itself and all keys below it."""
 
 import enum
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ from dqn_core.spec.section import members
 
 
 class Trait(enum.Enum):
-    CHANGEABLE = "It may change when a run is resumed."
-    FIXED = "It never changes, whatever its section allows."
-    INCIDENTAL = "It says where and how a run is kept and watched, so it splits no rows in `compare`."
-    PER_PHASE = "A phase's `set` may change it."
-    PER_STAGE = "The `set` or `for_each` of a stage that plays the policy may change it."
+    CHANGEABLE = "The key may change when a run is resumed."
+    FIXED = "The key never changes, whatever its section allows."
+    INCIDENTAL = "The key says where and how a run is kept and watched, so it splits no rows in `compare`."
+    PER_PHASE = "A phase's `set` may change the key."
+    PER_STAGE = "The `set` or `for_each` of a stage that plays the policy may change the key."
 
 
 CHANGEABLE, FIXED, INCIDENTAL, PER_PHASE, PER_STAGE = Trait

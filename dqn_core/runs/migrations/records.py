@@ -4,9 +4,11 @@ from dqn_core.runs.documents import Json
 
 
 def migrate_spec(spec: Json) -> Json:
-    """Drop the keys that no longer exist, and add those that are read without validating the spec."""
+    """Drop the keys that no longer exist, and respell the values whose meaning has changed."""
     train = {key: value for key, value in spec["train"].items() if key != "compile"}
-    return spec | {"train": train, "env": spec["env"] | {"plant": spec["env"].get("plant")}}
+    if (plant := spec["env"].get("plant")) and "units" not in plant:  # format 3 wrote these values for "unset"
+        plant = plant | {key: None for key, unset in (("substeps", 1), ("tolerance", 1e-6)) if plant[key] == unset}
+    return spec | {"train": train, "env": spec["env"] | {"plant": plant}}
 
 
 def migrate_run_record(record: Json) -> Json:

@@ -1,4 +1,4 @@
-"""From a preset, a file or a mapping, through `extends` and overrides, to a checked `Spec`."""
+"""Loading a checked `Spec` from a preset, a file or a mapping, with its `extends` and overrides."""
 
 import copy
 import os
@@ -86,7 +86,7 @@ def _name_of(source: SpecSource) -> str:
 
 
 def check_spec(document: Document, source: str, context: str | None = None) -> Spec:
-    """`source` stands in a message for a key whose place is not known."""
+    """Validate a document. Messages name `source` for a key whose place is not known."""
     try:
         return Spec.model_validate(storable(document, source), context=context)
     except ValidationError as error:
@@ -159,7 +159,7 @@ def _find(name: str, presets: Mapping[str, Path], folder: Path, place: str) -> P
 
 
 def _is_whole_pipeline(stages: Any) -> bool:
-    """A pipeline with its own training stage replaces the inherited one; any other adds to it."""
+    """Whether a pipeline has its own training stage, and so replaces the inherited one instead of adding to it."""
     return isinstance(stages, Mapping) and any(
         isinstance(stage, Mapping) and task_row(stage.get("task")).timing == "phase" for stage in stages.values()
     )
@@ -192,7 +192,7 @@ def _stage_names(data: dict[str, Any]) -> set[str]:
 
 
 def _drop_removed_stages(document: Document, defined: set[str], source: str) -> None:
-    """A stage set to null leaves the pipeline, and the needs of the others. `defined` are those that may be."""
+    """Remove each stage that is set to null, also from the others' needs. It must be among those `defined`."""
     if not isinstance(stages := document.data.get("pipeline"), dict):
         return
     removed = [name for name, stage in stages.items() if stage is None]

@@ -18,7 +18,7 @@ _CLEARED_BY_NULL = {("env", "kwargs"), ("network", "kwargs"), ("agent", "options
 
 
 def is_tuple(value: Any) -> bool:
-    """Whether it is a spec's `{$tuple: [...]}`, which is one value like a list."""
+    """Whether `value` is a spec's `{$tuple: [...]}`, which is one value like a list."""
     return isinstance(value, Mapping) and TUPLE in value
 
 
@@ -32,7 +32,7 @@ def with_tuples(value: Any) -> Any:
 
 
 def merge(base: dict[str, Any], layer: Mapping[str, Any], path: KeyPath = ()) -> None:
-    """Change `base` in place. `path` is where in a spec the two stand."""
+    """Merge `layer` into `base`, in place. `path` is where in a spec the two stand."""
     section = ("pipeline", "*") if len(path) == 2 and path[0] == "pipeline" else path
     overridden = task_row(layer.get("task", base.get("task"))).section if section == ("pipeline", "*") else None
     for key, replaced in _REPLACES.get(section, ()):

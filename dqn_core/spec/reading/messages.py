@@ -17,8 +17,8 @@ from dqn_core.text.foreign import described, how_to_name
 from dqn_core.text.safe_text import printable
 
 OVERRIDE = "override "
-"""With the key after it, the place of a value that an override gave."""
-_MOST_PROBLEMS = 20
+"""How the place of an overridden value begins. The override's key follows."""
+_MAX_PROBLEMS = 20
 _COMMA_NUMBER = re.compile(r"[-+]?[\d.]+(,[\d.]+)+([eE][-+]?\d+)?")
 
 
@@ -31,18 +31,18 @@ def explain(error: ValidationError, document: Document, source: str) -> str:
     outer = {path[:length] for path in problems for length in range(1, len(path))}
     innermost = [path for path in problems if path not in outer]
     lines = []
-    for path in innermost[:_MOST_PROBLEMS]:
+    for path in innermost[:_MAX_PROBLEMS]:
         cause = _cause(path, problems[path], _built_in_kind(document.data))
         cause += "" if cause[-1] in ".?" else "."
         about = (*path, *re.split(r"[ :]", cause)[0].split("."))  # a section's check begins with the key at fault
         lines += _line(_place(about, document.places, source), path, cause).split("\n")
-    if len(innermost) > _MOST_PROBLEMS:
-        lines.append(f"And {len(innermost) - _MOST_PROBLEMS:,} more.")
+    if len(innermost) > _MAX_PROBLEMS:
+        lines.append(f"And {len(innermost) - _MAX_PROBLEMS:,} more.")
     return "\n".join(dict.fromkeys(lines))  # rl-zoo's files repeat their settings for each simulator
 
 
 def explain_section(error: ValidationError, model: type[BaseModel], key: str) -> str:
-    """For a mapping under `key` that a model other than the spec's has refused."""
+    """Explain why a model other than the spec's has refused the mapping under `key`."""
     problem = error.errors()[0]
     if problem["type"] == "extra_forbidden":
         cause = f"unknown key.{suggest(str(problem['loc'][-1]), model.model_fields)}"
@@ -52,7 +52,7 @@ def explain_section(error: ValidationError, model: type[BaseModel], key: str) ->
 
 
 def explain_key(path: KeyPath, cause: str, places: Mapping[KeyPath, str], source: str) -> str:
-    """For a problem that is found before the model sees the spec."""
+    """Word a problem that is found before the model sees the spec."""
     return _line(_place(path, places, source), path, cause)
 
 

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 
 class Counterpart(NamedTuple):
-    """What does here what another library's setting does there."""
+    """The keys of ours that do the work of another library's setting."""
 
     names: str
     """The other libraries' names, with spaces between them."""
     keys: str
-    """Our keys, likewise. It is empty if none does the same."""
+    """Our keys, with spaces between them. It is empty if none does the same."""
     note: str = ""
     """How the value differs, or why there is no key."""
     kinds: str = ""

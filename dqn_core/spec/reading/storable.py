@@ -38,7 +38,7 @@ def storable(document: Document, source: str) -> Any:
 
 
 def _is_argument(path: KeyPath) -> bool:
-    """Whether it lies within a `kwargs`. A stage's `set` and `for_each` have dotted keys, and the second holds a
+    """Whether `path` lies within a `kwargs`. A stage's `set` and `for_each` have dotted keys, and the second holds a
     list of values for each."""
     is_grid = path[:1] == ("pipeline",) and path[2:3] == ("for_each",) and all(isinstance(part, str) for part in path)
     return "kwargs" in ".".join(map(str, path)).split(".")[:-1] and not is_grid

@@ -78,7 +78,7 @@ def parse_yaml(text: str, source: str) -> Document:
         raise InputError(
             f"{source}, line {line}: found a control character. Is this a text file? Save it as UTF-8."
         ) from None
-    return _Builder(source).document(root)
+    return _DocumentBuilder(source).document(root)
 
 
 def _check_events(text: str, source: str) -> None:
@@ -100,11 +100,11 @@ def _check_size(depth: int, values: int, place: str) -> None:
 
 
 def _is_plain(node: yaml.Node) -> bool:
-    """Whether it is a single value without quotes."""
+    """Whether `node` is a single value without quotes."""
     return isinstance(node, yaml.ScalarNode) and not node.style
 
 
-class _Builder:
+class _DocumentBuilder:
     def __init__(self, source: str) -> None:
         self._source = source
         self._places: dict[KeyPath, str] = {}
@@ -141,7 +141,7 @@ class _Builder:
         return text
 
     def _refuse_split_numbers(self, items: list[yaml.Node]) -> None:
-        """In a list, YAML reads `1,024` and `0,001` as two numbers each."""
+        """Refuse `1,024` and `0,001` in a list, where YAML would read each as two numbers."""
         for before, item in itertools.pairwise(items):
             adjacent = _is_plain(before) and _is_plain(item) and item.start_mark.index == before.end_mark.index + 1
             if adjacent and _SPLIT_NUMBER.fullmatch(text := f"{before.value},{item.value}"):

@@ -3,6 +3,7 @@
 import pytest
 
 from dqn_core.errors import InputError
+from dqn_core.runs.migrations.records import migrate_spec
 from dqn_core.spec.reading.load import load_spec
 from dqn_core.spec.stage_specs import stage_spec
 from tests.support.plant_models import HERE, TRACKING, make, plant_spec, response
@@ -42,6 +43,6 @@ def test_the_record_of_an_earlier_release_is_still_the_same_spec():
     spec = plant_spec()
     record = spec.to_json()
     record["env"]["plant"] |= {"substeps": 1, "tolerance": 1e-6}
-    assert load_spec(record).env.plant.substeps == 1
+    assert load_spec(migrate_spec(record)).env.plant.substeps == 1
     del record["env"]["plant"]["units"]
-    assert load_spec(record) == spec
+    assert load_spec(migrate_spec(record)) == spec
