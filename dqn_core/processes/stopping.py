@@ -78,8 +78,7 @@ class StopControl:
         self, stop_path: Path, *, budget_seconds: float | None = None, owner: ProcessOwner | None = None
     ) -> None:
         self.reason: str | None = None
-        self.has_progressed = True
-        """A spent budget waits while this is False, or else a short one could be spent on the same start for ever."""
+        self._has_progressed = False
         self._stop_path = stop_path
         self._budget_end = None if budget_seconds is None else time.monotonic() + budget_seconds
         self._owner = owner
@@ -96,8 +95,12 @@ class StopControl:
         """The control of the run that owns this process, once it has begun to listen."""
         return cls._of_owner
 
+    def note_progress(self) -> None:
+        """Let a spent budget stop the run. Until now it waits, or a short one could go on the same start for ever."""
+        self._has_progressed = True
+
     def request(self, reason: str) -> None:
-        if reason == BUDGET_SPENT and not (self.has_progressed or (self._is_stuck and self._is_stuck())):
+        if reason == BUDGET_SPENT and not (self._has_progressed or (self._is_stuck and self._is_stuck())):
             self._budget_end = time.monotonic()
         elif self.reason in (None, BUDGET_SPENT):  # a spent budget sets no deadline, and must not hold off one
             self._requested_at = time.monotonic()

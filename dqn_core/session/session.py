@@ -255,7 +255,7 @@ class Session:
                 self._monitor.log_episodes(event.episodes, self.phase.scores)
             if event.ends_round or self._cannot_wait(event):
                 break
-        self.control.has_progressed = True
+        self.control.note_progress()
         self._log_if_due()
         self.saved_policies.save_if_due(self._figures())
 

@@ -102,7 +102,7 @@ class JobQueue:
             state.shipments.add(job, record, policies_of(self._training, job))
             state.shipments.withdraw_the_rest(self._tasks.move_alias)
         state.close_job(job, record, metrics)
-        self._training.control.has_progressed = True
+        self._training.control.note_progress()
 
     def _readmit(self, job: Job) -> None:
         """Take on a job that was open in the checkpoint, unless the file of its policy is damaged."""

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import psutil
-from dqn_core.spec.changes import change_spec, differing_keys
-from dqn_core.spec.repeating import overrides_for_repeat
 
 from dqn_core.errors import InputError, Stopped
 from dqn_core.mirror.commits import Mirror
@@ -22,11 +20,13 @@ from dqn_core.processes.stopping import ProcessOwner, StopControl, check_budget
 from dqn_core.runs.documents import Json, write_document
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
+from dqn_core.spec.changes import change_spec, differing_keys
 from dqn_core.spec.env import is_auto
 from dqn_core.spec.model import Spec, StorageSpec
 from dqn_core.spec.reading.load import SpecSource, check_spec, load_spec, merged_document
 from dqn_core.spec.reading.secrets import refuse_secrets
 from dqn_core.spec.reading.yaml_text import Document
+from dqn_core.spec.repeating import overrides_for_repeat
 from dqn_tasks.tracking.tracker import Tracker
 from dqnflow.presets import PRESETS
 
@@ -205,7 +205,6 @@ class Launcher:
         run.require_self_contained()
         owner = ProcessOwner(run.name, run.record_stop) if self.owns_process else None
         control = StopControl(run.stop_path, budget_seconds=self.budget_seconds, owner=owner)
-        control.has_progressed = False
         with run.hold(), control.listening(), ExitStack() as stack:
             if self.on_start:
                 self.on_start(control)

@@ -31,7 +31,7 @@ from dqn_tasks.tracking.mlflow_store import MlflowStore, mlflow_status
 from dqn_tasks.tracking.models import model_options
 from dqn_tasks.tracking.thinning import MetricPoint, Thinning
 
-_METRICS_PER_BATCH = 1000
+METRICS_PER_BATCH = 1000
 _PARAMS_PER_BATCH = 100
 _MAX_PARAM_LENGTH = 6000
 _NOTE = "mlflow.note.content"
@@ -82,7 +82,7 @@ class MlflowSync:
                 self._send_tags({"dqnflow.changed_code": ", ".join(changed)})
             self._send_params(checkpoint)
             for batch in self._unsent(self._points(checkpoint, state)):
-                if len(batch) == _METRICS_PER_BATCH:
+                if len(batch) == METRICS_PER_BATCH:
                     self._send_state(*(latest() if latest else (state, reason)))
                 self._client.log_batch(self._id, metrics=batch)
                 self._sent |= {metric.key: (metric.step, metric.timestamp) for metric in batch}
@@ -173,7 +173,7 @@ class MlflowSync:
             return (point.step, point.timestamp if point.is_revision else 0) > self._sent.get(point.key, (-1, 0))
 
         metrics = (Metric(point.key, point.value, point.timestamp, point.step) for point in points if is_new(point))
-        while batch := list(islice(metrics, _METRICS_PER_BATCH)):
+        while batch := list(islice(metrics, METRICS_PER_BATCH)):
             yield batch
 
     def _files(self, checkpoint: Checkpoint) -> Iterator[tuple[str, Path]]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dqn_core.runs.journal import Entry
 
-_POINTS_PER_DOUBLING = 1000
+POINTS_PER_DOUBLING = 1000
 
 
 class MetricPoint(NamedTuple):
@@ -37,6 +37,6 @@ class Thinning:
                 point = self.newest_if_dropped[key] = MetricPoint(
                     key, value, entry.timestamp_ms, entry.step, entry.is_revision
                 )
-                if entry.is_revision or number % 2 ** (number // (2 * _POINTS_PER_DOUBLING)).bit_length() == 0:
+                if entry.is_revision or number % 2 ** (number // (2 * POINTS_PER_DOUBLING)).bit_length() == 0:
                     del self.newest_if_dropped[key]
                     yield point

@@ -158,6 +158,7 @@ def test_a_stage_that_swallows_the_stop_is_not_taken_for_done(workspace):
 
 def test_a_spent_budget_does_not_hold_off_the_deadline_of_a_stop(workspace):
     control = StopControl(create_run(workspace, "cartpole", "run", RUN).stop_path, budget_seconds=0)
+    control.note_progress()
     with control.listening():
         wait_for(lambda: control.reason)
         assert control.seconds_left() is None

@@ -35,7 +35,7 @@ def create(home, name, spec, overrides):
 
 def finish(run, overrides=None):
     amend(run, overrides or {})
-    with Session(run, StopControl(run)) as session:
+    with Session(run, StopControl(run.stop_path)) as session:
         drive(session, BuiltInTasks(session))
     return run.status()
 

@@ -258,7 +258,7 @@ def with_points(workspace, name, counts):
 
 
 def test_mlflow_gets_the_same_points_however_often_the_run_was_resumed(workspace, store, monkeypatch):
-    monkeypatch.setattr(thinning, "_POINTS_PER_DOUBLING", 2)
+    monkeypatch.setattr(thinning, "POINTS_PER_DOUBLING", 2)
     for run in with_points(workspace, "run", [3, 6, 11, 20]):
         MlflowSync(store, run).sync("stopped", None)
     syncer = None
@@ -272,7 +272,7 @@ def test_mlflow_gets_the_same_points_however_often_the_run_was_resumed(workspace
 
 
 def test_an_outcome_does_not_wait_behind_a_backlog_of_points(workspace, store, monkeypatch):
-    monkeypatch.setattr(mlflow_sync, "_METRICS_PER_BATCH", 5)
+    monkeypatch.setattr(mlflow_sync, "METRICS_PER_BATCH", 5)
     (run,) = with_points(workspace, "run", [20])
     states = [("running", None), ("stopped", "Ctrl-C was pressed"), None]
 
