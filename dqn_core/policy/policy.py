@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Discrete
 
-from dqn_core.algorithms.build import build_network
+from dqn_core.algorithms.build import build_network, capabilities_of
 from dqn_core.algorithms.user import blaming
 from dqn_core.capture.capture import Captured
 from dqn_core.envs.actions import within_bounds
@@ -120,7 +120,7 @@ class Policy:
 
     def captured_greedy(self) -> Callable[[Observation], np.ndarray]:
         """Return a bit-identical `greedy` that is faster for many calls with a few batch sizes."""
-        if not self.network.is_plain:
+        if not (self.network.is_plain and capabilities_of(self.spec).capture):
             return self.greedy
         act: Captured[Tensors, torch.Tensor] = Captured(
             lambda stacks: self.network.act(self.network.preprocess(stacks))

@@ -139,8 +139,7 @@ def test_every_algorithm_is_compiled_entirely_and_learns_as_it_does_eagerly(over
         return agent, (results, agent.online.state_dict(), agent.target.state_dict())
 
     agent, compiled = play("native")
-    captured = [value for value in (*vars(agent).values(), *agent._programs.values()) if isinstance(value, Captured)]
-    assert {type(found) for each in captured for found in each.programs.values()} == {NativeProgram}
+    assert {type(found) for each in agent.captured_functions for found in each.programs.values()} == {NativeProgram}
     torch.testing.assert_close(compiled, play(None)[1], atol=3e-5, rtol=1e-4)
 
 
