@@ -44,7 +44,7 @@ Orchestrate = Callable[["Session", "Tasks"], object]
 
 
 def read_spec(source: SpecSource, overrides: Mapping[str, Any] | None = None, folder: Path | None = None) -> Spec:
-    """A preset, file or mapping, with the absolute path of its mirror, since a resume may start anywhere."""
+    """Read a preset, file or mapping. The mirror's path is made absolute, since a resume may start anywhere."""
     spec = load_spec(source, overrides, presets=PRESETS, folder=folder)
     if spec.storage.mirror is not None:
         storage = spec.storage.model_copy(update={"mirror": locate(spec.storage.mirror, folder)})
@@ -70,7 +70,7 @@ def open_store(workspace: Workspace, url: str) -> Store:
 def plan_run(
     workspace: Workspace, source: SpecSource, overrides: Mapping[str, Any] | None = None, folder: Path | None = None
 ) -> "Plan":
-    """Relative paths start at `folder`, by default the current one."""
+    """Check a spec and estimate its run. Relative paths start at `folder`, by default the current one."""
     spec = read_spec(source, overrides, folder)
     from dqn_core.planning.plan import make_plan  # after the spec, so that a typo is told before torch loads
 
@@ -116,7 +116,7 @@ def find_or_create_run(
     *,
     resume_if_exists: bool,
 ) -> tuple[Run, Json | None]:
-    """The arguments of `Launcher.run`. A run that exists only in the spec's mirror is pulled."""
+    """Return the run and its overrides, for `Launcher.run`. A run that exists only in the spec's mirror is pulled."""
     if not resume_if_exists:
         return create_run(workspace, source, name, overrides, folder), None
     if name is None:
@@ -174,7 +174,7 @@ class Launcher:
     """Whether a stop that hangs may end the whole process."""
     orchestrator: Callable[[Workspace, StopControl], AbstractContextManager[Orchestrate]] = own_flow
     on_start: Callable[[StopControl], None] | None = None
-    """Is handed the means to stop the run."""
+    """A function that receives the run's `StopControl` as the run starts."""
     _made_at: float = field(default_factory=time.perf_counter, init=False)
 
     def __post_init__(self) -> None:
@@ -188,8 +188,8 @@ class Launcher:
         mirror: str | None = None,
         links: Mapping[str, str] | None = None,
     ) -> Run:
-        """With `mirror`, the run is first pulled from there, and is mirrored there from now on. `links` go to
-        its tracking record."""
+        """Carry a run on. With `mirror`, it is first pulled from there, and is mirrored there from now on. `links`
+        go to its tracking record."""
         if mirror is None:
             run = self.workspace.run(name)
         else:
@@ -201,7 +201,7 @@ class Launcher:
         return self.run(run, overrides or {})
 
     def run(self, run: Run, overrides: Mapping[str, Any] | None = None) -> Run:
-        """`overrides` is None for a run that was just created. A stop returns; a failure raises."""
+        """Train the run. `overrides` is None for one that was just created. A stop returns; a failure raises."""
         run.require_self_contained()
         owner = ProcessOwner(run.name, run.record_stop) if self.owns_process else None
         control = StopControl(run.stop_path, budget_seconds=self.budget_seconds, owner=owner)
@@ -259,14 +259,14 @@ class Launcher:
         return run
 
     def _launched_at(self) -> float:
-        """As a reading of `perf_counter`."""
+        """When the user's command began, as a reading of `perf_counter`."""
         if not self.owns_process:
             return self._made_at
         return time.perf_counter() - (time.time() - psutil.Process().create_time())
 
 
 def _storage(run: Run, overrides: Mapping[str, Any]) -> StorageSpec:
-    """Where the run is to be mirrored. It is needed before `amend`, which must see the run as it is after a pull."""
+    """The run's `storage` with the overrides. It is needed before `amend`, which must see the run after a pull."""
     stored = check_spec(Document(run.record()["spec"]), str(run.record_path))
     return change_spec(stored, overrides)[0].storage
 

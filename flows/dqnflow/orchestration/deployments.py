@@ -134,7 +134,7 @@ def evaluate(
 
 
 def _combine(overrides: dict[str, Any] | None, fields: dict[str, Any]) -> dict[str, Any]:
-    """Only a field that was filled in overrides anything."""
+    """Add the form's fields that were filled in to its overrides."""
     combined = dict(overrides or {})
     for key, value in fields.items():
         if value is not None and combined.setdefault(key, value) != value:
@@ -148,8 +148,8 @@ def _stored_flow_run() -> FlowRun:
 
 
 def _is_source_of(run: Run, source: str, changes: dict[str, Any], workspace: Workspace) -> bool:
-    """By its name, so that a schedule outlasts an edit of its file or a retuned preset. The form always has a spec, and
-    cannot show whether its default was meant."""
+    """Whether the run was made from `source`. Only names are compared, so that a schedule outlasts an edit of its file
+    or a retuned preset. The form's default spec fits any run, since the form cannot show whether it was meant."""
     record = run.record()
     if source == _DEFAULT_SPEC:
         if record.get("source", source) != source:
@@ -163,7 +163,7 @@ def _is_source_of(run: Run, source: str, changes: dict[str, Any], workspace: Wor
 
 
 def _repeat(launcher: Launcher, name: str, changes: dict[str, Any]) -> Run:
-    """For a retry or a firing, whose parameters may be older than a change that was made to the run since."""
+    """Resume for a retry or a schedule, whose parameters must not undo a change that was made to the run since."""
     # What a run started from is settled, and is stored in another form than it was given in.
     changes = {key: value for key, value in changes.items() if key.partition(".")[0] != "init"}
     news = without_earlier_values(launcher.workspace.run(name).record(), changes)
