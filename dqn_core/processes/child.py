@@ -151,10 +151,6 @@ def start_module(module: str, *arguments: object, **options: Any) -> subprocess.
     return subprocess.Popen(command, start_new_session=True, creationflags=group, **options)
 
 
-def describe_exit(code: int) -> str:
-    return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"died, with exit code {code}"
-
-
 def kill_descendants(pid: int | None = None) -> None:
     """Kill every process below `pid`, which by default is this process."""
     with suppress(psutil.Error):

@@ -1,16 +1,24 @@
 """A new process for each run of a stage, so that no stage sees what training or another stage left behind."""
 
+import importlib
 import logging
 import os
+import pickle
+import signal
 import sys
 import threading
-from typing import Any
+import time
+import traceback
+from contextlib import suppress
+from typing import Any, NoReturn
 
-from dqn_core.errors import RunError, Stopped
-from dqn_core.processes import stage_process
-from dqn_core.processes.child import Child, describe_exit, kill_tree
+from dqn_core.errors import DqnflowError, RunError, Stopped
+from dqn_core.processes.child import Child, Parent, exit_now, kill_tree
 from dqn_core.processes.fork_server import ForkServer
+from dqn_core.processes.signals import STOP_SIGNALS
 from dqn_core.processes.watchdog import Watchdog
+
+_PROGRESS_SECONDS = 0.05
 
 
 class StageProcesses:
@@ -38,7 +46,7 @@ class StageProcesses:
         with self._lock:
             if self._is_cancelled:
                 raise Stopped("the run has ended")
-            child = self._ensure_server().fork() if self._forks else Child.start(stage_process.__name__, self._preload)
+            child = self._ensure_server().fork() if self._forks else Child.start(__name__, self._preload)
             self._running.add(child)
         try:
             with Watchdog(lambda: kill_tree(child.process.pid)) as watchdog, child.incoming:
@@ -59,7 +67,8 @@ class StageProcesses:
                 f"Stage '{label}' made no progress for {timeout:g} s, and was ended. If it needs longer, raise its "
                 "timeout_seconds."
             )
-        raise RunError(f"The process of stage '{label}' {describe_exit(code)}.")
+        how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"died, with exit code {code}"
+        raise RunError(f"The process of stage '{label}' {how}.")
 
     def cancel(self) -> None:
         """Kill the stages that are running, and refuse new ones."""
@@ -83,7 +92,7 @@ class StageProcesses:
     def _ensure_server(self) -> ForkServer:
         if self._server and self._server.has_ended():
             self._close_server()
-        self._server = self._server or ForkServer(stage_process.__name__, self._preload)
+        self._server = self._server or ForkServer(__name__, self._preload)
         return self._server
 
 
@@ -99,3 +108,53 @@ def _last_message(child: Child, work: bytes, watchdog: Watchdog, timeout: float 
         elif kind != "progress":
             return kind, value
     return "none", None
+
+
+class _ToParent(logging.Handler):
+    def __init__(self, parent: Parent) -> None:
+        super().__init__()
+        self._parent = parent
+        self._progress_due = 0.0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._parent.send(("log", (record.name, record.levelno, record.getMessage())))
+
+    def progress(self) -> None:
+        if (now := time.monotonic()) > self._progress_due:
+            self._progress_due = now + _PROGRESS_SECONDS
+            self._parent.send(("progress", None))
+
+
+def main(parent: Parent, preload: str) -> NoReturn:
+    """Run one stage, within its own process."""
+    parent.exit_when_dead()
+    for number in STOP_SIGNALS:  # a stage is ended at once, and a resume starts it again
+        signal.signal(number, signal.SIG_DFL)
+    to_parent = _ToParent(parent)
+    try:
+        import numpy as np
+        import torch
+
+        importlib.import_module(preload)
+        np.random.seed()  # or every fork would draw the same unseeded numbers
+        torch.default_generator.seed()
+        torch.set_num_threads(1)  # beside training, more would spend their time waiting for each other
+        for name in ("dqn_core", preload.partition(".")[0]):
+            logger = logging.getLogger(name)
+            logger.handlers, logger.propagate = [to_parent], False
+            logger.setLevel(logging.INFO)
+        sys.path[:], folder, environment, work = parent.receive()
+        parent.send(("progress", None))
+        os.chdir(folder)
+        os.environ.clear()
+        os.environ.update(environment)
+        reply = "result", pickle.loads(work)(to_parent.progress)
+    except BaseException as error:
+        explained = error if isinstance(error, DqnflowError) else RunError(f"A stage's process failed with {error!r}.")
+        explained.add_note(traceback.format_exc())
+        reply = "error", explained
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    parent.send(reply)
+    exit_now(0)

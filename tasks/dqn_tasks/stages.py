@@ -13,13 +13,13 @@ from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.sharing import shares_state
 from dqn_core.errors import DqnflowError, RunError, Stopped
 from dqn_core.own_code.pins import PINS
+from dqn_core.processes.packing import pack
 from dqn_core.processes.stage_pool import StageProcesses
 from dqn_core.runs.run import Run
 from dqn_core.session.session import Session
 from dqn_core.spec.tasks import TASKS, USER_TASK
 from dqn_core.stages.calls import Call, Result
 from dqn_core.stages.data_files import noting_data_files
-from dqn_tasks.processes.packing import pack
 from dqn_tasks.register import move_alias
 from dqn_tasks.train_epoch import train_epoch
 

@@ -41,11 +41,8 @@ class Executor(Protocol):
     def collect(self) -> dict[str, str | None]:
         """Return the runs that have ended since the last call, each with the cause if it failed."""
 
-    def stop(self, reason: str) -> None:
-        """Ask every run to stop at a checkpoint."""
-
     def cancel(self, name: str, reason: str) -> None:
-        """Ask one run to stop at a checkpoint, if it trains."""
+        """Ask a run to stop at a checkpoint, if it trains."""
 
 
 class RunQueue(Protocol):
@@ -123,7 +120,7 @@ def run_sweep(workspace: Workspace, request: Request, page: Page = lambda *_: nu
             runs = _report(workspace, members, queue.failures)
             states = {run["state"] for run in runs}
             state = "failed" if states & {"failed", "crashed"} else "finished" if states == {"finished"} else "stopped"
-            tracker.tell((state, stop.first_reason))
+            tracker.tell(state, stop.first_reason)
     reason = stop.first_reason if state != "finished" else None
     return {"name": sweep.name, "state": state, "reason": reason, "mlflow_run_id": parent, "runs": runs}
 
@@ -177,7 +174,7 @@ def _drive(executor: Executor, queue: RunQueue, links: dict[str, str], tracker: 
         for name, reason in queue.review(ended).items():
             executor.cancel(name, reason)
         if ended:
-            tracker.tell(("running", None))
+            tracker.tell("running")
         # A study chooses values as late as it can, when it knows the most.
         while len(running) < executor.jobs and not stop.reason and (member := queue.peek()):
             if stop.reason or not executor.has_cores_for(member):
@@ -189,7 +186,8 @@ def _drive(executor: Executor, queue: RunQueue, links: dict[str, str], tracker: 
         if (cause := stop.reason) and cause != obeyed:
             logger.info("Stopping at checkpoints, since %s. The same command goes on from there.", cause)
             obeyed, deadline = cause, time.monotonic() + _STOP_SECONDS
-            executor.stop(cause if cause == BUDGET_SPENT else SWEEP_STOPPED)
+            for name in running:
+                executor.cancel(name, cause if cause == BUDGET_SPENT else SWEEP_STOPPED)
         if deadline and time.monotonic() > deadline and obeyed == BUDGET_SPENT:  # a budget interrupts no stage
             stop.request(SWEEP_STOPPED)
         elif deadline and time.monotonic() > deadline:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from contextlib import ExitStack, closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -53,7 +53,6 @@ class LocalExecutor:
         self._waiting_for_card: list[str] = []
         self._env: dict[str, str] | None = None
         self._server: EmbeddedServer | None = None
-        self._stack = ExitStack()
         if self.jobs < min(jobs, len(members)):
             logger.warning("This machine has %d cores, so %d runs train at a time.", self._cores, self.jobs)
         ram = sum(sorted(member.plan.ram_bytes for member in members)[-self.jobs :])
@@ -62,12 +61,13 @@ class LocalExecutor:
 
     def __enter__(self) -> Self:
         if self._members and needs_embedded_server(self._sweep.workspace):  # or each run finds one by itself
-            self._server = self._stack.enter_context(closing(EmbeddedServer(self._sweep.workspace)))
+            self._server = EmbeddedServer(self._sweep.workspace)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with self._stack:
-            self.stop(SWEEP_STOPPED)
+        with closing(self._server) if self._server else nullcontext():
+            for child in self._children.values():
+                child.ask_to_stop(SWEEP_STOPPED)
             for child in self._children.values():
                 child.close(0 if kind in (None, KeyboardInterrupt) else 15)
 
@@ -120,10 +120,6 @@ class LocalExecutor:
         while self._waiting_for_card and len(self._children) < self.jobs:
             self._launch(self._waiting_for_card.pop(0))
         return outcomes
-
-    def stop(self, reason: str) -> None:
-        for name in [*self._children, *self._waiting_for_card]:
-            self.cancel(name, reason)
 
     def cancel(self, name: str, reason: str) -> None:
         if name in self._children:

@@ -168,13 +168,9 @@ class PoolExecutor:
         self._failing = failing
         return ended
 
-    def stop(self, reason: str) -> None:
-        for run in self._runs.values():
-            run.stop_reason = run.stop_reason or reason
-
     def cancel(self, name: str, reason: str) -> None:
         if run := self._runs.get(name):
-            run.stop_reason = reason
+            run.stop_reason = run.stop_reason or reason
         elif sent := self._sent.get(name):  # a killed process of the sweep may have left it going
             with suppress(RunError), self._prefect():
                 if not (state := self._state(earlier := uuid.UUID(sent["id"]))).is_final():

@@ -49,7 +49,7 @@ class TuneRequest(Request):
 
 
 def run_tune(workspace: Workspace, request: TuneRequest) -> Json:
-    """What `dqnflow tune --json` prints."""
+    """Run a study, and return what `dqnflow tune --json` prints."""
     stop = SweepStop(request.budget_seconds)
     require_optuna()
 
@@ -85,7 +85,7 @@ def run_tune(workspace: Workspace, request: TuneRequest) -> Json:
             for path in filter(None, (sweep.best_path, request.output)) if study.best else ():
                 study.write_best(path)
             state, reason = _outcome(study, queue, total, stop)
-            tracker.tell((state, reason))
+            tracker.tell(state, reason)
     if queue.error:
         raise queue.error
     known = sweep.record()["runs"]

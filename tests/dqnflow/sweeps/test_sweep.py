@@ -208,7 +208,10 @@ def test_a_run_that_outlasts_a_spent_budget_is_asked_to_stop_before_it_is_given_
     clock = mock.Mock(**{"monotonic.side_effect": lambda: 20 * clock.sleep.call_count})
     monkeypatch.setattr(driver, "time", clock)
     stop, asked = driver.SweepStop(30), []
-    executor, queue = mock.Mock(jobs=1, stop=asked.append), mock.Mock(**{"review.return_value": {}})
+    executor, queue = (
+        mock.Mock(jobs=1, cancel=lambda _, reason: asked.append(reason)),
+        mock.Mock(**{"review.return_value": {}}),
+    )
     queue.peek.return_value.name = "run"
     executor.collect.side_effect = lambda: {"run": None} if SWEEP_STOPPED in asked else {}
     driver.supervise(nullcontext(executor), queue, mock.Mock(), stop)

@@ -137,16 +137,9 @@ def test_a_failed_trial_trains_no_further_seed_and_a_study_without_a_score_fails
     ("state", "times", "first", "second"),
     [("running", 1, "finished", "finished"), ("running", 2, "failed", "failed"), ("stopped", 1, "stopped", "finished")],
 )
-def test_a_process_that_dies_is_tried_again(workspace, children, monkeypatch, state, times, first, second):
+def test_a_process_that_dies_is_tried_again(workspace, children, state, times, first, second):
     """One that leaves its run as `running` has crashed. One that leaves it `stopped` could not even start."""
-
-    def dying(sweep, name, *order):
-        child = children(sweep, name, *order)
-        if len(children.started) <= times:
-            child.outcome = lambda: workspace.run(name).set_state(state) or "Its process ended."
-        return child
-
-    monkeypatch.setattr(local, "_Child", dying)
+    children.deaths = [state] * times
     assert [states(tune(workspace, trials=1)) for _ in range(2)] == [[first], [second]]
 
 

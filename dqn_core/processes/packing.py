@@ -19,7 +19,7 @@ def _unpack(handover: Handover, packed: bytes, *arguments: Any) -> Any:
 
 
 def pack(work: Callable[..., Any], references: Sequence[str]) -> bytes:
-    """`references` are the `module:name` that `work` will look up. It raises if another process could not."""
+    """Pickle `work`, or raise if another process could not find one of the `module:name` in `references`."""
     definitions = {}
     for module, _, name in (reference.partition(":") for reference in references):
         if module == SCRIPT:
