@@ -35,7 +35,7 @@ class Capabilities:
     """
 
     capture: bool = False
-    """Its updates may be recorded once and replayed, which freezes the Python values that they read."""
+    """Updates may be recorded once and replayed, which freezes the Python values that they read."""
     overlap: bool = False
     """Acting and `prepare` read nothing that `update` writes, and draw nothing from torch's global generator."""
     raw_pixels: bool = False

@@ -18,7 +18,7 @@ class Kind(NamedTuple):
     keys: tuple[str, ...]
     """The keys that it reads and that some other kind does not."""
     defaults: Mapping[str, Any] = {}
-    """Its own defaults, by dotted key. They fill what a new spec leaves unset, and never change a stored one."""
+    """The algorithm's defaults, by dotted key. They fill what a new spec leaves unset, and change no stored one."""
 
 
 _SOFT = {"agent.target.kind": "soft"}

@@ -32,7 +32,7 @@ class SavedPolicies:
         self._seen: Figures = dict.fromkeys(("steps", "episodes", "seconds", "evaluations"), 0)
 
     def offer_best(self, score: float, path: Path) -> None:
-        """Of equal scores the later wins, since it has trained longer."""
+        """Keep this policy if its score is the best. The later of two equal ones wins, having trained longer."""
         if self.best is None or self.best_is_outdated or score >= self.best["return_mean"]:
             self.best = {"step": self._write(read_policy_file(path), "best"), "return_mean": score}
             self.best_is_outdated = False
