@@ -18,7 +18,7 @@ from dqn_core.errors import CorruptError, InputError
 from dqn_core.mirror.store import Store
 from dqn_core.runs.checkpoints import Checkpoint
 from dqn_core.runs.documents import Json, unseal
-from dqn_core.runs.migrations.records import migrate_run_record
+from dqn_core.runs.migrations import migrate_run_record
 from dqn_core.runs.run import Run, State
 from dqn_core.runs.workspace import check_name
 from dqn_core.spec.model import Spec

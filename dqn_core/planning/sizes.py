@@ -40,7 +40,7 @@ def estimate(
 
     A run whose activations cannot fit is refused here, since only the built network tells their size.
     """
-    stored = min(spec.replay.capacity, imported + (0 if is_always_offline(spec) else spec.most_steps or math.inf))
+    stored = min(spec.replay.capacity, imported + (0 if is_always_offline(spec) else spec.max_steps or math.inf))
     weights = count_weights(network)
     ram = require_ram(spec, spaces, stored, weights, count_activations(network, spaces, spec.env.stack))
     layouts = replay_layouts(spec, spaces)

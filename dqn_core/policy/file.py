@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from dqn_core.errors import CorruptError
 from dqn_core.runs.documents import Json, read_bytes, seal, unseal
-from dqn_core.runs.migrations.records import migrate_spec
+from dqn_core.runs.migrations import migrate_spec
 
 _METADATA_KEY = "dqnflow"
 

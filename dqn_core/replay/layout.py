@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dqn_core.runs.documents import Json
-from dqn_core.runs.migrations.records import migrate_layout
+from dqn_core.runs.migrations import migrate_layout
 
 ZSTD_LEVEL = 3
 _SMALL_CHUNK_BYTES = 4096  # one disk page: a smaller read would cost no less

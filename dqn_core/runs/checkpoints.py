@@ -14,7 +14,7 @@ import safetensors.numpy
 from dqn_core.errors import CorruptError
 from dqn_core.runs.documents import Json, read_bytes, read_document, write_document
 from dqn_core.runs.files import sync_folder, write_atomic
-from dqn_core.runs.migrations.checkpoints import migrate_arrays, migrate_manifest
+from dqn_core.runs.migrations import migrate_arrays, migrate_manifest
 
 MANIFEST = "manifest.json"
 POLICY = "policy.safetensors"

@@ -17,22 +17,13 @@ def _digest(document: Json) -> str:
     return hashlib.sha256(json.dumps(document, separators=(",", ":")).encode()).hexdigest()
 
 
-def check_version(version: object, source: object) -> None:
-    if not isinstance(version, int):
-        raise CorruptError(f"{source} is damaged: it states no format version.")
-    if version > FORMAT_VERSION:
-        raise FormatError(
-            f"{source} has format version {version}, newer than the version {FORMAT_VERSION} "
-            "that this dqnflow reads. Upgrade dqnflow to open it."
-        )
-
-
 def seal(document: Json) -> str:
     body = {"format_version": FORMAT_VERSION, **document}
     return json.dumps({**body, "sha256": _digest(body)}, indent=1)
 
 
 def unseal(text: str | bytes, source: object) -> Json:
+    """Parse a sealed record. Refuse one that is damaged or has a newer format, naming `source`."""
     try:
         body = json.loads(text)
     except (ValueError, RecursionError):
@@ -42,7 +33,13 @@ def unseal(text: str | bytes, source: object) -> Json:
     # Every format is sealed this way, so that a flipped bit cannot pass for a newer version.
     if body.pop("sha256", None) != _digest(body):
         raise CorruptError(f"{source} is damaged: its checksum does not match.")
-    check_version(body.pop("format_version", None), source)
+    if not isinstance(version := body.pop("format_version", None), int):
+        raise CorruptError(f"{source} is damaged: it states no format version.")
+    if version > FORMAT_VERSION:
+        raise FormatError(
+            f"{source} has format version {version}, newer than the version {FORMAT_VERSION} "
+            "that this dqnflow reads. Upgrade dqnflow to open it."
+        )
     return body
 
 

@@ -15,7 +15,7 @@ from dqn_core.errors import CorruptError, InputError, StorageError
 from dqn_core.runs.checkpoints import Checkpoint, Checkpoints
 from dqn_core.runs.documents import Json, read_document, write_document
 from dqn_core.runs.files import TEMPORARY_SUFFIX, writing
-from dqn_core.runs.migrations.records import migrate_run_record
+from dqn_core.runs.migrations import migrate_run_record
 
 State = Literal["running", "stopped", "finished", "failed", "crashed"]
 

@@ -69,7 +69,7 @@ class Phase:
         spec = self._spec
         lengths = [(spec.pipeline[name].until or Until()).steps or 0 for name in (self.name, *self.later)]
         if self.number < 0 or not all(lengths):
-            return spec.most_steps
+            return spec.max_steps
         return min(end := self.start + sum(lengths), spec.stop.steps or end)
 
     def end_reason(self, step: int, seconds: float) -> str | None:

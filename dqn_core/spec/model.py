@@ -6,16 +6,9 @@ from collections.abc import Collection
 from operator import attrgetter
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, ValidationError, ValidationInfo, field_validator, model_validator
 
-from dqn_core.errors import InputError, suggest
+from dqn_core.errors import InputError
 from dqn_core.spec.agent import AgentSpec
 from dqn_core.spec.edges import referenced_stages
 from dqn_core.spec.env import EnvSpec
@@ -29,7 +22,7 @@ from dqn_core.spec.pipeline import DEFAULT_PIPELINE, Stage
 from dqn_core.spec.reading.merging import merge
 from dqn_core.spec.replay import ReplaySpec
 from dqn_core.spec.rules import DEFAULT_STEPS, EPISODE_RULES, SaveRules, StopRules, Until
-from dqn_core.spec.section import Section, reworded
+from dqn_core.spec.section import Section, cause_of
 from dqn_core.spec.storage import StorageSpec, TrackingSpec
 from dqn_core.spec.task_arguments import PolicyArguments
 from dqn_core.spec.train import DiagnosticsSpec, TrainSpec
@@ -117,7 +110,7 @@ class Spec(Section):
         )
         stop = self.stop.model_copy(update={"steps": None})
         spec = self.model_copy(update={"stop": stop, "pipeline": self.pipeline | {last: ending}})
-        if spec.most_steps or self.train.epoch_steps:
+        if spec.max_steps or self.train.epoch_steps:
             return spec
         return spec.model_copy(update={"train": self.train.model_copy(update={"epoch_steps": self.epoch_steps})})
 
@@ -200,12 +193,7 @@ class Spec(Section):
             for problem in error.errors():
                 if (key := str(problem["loc"][0])) not in late:
                     assert model
-                    causes = {
-                        "extra_forbidden": f"unknown key.{suggest(key, model.model_fields)}",
-                        "missing": "is missing",
-                    }
-                    cause = causes.get(problem["type"], reworded(problem["msg"]))
-                    raise InputError(f"pipeline.{name}.with.{key}: {cause}") from None
+                    raise InputError(f"pipeline.{name}.with.{key}: {cause_of(problem, model, key)}") from None
         return None
 
     @property
@@ -221,11 +209,11 @@ class Spec(Section):
     def epoch_steps(self) -> int:
         if self.train.epoch_steps:
             return self.train.epoch_steps
-        total = self.most_steps
+        total = self.max_steps
         return max(total // _AUTOMATIC_EPOCHS, min(total, 1000)) if total else 50_000
 
     @property
-    def most_steps(self) -> int | None:
+    def max_steps(self) -> int | None:
         """The step at which the run ends at the latest, if its rules name one."""
         lengths = [(stage.until and stage.until.steps) or 0 for stage in self.pipeline.values() if stage.is_phase]
         prefills = any(stage.prefills for stage in self.pipeline.values())

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic_core import ErrorDetails
+
+from dqn_core.errors import suggest
 
 _DIGITS = r"\d+(?:_\d+)*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}", re.ASCII)
@@ -52,6 +55,13 @@ def options(annotation: Any) -> list[str]:
 def reworded(message: str) -> str:
     """Reword one of pydantic's messages as the cause that follows a key."""
     return message.removeprefix("Value error, ").replace("Input should", "must")
+
+
+def cause_of(problem: ErrorDetails, model: type[BaseModel], key: str) -> str:
+    """Word one of pydantic's problems with a `key` of `model` as the cause that follows that key."""
+    if problem["type"] == "extra_forbidden":
+        return f"unknown key.{suggest(key, model.model_fields)}"
+    return "is missing" if problem["type"] == "missing" else reworded(problem["msg"])
 
 
 def refuse_escapes(path: str | None) -> str | None:

@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, ValidationError, model_validator
 
-from dqn_core.errors import suggest
-from dqn_core.spec.section import Section, reworded
+from dqn_core.spec.section import Section, cause_of, reworded
 
 POLICY = "policy"
 """What the trained agent is called beside the baselines."""
@@ -94,8 +93,7 @@ def parse(model: type[S], given: Any) -> S:
     except ValidationError as error:
         problem = error.errors()[0]
         key = "".join(map(str, problem["loc"][:1]))
-        causes = {"extra_forbidden": f"unknown key.{suggest(key, model.model_fields)}", "missing": "is missing"}
-        raise ValueError(f"{key}{': ' * bool(key)}{causes.get(problem['type'], reworded(problem['msg']))}") from None
+        raise ValueError(f"{key}: {cause_of(problem, model, key)}" if key else reworded(problem["msg"])) from None
 
 
 def parse_baseline(name: str, given: Any, defaults: dict[str, Any]) -> Baseline:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dqn_core.errors import InputError, RunError
 from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.runs.checkpoints import Checkpoint
-from dqn_core.runs.migrations.checkpoints import UNKNOWN_TERMS
+from dqn_core.runs.migrations import UNKNOWN_TERMS
 from dqn_core.runs.run import Run
 from dqn_core.runs.verdicts import Verdict
 from dqn_core.spec.graph import Graph

@@ -15,7 +15,7 @@ from dqn_core.errors import InputError
 from dqn_core.extras import import_extra
 from dqn_core.runs.documents import Json, read_document, write_document
 from dqn_core.runs.files import write_atomic
-from dqn_core.runs.migrations.records import migrate_spec
+from dqn_core.runs.migrations import migrate_spec
 from dqn_core.seeds import derive_seed
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import dump_spec
@@ -90,7 +90,7 @@ class Study:
     @property
     def milestones(self) -> list[int]:
         """The steps at which trials are compared."""
-        length = self.spec.most_steps or MILESTONES * self.spec.epoch_steps
+        length = self.spec.max_steps or MILESTONES * self.spec.epoch_steps
         return [length * number // MILESTONES for number in range(1, MILESTONES + 1)]
 
     @property

@@ -8,7 +8,7 @@ from filelock import FileLock, Timeout
 from dqn_core.errors import InputError
 from dqn_core.runs.documents import Json, read_document
 from dqn_core.runs.files import writing
-from dqn_core.runs.migrations.records import migrate_sweep_record
+from dqn_core.runs.migrations import migrate_sweep_record
 from dqn_core.runs.workspace import SWEEP_RECORD, Workspace, check_name
 from dqn_core.sweeps.grid import MAX_NAME
 

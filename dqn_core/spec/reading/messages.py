@@ -12,7 +12,7 @@ from dqn_core.errors import suggest
 from dqn_core.spec.kinds import KINDS
 from dqn_core.spec.reading.key_hints import annotation_at, fields_of, key_hint
 from dqn_core.spec.reading.yaml_text import Document, KeyPath
-from dqn_core.spec.section import COMMA_HINT, members, options, reworded
+from dqn_core.spec.section import COMMA_HINT, cause_of, members, options, reworded
 from dqn_core.text.foreign import described, how_to_name
 from dqn_core.text.safe_text import printable
 
@@ -32,8 +32,7 @@ def explain(error: ValidationError, document: Document, source: str) -> str:
     innermost = [path for path in problems if path not in outer]
     lines = []
     for path in innermost[:_MAX_PROBLEMS]:
-        cause = _cause(path, problems[path], _built_in_kind(document.data))
-        cause += "" if cause[-1] in ".?" else "."
+        cause = _with_full_stop(_cause(path, problems[path], _built_in_kind(document.data)))
         about = (*path, *re.split(r"[ :]", cause)[0].split("."))  # a section's check begins with the key at fault
         lines += _line(_place(about, document.places, source), path, cause).split("\n")
     if len(innermost) > _MAX_PROBLEMS:
@@ -44,16 +43,17 @@ def explain(error: ValidationError, document: Document, source: str) -> str:
 def explain_section(error: ValidationError, model: type[BaseModel], key: str) -> str:
     """Explain why a model other than the spec's has refused the mapping under `key`."""
     problem = error.errors()[0]
-    if problem["type"] == "extra_forbidden":
-        cause = f"unknown key.{suggest(str(problem['loc'][-1]), model.model_fields)}"
-    else:
-        cause = "is missing." if problem["type"] == "missing" else f"{reworded(problem['msg'])}."
-    return f"{'.'.join(map(str, (key, *problem['loc'])))}: {cause}"
+    path = (key, *map(str, problem["loc"]))
+    return f"{'.'.join(path)}: {_with_full_stop(cause_of(problem, model, path[-1]))}"
 
 
 def explain_key(path: KeyPath, cause: str, places: Mapping[KeyPath, str], source: str) -> str:
     """Word a problem that is found before the model sees the spec."""
     return _line(_place(path, places, source), path, cause)
+
+
+def _with_full_stop(cause: str) -> str:
+    return cause if cause[-1] in ".?" else f"{cause}."
 
 
 def _line(place: str, path: KeyPath, cause: str) -> str:

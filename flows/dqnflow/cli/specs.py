@@ -45,7 +45,7 @@ def plan(
             ("actions", " ".join(str(found.spaces.action).split())[:200]),
             ("agent", f"{resolved.agent.kind}, {found.parameters:,} weights, {machine.precision} on {machine.device}"),
             ("kernels", machine.kernels),
-            ("steps", resolved.most_steps and f"{resolved.most_steps:,}"),
+            ("steps", resolved.max_steps and f"{resolved.max_steps:,}"),
             ("RAM", f"about {size(found.ram_bytes)}, all processes together"),
             ("disk", f"about {size(found.disk_bytes)}, of {size(found.free_disk_bytes)} free"),
         ]

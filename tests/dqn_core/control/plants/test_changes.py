@@ -3,7 +3,7 @@
 import pytest
 
 from dqn_core.errors import InputError
-from dqn_core.runs.migrations.records import migrate_spec
+from dqn_core.runs.migrations import migrate_spec
 from dqn_core.spec.reading.load import load_spec
 from dqn_core.spec.stage_specs import stage_spec
 from tests.support.plant_models import HERE, TRACKING, make, plant_spec, response
