@@ -20,13 +20,12 @@ from dqn_core.processes.stopping import ProcessOwner, StopControl, check_budget
 from dqn_core.runs.documents import Json, write_document
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
-from dqn_core.spec.changes import change_spec, differing_keys
 from dqn_core.spec.env import is_auto
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import SpecSource, check_spec, load_spec, merged_document
 from dqn_core.spec.reading.secrets import refuse_secrets
 from dqn_core.spec.reading.yaml_text import Document
-from dqn_core.spec.repeating import overrides_for_repeat
+from dqn_core.spec.resuming import change_spec, differing_keys, overrides_for_repeat
 from dqn_core.spec.storage import StorageSpec
 from dqn_tasks.tracking.tracker import Tracker
 from dqnflow.presets import PRESETS

@@ -1,5 +1,0 @@
-"""Moved to `resuming`."""
-
-from dqn_core.spec.resuming import overrides_for_repeat
-
-__all__ = ["overrides_for_repeat"]
