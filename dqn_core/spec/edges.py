@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from dqn_core.errors import RunError, suggest
-from dqn_core.spec.section import parse_number
+from dqn_core.spec.section import leaves, parse_number
 
 _OUTPUT = r"(\w[\w-]*)\.(\w[\w./-]*)"
 _REFERENCE = re.compile(rf"\$\{{{_OUTPUT}\}}")
@@ -44,9 +44,7 @@ def look_up(outputs: Outputs, stage: str, key: str) -> Any:
 
 def texts_in(value: Any) -> list[str]:
     """The strings anywhere within a JSON value."""
-    if isinstance(value, dict | list):
-        return [text for item in (value.values() if isinstance(value, dict) else value) for text in texts_in(item)]
-    return [value] if isinstance(value, str) else []
+    return [leaf for _, leaf in leaves(value) if isinstance(leaf, str)]
 
 
 def references(value: Any) -> list[str]:

@@ -5,17 +5,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from dqn_core.cores import available_cores
-from dqn_core.spec.metric_names import check_metric_name
+from dqn_core.spec.metric_names import check_metric_name, is_built_in_metric
 from dqn_core.spec.plant import Plant
-from dqn_core.spec.section import Section
+from dqn_core.spec.section import Section, Texts
 from dqn_core.spec.traits import CHANGEABLE, INCIDENTAL, PER_PHASE, PER_STAGE
 
 HUGE_BOUND = 1e9
 """The size from which a bound is no real limit. No actuator reaches it in SI units, and float32 has steps of 64."""
-_BUILT_IN_SCORES = (
-    *("return", "length", "return_avg", "q0", "step"),
-    *("return_mean", "return_std", "return_min", "return_max", "length_mean", "avg_max_q"),
-)
 
 
 def is_auto(value: Any) -> bool:
@@ -102,11 +98,11 @@ class EnvSpec(Section):
     """How many of the latest observations the network sees."""
     wrappers: Annotated[list[Wrapper], PER_PHASE, PER_STAGE] = Field(default_factory=list)
     """Applied in order, before `pixels`. A bare `module:Class` will do."""
-    leave_out: list[str] = Field(default_factory=list)
+    leave_out: Texts = Field(default_factory=list)
     """Parts of a Dict observation that the agent does without, such as `mission` or `sensors.label`."""
     action_mask: bool = False
     """Take only the legal actions, from `info["action_mask"]`, a part of that name, or `action_masks()`."""
-    log_info: Annotated[list[str], CHANGEABLE, INCIDENTAL] = Field(default_factory=list)
+    log_info: Annotated[Texts, CHANGEABLE, INCIDENTAL] = Field(default_factory=list)
     """Keys of `info` whose last value in an episode is logged as `episode/KEY`, and its mean as `eval/KEY`."""
     timeout_seconds: Annotated[PositiveFloat | None, CHANGEABLE, INCIDENTAL, PER_STAGE] = None
     """A step or a reset that takes longer is an error. The simulator then runs in a worker, which can be killed."""
@@ -138,16 +134,12 @@ class EnvSpec(Section):
             return value
         return [{"name": item} if isinstance(item, str) else item for item in value]
 
-    @field_validator("leave_out", "log_info", mode="before")
-    @classmethod
-    def _one_name(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
-
     @field_validator("log_info")
     @classmethod
     def _can_name_metrics(cls, keys: list[str]) -> list[str]:
         for key in keys:
-            if check_metric_name(key) in _BUILT_IN_SCORES:
+            check_metric_name(key)
+            if key == "step" or is_built_in_metric(f"episode/{key}") or is_built_in_metric(f"eval/{key}"):
                 raise ValueError(f"'{key}' is the name of a built-in metric. Report it under another key")
         return list(dict.fromkeys(keys))
 

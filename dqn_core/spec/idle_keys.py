@@ -1,9 +1,7 @@
 """Finding keys that a spec sets, but that its other choices leave without effect."""
 
 from collections.abc import Iterator, Sequence
-from functools import reduce
 from operator import attrgetter
-from typing import Any
 
 from dqn_core.errors import InputError
 from dqn_core.spec.kinds import KINDS, kind_of, readers_of
@@ -13,8 +11,8 @@ from dqn_core.spec.model import Spec
 def idle_keys(spec: Spec) -> Iterator[str]:
     """Yield a message for each key without effect. None is refused, since a spec may inherit it from a preset."""
     for key, condition in _unmet_conditions(spec).items():
-        *path, name = key.split(".")
-        section: Any = reduce(getattr, path, spec)
+        path, _, name = key.rpartition(".")
+        section = attrgetter(path)(spec)
         if getattr(section, name) != type(section).model_fields[name].default:
             yield f"{key} has no effect here. It applies only when {condition}."
 

@@ -55,10 +55,13 @@ def add_defaults(spec: dict[str, Any]) -> None:
             reduce(lambda section, part: section.setdefault(part, {}), path, spec).setdefault(last, value)
 
 
+def listed(words: list[str], conjunction: str = "or") -> str:
+    return f"{', '.join(words[:-1])} {conjunction} {words[-1]}" if len(words) > 1 else words[0]
+
+
 def names_of(test: Callable[[Kind], bool]) -> str:
     """The names of the kinds that pass `test`, such as `ddpg, td3 or sac`."""
-    *others, last = (name for name, kind in KINDS.items() if test(kind))
-    return f"{', '.join(others)} or {last}" if others else last
+    return listed([name for name, kind in KINDS.items() if test(kind)])
 
 
 def readers_of(key: str) -> str:

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Collection
 from operator import attrgetter
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, ValidationError, ValidationInfo, field_validator, model_validator
 
@@ -31,7 +31,6 @@ from dqn_core.spec.traits import CHANGEABLE, INCIDENTAL, PER_PHASE, PER_STAGE
 _AUTOMATIC_EPOCHS = 20
 OF_ONE_STAGE = "of one stage"
 """The validation context of a spec with a stage's `set` applied, where the run's rules were checked already."""
-S = TypeVar("S", bound=Section)
 
 
 class Spec(Section):
@@ -188,7 +187,9 @@ class Spec(Section):
             if section is None:
                 return model and model.model_validate(given)
             PolicyArguments(checkpoint=given.pop("checkpoint", "last"))
-            return with_arguments(section, given)
+            values = section.model_dump()
+            merge(values, given, (str(row.section),))
+            return section.model_validate(values)
         except ValidationError as error:
             for problem in error.errors():
                 if (key := str(problem["loc"][0])) not in late:
@@ -226,10 +227,3 @@ class Spec(Section):
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
-
-
-def with_arguments(section: S, arguments: dict[str, Any]) -> S:
-    """`section`, with the keys that a stage's `with` overrides."""
-    values = section.model_dump()
-    merge(values, arguments, ("eval" if isinstance(section, EvalSpec) else "gif",))
-    return section.model_validate(values)

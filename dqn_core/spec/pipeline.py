@@ -11,7 +11,7 @@ from dqn_core.errors import suggest
 from dqn_core.spec.edges import Condition
 from dqn_core.spec.reading.merging import flatten
 from dqn_core.spec.rules import Until
-from dqn_core.spec.section import Section
+from dqn_core.spec.section import Section, Texts
 from dqn_core.spec.task_arguments import Simulate, checkpoint_name
 from dqn_core.spec.tasks import TASKS, TaskRow, task_row
 
@@ -27,13 +27,13 @@ DEFAULT_PIPELINE: dict[str, dict[str, Any]] = {
 }
 
 
-def _listed(names: Iterable[str]) -> str:
+def _in_backticks(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
 class Stage(Section):
-    task: str = Field(description=f"{_listed(TASKS)}, or your own `module:function`.")
-    needs: list[str] = Field(default_factory=list)
+    task: str = Field(description=f"{_in_backticks(TASKS)}, or your own `module:function`.")
+    needs: Texts = Field(default_factory=list)
     """Stages that run first. A stage that is due brings these with it."""
     at: Literal["start", "end"] | None = None
     """Run once, before or after training."""
@@ -45,7 +45,7 @@ class Stage(Section):
     """Dotted keys of the spec that hold for this stage alone."""
     until: Until | None = None
     """When a `train_epoch` stage ends: the keys of `stop`, counted from the phase's start."""
-    when: list[str] = Field(default_factory=list)
+    when: Texts = Field(default_factory=list)
     """Conditions such as `trial.return_mean > 5`. Unless all hold, this stage and all that need it are skipped."""
     for_each: dict[str, list[Any]] = Field(default_factory=dict)
     """Dotted keys and their values. The stage runs once for each combination, side by side."""
@@ -61,13 +61,8 @@ class Stage(Section):
     on_failure: Literal["stop", "continue"] | None = Field(
         default=None,
         description="Whether a failure ends the run. Unset, it does, except for "
-        f"{_listed(name for name, row in TASKS.items() if row.on_failure == 'continue')}.",
+        f"{_in_backticks(name for name, row in TASKS.items() if row.on_failure == 'continue')}.",
     )
-
-    @field_validator("needs", "when", mode="before")
-    @classmethod
-    def _as_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
 
     @field_validator("when")
     @classmethod

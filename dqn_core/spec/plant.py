@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
@@ -21,7 +21,7 @@ from pydantic import (
 )
 
 from dqn_core.errors import InputError, suggest
-from dqn_core.spec.section import COMMA_HINT, Section, parse_number, reworded
+from dqn_core.spec.section import COMMA_HINT, Section, leaves, parse_number, reworded
 
 _COLUMNS = ("reward", "controller", "scenario", "episode")
 
@@ -413,13 +413,6 @@ def _check_known(key: str, names: Collection[str], known: Collection[str], kind:
             raise ValueError(f"{key}: '{name}' is no {kind}.{suggest(name, known)}")
 
 
-def _parameter_names(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+def _parameter_names(value: Any) -> list[tuple[str, str]]:
     """Each dotted key below `value` that names a parameter, and that parameter."""
-    if isinstance(value, ParameterName):
-        yield key.removeprefix("."), value.bare
-    elif isinstance(value, Section):
-        for name, field in type(value).model_fields.items():
-            yield from _parameter_names(getattr(value, name), f"{key}.{field.alias or name}")
-    elif isinstance(value, dict | list):
-        for part, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _parameter_names(inner, f"{key}.{part}")
+    return [(key, leaf.bare) for key, leaf in leaves(value) if isinstance(leaf, ParameterName)]

@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic_core import ErrorDetails
 
 from dqn_core.errors import suggest
@@ -21,6 +21,8 @@ BACKSLASH_CAUSE = "a backslash in double quotes starts an escape. Put a Windows 
 COMMA_HINT = " Write decimals with a point, not a decimal comma, and thousands as 100_000."
 
 Probability = Annotated[float, Field(ge=0, le=1)]
+Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+"""A list of strings, for which a single one will do."""
 
 
 class _Ambiguous(float):
@@ -45,6 +47,22 @@ def members(annotation: Any) -> Iterator[Any]:
     else:
         for argument in get_args(annotation):
             yield from members(argument)
+
+
+def model_in(annotation: Any) -> type[BaseModel] | None:
+    """The section that a field holds, alone or within a union, a list or a mapping."""
+    return next((kind for kind in members(annotation) if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+
+
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each plain value within nested sections, mappings and lists, with its dotted key."""
+    if isinstance(value, Section):
+        value = {field.alias or name: getattr(value, name) for name, field in type(value).model_fields.items()}
+    if isinstance(value, Mapping | list | tuple):
+        for part, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(inner, f"{key}.{part}" if key else str(part))
+    else:
+        yield key, value
 
 
 def options(annotation: Any) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
-from dqn_core.spec.section import members
+from dqn_core.spec.section import model_in
 
 
 class Trait(enum.Enum):
@@ -24,9 +24,8 @@ def keys_with(trait: Trait, model: type[BaseModel]) -> Iterator[str]:
     for name, field in model.model_fields.items():
         if trait in field.metadata:
             yield name
-        for inner in members(field.annotation):
-            if isinstance(inner, type) and issubclass(inner, BaseModel):
-                yield from (f"{name}.{key}" for key in keys_with(trait, inner))
+        if inner := model_in(field.annotation):
+            yield from (f"{name}.{key}" for key in keys_with(trait, inner))
 
 
 def has_trait(key: str, trait: Trait, model: type[BaseModel]) -> bool:

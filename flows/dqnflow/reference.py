@@ -10,14 +10,13 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, get_origin
 
-from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from dqn_core.runs.documents import Json
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import load_spec
 from dqn_core.spec.reading.merging import flatten
-from dqn_core.spec.section import NUMBER_PATTERN, members, options
+from dqn_core.spec.section import NUMBER_PATTERN, members, model_in, options
 from dqn_core.spec.tasks import TASKS
 from dqnflow.presets import PRESETS
 
@@ -66,12 +65,8 @@ def _allow_numbers_as_text(node: Any) -> None:
             _allow_numbers_as_text(child)
 
 
-def _model_of(field: FieldInfo) -> type[BaseModel] | None:
-    return next((m for m in members(field.annotation) if isinstance(m, type) and issubclass(m, BaseModel)), None)
-
-
 def _rows(name: str, field: FieldInfo) -> Iterator[str]:
-    model, default = _model_of(field), field.get_default(call_default_factory=True)
+    model, default = model_in(field.annotation), field.get_default(call_default_factory=True)
     shown = "required" if field.is_required() else "" if model and default else f"`{json.dumps(default)}`"
     words = options(field.annotation)
     if words:
@@ -88,10 +83,10 @@ def _rows(name: str, field: FieldInfo) -> Iterator[str]:
 def reference_page() -> str:
     header = "| Key | Default | Meaning |\n|---|---|---|"
     fields = Spec.model_fields
-    top = [row for name, field in fields.items() if not _model_of(field) for row in _rows(name, field)]
+    top = [row for name, field in fields.items() if not model_in(field.annotation) for row in _rows(name, field)]
     parts = [_INTRODUCTION, header, "| `extends` | `null` | A preset or a file to start from. |", *top]
     for name, field in fields.items():
-        if _model_of(field):
+        if model_in(field.annotation):
             _, *rows = _rows(name, field)
             like = {"actor_optimizer": "It takes the keys of `optimizer`."}.get(name)
             parts += [f"\n## {name}\n\n{field.description}\n", *([like] if like else [header, *rows])]
@@ -115,7 +110,7 @@ def starter_spec(preset: str) -> str:
     # Writing `episodes` would clear an inherited evaluation by steps.
     by_steps = {"eval": ("steps", "epsilon")} if values["eval.steps"] else {}
     for section, keys in (_STARTER_KEYS | by_steps).items():
-        model: Any = _model_of(Spec.model_fields[section]) if section else Spec
+        model: Any = model_in(Spec.model_fields[section].annotation) if section else Spec
         indent = "  " if section else ""
         lines += ["", f"{section}:"] if section else [""]
         for key in keys:

@@ -5,14 +5,12 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, get_origin
 
-from pydantic import BaseModel
-
 from dqn_core.errors import suggest
-from dqn_core.spec.kinds import KINDS
+from dqn_core.spec.kinds import KINDS, listed
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.peer_names import Counterpart, counterparts
 from dqn_core.spec.reading.yaml_text import KeyPath
-from dqn_core.spec.section import members
+from dqn_core.spec.section import model_in
 from dqn_core.text.safe_text import printable
 
 _WITHOUT_PEERS = (("pipeline",), ("env", "plant"), ("env", "functions"), ("init",))
@@ -43,8 +41,8 @@ def key_hint(path: KeyPath, value: Any, kind: str | None) -> str:
 
 def fields_of(annotation: Any) -> dict[str, Any]:
     """The annotation of each key of a section."""
-    models = (m for m in members(annotation) if isinstance(m, type) and issubclass(m, BaseModel))
-    return {field.alias or name: field.annotation for m in models for name, field in m.model_fields.items()}
+    fields = model.model_fields if (model := model_in(annotation)) else {}
+    return {field.alias or name: field.annotation for name, field in fields.items()}
 
 
 def annotation_at(path: KeyPath) -> Any:
@@ -87,7 +85,7 @@ def _peer_hints(name: str, value: Any, kind: str | None, section: str) -> Iterat
         yield name, _sentences(best, value)
     else:
         opening = f" With agent.kind {kind} there is no such setting." if kind else ""
-        yield name, opening + "".join(f" For {_either(each.kinds.split())}:{_sentences(each, value)}" for each in found)
+        yield name, opening + "".join(f" For {listed(each.kinds.split())}:{_sentences(each, value)}" for each in found)
 
 
 def _holds_for(counterpart: Counterpart, kind: str | None) -> bool:
@@ -102,11 +100,7 @@ def _sentences(counterpart: Counterpart, value: Any) -> str:
 
 
 def _did_you_mean(keys: list[str], conjunction: str) -> str:
-    return f" Did you mean {_either([repr(key) for key in keys], conjunction)}?" if keys else ""
-
-
-def _either(words: list[str], conjunction: str = "or") -> str:
-    return f"{', '.join(words[:-1])} {conjunction} {words[-1]}" if len(words) > 1 else words[0]
+    return f" Did you mean {listed([repr(key) for key in keys], conjunction)}?" if keys else ""
 
 
 def _keys_named(name: str, kind: str | None) -> list[str]:

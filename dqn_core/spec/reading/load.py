@@ -19,6 +19,7 @@ from dqn_core.spec.reading.merging import TUPLE, is_tuple, merge
 from dqn_core.spec.reading.messages import OVERRIDE, explain, explain_key
 from dqn_core.spec.reading.storable import storable
 from dqn_core.spec.reading.yaml_text import Document, KeyPath, parse_yaml, read_yaml
+from dqn_core.spec.section import leaves
 from dqn_core.spec.tasks import task_row
 from dqn_core.text.foreign import described, how_to_name, why_not_a_spec
 
@@ -43,7 +44,7 @@ def load_spec(
         # The run stores JSON, and must train on exactly what a resume will read back.
         resolved = spec.to_json()
     except ValueError as error:
-        for key, value in _leaves(spec.model_dump()):
+        for key, value in leaves(spec.model_dump()):
             try:
                 to_json(value)
             except ValueError:
@@ -51,15 +52,6 @@ def load_spec(
                 raise InputError(f"A spec holds plain values only, but {cause}") from None
         raise InputError(f"A spec holds plain values only: {error}.") from None
     return Spec.model_validate(resolved)
-
-
-def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value that is no mapping and no list, with its dotted key."""
-    if not isinstance(value, dict | list):
-        yield key.removeprefix("."), value
-        return
-    for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
-        yield from _leaves(inner, f"{key}.{name}")
 
 
 def merged_document(

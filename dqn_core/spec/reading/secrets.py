@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from dqn_core.errors import InputError
+from dqn_core.spec.section import leaves
 from dqn_core.text.safe_text import printable
 
 _SECRET_NAME = re.compile(
-    r"(password|passwd|(api|access|secret)[-_]?key|(api|access|auth|bearer|hf)[-_]?token|client[-_]?secret)$",
+    r"(password|passwd|(api|access|secret)[-_]?key|(api|access|auth|bearer|hf)[-_]?token|client[-_]?secret)"
+    r"(\.\d+)*$",  # an item of a list goes by the list's name
     re.IGNORECASE,
 )
 _LOGIN = re.compile(r"://[^\s/:]*:([^\s/]*)@|https?://([\w.~+=%-]{20,})@")
@@ -17,20 +19,15 @@ _VARIABLE = re.compile(r"\$\{[\w:]+\}|\$[A-Z_]+|(\$|env:)?[A-Z]+(_[A-Z]+)+")
 """The name of an environment variable, in the place of the secret that it holds."""
 
 
-def refuse_secrets(value: Any, key: str = "") -> None:
+def refuse_secrets(settings: Mapping[str, Any]) -> None:
     """Raise for a URL with a password, or for text under a name such as `api_key`. Call it on new input only: a
     stored spec must open whatever it holds."""
-    if isinstance(value, Mapping):
-        for name, inner in value.items():
-            refuse_secrets(inner, f"{key}.{name}" if key else str(name))
-    elif isinstance(value, list | tuple):
-        for inner in value:
-            refuse_secrets(inner, key)
-    elif isinstance(value, str) and _holds_secret(key, value):
-        raise InputError(
-            f"{printable(key)} holds a secret, but a spec is copied to MLflow and into every policy file. "
-            "Have your code read it from an environment variable instead."
-        )
+    for key, value in leaves(settings):
+        if isinstance(value, str) and _holds_secret(key, value):
+            raise InputError(
+                f"{printable(key)} holds a secret, but a spec is copied to MLflow and into every policy file. "
+                "Have your code read it from an environment variable instead."
+            )
 
 
 def _holds_secret(key: str, text: str) -> bool:

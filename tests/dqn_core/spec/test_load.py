@@ -5,7 +5,6 @@ import pytest
 from dqn_core.envs.spaces import space_from_json
 from dqn_core.errors import InputError
 from dqn_core.spec.idle_keys import idle_keys, refuse_idle_variation
-from dqn_core.spec.model import with_arguments
 from dqn_core.spec.reading.load import dump_spec, load_spec, parse_overrides
 from dqn_core.spec.reading.merging import flatten
 from dqn_core.spec.resuming import change_spec
@@ -216,7 +215,7 @@ def test_the_actor_inherits_the_optimizer_keys_that_it_leaves_out(load):
 
 def test_episodes_replace_an_inherited_evaluation_by_steps(load):
     assert load("extends: atari-2013", "eval.episodes=3").eval.steps is None
-    assert with_arguments(load("extends: atari-2013").eval, {"episodes": 3}).steps is None
+    assert load("extends: atari-2013").arguments_of("evaluate", {"episodes": 3}).steps is None
     stages = "pipeline:\n  evaluate: {with: {steps: 9}}\n  own: {task: 'a:b', with: {steps: 9}}"
     pipeline = load(CLEAN + stages, "pipeline.evaluate.with.episodes=3", "pipeline.own.with.episodes=3").pipeline
     assert (pipeline["evaluate"].arguments, pipeline["own"].arguments) == ({"episodes": 3}, {"steps": 9, "episodes": 3})

@@ -14,6 +14,7 @@ ENV = {"env": {"id": "Any-v0"}}
         {"password": "hunter2"},
         {"login": {"DB_PASSWORD": "hunter2"}},
         {"apiKey": "hunter2"},
+        {"api_key": ["hunter2"]},
         {"servers": ["opc.tcp://me:hunter2@plc:4840"]},
         {"url": "https://hunter2hunter2hunter2@host/path"},
     ],
