@@ -140,15 +140,12 @@ class OwnModule:
             return True
         known = {(code.co_qualname, _digest(code)) for code in code_objects(compiled)}
         for name in self.source.unconditional:
-            holder, _, last = name.rpartition(".")
-            scope: object = module
-            for step in holder.split(".") if holder else ():
-                scope = getattr(scope, step, None)
-            if holder and getattr(scope, "__module__", None) != self.name:
+            scope = holder_of(module, place := tuple(name.split(".")))
+            if scope is not module and getattr(scope, "__module__", None) != self.name:
                 continue  # the class has been replaced
-            if last not in vars(scope):
+            if place[-1] not in vars(scope):
                 return True
-            value = vars(scope)[last]
+            value = vars(scope)[place[-1]]
             is_unpatched = self.source.is_plain_function(name) and is_defined_in(module, name, value)
             if is_unpatched and (name, _digest(value.__code__)) not in known:
                 return True

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from benchmarks.fingerprint import local_fingerprint
 from dqn_core.errors import DqnflowError, Stopped
+from dqn_core.own_code.reach import distributions
 from dqn_core.planning.amend import amend
 from dqn_core.processes.stage_pool import StageProcesses
 from dqn_core.processes.stopping import ProcessOwner, StopControl
@@ -19,7 +20,6 @@ from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
 from dqn_core.session.session import Session
 from dqn_core.stages.driver import drive, recording_outcome
-from dqn_core.training import provenance
 from dqn_tasks.stages import BuiltInTasks
 from dqnflow.display import showing_notices
 from tests.support.runs import history
@@ -28,7 +28,7 @@ KILLED = -getattr(signal, "SIGKILL", 9)
 
 _context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
 _context.set_forkserver_preload([__name__, "dqnflow.launch", "zarr", "llvmlite.binding"])
-provenance._distributions()  # here, and not in each of some hundred children
+distributions()  # here, and not in each of some hundred children
 
 
 class Outcome(NamedTuple):

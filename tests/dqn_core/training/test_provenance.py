@@ -51,7 +51,7 @@ def test_own_modules_are_hashed_with_what_they_import_and_libraries_have_version
 
 def test_a_part_of_a_spec_has_only_the_code_and_packages_that_it_reaches(folder):
     assert set(code_of({"task": "lab_stage:look"}, "CartPole-v1")) == {"lab_stage"}
-    assert set(code_of(("lab.wrap:Wrap",))) == {"lab", "lab.wrap", "lab.units", "lab_tables.gains", "PyYAML"}
+    assert set(code_of(["lab.wrap:Wrap"])) == {"lab", "lab.wrap", "lab.units", "lab_tables.gains", "PyYAML"}
 
 
 def test_the_engine_behind_a_registered_id_has_its_version():
