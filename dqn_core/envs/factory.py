@@ -19,7 +19,7 @@ from dqn_core.envs.masks import ActionMask
 from dqn_core.envs.pixels import PixelObservation
 from dqn_core.envs.registry import constructor_arguments, creator_of, find_registration, make_registered, refuse_vec_env
 from dqn_core.envs.silence import SilenceWatch
-from dqn_core.envs.simulator import Simulator, close_simulator, describe
+from dqn_core.envs.simulator import close_simulator, describe
 from dqn_core.envs.spaces import Env, Spaces
 from dqn_core.envs.vector import FirstOfVector, Vector
 from dqn_core.errors import DqnflowError, InputError, Stopped
@@ -115,9 +115,6 @@ class EnvFactory:
         if spec.leave_out:
             env = LeaveOut(env, spec.leave_out)
         return PixelObservation(env, spec.pixels) if spec.pixels and not raw else env
-
-    def checked(self, env: Env) -> Simulator:
-        return Simulator(env, self.spec.name, masked=self.spec.action_mask, log_info=self.spec.log_info)
 
     @contextmanager
     def opened(self, **options: Any) -> Iterator[Env]:

@@ -58,14 +58,14 @@ class EnvGroup:
             close_simulator(members.vector, self._factory.spec.name)
         for index in self._indices if indices is None else indices:
             if simulator := self._simulators.pop(index, None):
-                simulator.close()
+                close_simulator(simulator.env, simulator.name)
 
     def _build(self, indices: list[int]) -> Results:
         """Make the environments anew. Each result is the spaces, and whether they are one `VectorEnv`."""
         self.close(indices)
         for index in indices:
             if index not in self._simulators:
-                self._simulators[index] = self._factory.checked(self._make(index))
+                self._simulators[index] = Simulator(self._make(index), self._factory.spec)
         return {index: (self._simulators[index].spaces, bool(self._members)) for index in indices}
 
     def _make(self, index: int) -> Env:

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from dqn_core.envs.masks import find_mask
 from dqn_core.envs.spaces import MASK, MASK_KEY, Env, Observation, Spaces, as_array
 from dqn_core.errors import InputError, SimulatorError, Stopped, suggest
 from dqn_core.replay.log import LARGEST_REWARD, Outcome
+from dqn_core.spec.env import EnvSpec
 
 logger = logging.getLogger(__name__)
 
@@ -101,12 +102,12 @@ def close_simulator(env: Any, name: str | None) -> None:
 
 
 class Simulator:
-    def __init__(self, env: Env, name: str | None, *, masked: bool = False, log_info: Sequence[str] = ()) -> None:
-        self.env, self.name = env, name
-        self.spaces = Spaces(env.observation_space, env.action_space, masked)
+    def __init__(self, env: Env, spec: EnvSpec) -> None:
+        self.env, self.name = env, spec.name
+        self.spaces = Spaces(env.observation_space, env.action_space, spec.action_mask)
         self.has_unused_mask = False
         self._is_scalar, self._action_dtype = isinstance(env.action_space, Discrete), self.spaces.action_field.dtype
-        self._log_info = log_info
+        self._log_info = spec.log_info
         self._latest: dict[str, Any] = {}
         self._info_keys: list[str] = []
         self._unlogged: set[str] = set()
@@ -145,9 +146,6 @@ class Simulator:
         except SimulatorError as error:
             vars(error)["step"] = ending  # a restart keeps it
             raise
-
-    def close(self) -> None:
-        close_simulator(self.env, self.name)
 
     def _observation(self, raw: Any, info: Any) -> Observation:
         observation = self.spaces.split(raw)
