@@ -1,4 +1,4 @@
-"""RecordedGif an episode as a GIF, a frame at a time, so that its length costs no memory."""
+"""Recording an episode as a GIF, a frame at a time, so that its length costs no memory."""
 
 import logging
 from collections.abc import Callable

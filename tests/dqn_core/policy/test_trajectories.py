@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from dqn_core.errors import InputError, SimulatorError
-from dqn_core.policy import trajectories
 from dqn_core.policy.evaluation import evaluate
 from dqn_core.policy.trajectories import evaluate_and_save
 from dqn_core.spec.evaluation import EvalSpec
@@ -17,9 +16,9 @@ from tests.support.recorded import read
 from tests.support.runs import train
 
 
-def test_episodes_played_side_by_side_are_saved_whole_and_in_order(tmp_path, monkeypatch):
-    monkeypatch.setattr(trajectories, "_BUFFER_BYTES", 6000)  # two rows a piece
-    policy, options = untrained(noise_spec(action="uneven", count=3)), EvalSpec(episodes=8)
+@pytest.mark.parametrize("count", [3, 1024])  # with 1,024, each one's share of the buffer is a few rows
+def test_episodes_played_side_by_side_are_saved_whole_and_in_order(tmp_path, count):
+    policy, options = untrained(noise_spec(action="uneven", count=count)), EvalSpec(episodes=8)
     result = evaluate_and_save(policy, options, 0, tmp_path / "out.npz")
     assert result == evaluate(policy, options, 0)
     assert set(result.truncated) == {False, True}
