@@ -5,7 +5,7 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -14,6 +14,7 @@ import numpy as np
 
 from dqn_core.datasets.arrays.hdf5 import open_datasets
 from dqn_core.datasets.arrays.table import Array, ArrayTable, read_mapped
+from dqn_core.datasets.table import refusing_damage
 from dqn_core.errors import InputError
 
 _MAX_ELEMENTS = 1 << 28  # 2 GiB of doubles, which is the most that MATLAB itself saves before v7.3
@@ -26,24 +27,19 @@ class MatTable(ArrayTable):
     hint = " MATLAB's tables, timeseries, cells and struct arrays cannot be read: save their columns as arrays."
 
     def __init__(self, path: Path) -> None:
-        self._unpacked: dict[str, Array] | None = None
-        super().__init__(path, self._open_variables)
-
-    @contextmanager
-    def _open_variables(self, path: Path) -> Iterator[dict[str, Array]]:
         from scipy.io.matlab import MatReadError, matfile_version
 
-        with path.open("rb") as file, ExitStack() as cleanup:
+        with refusing_damage(path), path.open("rb") as file:
             try:
                 if (version := matfile_version(file)[0]) == 0:
                     raise ValueError("it lacks the header that `save -v7` and `save -v7.3` write")
-                if version == 1 and self._unpacked is None:
+                if version == 1:
                     unpacked = tempfile.TemporaryFile()  # noqa: SIM115
                     weakref.finalize(self, unpacked.close)
-                    self._unpacked = dict(_unpack_variables(file, unpacked))
+                    arrays = _without_outer_struct(dict(_unpack_variables(file, unpacked)))
             except (MatReadError, IndexError, TypeError, MemoryError) as error:
                 raise ValueError(str(error) or "a variable does not fit in memory") from None
-            yield _without_outer_struct(self._unpacked or {} if version == 1 else dict(_hdf5_variables(path, cleanup)))
+        super().__init__(path, (lambda _: nullcontext(arrays)) if version == 1 else _open_hdf5_variables)
 
     def with_time_first(self, arrays: dict[str, Array]) -> dict[str, Array]:
         """Move time to the first axis. Simulink and the RL toolbox log a vector as n × 1 × steps."""
@@ -72,15 +68,18 @@ def _without_outer_struct(arrays: dict[str, Array]) -> dict[str, Array]:
     return {name: Array((), a.dtype, a.read) if math.prod(a.shape) == 1 else a for name, a in arrays.items()}
 
 
-def _hdf5_variables(path: Path, cleanup: ExitStack) -> Iterator[tuple[str, Array]]:
-    for name, dataset in cleanup.enter_context(open_datasets(path)).items():
-        if name.startswith("#"):  # the contents of cells and objects
-            continue
-        kind = np.bytes_(dataset.attrs.get("MATLAB_class", "double"))
-        if kind.startswith(_NUMERIC_NAMES) and not dataset.attrs.get("MATLAB_empty"):
-            yield name, Array(dataset.shape, dataset.dtype, dataset.__getitem__).transpose(range(dataset.ndim)[::-1])
-        else:
-            yield name, _NO_NUMBERS
+@contextmanager
+def _open_hdf5_variables(path: Path) -> Iterator[dict[str, Array]]:
+    with open_datasets(path) as datasets:
+        # The names that begin with # hold the contents of cells and objects.
+        yield _without_outer_struct({name: _array(data) for name, data in datasets.items() if not name.startswith("#")})
+
+
+def _array(dataset: Any) -> Array:
+    kind = np.bytes_(dataset.attrs.get("MATLAB_class", "double"))
+    if not kind.startswith(_NUMERIC_NAMES) or dataset.attrs.get("MATLAB_empty"):
+        return _NO_NUMBERS
+    return Array(dataset.shape, dataset.dtype, dataset.__getitem__).transpose(range(dataset.ndim)[::-1])
 
 
 def _unpack_variables(file: IO[bytes], target: IO[bytes]) -> Iterator[tuple[str, Array]]:
