@@ -23,12 +23,12 @@ class RunReplay:
         checkpoint = run.checkpoints.latest()
         self._run, self._key = run, key
         self.spaces = Spaces.from_json(run.record()["spaces"])
-        self._rows = 0
+        self._rows: list[range] = []  # of each stream
         if checkpoint:
             self._state = checkpoint.manifest["replay"]
             with self._open() as log:
-                self._rows = sum(len(self._rows_of(log, stream)) for stream in range(log.streams))
-        if not self._rows:
+                self._rows = [_complete_rows(log, stream) for stream in range(log.streams) if log.rows]
+        if not any(self._rows):
             raise InputError(f"{self._key}: run '{run.name}' has stored no transitions.")
 
     def check(self, spaces: Spaces) -> int:
@@ -40,21 +40,18 @@ class RunReplay:
                 f"{self._key}: run '{self._run.name}' has the spaces {self.spaces.observation} and "
                 f"{self.spaces.action}, but this spec has {spaces.observation} and {spaces.action}."
             )
-        return self._rows
+        return self.count(spaces)
 
     def count(self, spaces: Spaces) -> int:
-        return self._rows
+        return sum(map(len, self._rows))
 
     def actions(self) -> set[tuple[int, ...]]:
         """The discrete actions that were taken, each as its elements."""
         taken: set[tuple[int, ...]] = set()
         with self._open() as log:
-            for stream in range(log.streams if self.spaces.discrete else 0):
-                rows = self._rows_of(log, stream)
-                for start in rows[::_ACTION_ROWS]:
-                    at = np.arange(start, min(start + _ACTION_ROWS, rows.stop))
-                    actions = log.columns["action"].read(np.full_like(at, stream), at)
-                    taken.update(map(tuple, actions.reshape(len(at), -1).tolist()))
+            for stream, at in _row_blocks(self._rows if self.spaces.discrete else [], _ACTION_ROWS):
+                actions = log.columns["action"].read(np.full_like(at, stream), at)
+                taken.update(map(tuple, actions.reshape(len(at), -1).tolist()))
         return taken
 
     def newest(self, count: int, spaces: Spaces) -> Iterator[Block]:
@@ -62,28 +59,30 @@ class RunReplay:
         block = max(1, _BLOCK_BYTES // sum(field.nbytes for field in self.spaces.fields.values()))
         for problem in ReplayLog.problems(self._run.replay_path, self._state):
             raise CorruptError(f"{self._key}: {problem}")
+        kept, excess = list(self._rows), self.count(spaces) - count
+        for done, stream in enumerate(sorted(range(len(kept)), key=lambda stream: len(kept[stream]))):
+            dropped = min(excess // (len(kept) - done), len(kept[stream]))
+            kept[stream], excess = kept[stream][dropped:], excess - dropped
         with self._open() as log:
-            kept = [self._rows_of(log, stream) for stream in range(log.streams)]
-            excess = self._rows - count
-            for done, stream in enumerate(sorted(range(log.streams), key=lambda stream: len(kept[stream]))):
-                dropped = min(excess // (log.streams - done), len(kept[stream]))
-                kept[stream], excess = kept[stream][dropped:], excess - dropped
-            for stream, rows in enumerate(kept):
-                for start in rows[::block]:
-                    yield _transitions(log, stream, np.arange(start, min(start + block, rows.stop)), rows.stop)
+            for stream, at in _row_blocks(kept, block):
+                yield _transitions(log, stream, at, kept[stream].stop)
 
     def _open(self) -> ReplayLog:
         return ReplayLog.open(self._run.replay_path, self._state, cache_bytes=0)
 
-    @staticmethod
-    def _rows_of(log: ReplayLog, stream: int) -> range:
-        """A stream's rows, without the newest step of an unfinished episode, which has no next observation yet."""
-        if not log.rows:
-            return range(0)
-        length = log.columns["episode"].lengths[stream]  # a vector simulator leaves some streams longer than others
-        newest = log.columns["episode"].read(np.array([stream]), np.array([length - 1]))
-        stop = min(log.rows, length - int(newest[0] == log.episodes[stream]))
-        return range(-((stream - log.window.start) // log.streams), stop)
+
+def _complete_rows(log: ReplayLog, stream: int) -> range:
+    """A stream's rows, without the newest step of an unfinished episode, which has no next observation yet."""
+    length = log.columns["episode"].lengths[stream]  # a vector simulator leaves some streams longer than others
+    newest = log.columns["episode"].read(np.array([stream]), np.array([length - 1]))
+    stop = min(log.rows, length - int(newest[0] == log.episodes[stream]))
+    return range(-((stream - log.window.start) // log.streams), stop)
+
+
+def _row_blocks(streams: list[range], size: int) -> Iterator[tuple[int, np.ndarray]]:
+    for stream, rows in enumerate(streams):
+        for start in rows[::size]:
+            yield stream, np.arange(start, min(start + size, rows.stop))
 
 
 def _transitions(log: ReplayLog, stream: int, rows: np.ndarray, stop: int) -> Block:
