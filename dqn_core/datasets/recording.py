@@ -68,14 +68,10 @@ class RecordedData:
         """The discrete actions that `check` has found, each as its elements."""
         return self._actions
 
-    def blocks(self, spaces: Spaces) -> Iterator[Block]:
-        """The transitions by role, in the dtypes of `spaces`. `FIRST` marks those that do not follow the last."""
-        return self._start_pass(spaces).transitions()
-
     def newest(self, count: int, spaces: Spaces) -> Iterator[Block]:
-        """The last `count` transitions, with `ENDS` set."""
+        """The last `count` transitions by role, in the dtypes of `spaces`, with `FIRST` and `ENDS` set."""
         skip = self.count(spaces) - count
-        for block, following in with_following(self.blocks(spaces)):
+        for block, following in with_following(self._start_pass(spaces).transitions()):
             yield rows_of(block | {ENDS: following[FIRST] | (block["terminated"] == 1)}, slice(max(skip, 0), None))
             skip -= len(block[FIRST])
 

@@ -15,7 +15,8 @@ def read(file, env=None, discrete=True, **options):
     env = env or EnvSpec()
     source = open_source(ImportData(file=str(file), **options), env, Path(file).parent / "runs")
     spaces = EnvFactory(env).spaces() if env.name else source.infer_spaces(discrete=discrete)
-    rows, blocks = source.check(spaces), list(source.blocks(spaces))
+    rows = source.check(spaces)
+    blocks = list(source.newest(rows, spaces))
     found = {role: np.concatenate([block[role] for block in blocks]).tolist() for role in blocks[0]}
     assert rows == len(found["action"])
     return found
