@@ -309,7 +309,7 @@ class Plant(Section):
             raise ValueError("units.time: a plant's time is always in seconds")
 
     def _check_parameters(self) -> None:
-        for key, name in _parameter_names(self):
+        for key, name in parameter_names(self):
             if name not in self.parameters:
                 hint = COMMA_HINT if "," in name else suggest(name, self.parameters)
                 raise ValueError(f"{key}: '{name}' is neither a number nor a parameter.{hint}")
@@ -319,7 +319,7 @@ class Plant(Section):
     def _depends_on(self, name: str, chain: tuple[str, ...]) -> None:
         if name in chain:
             raise ValueError(f"parameters depend on each other in a circle: {' → '.join((*chain, name))}")
-        for _, other in _parameter_names(self.parameters[name]):
+        for _, other in parameter_names(self.parameters[name]):
             self._depends_on(other, (*chain, name))
 
     def with_parameters(self, kwargs: Mapping[str, Any]) -> "Plant":
@@ -404,7 +404,7 @@ class Plant(Section):
     @property
     def named_parameters(self) -> set[str]:
         """The parameters that stand for a number somewhere in this section."""
-        return {name for _, name in _parameter_names(self)}
+        return {name for _, name in parameter_names(self)}
 
 
 def _check_known(key: str, names: Collection[str], known: Collection[str], kind: str) -> None:
@@ -413,6 +413,6 @@ def _check_known(key: str, names: Collection[str], known: Collection[str], kind:
             raise ValueError(f"{key}: '{name}' is no {kind}.{suggest(name, known)}")
 
 
-def _parameter_names(value: Any) -> list[tuple[str, str]]:
+def parameter_names(value: Any) -> list[tuple[str, str]]:
     """Each dotted key below `value` that names a parameter, and that parameter."""
     return [(key, leaf.bare) for key, leaf in leaves(value) if isinstance(leaf, ParameterName)]

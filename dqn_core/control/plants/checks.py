@@ -1,4 +1,4 @@
-"""The checks of a plant that is about to be trained on or played for the first time. A stored run's skips them."""
+"""The checks of a plant that is about to be trained on or played for the first time. Stored runs skip them."""
 
 from contextlib import closing
 

@@ -11,7 +11,7 @@ from dqn_core.control.plants.parameters import Named, Parameters
 from dqn_core.control.plants.scorer import Scorer
 from dqn_core.control.plants.waveforms import value_at
 from dqn_core.errors import InputError
-from dqn_core.spec.plant import Plant
+from dqn_core.spec.plant import Plant, parameter_names
 
 
 def loggable_names(plant: Plant) -> list[str]:
@@ -28,13 +28,8 @@ def required_names(plant: Plant) -> list[str]:
 def fixed_references(plant: Plant) -> list[str]:
     """The references that are the same in every episode, so that a log need not hold them."""
     p = Parameters(plant.parameters)
-
-    def is_drawn(value: object) -> bool:
-        if isinstance(value, dict | list):
-            return any(map(is_drawn, value.values() if isinstance(value, dict) else value))
-        return isinstance(value, str) and value.removeprefix("-") in plant.parameters and p.is_drawn(value)
-
-    return [name for name, waveform in plant.reference_signals.items() if not is_drawn(waveform.model_dump())]
+    waveforms = plant.reference_signals
+    return [name for name in waveforms if not any(p.is_drawn(used) for _, used in parameter_names(waveforms[name]))]
 
 
 def _sources(plant: Plant, signals: Iterable[str]) -> list[str]:

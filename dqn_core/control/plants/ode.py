@@ -55,11 +55,8 @@ class OdeModel(PlantModel):
 
     def advance(self, time: float, u: np.ndarray) -> list[SolverPoint]:
         self._x, path = self._solve(time, self._x, u)
-        return (
-            [SolverPoint(t, x.tolist(), self._outputs(t, x, u).tolist()) for t, x in path[1:]]
-            if self._plant.fail
-            else []
-        )
+        watched = path[1:] if self._plant.fail else []
+        return [SolverPoint(t, x.tolist(), self._outputs(t, x, u).tolist()) for t, x in watched]
 
     def read(self, time: float, u: np.ndarray) -> tuple[list[float], list[float]]:
         return self._x.tolist(), self._outputs(time, self._x, u).tolist()
