@@ -29,8 +29,6 @@ from dqn_core.own_code.references import import_module, resolve
 from dqn_core.spec.env import EnvSpec
 from dqn_core.spec.reading.merging import with_tuples
 
-__all__ = ["Env", "EnvFactory"]
-
 
 class EnvFactory:
     """Builds environments. All names are resolved up front, so the factory can be sent to a worker

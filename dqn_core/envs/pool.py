@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, Self
 
-from dqn_core.envs.factory import Env, EnvFactory
+from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.groups import Calls, EnvGroup, Recipe, Results
 from dqn_core.envs.history import ACTION_HISTORY_BYTES, VECTOR_HISTORY_BYTES, History, pack, unpack
 from dqn_core.envs.silence import SilenceWatch
 from dqn_core.envs.simulator import Reset, Step
-from dqn_core.envs.spaces import Observation
+from dqn_core.envs.spaces import Env, Observation
 from dqn_core.envs.worker import Worker
 from dqn_core.errors import InputError, SimulatorError
 

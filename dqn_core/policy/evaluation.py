@@ -13,10 +13,9 @@ import numpy as np
 from dqn_core.algorithms.exploration import epsilon_greedy
 from dqn_core.envs.actions import newest_masks
 from dqn_core.envs.actor import Actor
-from dqn_core.envs.factory import Env
 from dqn_core.envs.pool import EnvPool
 from dqn_core.envs.simulator import Reset, Step
-from dqn_core.envs.spaces import Observation
+from dqn_core.envs.spaces import Env, Observation
 from dqn_core.errors import SimulatorError
 from dqn_core.policy.policy import Policy
 from dqn_core.replay import Outcome

@@ -15,10 +15,10 @@ from dqn_core.algorithms.user import blaming
 from dqn_core.capture.capture import Captured
 from dqn_core.envs.actions import within_bounds
 from dqn_core.envs.actor import Actor
-from dqn_core.envs.factory import Env, EnvFactory
+from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.masks import as_mask, has_legal_action, require_legal
 from dqn_core.envs.pixels import is_channels_first, shrink
-from dqn_core.envs.spaces import MASK, MASK_KEY, Observation, Part, Spaces
+from dqn_core.envs.spaces import MASK, MASK_KEY, Env, Observation, Part, Spaces
 from dqn_core.errors import InputError
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import load_weights, move_network, observation_to_device, to_array

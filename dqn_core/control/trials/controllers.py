@@ -9,8 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from dqn_core.control.trials.signals import sample_time
-from dqn_core.envs.factory import Env
-from dqn_core.envs.spaces import Space, as_array
+from dqn_core.envs.spaces import Env, Space, as_array
 from dqn_core.errors import DqnflowError, InputError, RunError
 from dqn_core.own_code.references import resolve
 from dqn_core.policy.policy import Policy

@@ -15,7 +15,8 @@ from dqn_core.control.plants.env import PlantEnv
 from dqn_core.control.trials.augmented_model import AugmentedModel
 from dqn_core.control.trials.controllers import Controller, Reading, StartController
 from dqn_core.control.trials.signals import look_up, sample_time
-from dqn_core.envs.factory import Env, EnvFactory
+from dqn_core.envs.factory import EnvFactory
+from dqn_core.envs.spaces import Env
 from dqn_core.errors import InputError, suggest
 from dqn_core.spec.env import EnvSpec
 from dqn_core.spec.plant import Plant

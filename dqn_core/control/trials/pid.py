@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 from dqn_core.control.plants.env import PlantEnv
 from dqn_core.control.trials.controllers import Controller, Reading, StartController
 from dqn_core.control.trials.signals import look_up
-from dqn_core.envs.factory import Env
+from dqn_core.envs.spaces import Env
 from dqn_core.errors import InputError
 from dqn_core.spec.simulation import Pid
 

@@ -26,10 +26,9 @@ from dqn_core.control.trials.signal_files import Origin, WriteSignals
 from dqn_core.control.trials.signals import TIME, SignalRecorder, Signals, look_up
 from dqn_core.control.trials.step_response import StepInfo, final_error, measured_part, step_responses, was_held_before
 from dqn_core.envs.actions import random_actions
-from dqn_core.envs.factory import Env
 from dqn_core.envs.silence import SilenceWatch
 from dqn_core.envs.simulator import blaming_simulator
-from dqn_core.envs.spaces import MASK_KEY, Spaces, as_array
+from dqn_core.envs.spaces import MASK_KEY, Env, Spaces, as_array
 from dqn_core.errors import InputError, SimulatorError
 from dqn_core.policy.policy import Policy
 from dqn_core.runs.documents import Json

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dqn_core.control.plants.env import PlantEnv
-from dqn_core.envs.factory import Env
-from dqn_core.envs.spaces import Spaces, as_array
+from dqn_core.envs.spaces import Env, Spaces, as_array
 from dqn_core.errors import InputError, SimulatorError, suggest
 
 TIME = "time"
