@@ -1,7 +1,5 @@
 """A comparison as a file. Names and settings come from users, and must stay text wherever they are opened."""
 
-import base64
-import html
 import io
 from collections.abc import Callable
 from pathlib import Path
@@ -12,12 +10,9 @@ from dqn_core.errors import InputError
 from dqn_core.runs.documents import Json
 from dqn_core.sweeps.grid import canonical
 from dqn_core.text.csv_cells import write_csv_rows
+from dqn_core.text.html_page import html_image, html_page, html_table
 
 _FIGURES = ("mean", "iqm", "low", "high")
-_STYLE = (
-    "body{font:15px system-ui,sans-serif;margin:2em}table{border-collapse:collapse;margin-bottom:2em}"
-    "th,td{text-align:left;padding:.3em 1em .3em 0;border-bottom:1px solid #ccc}img{max-width:100%}"
-)
 
 
 def as_csv(comparison: Comparison) -> bytes:
@@ -46,22 +41,8 @@ def _csv_row(row: Json, metric: str) -> Json:
 
 
 def as_html(comparison: Comparison) -> bytes:
-    """Render the table and the curves as one page, which loads nothing and runs nothing."""
-    rows = (
-        "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in line)
-        for number, line in enumerate(comparison.cells())
-        for tag in ["td" if number else "th"]
-    )
-    title, image = html.escape(comparison.title), base64.b64encode(draw(comparison, "png")).decode()
-    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-    page = (
-        '<!doctype html>\n<html lang="en"><meta charset="utf-8">',
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
-        f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1><table>",
-        *(f"<tr>{row}</tr>" for row in rows),
-        f'</table><img alt="The curves of these runs" src="data:image/png;base64,{image}"></html>\n',
-    )
-    return "\n".join(page).encode(errors="replace")
+    body = html_table(comparison.cells()), html_image(draw(comparison, "png"), "The curves of these runs")
+    return b"".join(html_page(comparison.title, body))
 
 
 _BY_SUFFIX: dict[str, Callable[[Comparison], bytes]] = {

@@ -7,15 +7,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from dqn_core.errors import CorruptError, InputError, suggest
 from dqn_core.mirror.commits import CONTENTS, JOURNAL, Commit, Mirror, piece_digest
 from dqn_core.mirror.lease import holder_name, wait_until_free
 from dqn_core.mirror.store import MirrorError
 from dqn_core.runs.checkpoints import MANIFEST
 from dqn_core.runs.documents import Json, write_document
-from dqn_core.runs.files import atomic_file, rename, sync_folder, writing
+from dqn_core.runs.files import atomic_file, rename, sync_folder, take_lock, writing
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
 
@@ -87,13 +85,8 @@ def pull(workspace: Workspace, mirror: Mirror) -> Run:
     wait_until_free(mirror, None)
     # A fixed place, so that the next pull clears what a killed one left.
     draft = Run(workspace.runs_path / ".pulls" / name)
-    with writing(draft.path):
-        draft.path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(draft.path.with_name(f".{name}.lock")).acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"Another process is pulling run '{name}' into this workspace.") from None
-    with lock:
+    refusal = f"Another process is pulling run '{name}' into this workspace."
+    with take_lock(draft.path.with_name(f".{name}.lock"), refusal):
         try:
             shutil.rmtree(draft.path, ignore_errors=True)
             write_document(draft.record_path, latest.run | {"changes": []})

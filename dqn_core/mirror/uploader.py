@@ -6,7 +6,6 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from dqn_core.diagnostics.waiting import WaitNotice
 from dqn_core.errors import CorruptError, InputError, Stopped, StorageError
 from dqn_core.mirror.commits import Mirror
 from dqn_core.mirror.lease import RENEWALS_PER_TERM, LeaseGone, LeaseLost, holder_name
@@ -15,6 +14,7 @@ from dqn_core.mirror.snapshot import Snapshot, Snapshots
 from dqn_core.mirror.store import MirrorError
 from dqn_core.mirror.writer import Writer
 from dqn_core.processes.stopping import StopControl
+from dqn_core.retrying import wait_with_notices
 from dqn_core.runs.checkpoints import Checkpoint
 from dqn_core.runs.documents import Json, read_document, write_document
 from dqn_core.runs.run import Run, State
@@ -95,11 +95,8 @@ class Uploader:
             self._newest = replace(self._newest, commit=outcome)
         self._closing, self._progress_at = True, time.monotonic()
         self._wake.set()
-        notice = WaitNotice("the mirror to take the last checkpoint")
         try:
-            while self._uploading.is_alive() and self._is_worth_waiting():
-                notice.show_if_due()
-                self._uploading.join(0.05)
+            wait_with_notices("the mirror to take the last checkpoint", lambda: not self._is_worth_waiting())
         finally:
             self._ended.set()
             self._snapshots.clear()
@@ -113,7 +110,8 @@ class Uploader:
     def _is_worth_waiting(self) -> bool:
         left = self._control.seconds_left()
         patience = LAST_TRIES_SECONDS if self._failing else STALLED_SECONDS
-        return (left is None or left > 0.5) and time.monotonic() - self._progress_at < patience
+        has_time = left is None or left > 0.5
+        return self._uploading.is_alive() and has_time and time.monotonic() - self._progress_at < patience
 
     def _upload(self) -> None:
         while not self._ended.is_set():

@@ -5,11 +5,13 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from dqn_core.errors import CorruptError, RunError, StorageError
+from filelock import FileLock, Timeout
+
+from dqn_core.errors import CorruptError, InputError, RunError, StorageError
 from dqn_core.retrying import keep_trying
 
 TEMPORARY_SUFFIX = ".tmp"
@@ -27,6 +29,15 @@ def writing(path: Path) -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise StorageError(f"The disk is full: cannot write {path}. Free some space.") from error
         raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def take_lock(path: Path, refusal: str) -> AbstractContextManager[object]:
+    """Lock a file, for a `with` block to release. If another process has it, raise `refusal` at once."""
+    with writing(path):
+        try:
+            return FileLock(path).acquire(timeout=0)
+        except Timeout:
+            raise InputError(refusal) from None
 
 
 def cache_folder() -> Path:

@@ -1,13 +1,10 @@
 """One sweep's folder, `sweeps/NAME/`. Its runs are ordinary ones, in `runs/`. A study is a sweep too."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from filelock import FileLock, Timeout
+from contextlib import AbstractContextManager
 
 from dqn_core.errors import InputError
 from dqn_core.runs.documents import Json, read_document
-from dqn_core.runs.files import writing
+from dqn_core.runs.files import take_lock
 from dqn_core.runs.migrations import migrate_sweep_record
 from dqn_core.runs.workspace import SWEEP_RECORD, Workspace, check_name
 from dqn_core.sweeps.grid import MAX_NAME
@@ -33,13 +30,5 @@ class Sweep:
         """The sweep's `uid`, `created`, `experiment` and `runs`. A run has its `values`, first `spec` and `mirror`."""
         return migrate_sweep_record(read_document(self.record_path)) if self.record_path.exists() else {"runs": {}}
 
-    @contextmanager
-    def hold(self) -> Iterator[None]:
-        with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self.path / "lock").acquire(timeout=0)
-        except Timeout:
-            raise InputError(f"Sweep '{self.name}' is already running in this workspace.") from None
-        with held:
-            yield
+    def hold(self) -> AbstractContextManager[object]:
+        return take_lock(self.path / "lock", f"Sweep '{self.name}' is already running in this workspace.")

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
@@ -50,15 +50,15 @@ class _Output:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
-def for_terminal(message: str) -> str:
-    """Make a message safe to print. It may quote a user's keys, a file's cells or a server's address."""
-    return printable(without_passwords(message), keep="\n\t")
-
-
 def _print_notice(message: str) -> None:
+    """Print a message safely. It may quote a user's keys, a file's cells or a server's address."""
     with suppress(OSError):  # a full disk must not end the run
         # The stream is looked up each time, since the progress bar swaps it to keep lines above the bar.
-        print(for_terminal(message), file=sys.stderr, flush=True)
+        print(printable(without_passwords(message), keep="\n\t"), file=sys.stderr, flush=True)
+
+
+def print_error(error: Exception) -> None:
+    _print_notice("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
 
 
 class _Notices(logging.Handler):
@@ -102,21 +102,22 @@ def describe(progress: "Progress") -> str:
 
 @contextmanager
 def showing_progress() -> Iterator[Callable[["Progress"], None]]:
-    with showing_notices(), _bar() if sys.stderr.isatty() else _lines() as show:
+    lines = throttled(lambda now: _print_notice(f"{now.stage}  {describe(now)}"), _LINE_SECONDS)
+    with showing_notices(), _bar() if sys.stderr.isatty() else nullcontext(lines) as show:
         yield show
 
 
-@contextmanager
-def _lines() -> Iterator[Callable[["Progress"], None]]:
-    due = 0.0
+def throttled(show: Callable[["Progress"], None], seconds: float, delay: float = 0) -> Callable[["Progress"], None]:
+    """Pass progress on to `show` at most once in `seconds`, and not before `delay` has passed."""
+    due = time.monotonic() + delay
 
-    def show(progress: "Progress") -> None:
+    def show_if_due(progress: "Progress") -> None:
         nonlocal due
         if time.monotonic() >= due:
-            due = time.monotonic() + _LINE_SECONDS
-            _print_notice(f"{progress.stage}  {describe(progress)}")
+            due = time.monotonic() + seconds
+            show(progress)
 
-    yield show
+    return show_if_due
 
 
 @contextmanager

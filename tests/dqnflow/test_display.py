@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dqn_core.diagnostics import waiting
+from dqn_core import retrying
 from tests.support.cli import wait_for
 
 PROGRAM = """
@@ -37,8 +37,7 @@ def test_output_that_nobody_reads_any_more_fails_nothing(connect, tmp_path):
 
 def test_a_long_wait_is_shown_now_and_then(monkeypatch, caplog):
     caplog.set_level("INFO")
-    monkeypatch.setattr(waiting, "time", SimpleNamespace(monotonic=iter([0, 1, 6, 7, 22]).__next__))
-    notice = waiting.WaitNotice("MLflow")
-    for _ in range(4):
-        notice.show_if_due()
+    clock = SimpleNamespace(monotonic=iter([0, 1, 6, 7, 22, 60]).__next__, sleep=lambda _: None)
+    monkeypatch.setattr(retrying, "time", clock)
+    retrying.wait_with_notices("MLflow", lambda: False, 60)
     assert [line.partition(" so far")[0] for line in caplog.messages] == [f"Waiting for MLflow ({s} s" for s in (6, 22)]

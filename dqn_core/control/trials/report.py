@@ -1,6 +1,5 @@
 """A simulation's figures as tables, and as one HTML page that holds its plots."""
 
-import base64
 from collections.abc import Iterator
 from contextlib import suppress
 from html import escape
@@ -10,6 +9,7 @@ from dqn_core.control.trials.plot import plot_name, scenario_title
 from dqn_core.runs.documents import Json
 from dqn_core.runs.files import atomic_file
 from dqn_core.spec.simulation import POLICY
+from dqn_core.text.html_page import html_image, html_page, html_table
 
 REPORT = "report.html"
 
@@ -24,14 +24,6 @@ _COLUMNS = {
     "terminated": "terminated",
     "episodes": "episodes",
 }
-_STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em }
-h2 { font-size: 1.15em; margin-top: 2em }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: 0.3em 0.7em; text-align: right; border-bottom: 1px solid #ddd }
-th:first-child, td:first-child { text-align: left }
-img { max-width: 100%; margin-top: 1em }
-"""
 
 
 def figure_rows(figures: Json) -> list[list[str]]:
@@ -54,32 +46,20 @@ def figure_rows(figures: Json) -> list[list[str]]:
 def write_report(path: Path, name: str, step: int, summary: Json, plots: Path) -> None:
     """Write the page, with the scenarios' PNGs from the folder `plots`. One of them is in memory at a time."""
     with atomic_file(path) as file:
-        for part in _page(f"Simulation of {name}, at step {step:,}", summary, plots):
-            file.write(f"{part}\n".encode())
+        file.writelines(html_page(f"Simulation of {name}, at step {step:,}", _body(summary, plots)))
 
 
-def _page(title: str, summary: Json, plots: Path) -> Iterator[str]:
-    yield '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">'
-    yield f"<title>{escape(title)}</title>\n<style>{_STYLE}</style>\n<h1>{escape(title)}</h1>"
+def _body(summary: Json, plots: Path) -> Iterator[str]:
     yield "<p>All controllers and scenarios played episodes with the same seeds."
     if "step_responses" in summary:
         yield "Each step-response figure is the worst of all steps and episodes. The grey band is that of settling."
     scenarios = summary["scenarios"]
     titles = [scenario_title(number, scenario["settings"]) for number, scenario in enumerate(scenarios)]
     if len(scenarios) > 1:
-        yield f"<h2>All {len(scenarios)} scenarios</h2>\n{_table(overall := figure_rows(summary))}"
+        yield f"<h2>All {len(scenarios)} scenarios</h2>\n{html_table(overall := figure_rows(summary))}"
         rows = [[name, *figure_rows(scenario)[1][1:]] for name, scenario in zip(titles, scenarios, strict=True)]
-        yield f"<h2>The policy, by scenario</h2>\n{_table([['scenario', *overall[0][1:]], *rows])}"
+        yield f"<h2>The policy, by scenario</h2>\n{html_table([['scenario', *overall[0][1:]], *rows])}"
     for number, scenario in enumerate(scenarios):
-        yield f"<h2>{escape(titles[number])}</h2>\n{_table(figure_rows(scenario))}"
+        yield f"<h2>{escape(titles[number])}</h2>\n{html_table(figure_rows(scenario))}"
         with suppress(FileNotFoundError):  # artifacts are the user's to delete, also between a stop and a resume
-            image = base64.b64encode((plots / plot_name(number)).read_bytes()).decode()
-            yield f'<img alt="The signals of scenario {number}" src="data:image/png;base64,{image}">'
-    yield "</html>"
-
-
-def _table(rows: list[list[str]]) -> str:
-    def line(tag: str, row: list[str]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in row)}</tr>"
-
-    return "\n".join(["<table>", line("th", rows[0]), *(line("td", row) for row in rows[1:]), "</table>"])
+            yield html_image((plots / plot_name(number)).read_bytes(), f"The signals of scenario {number}")

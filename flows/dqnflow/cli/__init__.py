@@ -11,7 +11,7 @@ import typer
 from dqn_core.errors import DqnflowError, InputError
 from dqnflow.cli import policies, runs, serve, simulate, specs, sweeps, tools, training
 from dqnflow.cli.common import Home
-from dqnflow.display import for_terminal, showing_notices
+from dqnflow.display import print_error, showing_notices
 
 app = typer.Typer(
     help="Train DQN-style agents with replay on disk, exact resume, Prefect and MLflow.",
@@ -48,5 +48,5 @@ def main() -> None:
         with showing_notices():
             app(prog_name="dqnflow")
     except DqnflowError as error:
-        print(for_terminal("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())])), file=sys.stderr)
+        print_error(error)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,14 +1,11 @@
 """Commands that serve the Prefect and MLflow UIs."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from dqn_core.runs.workspace import Workspace
 from dqnflow.cli.common import Home
-
-if TYPE_CHECKING:
-    from dqnflow.serving.addresses import Addresses
 
 app = typer.Typer()
 
@@ -28,15 +25,4 @@ def up(
     """Serve the Prefect and MLflow UIs, and start what is scheduled there, until Ctrl-C."""
     from dqnflow.serving.up import Up
 
-    workspace = Workspace(home)
-    Up(workspace=workspace, host=host, prefect_port=prefect_port, mlflow_port=mlflow_port, limit=limit).serve(_announce)
-
-
-def _announce(addresses: "Addresses") -> None:
-    print(
-        f"Prefect  {addresses.prefect}  start and schedule runs, under Deployments",
-        f"MLflow   {addresses.mlflow}  compare them",
-        "Ready. Ctrl-C stops both, and the runs started from Prefect, at a checkpoint.",
-        sep="\n",
-        flush=True,
-    )
+    Up(workspace=Workspace(home), host=host, prefect_port=prefect_port, mlflow_port=mlflow_port, limit=limit).serve()

@@ -1,12 +1,12 @@
 """Commands that train."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
 from dqnflow.cli.common import AsJson, Assignments, Budget, Home, Name, SpecArgument, overrides_from, reporting
 from dqnflow.cli.runs import describe_status
@@ -33,13 +33,11 @@ def train(
     """Train a new run."""
     from dqnflow.launch import find_or_create_run
 
-    overrides = overrides_from(assignments)
-
-    def work(launcher: "Launcher") -> Run:
-        found = find_or_create_run(launcher.workspace, spec, name, overrides, resume_if_exists=resume_if_exists)
-        return launcher.run(*found)
-
-    _launch(Workspace(home), budget_seconds, as_json, work)
+    overrides, workspace = overrides_from(assignments), Workspace(home)
+    with reporting(as_json) as report, _launcher(workspace, budget_seconds) as launcher:
+        found = find_or_create_run(workspace, spec, name, overrides, resume_if_exists=resume_if_exists)
+        status = launcher.run(*found).status()
+        report(status, describe_status(status))
 
 
 @app.command()
@@ -55,14 +53,15 @@ def resume(
 ) -> None:
     """Go on from a run's last checkpoint. To extend a finished run, raise or unset the stop rule that ended it."""
     overrides = overrides_from(assignments)
-    _launch(Workspace(home), budget_seconds, as_json, lambda launcher: launcher.resume(name, overrides, mirror=mirror))
+    with reporting(as_json) as report, _launcher(Workspace(home), budget_seconds) as launcher:
+        status = launcher.resume(name, overrides, mirror=mirror).status()
+        report(status, describe_status(status))
 
 
-def _launch(workspace: Workspace, budget: float | None, as_json: bool, work: Callable[["Launcher"], Run]) -> None:
+@contextmanager
+def _launcher(workspace: Workspace, budget: float | None) -> Iterator["Launcher"]:
     from dqnflow.launch import Launcher, own_flow
     from dqnflow.orchestration.prefect_link import early_server
 
-    with reporting(as_json) as report, showing_progress() as progress, early_server(workspace) as server:
-        orchestrator = partial(own_flow, early=server)
-        status = work(Launcher(workspace, budget, progress, owns_process=True, orchestrator=orchestrator)).status()
-        report(status, describe_status(status))
+    with showing_progress() as progress, early_server(workspace) as server:
+        yield Launcher(workspace, budget, progress, owns_process=True, orchestrator=partial(own_flow, early=server))

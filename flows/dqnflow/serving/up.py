@@ -6,15 +6,12 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass
-
-from filelock import FileLock, Timeout
 
 from dqn_core.errors import InputError
 from dqn_core.processes.stopping import handling_signals
-from dqn_core.runs.files import writing
+from dqn_core.runs.files import take_lock
 from dqn_core.runs.workspace import Workspace
 from dqn_core.text.safe_text import without_passwords
 from dqnflow.orchestration.prefect_link import PrefectServer, prepare_client
@@ -37,13 +34,13 @@ class Up:
     mlflow_port: int
     limit: int
 
-    def serve(self, announce: Callable[[Addresses], None]) -> None:
+    def serve(self) -> None:
         """Serve until Ctrl-C or another stop signal, and return once every run has stopped at a checkpoint."""
         auth = self._auth()
         with suppress(KeyboardInterrupt), _interrupted_by_signals(), ExitStack() as stack:
             stack.enter_context(self._workspace_lock())
             servers, addresses = self._start_servers(auth, stack)
-            self._run(servers, addresses, announce)
+            self._run(servers, addresses)
 
     def _auth(self) -> str | None:
         auth = os.environ.get("DQNFLOW_AUTH") or None
@@ -56,21 +53,10 @@ class Up:
             )
         return auth
 
-    @contextmanager
-    def _workspace_lock(self) -> Iterator[None]:
-        path = self.workspace.prefect_path / "up.lock"
-        lock = FileLock(path)
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with suppress(Timeout):
-                lock.acquire(timeout=0)
-        if not lock.is_locked:
-            live = Addresses.live(self.workspace)
-            raise InputError(f"`dqnflow up` already runs in this workspace{f', at {live.prefect}' if live else ''}.")
-        try:
-            yield
-        finally:
-            lock.release()
+    def _workspace_lock(self) -> AbstractContextManager[object]:
+        live = Addresses.live(self.workspace)
+        refusal = f"`dqnflow up` already runs in this workspace{f', at {live.prefect}' if live else ''}."
+        return take_lock(self.workspace.prefect_path / "up.lock", refusal)
 
     def _require_free(self, ports: dict[str, int]) -> None:
         with ExitStack() as held:
@@ -113,7 +99,7 @@ class Up:
         )
         return [server for server in (prefect, mlflow) if server], addresses
 
-    def _run(self, servers: list[Server], addresses: Addresses, announce: Callable[[Addresses], None]) -> None:
+    def _run(self, servers: list[Server], addresses: Addresses) -> None:
         import httpx
         from prefect import get_client
 
@@ -128,7 +114,7 @@ class Up:
                 raise InputError(f"Cannot reach Prefect at {addresses.api}: {error}") from error
             runner = stack.enter_context(closing(Runner(self.workspace, client, deployments, self.limit)))
             stack.enter_context(addresses.published(self.workspace))
-            announce(addresses)
+            _announce(addresses)
             failing = False
             while True:
                 for server in servers:
@@ -155,3 +141,13 @@ def _interrupted_by_signals() -> AbstractContextManager[bool]:
             raise KeyboardInterrupt
 
     return handling_signals(interrupt)
+
+
+def _announce(addresses: Addresses) -> None:
+    print(
+        f"Prefect  {addresses.prefect}  start and schedule runs, under Deployments",
+        f"MLflow   {addresses.mlflow}  compare them",
+        "Ready. Ctrl-C stops both, and the runs started from Prefect, at a checkpoint.",
+        sep="\n",
+        flush=True,
+    )

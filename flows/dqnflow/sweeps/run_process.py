@@ -5,9 +5,6 @@ everything to its log.
 """
 
 import logging
-import sys
-import time
-from typing import TYPE_CHECKING
 
 from dqn_core.errors import CardTaken, DqnflowError
 from dqn_core.processes.child import Parent
@@ -15,11 +12,8 @@ from dqn_core.processes.stopping import StopControl
 from dqn_core.retrying import wait_for
 from dqn_core.runs.workspace import Workspace
 from dqn_core.sweeps.sweep import SWEEP_STOPPED
-from dqnflow.display import LOGGERS, describe, showing_notices
+from dqnflow.display import LOGGERS, describe, print_error, showing_notices, throttled
 from dqnflow.launch import Launcher
-
-if TYPE_CHECKING:
-    from dqn_core.training.monitor import Progress
 
 CARD_TAKEN = 75
 """The exit code of a process that found the GPU held by others, and changed nothing."""
@@ -32,15 +26,9 @@ class _ToSweep(logging.Handler):
     def __init__(self, sweep: Parent) -> None:
         super().__init__(logging.WARNING)
         self._sweep = sweep
-        self._due = time.monotonic() + _PROGRESS_SECONDS
 
     def emit(self, record: logging.LogRecord) -> None:
         self._sweep.send((logging.WARNING, record.getMessage()))
-
-    def progress(self, progress: "Progress") -> None:
-        if time.monotonic() >= self._due:
-            self._due = time.monotonic() + _PROGRESS_SECONDS
-            self._sweep.send((logging.INFO, describe(progress)))
 
 
 def main(sweep: Parent) -> int:
@@ -48,6 +36,7 @@ def main(sweep: Parent) -> int:
         sweep.listen(control.request, on_close=lambda: control.request(SWEEP_STOPPED))
 
     order, handler = sweep.receive(), _ToSweep(sweep)
+    progress = throttled(lambda now: sweep.send((logging.INFO, describe(now))), _PROGRESS_SECONDS, _PROGRESS_SECONDS)
     with showing_notices():
         for logger in LOGGERS:
             logger.addHandler(handler)
@@ -55,10 +44,10 @@ def main(sweep: Parent) -> int:
             workspace, name = Workspace(order["home"]), order["name"]
             # The child of a sweep that was just killed may still be taking its checkpoint.
             wait_for(lambda: not (workspace.has(name) and workspace.run(name).is_held()), _HANDOVER_SECONDS)
-            launcher = Launcher(workspace, progress=handler.progress, owns_process=True, on_start=stop_with_sweep)
+            launcher = Launcher(workspace, progress=progress, owns_process=True, on_start=stop_with_sweep)
             run = launcher.resume(name, order["overrides"], mirror=order["mirror"], links=order["links"])
         except DqnflowError as error:
-            print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+            print_error(error)
             sweep.send((logging.ERROR, str(error)))
             return CARD_TAKEN if isinstance(error, CardTaken) else 1
     status = run.status()

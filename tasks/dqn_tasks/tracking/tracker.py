@@ -4,9 +4,8 @@ import logging
 import threading
 from collections.abc import Callable
 
-from dqn_core.diagnostics.waiting import WaitNotice
 from dqn_core.processes.child import Child
-from dqn_core.retrying import wait_for
+from dqn_core.retrying import wait_with_notices
 from dqn_core.runs.run import Run, State
 from dqn_core.runs.workspace import Workspace
 
@@ -60,5 +59,5 @@ class Tracker:
         self._child.close()
 
     def _wait(self, is_enough: Callable[[], bool]) -> None:
-        notice = WaitNotice("MLflow to take the last of the run")
-        wait_for(lambda: self._child.has_ended() or is_enough() or notice.show_if_due(), _MAX_WAIT_SECONDS)
+        what = "MLflow to take the last of the run"
+        wait_with_notices(what, lambda: self._child.has_ended() or is_enough(), _MAX_WAIT_SECONDS)
