@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,6 +28,7 @@ from dqn_core.spec.reading.yaml_text import Document
 from dqn_core.spec.resuming import change_spec, differing_keys, overrides_for_repeat
 from dqn_core.spec.storage import StorageSpec
 from dqn_tasks.tracking.tracker import Tracker
+from dqnflow.orchestration.prefect_link import PrefectLink
 from dqnflow.presets import PRESETS
 
 if TYPE_CHECKING:
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from dqn_core.session.session import Session
     from dqn_core.stages.calls import Tasks
     from dqn_core.training.monitor import Progress
-    from dqnflow.orchestration.prefect_link import EmbeddedServer
 
 logger = logging.getLogger(__name__)
 
@@ -152,17 +152,6 @@ def find_or_create_run(
     return create_run(workspace, source, name, overrides, folder), None
 
 
-@contextmanager
-def own_flow(
-    workspace: Workspace, control: StopControl, early: "EmbeddedServer | None" = None
-) -> Iterator[Orchestrate]:
-    """Run the pipeline as a flow run of its own. An embedded server starts up while the session opens."""
-    from dqnflow.orchestration.prefect_link import PrefectLink
-
-    with PrefectLink(workspace, control, early) as link:
-        yield link.run_pipeline
-
-
 @dataclass(frozen=True)
 class Launcher:
     """Trains a run in this process, from its last checkpoint until it finishes or is stopped."""
@@ -172,7 +161,7 @@ class Launcher:
     progress: Callable[["Progress"], None] | None = None
     owns_process: bool = False
     """Whether a stop that hangs may end the whole process."""
-    orchestrator: Callable[[Workspace, StopControl], AbstractContextManager[Orchestrate]] = own_flow
+    orchestrator: Callable[[Workspace, StopControl], AbstractContextManager[Orchestrate]] = PrefectLink
     on_start: Callable[[StopControl], None] | None = None
     """A function that receives the run's `StopControl` as the run starts."""
     _made_at: float = field(default_factory=time.perf_counter, init=False)

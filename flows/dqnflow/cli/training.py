@@ -60,8 +60,8 @@ def resume(
 
 @contextmanager
 def _launcher(workspace: Workspace, budget: float | None) -> Iterator["Launcher"]:
-    from dqnflow.launch import Launcher, own_flow
-    from dqnflow.orchestration.prefect_link import early_server
+    from dqnflow.launch import Launcher
+    from dqnflow.orchestration.prefect_link import PrefectLink, early_server
 
     with showing_progress() as progress, early_server(workspace) as server:
-        yield Launcher(workspace, budget, progress, owns_process=True, orchestrator=partial(own_flow, early=server))
+        yield Launcher(workspace, budget, progress, owns_process=True, orchestrator=partial(PrefectLink, early=server))

@@ -6,10 +6,10 @@ import re
 import secrets
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from dqn_core.errors import InputError, RunError, Stopped
 from dqn_core.processes.stopping import StopControl
@@ -133,10 +133,10 @@ def early_server(workspace: Workspace) -> Iterator[EmbeddedServer | None]:
 
 
 class PrefectLink:
-    """A run's connection to a Prefect server.
+    """The `Launcher.orchestrator` that runs a pipeline as a flow run of its own.
 
     A calling flow's server wins, then `PREFECT_API_URL`, then that of `dqnflow up`. With none of them, an embedded
-    server keeps the records in the workspace.
+    server keeps the records in the workspace. It starts up while the session opens.
     """
 
     def __init__(self, workspace: Workspace, control: StopControl, early: EmbeddedServer | None = None) -> None:
@@ -152,13 +152,13 @@ class PrefectLink:
             self._cleanup.callback(self._server.close)
         prepare_client(None if named else workspace)
 
-    def __enter__(self) -> Self:
-        return self
+    def __enter__(self) -> Callable[["Session", "Tasks"], None]:
+        return self._run_pipeline
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def run_pipeline(self, session: "Session", tasks: "Tasks") -> None:
+    def _run_pipeline(self, session: "Session", tasks: "Tasks") -> None:
         from prefect import flow
         from prefect.exceptions import Abort, Pause, TerminationSignal
         from prefect.settings import temporary_settings

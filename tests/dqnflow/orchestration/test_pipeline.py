@@ -25,8 +25,8 @@ from dqn_core.stages.driver import recording_outcome
 from dqn_core.stages.schedule import Schedule
 from dqn_tasks.stages import BuiltInTasks
 from dqnflow import graph
-from dqnflow.launch import create_run, own_flow, read_spec
-from dqnflow.orchestration.prefect_link import EmbeddedServer
+from dqnflow.launch import create_run, read_spec
+from dqnflow.orchestration.prefect_link import EmbeddedServer, PrefectLink
 from dqnflow.serving.addresses import Addresses, bypass_proxy_for_loopback
 from tests.support.cli import Cli, sets, wait_for
 from tests.support.runs import TINY, history, train
@@ -47,7 +47,7 @@ def as_flow(workspace, run, before=lambda session: None, processes=None):
     control = StopControl(run.stop_path)
     if processes:
         processes.start()
-    with run.hold(), control.listening(), own_flow(workspace, control) as orchestrate, recording_outcome(run):
+    with run.hold(), control.listening(), PrefectLink(workspace, control) as orchestrate, recording_outcome(run):
         with Session(run, control) as session:
             before(session)
             orchestrate(session, BuiltInTasks(session, processes))
