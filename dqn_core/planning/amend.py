@@ -8,7 +8,7 @@ from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import CorruptError, InputError, suggest
 from dqn_core.planning.code_checks import check_own_code, check_tasks
-from dqn_core.planning.logged_actions import after_change
+from dqn_core.planning.recorded import spaces_after_change
 from dqn_core.planning.simulator_checks import check_simulators
 from dqn_core.planning.sizes import refuse_what_cannot_fit
 from dqn_core.planning.stage_checks import check_stages
@@ -45,7 +45,7 @@ def amend(run: Run, overrides: Mapping[str, Any]) -> Checkpoint | None:
     before, (spec, changed) = spec, change_spec(spec, overrides)
     pick_device(spec.device)
     stored = Spaces.from_json(record["spaces"])
-    spaces = after_change(spec, stored) if changed else stored
+    spaces = spaces_after_change(spec, stored) if changed else stored
     with pinned(spec):
         check_stages(spec, before)
         check_own_code(spec)

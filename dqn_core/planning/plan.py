@@ -92,7 +92,8 @@ def _make_plan(spec: Spec, workspace: Workspace, folder: Path | None) -> Plan:
 
 def _with_absolute_paths(spec: Spec, folder: Path) -> Spec:
     document = Document(spec.to_json())
-    for key, reference in {"init.weights": spec.init.weights, **sources_of(spec)}.items():
+    sources = {key: data.file for key, data in sources_of(spec).items()}
+    for key, reference in {"init.weights": spec.init.weights, **sources}.items():
         if reference and is_file_reference(reference):
             apply_override(document, key, str((folder / Path(reference).expanduser()).resolve()))
     for key, file in spec.env.plant.files.items() if spec.env.plant else ():

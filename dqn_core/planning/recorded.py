@@ -1,25 +1,24 @@
-"""What the plan needs to know of a spec's recorded transitions."""
+"""A spec's recorded transitions: how many there are, and the spaces that they give a run."""
+
+import math
+from dataclasses import replace
 
 from dqn_core.datasets.recording import RecordedData
-from dqn_core.datasets.sources import open_source
+from dqn_core.datasets.sources import Source, open_source
 from dqn_core.envs.factory import EnvFactory
-from dqn_core.envs.spaces import Spaces, space_from_json
-from dqn_core.planning.logged_actions import with_logged_actions
+from dqn_core.envs.spaces import Spaces, action_elements, space_from_json
+from dqn_core.errors import InputError
 from dqn_core.runs.workspace import Workspace
 from dqn_core.spec.edges import referenced_stages
 from dqn_core.spec.init import ImportData
 from dqn_core.spec.kinds import kind_of
 from dqn_core.spec.model import Spec
 from dqn_core.spec.replay import ReplaySpec
-from dqn_core.spec.stage_specs import phase_specs
+from dqn_core.spec.stage_specs import is_always_offline, phase_specs
 
 
-def sources_of(spec: Spec) -> dict[str, str]:
+def sources_of(spec: Spec) -> dict[str, ImportData]:
     """The recorded transitions that are known before the run, by the key that names them."""
-    return {key: data.file for key, data in _data_of(spec).items()}
-
-
-def _data_of(spec: Spec) -> dict[str, ImportData]:
     found = {"init.replay": spec.init.data} if spec.init.data else {}
     for name, stage in spec.pipeline.items():
         if stage.imports and not referenced_stages(stage.arguments, spec.pipeline):
@@ -35,7 +34,7 @@ def keeps_all_imports(spec: Spec) -> bool:
 
 def spaces_and_rows(spec: Spec, workspace: Workspace) -> tuple[Spaces, int]:
     """The run's spaces, and how many transitions it imports."""
-    sources = [open_source(data, spec.env, workspace.runs_path, key) for key, data in _data_of(spec).items()]
+    sources = [open_source(data, spec.env, workspace.runs_path, key) for key, data in sources_of(spec).items()]
     if spec.env.name or not sources:
         spaces = EnvFactory(spec.env).spaces()
     elif isinstance(first := sources[0], RecordedData):
@@ -49,5 +48,35 @@ def spaces_and_rows(spec: Spec, workspace: Workspace) -> tuple[Spaces, int]:
     # Data that a stage has yet to name may hold any action of the simulator.
     is_all_known = len(sources) == bool(spec.init.data) + sum(s.imports for s in spec.pipeline.values())
     if is_all_known or not spec.env.name:
-        spaces = with_logged_actions(spec, spaces, sources)
+        spaces = _with_logged_actions(spec, spaces, sources)
     return spaces, rows
+
+
+def _with_logged_actions(spec: Spec, spaces: Spaces, sources: list[Source]) -> Spaces:
+    """Keep a run that learns from the checked `sources` alone to the discrete actions in them.
+
+    Nothing corrects the Q value of an action that was never taken, so a max would pick it sooner or later.
+    """
+    if not (spaces.discrete and is_always_offline(spec)):
+        return spaces
+    taken = {action for source in sources for action in source.actions()}
+    restricts = 0 < len(taken) < math.prod(action_elements(spaces.action)[1])
+    return replace(spaces, logged=tuple(sorted(taken)) if restricts else None)
+
+
+def spaces_after_change(spec: Spec, spaces: Spaces) -> Spaces:
+    """The spaces of a resumed run, which can try every action again if it has gained an online phase."""
+    if not spaces.logged or is_always_offline(spec):
+        return spaces
+    if spaces.logged_outputs:
+        raise InputError("This run's network has outputs for its logged actions alone, so it cannot go on online.")
+    return replace(spaces, logged=None)
+
+
+def require_logged(key: str, spaces: Spaces, source: Source) -> None:
+    """Refuse data that arrives during a run with actions that the run would never pick."""
+    if spaces.logged and (others := source.actions().difference(spaces.logged)):
+        raise InputError(
+            f"{key} has the action {', '.join(map(str, min(others)))}, but this run picks only those in the data that "
+            "it began with. Start a new run whose spec names all the files."
+        )

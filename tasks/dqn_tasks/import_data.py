@@ -2,8 +2,7 @@
 
 from dqn_core.datasets.sources import open_source
 from dqn_core.errors import InputError
-from dqn_core.planning.logged_actions import require_logged
-from dqn_core.planning.recorded import keeps_all_imports, sources_of
+from dqn_core.planning.recorded import keeps_all_imports, require_logged, sources_of
 from dqn_core.session.session import Session
 from dqn_core.stages.calls import Call, Result
 
