@@ -1,7 +1,7 @@
 """What a task is given for one piece of a job, its `Call`, and the `Result` that it returns."""
 
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,11 +11,9 @@ from dqn_core.errors import RunError
 from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.policy.policy import Policy
 from dqn_core.runs.run import Run
-from dqn_core.spec.edges import texts_in
 from dqn_core.spec.model import Spec
 from dqn_core.spec.pipeline import Stage
 from dqn_core.spec.task_arguments import checkpoint_name
-from dqn_core.stages.data_files import noting_data_files
 from dqn_core.training.devices import stage_device
 
 
@@ -42,7 +40,6 @@ class Call:
     arguments: dict[str, Any]
     index: int | None
     """The number of the combination, if the stage has `for_each`."""
-    is_main_evaluation: bool
     inputs: dict[str, Any]
     metrics: dict[str, float]
     policies: dict[str, Path]
@@ -95,13 +92,6 @@ class Call:
 
     def checked_arguments(self) -> Any:
         return self.spec.arguments_of(self.name, self.arguments)
-
-    def perform(self, task: Callable[["Call"], Result]) -> Result:
-        """The task's result, with the policies and data files that it read."""
-        inputs = texts_in(self.spec.env.model_dump(mode="json"))
-        with noting_data_files(self.run.home, inputs, texts_in(self.arguments)) as files:
-            result = task(self)
-        return replace(result, policies=dict(self.taken), files=files)
 
     @property
     def alias_uri(self) -> str:

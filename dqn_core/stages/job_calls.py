@@ -48,7 +48,6 @@ def calls_of(training: Training, graph: Graph, job: Job) -> list[Call]:
             trained=spec,
             arguments=arguments,
             index=index if stage.for_each else None,
-            is_main_evaluation=job.name == graph.main_evaluation,
             inputs=copy.deepcopy(inputs),
             metrics=dict(job.metrics),
             policies=policies,

@@ -96,9 +96,8 @@ class JobQueue:
                 self._training.add_evaluation(job.step, result.metrics["eval/return_mean"])
             fingerprint, metrics = state.fingerprints.of(job, job.results), result.metrics
             record = Record("done", job.step, result.outputs, None, job.phase_number, fingerprint)
-        if (
-            stage.ships and job in state.jobs
-        ):  # a stage that training did not reach was never queued, and has no verdict
+        # A stage that training did not reach was never queued, and has no verdict.
+        if stage.ships and job in state.jobs:
             state.shipments.add(job, record, policies_of(self._training, job))
             state.shipments.withdraw_the_rest(self._tasks.move_alias)
         state.close_job(job, record, metrics)

@@ -28,5 +28,5 @@ def evaluate(call: Call) -> Result:
         result = evaluation.evaluate(policy, options, seed, lambda _: call.on_progress())
         scores |= result.metrics()
         logger.info("Step %s: %s scored %.2f over %s.", f"{call.step:,}", call.label, result.return_mean, result.count)
-    prefix = "eval" if call.is_main_evaluation else call.name
+    prefix = "eval" if call.name == call.trained.graph.main_evaluation else call.name
     return Result({**scores, "step": call.policy_step}, {f"{prefix}/{key}": value for key, value in scores.items()})

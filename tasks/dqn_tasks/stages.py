@@ -17,6 +17,7 @@ from dqn_core.processes.packing import pack
 from dqn_core.processes.stage_pool import StageProcesses
 from dqn_core.runs.run import Run
 from dqn_core.session.session import Session
+from dqn_core.spec.edges import texts_in
 from dqn_core.spec.tasks import TASKS, USER_TASK
 from dqn_core.stages.calls import Call, Result
 from dqn_core.stages.data_files import noting_data_files
@@ -47,9 +48,11 @@ def _naming_failures(call: Call) -> Iterator[None]:
 
 
 def _perform(call: Call, on_progress: Callable[[], None]) -> Result:
-    call = replace(call, on_progress=on_progress)
-    with _naming_failures(call):
-        return call.perform(_FUNCTIONS[call.stage.row.function])
+    """The task's result, with the policies and data files that it read."""
+    call, inputs = replace(call, on_progress=on_progress), texts_in(call.spec.env.model_dump(mode="json"))
+    with _naming_failures(call), noting_data_files(call.run.home, inputs, texts_in(call.arguments)) as files:
+        result = _FUNCTIONS[call.stage.row.function](call)
+    return replace(result, policies=dict(call.taken), files=files)
 
 
 def _perform_packed(work: bytes, home: Path, on_progress: Callable[[], None]) -> Result:
