@@ -3,6 +3,7 @@
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest.mock import Mock
 from uuid import uuid4
 
 import pytest
@@ -109,15 +110,24 @@ def test_a_firing_does_not_undo_a_later_change(client, workspace):
     assert run.record() == record
 
 
-def test_a_firing_outlasts_an_edit_of_its_file_also_for_a_run_that_does_not_know_its_source(workspace):
+def test_a_firing_outlasts_an_edit_of_its_file_also_for_a_run_that_does_not_know_its_source(
+    client, workspace, monkeypatch
+):
+    monkeypatch.setattr("dqnflow.launch.Tracker", Mock())  # MLflow has no part in this, and starts slowly
     workspace.home.mkdir()
     (path := workspace.home / "mine.yaml").write_text("extends: acrobot")
-    run = create_run(workspace, path, "nightly", TINY)
+    run = train(workspace, path, TINY, "nightly")
     path.write_text("{extends: acrobot, agent: {gamma: 0.5}}")
+
+    def goes_on(source):
+        state = call(deployments.train, spec=source, name="nightly", resume_if_exists=True)
+        assert state.is_completed() or "nightly" in state.message
+        return state.is_completed()
+
     sources = ("mine.yaml", "acrobot", "mountaincar")
-    assert [deployments._is_source_of(run, source, {}, workspace) for source in sources] == [True, False, False]
+    assert [goes_on(source) for source in sources] == [True, False, False]
     write_document(run.record_path, {key: value for key, value in run.record().items() if key != "source"})
-    assert [deployments._is_source_of(run, source, {}, workspace) for source in sources] == [True, True, False]
+    assert [goes_on(source) for source in sources] == [True, True, False]
 
 
 def test_names_that_prefect_makes_up_are_not_taken_for_typed_ones():

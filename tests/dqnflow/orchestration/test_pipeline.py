@@ -294,29 +294,31 @@ def test_a_small_pool_of_threads_holds_no_stage_up(workspace, api, processes):
         assert api.state(as_flow(workspace, run, processes=processes))["type"] == "COMPLETED"
 
 
-def test_a_404_stops_a_run_only_if_its_own_server_says_it(workspace, api):
-    from prefect import flow, get_client, settings
-    from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
+def test_a_404_stops_a_run_only_if_its_own_server_says_it(workspace, api, caplog):
+    from prefect import flow, settings
+    from prefect.exceptions import ObjectNotFound
 
     from dqnflow.orchestration.flow_page import DELETED, FlowPage, this_flow_run
 
     class Page(FlowPage):
-        update = None
+        def update(self, client, is_last):
+            pass
 
     @flow(name=f"deleted in {workspace.home.parent.name}")
     def deleting():
-        with get_client(sync_client=True) as client:
-            api(f"/flow_runs/{(page := Page(reasons.append)).id}", method="DELETE")
-            page._obey_buttons(client)
-            api(f"/flows/{this_flow_run().flow_id}", method="DELETE")  # as on the server of another workspace
-            with suppress(PrefectHTTPStatusError):
-                page._obey_buttons(client)
-        reasons.append("the end")
+        api(f"/flow_runs/{this_flow_run().id}", method="DELETE")
+        with Page(reasons.append):
+            wait_for(lambda: reasons)
+        api(f"/flows/{this_flow_run().flow_id}", method="DELETE")  # as on the server of another workspace
+        with caplog.at_level(logging.DEBUG, "dqnflow.orchestration.flow_page"), Page(later.append):
+            wait_for(lambda: later or "Cannot update the flow run's page" in caplog.text)
+        later.append("the end")
 
-    reasons, server = [], {getattr(settings, key): os.environ[key] for key in os.environ if "PREFECT_API" in key}
+    reasons, later = [], []
+    server = {getattr(settings, key): os.environ[key] for key in os.environ if "PREFECT_API" in key}
     with settings.temporary_settings(server), suppress(ObjectNotFound):
         deleting(return_state=True)
-    assert reasons == [DELETED, "the end"]
+    assert (set(reasons), later) == ({DELETED}, ["the end"])
 
 
 def test_hosts_that_share_a_workspace_share_no_prefect_database_and_no_loopback(workspace, monkeypatch):
