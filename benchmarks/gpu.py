@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import plain_dqn
+from benchmarks.without_prefect import drive
 from dqn_core.cores import available_cores
 from dqn_core.diagnostics.probe import average_max_q
 from dqn_core.planning.plan import make_plan
@@ -29,7 +30,6 @@ from dqn_core.seeds import fresh_seed
 from dqn_core.session.session import Session
 from dqn_core.spec.evaluation import EvalSpec
 from dqn_core.spec.reading.load import load_spec
-from dqn_core.stages.driver import drive
 
 ROOT = Path(__file__).resolve().parents[1]
 PRESETS = {path.stem: path for path in (ROOT / "flows/dqnflow/presets").glob("*.yaml")}
@@ -168,7 +168,8 @@ def learns_pong(home, device, seconds, deadline, episodes):
     with opened(create(home, "pong", {"device": device, "stop.eval_return": None})) as session:
         seconds = min(seconds, deadline - time.perf_counter())
         speed = train_for(session, seconds, lambda: (session.scores.average_return or 0) >= 18)
-        trained, policy = time.perf_counter() - start, session.policy()
+        trained = time.perf_counter() - start
+        policy = Policy(session.spec, session.spaces, session.policy_file().weights, session.machine.device)
     options = EvalSpec(episodes=episodes, epsilon=0.001, max_episode_steps=5000)
     score = evaluate(policy, options, fresh_seed()).return_mean
     return score >= 18, f"{score:+.1f} after {session.step:,} steps and {trained:.0f} s, at {speed:,.0f} steps/s"

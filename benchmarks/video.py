@@ -8,6 +8,7 @@ import psutil
 
 from benchmarks.filling import opened
 from dqn_core.policy.gif import record_gif
+from dqn_core.policy.policy import Policy
 from dqn_core.runs.workspace import Workspace
 from dqn_core.spec.evaluation import EvalSpec, GifSpec
 from dqnflow.launch import create_run
@@ -23,7 +24,7 @@ def main(arguments: list[str]) -> int:
         with opened(
             create_run(Workspace(folder), "moving-dot", "video", {"device": "cpu", "env.max_episode_steps": steps})
         ) as session:
-            policy = session.policy()
+            policy = Policy.load(session.last_checkpoint.policy_path)
         process = psutil.Process()
         before = peak = process.memory_info().rss
 

@@ -19,7 +19,6 @@ from dqn_core.errors import SimulatorError, Stopped, require_finite
 from dqn_core.networks.tensors import load_weights, weights_of
 from dqn_core.own_code.pins import PINS
 from dqn_core.policy.file import PolicyFile, read_policy_file
-from dqn_core.policy.policy import Policy
 from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.checkpoints import KEEP, Checkpoint
 from dqn_core.runs.run import Run
@@ -208,10 +207,6 @@ class Session:
         weights = weights_of(self.trainer.network)
         require_finite(all(np.isfinite(array).all() for array in weights.values()))
         return PolicyFile(self._record["spec"], self._record["spaces"], self.step, weights)
-
-    def policy(self) -> Policy:
-        """A copy of the present policy. Using it cannot affect training."""
-        return Policy(self.spec, self.spaces, self.policy_file().weights, self.machine.device)
 
     def train_until(self, until: int) -> None:
         for _ in self.train(until):

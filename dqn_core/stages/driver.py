@@ -22,11 +22,6 @@ ERROR_LOG = "error.txt"
 _MAX_LAG = 3  # epochs by which stages may fall behind training
 
 
-def drive(training: Training, tasks: Tasks) -> str:
-    """Run the pipeline to its end without an orchestrator, and return why training went no further."""
-    return Driver(training, tasks, Orchestrator()).run()
-
-
 class Driver:
     """Opens the state of a run's stages, drops what a resume has outdated, and runs what is due."""
 

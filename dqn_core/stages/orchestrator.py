@@ -1,28 +1,23 @@
-"""What runs the attempts at a job. Prefect's orchestrator extends the plain one here."""
+"""What runs the attempts at a job. `dqnflow` provides it with Prefect."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Future
+from typing import Protocol, TypeVar
 
 from dqn_core.stages.job import Job
 
 T = TypeVar("T")
 
 
-class Orchestrator:
-    """Makes one attempt at each call, and keeps no record. `index` is a call's number in `for_each`, or None."""
+class Orchestrator(Protocol):
+    """Runs and records the calls of jobs. `index` is a call's number in `for_each`, or None."""
 
     def announce(self, job: Job) -> None:
         """Note that a job is due. Jobs are announced in the order in which they would run in turn."""
 
-    def call(self, job: Job, index: int | None, work: Callable[[], T]) -> T:
-        return work()
+    def call(self, job: Job, index: int | None, work: Callable[[], T]) -> T: ...
 
-    def submit(self, job: Job, index: int | None, work: Callable[[], T]) -> Future[T]:
-        thread = ThreadPoolExecutor(1, "dqnflow-stage")
-        future = thread.submit(work)
-        thread.shutdown(wait=False)
-        return future
+    def submit(self, job: Job, index: int | None, work: Callable[[], T]) -> Future[T]: ...
 
     def report_unstarted(self, job: Job) -> None:
         """Note that a job was skipped, or could not even start."""

@@ -143,6 +143,7 @@ def test_the_probe_goes_through_large_states_a_few_at_a_time(workspace, shaped, 
     blocks, values = [], Policy.values
     monkeypatch.setattr(Policy, "values", lambda *call: blocks.append(len(call[1]["observation"])) or values(*call))
     with opened(run) as session:
-        assert [(20, average_max_q(run.probe_path, session.policy()))] == history(run, "eval/avg_max_q")
+        policy = Policy.with_spec(session.policy_file(), session.spec)
+        assert [(20, average_max_q(run.probe_path, policy))] == history(run, "eval/avg_max_q")
     assert blocks == [2, 2, 2, 2, 1]
     assert len(np.load(run.probe_path).files) == (5 if conv else 1)

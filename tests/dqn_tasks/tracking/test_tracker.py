@@ -19,12 +19,12 @@ from sqlalchemy import create_engine
 
 from benchmarks.fingerprint import mlflow_history
 from benchmarks.process_tree import kill
+from benchmarks.without_prefect import drive
 from dqn_core.errors import StorageError
 from dqn_core.runs.documents import read_document, write_document
 from dqn_core.runs.journal import Entry
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
-from dqn_core.stages.driver import drive
 from dqn_tasks.sqlite import migrating
 from dqn_tasks.tracking import mlflow_sync, thinning
 from dqn_tasks.tracking.mlflow_store import MlflowStore
