@@ -21,8 +21,8 @@ import torch
 from torch import Tensor, nn
 
 from dqn_core.algorithms.base import BaseAlgorithm
-from dqn_core.algorithms.build import algorithm_class, build_network, make_setup
-from dqn_core.algorithms.protocol import Algorithm, Setup, Transitions
+from dqn_core.algorithms.build import algorithm_class, build_network, experience_class, make_setup
+from dqn_core.algorithms.protocol import Algorithm, Experience, Setup, Transitions
 from dqn_core.algorithms.random_data import in_trial, random_observations, random_transitions
 from dqn_core.algorithms.user import UserAlgorithm, blaming, checked_actions, checked_values
 from dqn_core.capture.capture import Captured
@@ -48,6 +48,7 @@ Snapshot = dict[str, Any]
 
 def try_algorithm(spec: Spec, spaces: Spaces) -> None:
     """Raise `InputError` if the algorithm fails, is not reproducible, or would not resume exactly."""
+    _check_experience(spec)
     train = spec.train.model_copy(update={"batch_size": min(spec.train.batch_size, _MAX_BATCH)})
     setup, name = make_setup(spec.model_copy(update={"train": train}), spaces), spec.agent.kind
     logger.info("Trying '%s' on random transitions first. Its breakpoints and prints fire in this trial too.", name)
@@ -79,6 +80,19 @@ def try_algorithm(spec: Spec, spaces: Spaces) -> None:
         raise InputError(f"agent.kind: '{name}' {mistakes[0]}.")
     for doubt in first["doubts"]:
         logger.warning("In a trial of '%s', %s.", name, doubt)
+
+
+def _check_experience(spec: Spec) -> None:
+    """Refuse an `experience_class` that lacks a method. It would inherit an empty one, and the run would end well."""
+    found: Any = experience_class(spec)
+    subject = f"agent.kind: the experience_class of '{spec.agent.kind}'"
+    if Experience not in getattr(found, "__mro__", ()):
+        raise InputError(f"{subject} must subclass dqn_core.algorithms.Experience.")
+    for method in ("draw", "batches", "state", "load_state"):
+        if getattr(found, method) is getattr(Experience, method):
+            raise InputError(f"{subject} lacks {method}.")
+    if spec.replay.prioritized and found.reprioritize is Experience.reprioritize:
+        raise InputError(f"{subject} lacks reprioritize, so replay.prioritized would do nothing. Set that to null.")
 
 
 def _near_misses(found: Any) -> Iterator[str]:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from dqn_core.algorithms import DQN, Experience, Transitions
+from dqn_core.errors import InputError
 from dqn_core.replay import Batch, Outcome
 from dqnflow.launch import create_run
 from tests.support.children import copy_of
@@ -80,3 +81,21 @@ def test_such_a_class_resumes_exactly(workspace, tmp_path, overlap):
     first, second = ((finish(run).status()["weights_sha256"], history(run)) for run in (broken, unbroken))
     assert first == second
     assert history(broken, "train/loss")
+
+
+def without(method):
+    return type("Partial", (Experience,), {name: value for name, value in vars(Rollout).items() if name != method})
+
+
+@pytest.mark.parametrize(
+    ("experience", "overrides", "message"),
+    [
+        *((without(method), {}, f"lacks {method}\\.") for method in ("draw", "batches", "state", "load_state")),
+        (Rollout, {"replay.prioritized": {}}, "lacks reprioritize, so replay.prioritized would do nothing"),
+        ("Rollout", {}, "must subclass dqn_core.algorithms.Experience"),
+    ],
+)
+def test_an_incomplete_experience_is_refused(workspace, monkeypatch, experience, overrides, message):
+    monkeypatch.setattr(OnPolicy, "experience_class", experience)
+    with pytest.raises(InputError, match=message):
+        create_run(workspace, "cartpole", None, ON_POLICY | overrides)
