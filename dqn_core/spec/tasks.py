@@ -41,7 +41,7 @@ class TaskRow:
     """`any` follows `at`, `every` and `needs`. `once` is at the start, or before the phase that needs the stage."""
     on_failure: Literal["stop", "continue"] = "stop"
     logs_metrics: bool = False
-    """Whether the task logs its figures as `STAGE/KEY`."""
+    """Whether the task puts its figures in `Result.metrics` as `STAGE/KEY`. Outputs alone are not logged."""
     evaluates: bool = False
     """Whether a stage of this task can be the main evaluation. Its outputs then include `env.log_info`."""
     sets_alias: bool = False
