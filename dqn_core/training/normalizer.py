@@ -10,7 +10,7 @@ _BLOCK_BYTES = 1 << 20
 
 class Normalizer:
     def __init__(self, preprocess: Preprocess, log: ReplayLog) -> None:
-        self.rows = 0
+        self._rows = 0
         """How many rows of each stream have been counted."""
         self._statistics, self._log = preprocess.statistics, log
 
@@ -19,10 +19,16 @@ class Normalizer:
         log = self._log
         if not self._statistics:
             return
-        first = max(self.rows * log.streams, log.window.start)
+        first = max(self._rows * log.streams, log.window.start)
         for name, statistics in self._statistics.items():
             block = max(1, _BLOCK_BYTES // log.columns[name].layout.field.nbytes)
             for start in range(first, log.window.stop, block):
                 rows, streams = np.divmod(np.arange(start, min(start + block, log.window.stop)), log.streams)
                 statistics.add(log.columns[name].read(streams, rows))
-        self.rows = log.rows
+        self._rows = log.rows
+
+    def state(self) -> int:
+        return self._rows
+
+    def load_state(self, rows: int) -> None:
+        self._rows = rows

@@ -115,7 +115,7 @@ class Trainer:
             "step": self.step,
             "prefill": self.prefill,
             "round_begun_at": self._round_begun_at,
-            "normalized_rows": self._normalizer.rows,
+            "normalized_rows": self._normalizer.state(),
             "algorithm": self.algorithm.state(),
             "learner": self.learner.state(),
             "prefetcher": self.experience.state(),
@@ -126,7 +126,7 @@ class Trainer:
         """Start the first episodes, or go back to `state`."""
         if state:
             self.step, self._round_begun_at = state["step"], state["round_begun_at"]
-            self._normalizer.rows = state["normalized_rows"]
+            self._normalizer.load_state(state["normalized_rows"])
             self.algorithm.load_state(state["algorithm"])
             self.learner.load_state(state["learner"])
             self.experience.load_state(state["prefetcher"])
