@@ -29,7 +29,7 @@ def make_sampler(spec: Spec, log: ReplayLog) -> Sampler:
 
 
 class Prefetcher(Experience):
-    """Only the step numbers that were drawn are state. Loading is a pure function of them, so a resume loads again."""
+    """Samples single transitions. A checkpoint holds their step numbers, from which a resume loads them again."""
 
     def __init__(
         self, algorithm: Algorithm, preprocess: Preprocess, setup: Setup, log: ReplayLog, actor: Actor

@@ -15,7 +15,7 @@ from dqn_core.errors import SimulatorError
 Calls = Mapping[int, tuple[Any, ...]]
 """The arguments of one method call, for each environment that is to get it."""
 Results = dict[int, Any]
-"""By environment: what the call returned, or its `SimulatorError`."""
+"""What a call returned in each environment, or its `SimulatorError`."""
 
 
 class Recipe(NamedTuple):

@@ -14,7 +14,7 @@ class Batch:
     """Transitions whose TD target is `reward + discount * value(next_observation)`."""
 
     observation: dict[str, np.ndarray]
-    """By column name, each shaped (batch, stack, ...), oldest frame first."""
+    """The stacked frames by column name, each shaped (batch, stack, ...), oldest frame first."""
     action: np.ndarray
     reward: np.ndarray
     """The discounted sum of up to n rewards."""

@@ -19,7 +19,7 @@ class Graph:
     def __init__(self, stages: Mapping[str, Stage]) -> None:
         self.stages = stages
         self.needs = {name: self._needs_of(name) for name in stages}
-        """By stage, its `needs` and the stages that its `when` and its `with` name."""
+        """The stages that each stage names in its `needs`, its `when` and its `with`."""
         self.ancestors: dict[str, set[str]] = {}
         self.sources: dict[str, set[str]] = {}
         """The ancestors that are reached without passing through a stage that fills replay, and do not fill it."""

@@ -23,7 +23,7 @@ _BUILT_IN = {
     "|orchestration|shutdown)_s",
     "diagnostics": "(grad_norm|update_ratio|dead_units)/.+|td_error/(mean|max)",
 }
-"""By a name's first part, a pattern for the rest."""
+"""A pattern for the rest of a built-in metric's name, by the name's first part."""
 BUILT_IN_PREFIXES = frozenset(_BUILT_IN)
 
 _NAME = re.compile(r"\w[\w -]*([./]\w[\w -]*)*")

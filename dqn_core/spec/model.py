@@ -168,7 +168,7 @@ class Spec(Section):
                     raise ValueError(f"{section}.{rule} can never be met: offline training plays no episodes")
 
     def _check_stage_arguments(self) -> None:
-        """Values that other stages supply are checked when they arrive."""
+        """Check each stage's `with`. Values that other stages supply are checked when they arrive."""
         for name, stage in self.pipeline.items():
             late = {key for key, value in stage.arguments.items() if referenced_stages(value, self.pipeline)}
             try:

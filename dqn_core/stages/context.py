@@ -27,7 +27,7 @@ class StageContext:
     policy: Callable[..., Policy]
     """Call it for a copy of the present policy, or with `best` or a saved step for that one."""
     inputs: Mapping[str, Any] = field(default_factory=dict)
-    """By name, the outputs of the stages that this one needs, directly or not."""
+    """The outputs of the stages that this one needs, directly or not, by their names."""
     logged: dict[str, float] = field(default_factory=dict, init=False)
 
     def log_metric(self, name: str, value: float) -> None:

@@ -45,7 +45,7 @@ class Fingerprints:
         return stored.method == self.method(name, record.phase_number) and are_unchanged(stored.files, self._home)
 
     def inputs(self, name: str, step: int, upstream: Mapping[str, Record]) -> str:
-        """Phases that were skipped are left out of this digest, since that is decided after the stage ran."""
+        """Digest the step and the upstream records, without skipped phases, which are decided after the stage ran."""
         wanted = self._graph.sources[name] | set(self._graph.phases)
         inputs = [
             [other, record.outputs, record.fingerprint and asdict(record.fingerprint)]

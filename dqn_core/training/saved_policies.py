@@ -48,11 +48,11 @@ class SavedPolicies:
         return self._write(read_policy_file(self._run.saved_policy_path(self.best["step"], "best")), "pending")
 
     def keep_for_stages(self) -> None:
-        """Stages that run beside training play the policy of the step at which they were due."""
+        """Write the present policy to a file, for the stages that are due now and run beside training."""
         self._write(self._snapshot(), "pending")
 
     def paths(self, last: Path, saved: list[int]) -> dict[str, Path]:
-        """By what a stage's `checkpoint` may say."""
+        """The policy files, by the names that a stage's `checkpoint` may give."""
         best = self._run.saved_policy_path(self.best["step"], "best") if self.best else last
         return {"best": best, "last": last} | {str(step): self._run.saved_policy_path(step) for step in saved}
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        """These two load torch, which the quick commands do without."""
+        """Import the names that load torch on first use, since the quick commands do without it."""
         if module := {"Policy": "dqn_core.policy.policy", "StageContext": "dqn_core.stages.context"}.get(name):
             return getattr(importlib.import_module(module), name)
         raise AttributeError(f"module 'dqnflow' has no attribute '{name}'")

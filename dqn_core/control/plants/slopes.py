@@ -22,7 +22,7 @@ Line = Callable[[float], float]
 
 class _Jump(NamedTuple):
     distance: float
-    """From the operating point to just past the jump."""
+    """The distance from the operating point to just past the jump."""
     rise: float
 
 

@@ -54,7 +54,7 @@ class RunPage(FlowPage):
             self.show(client, "mlflow", link, link)
 
     def _scores(self, summary: dict[str, Any]) -> tuple[str, str]:
-        """The artifact, and the text of its card."""
+        """The Markdown of the scores' artifact, and the text of its card."""
 
         def score(value: float | None) -> str:
             return "none yet" if value is None else f"{value:,.2f}"

@@ -65,7 +65,7 @@ class _PooledRun:
     mirror: Mirror
     links: dict[str, str]
     flow_run: uuid.UUID | None = None
-    """None until Prefect has accepted the run."""
+    """The flow run's id, or None until Prefect has accepted the run."""
     old_epoch: str = ""
     """The highest lease from before this flow run."""
     crashes: int = 0
