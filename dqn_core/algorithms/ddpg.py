@@ -61,14 +61,14 @@ class DDPG(ActorCriticAlgorithm[ActorCritic]):
             return self._noise.add_to(to_array(self._greedy(inputs)), step, rng)
 
     def end_episode(self, index: int) -> None:
-        self._noise.latest[index] = 0
+        self._noise.reset(index)
 
     def metrics(self, step: int) -> Mapping[str, float]:
         return {"noise_sigma": self.spec.agent.noise.sigma.at(step)}
 
     def state(self) -> dict[str, Any]:
-        return {**super().state(), "noise": self._noise.latest}
+        return {**super().state(), "noise": self._noise.state()}
 
     def load_state(self, state: dict[str, Any]) -> None:
         super().load_state(state)
-        self._noise.latest = state["noise"].copy()
+        self._noise.load_state(state["noise"])

@@ -33,13 +33,22 @@ class ActionNoise:
     def __init__(self, spec: Noise, space: Box, count: int) -> None:
         self._spec = spec
         self._space = space
-        self.latest = np.zeros((count, *space.shape))
+        self._latest = np.zeros((count, *space.shape))
 
     def add_to(self, actions: np.ndarray, step: int, rng: np.random.Generator) -> np.ndarray:
         spec, space = self._spec, self._space
-        draw = spec.sigma.at(step) * rng.standard_normal(self.latest.shape)
+        draw = spec.sigma.at(step) * rng.standard_normal(self._latest.shape)
         if spec.kind == "ou":
-            self.latest += math.sqrt(spec.dt) * draw - spec.theta * spec.dt * self.latest
+            self._latest += math.sqrt(spec.dt) * draw - spec.theta * spec.dt * self._latest
         else:
-            self.latest = draw
-        return within_bounds(space, actions + self.latest * (space.high / 2 - space.low / 2))
+            self._latest = draw
+        return within_bounds(space, actions + self._latest * (space.high / 2 - space.low / 2))
+
+    def reset(self, index: int) -> None:
+        self._latest[index] = 0
+
+    def state(self) -> np.ndarray:
+        return self._latest
+
+    def load_state(self, state: np.ndarray) -> None:
+        self._latest = state.copy()
