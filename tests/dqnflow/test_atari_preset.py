@@ -2,6 +2,7 @@
 
 import pytest
 
+from dqn_core.errors import InputError
 from dqnflow.launch import read_spec
 from tests.support.own_algorithms import ALGORITHMS
 from tests.support.runs import TINY, train
@@ -14,14 +15,20 @@ SHORT = TINY | {"env.count": 1, "env.workers": 0, "train.kernels": "torch", "sto
     [
         {"double": True},
         {"loss": "huber", "target": {"kind": "none"}},
-        {"loss": "huber", "kind": f"{ALGORITHMS}:OnTheBase"},
     ],
-    ids=["double", "no target", "no priorities"],
+    ids=["double", "no target"],
 )
 def test_it_trains_with_another_agent(workspace, agent):
     status = train(workspace, {"extends": "atari", "agent": agent}, SHORT).status()
     assert status["state"] == "finished"
     assert status["updates"] > 0
+
+
+def test_a_class_without_priorities_is_told_to_turn_them_off(workspace):
+    spec = {"extends": "atari", "agent": {"loss": "huber", "kind": f"{ALGORITHMS}:OnTheBase"}}
+    with pytest.raises(InputError, match=r"set replay\.prioritized to null"):
+        train(workspace, spec, SHORT)
+    assert train(workspace, spec, SHORT | {"replay.prioritized": None}).status()["updates"] > 0
 
 
 @pytest.mark.parametrize("kind", ["ddpg", "TD3", "sac"])
