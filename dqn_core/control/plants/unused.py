@@ -15,6 +15,7 @@ from dqn_core.control.plants.fmu import read_fmu
 from dqn_core.control.plants.parameters import Named, Parameters
 from dqn_core.errors import InputError, suggest
 from dqn_core.own_code.references import resolve
+from dqn_core.own_code.values import code_objects
 from dqn_core.spec.plant import Plant
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -76,15 +77,8 @@ def _is_library(value: Any) -> bool:
     return not isinstance(file, str) or file.startswith(_LIBRARIES)
 
 
-def _codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes_in(constant)
-
-
 def _names_in(code: CodeType) -> Iterator[str]:
-    for instruction in (each for inner in _codes_in(code) for each in dis.get_instructions(inner)):
+    for instruction in (each for inner in code_objects(code) for each in dis.get_instructions(inner)):
         if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST"):
             values = instruction.argval if isinstance(instruction.argval, tuple | frozenset) else [instruction.argval]
             yield from (value for value in values if isinstance(value, str))
@@ -93,7 +87,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 def _reachable_from(value: Any, names: set[str], is_root: bool) -> list[Any]:
     """What a call of `value`, or a use of one of its members in `names`, may run."""
     if isinstance(value, FunctionType):
-        used = [name for code in _codes_in(value.__code__) for name in code.co_names]
+        used = [name for code in code_objects(value.__code__) for name in code.co_names]
         scope = value.__globals__ if is_root or not _is_library(value) else {}
         parts = [*(scope.get(name) for name in used), *(value.__defaults__ or ())]
         for cell in value.__closure__ or ():
