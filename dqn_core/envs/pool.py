@@ -54,6 +54,7 @@ class EnvPool:
         *,
         joins: bool = False,
         make_env: Callable[[], Env] | None = None,
+        on_silence: Callable[[str | None], None] = lambda _: None,
     ) -> None:
         """With `joins`, this process steps a share of the environments too, instead of only waiting for its workers.
 
@@ -71,7 +72,9 @@ class EnvPool:
         self._groups: list[Worker | EnvGroup] = []
         self._waiting_for: Worker | None = None
         self._failures = [0] * self.count
-        self.watch = SilenceWatch(self._spec.name, lambda: self._waiting_for.kill() if self._waiting_for else None)
+        self.watch = SilenceWatch(
+            self._spec.name, lambda: self._waiting_for.kill() if self._waiting_for else None, on_silence
+        )
         try:
             for number, share in enumerate(self._shares):  # this process comes last, so the workers have their orders
                 self._groups.append((Worker if number < workers else EnvGroup)(self._recipe, share))

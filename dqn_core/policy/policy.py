@@ -31,8 +31,16 @@ from dqn_core.spec.model import Spec
 class Policy:
     """Acts greedily, in fp32 and without noise, on observations as the simulator gives them."""
 
-    def __init__(self, spec: Spec, spaces: Spaces, weights: Mapping[str, np.ndarray], device: str = "cpu") -> None:
-        self.spec = spec
+    def __init__(
+        self,
+        spec: Spec,
+        spaces: Spaces,
+        weights: Mapping[str, np.ndarray],
+        device: str = "cpu",
+        env_factory: EnvFactory | None = None,
+    ) -> None:
+        """`env_factory` is for a process that cannot look the simulator's id up."""
+        self.spec, self._given_factory = spec, env_factory
         self.spaces = spaces
         self._device = torch.device(device)
         self.network = build_network(spec, spaces).requires_grad_(False).eval()
@@ -66,8 +74,8 @@ class Policy:
 
     @cached_property
     def env_factory(self) -> EnvFactory:
-        """The maker of the policy's simulators. A process that cannot look their id up is given one to set here."""
-        return EnvFactory(self.spec.env)
+        """The maker of the policy's simulators."""
+        return self._given_factory or EnvFactory(self.spec.env)
 
     def make_env(self, *, render: bool = False) -> Env:
         """A new simulator like the ones that it was trained on. For Atari, it skips frames as they did."""

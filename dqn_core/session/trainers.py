@@ -52,8 +52,7 @@ class Trainers:
         seed = derive_seed(spec.seed, "restart", restarts) if restarts else spec.seed
         if not spec.init.offline and not self.environments:
             seeds = [derive_seed(seed, "env", index) for index in range(spec.env.count)]
-            self.environments = EnvPool(EnvFactory(spec.env), seeds, spec.env.workers)
-            self.environments.watch.on_warning = self._on_silence
+            self.environments = EnvPool(EnvFactory(spec.env), seeds, spec.env.workers, on_silence=self._on_silence)
         # Two threads on MPS abort the process.
         parallel = spec.train.overlap and machine.cores > 1 and device.type != "mps"
         if parallel and not setup.capabilities.overlap:

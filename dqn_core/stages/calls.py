@@ -85,10 +85,7 @@ class Call:
         """A copy of the present policy, or of the `best` or a saved one, with this stage's simulator."""
         file = self.policy_file(checkpoint)
         spec = self.trained.model_copy(update={key: getattr(self.spec, key) for key in ("seed", "env", "eval", "gif")})
-        policy = Policy(spec, Spaces.from_json(file.spaces), file.weights, stage_device(self.device))
-        if self.env_factory:
-            policy.env_factory = self.env_factory
-        return policy
+        return Policy(spec, Spaces.from_json(file.spaces), file.weights, stage_device(self.device), self.env_factory)
 
     def checked_arguments(self) -> Any:
         return self.spec.arguments_of(self.name, self.arguments)

@@ -138,8 +138,8 @@ def test_baselines_are_for_real_games_in_their_default_mode():
     import ale_py
 
     gym.register_envs(ale_py)
-    assert len(baselines._RANDOM_AND_HUMAN) == 57
-    assert all(f"ALE/{game}-v5" in gym.registry for game in baselines._RANDOM_AND_HUMAN)
+    games = [name for name in gym.registry if name.startswith("ALE/")]
+    assert sum(baselines.baseline({"id": game, "kwargs": {}}) is not None for game in games) == 57
     assert baselines.baseline({"id": "SpaceInvadersDeterministic-v4", "kwargs": {}}) == (148, 1668.7)
     for env_id, kwargs in (("ALE/Pong-v5", {"mode": 1}), ("mine:Pong-v0", {}), ("CartPole-v0", {}), (None, {})):
         assert baselines.baseline({"id": env_id, "kwargs": kwargs}) is None
