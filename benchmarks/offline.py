@@ -49,6 +49,7 @@ PROBLEMS = {
         "Pendulum-v1", swing_up, {"agent.kind": "td3", "network.layer_norm": True}, "agent.behavior_cloning", [2.5, 0.1]
     ),
 }
+LOGGED_STEPS = 10_000
 SETTINGS = {
     "device": "cpu",
     "init.offline": True,
@@ -83,7 +84,7 @@ def learn(folder, spec, settings, episodes):
     return evaluate(policy, EvalSpec(episodes=episodes), 10_000 + settings["seed"]).return_mean
 
 
-def compare(problem, seed, folder, *, rows=10_000, updates=5_000, episodes=20):
+def compare(problem, seed, folder, *, rows=LOGGED_STEPS, updates=5_000, episodes=20):
     """The mean returns of the logged controller, of the plain agent, and with each value of the problem's key."""
     scores = {"the log": record(problem.env_id, problem.controller, rows, seed, folder / "log.npz")}
     settings = problem.plain | {"seed": seed, "init.replay": str(folder / "log.npz"), "stop.steps": updates}
