@@ -21,32 +21,11 @@ from pydantic import (
 )
 
 from dqn_core.errors import InputError, suggest
-from dqn_core.spec.section import COMMA_HINT, Section, leaves, parse_number, reworded
+from dqn_core.spec.linear_models import StateSpace, TransferFunction
+from dqn_core.spec.plant_values import ParameterName, Value
+from dqn_core.spec.section import COMMA_HINT, Section, leaves, reworded
 
 _COLUMNS = ("reward", "controller", "scenario", "episode")
-
-
-class ParameterName(str):
-    """The name of a parameter, written in place of a number. `-NAME` is its negative."""
-
-    @property
-    def bare(self) -> str:
-        return self.removeprefix("-")
-
-
-def _number_or_text(value: Any) -> Any:
-    if isinstance(value, str):
-        return value if (number := parse_number(value)) is None else number
-    if not isinstance(value, int | float):
-        raise ValueError(f"must be a number or the name of a parameter, but is {value!r:.60}")
-    return value
-
-
-Value = Annotated[
-    float | str,
-    BeforeValidator(_number_or_text),
-    AfterValidator(lambda value: ParameterName(value) if isinstance(value, str) else value),
-]
 
 
 def _unit(value: Any) -> str:
@@ -103,6 +82,8 @@ class Sensor(Section):
     """The standard deviation of white Gaussian noise on each reading."""
     delay: Value = 0.0
     """The age of each reading, in seconds: a whole number of samples."""
+    resolution: Value = 0.0
+    """Readings are rounded to the nearest multiple of this, after the noise. 0 rounds nothing."""
 
 
 class StepChange(Section):
@@ -218,8 +199,10 @@ class Plant(Section):
     disturbances, and `p` has the parameters as attributes."""
     output: str | None = None
     """With `ode`: `module:function`, called likewise, which returns the outputs. Unset, outputs are states."""
-    state_space: str | None = None
-    """In place of `ode`: a `.mat` or `.npz` file with A, B, C and D, and Ts if they are discrete."""
+    state_space: StateSpace | Annotated[str, AfterValidator(str)] | None = None
+    """In place of `ode`: A, B, C and D, and Ts if they are discrete, or a `.mat` or `.npz` file that has them."""
+    transfer_function: TransferFunction | list[TransferFunction] | None = None
+    """In place of `ode`: a transfer function in s, or a list of them that each name an `input` and an `output`."""
     fmu: str | None = None
     """In place of `ode`: a co-simulation FMU of FMI 2 or 3. Signals and parameters have its variables' names."""
     sample_time: PositiveFloat
@@ -277,8 +260,10 @@ class Plant(Section):
         return self
 
     def _check_model(self) -> None:
-        if sum(bool(model) for model in (self.ode, self.state_space, self.fmu)) != 1:
-            raise ValueError("needs exactly one model: ode, state_space or fmu. Set the others to null")
+        if sum(bool(model) for model in (self.ode, self.state_space, self.transfer_function, self.fmu)) != 1:
+            raise ValueError(
+                "needs exactly one model: ode, state_space, transfer_function or fmu. Set the others to null"
+            )
         if self.ode and not self.states:
             raise ValueError("an ode needs states, the names of the elements of x")
         if self.output and not (self.ode and self.outputs):
@@ -289,6 +274,20 @@ class Plant(Section):
             _check_known("outputs", self.outputs, self.states, "state, and there is no output function")
         if self.duration < self.sample_time:
             raise ValueError("duration must be at least sample_time")
+        if self.transfer_function:
+            self._check_transfer_functions()
+
+    def _check_transfer_functions(self) -> None:
+        if self.states:
+            raise ValueError("states: a transfer function has none to name, and starts at rest. Name its outputs")
+        entries, sources = self.transfer_functions, [*self.inputs, *self.disturbances]
+        for key, known, defaults in (("input", sources, self.inputs), ("output", self.outputs, self.outputs)):
+            named = [getattr(entry, key) for entry in entries]
+            _check_known(f"transfer_function.{key}", list(filter(None, named)), known, key)
+            if None in named and len(defaults) > 1:
+                raise ValueError(f"transfer_function: with several {key}s, give a list whose entries name their {key}")
+            if None not in named and (left := [name for name in known if name not in named]):
+                raise ValueError(f"transfer_function: no entry has the {key} '{left[0]}'")
 
     def _check_signals(self) -> None:
         names = [*self.signal_names, *self.changes]
@@ -339,7 +338,15 @@ class Plant(Section):
     @property
     def name(self) -> str:
         """What to call the simulator."""
-        return self.ode or PurePath(self.state_space or self.fmu or "").name
+        if file := next(iter(self.files.values()), None):
+            return PurePath(file).name
+        return self.ode or ("state_space" if self.state_space else "transfer_function")
+
+    @property
+    def transfer_functions(self) -> list[TransferFunction]:
+        """The entries of `transfer_function`, whether it is one or a list."""
+        given = self.transfer_function or []
+        return given if isinstance(given, list) else [given]
 
     @property
     def references(self) -> list[str]:
@@ -351,7 +358,7 @@ class Plant(Section):
     @property
     def files(self) -> dict[str, str]:
         """The model's file, by its key."""
-        return {key: path for key in ("state_space", "fmu") if (path := getattr(self, key))}
+        return {key: path for key in ("state_space", "fmu") if isinstance(path := getattr(self, key), str) and path}
 
     @property
     def steps(self) -> int:

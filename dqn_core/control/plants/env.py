@@ -17,17 +17,25 @@ from dqn_core.control.plants.parameters import Named, Parameters
 from dqn_core.control.plants.rendering import EpisodeRenderer
 from dqn_core.control.plants.scorer import Scorer
 from dqn_core.control.plants.state_space import state_space_builder
+from dqn_core.control.plants.transfer_function import transfer_function_builder
 from dqn_core.control.plants.unused import refuse_unused_parameters
 from dqn_core.control.plants.waveforms import value_at
 from dqn_core.errors import InputError, SimulatorError
 from dqn_core.spec.plant import Plant
 
 
+def model_builder(plant: Plant) -> Callable[[], PlantModel]:
+    """Find a plant's dynamics, of whichever kind they are. The result builds a model."""
+    if plant.transfer_function:
+        return transfer_function_builder(plant)
+    return (ode_builder if plant.ode else fmu_builder if plant.fmu else state_space_builder)(plant)
+
+
 def plant_builder(plant: Plant, kwargs: Mapping[str, Any]) -> Callable[[bool], gym.Env[Any, Any]]:
     """Find a plant's functions and check its files, once. The result takes whether to render, and builds a
     simulator."""
     declared, plant = plant, plant.with_parameters(kwargs)
-    build_model = (ode_builder if plant.ode else fmu_builder if plant.fmu else state_space_builder)(plant)
+    build_model = model_builder(plant)
     scorer = Scorer(plant)
     if not plant.references:  # with functions, only `check_new_plant` asks this, so that stored runs still open
         refuse_unused_parameters(plant, plant.parameters.keys() - declared.named_parameters)
@@ -62,7 +70,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         self.input_delays = [actuator.delay.samples for actuator in self._actuators.values()]
         self.output_delays = [sensor.delay.samples for sensor in self._sensors.values()]
         self._model = build_model()
-        self.state_names = self._model.state_names
+        self.state_names, self.delay_states = self._model.state_names, list(self._model.delay_states)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -126,7 +134,10 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         return states | held
 
     def linearize(self) -> Matrices:
-        """The matrices at `sample_time`, without delays or limits. B and D have a column for each of `input_names`."""
+        """The matrices at `sample_time`, without instruments. B and D have a column for each of `input_names`.
+
+        The states are `state_names`, and then earlier values of the inputs in `delay_states`.
+        """
         with closing(self._build_model()) as model:  # not the one that may be in an episode
             a, b, c, d = model.linearize(*self._operating_vectors(), Parameters(self.plant.parameters))
         if not all(np.isfinite(matrix).all() for matrix in (a, b, c, d)):

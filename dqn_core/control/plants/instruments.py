@@ -53,10 +53,12 @@ class SimulatedSensor:
         spec = plant.sensors[name]
         self.noise = p.non_negative(spec.noise, f"outputs.{name}.noise")
         self.delay = Delay(spec.delay, f"outputs.{name}.delay", plant, p)
+        self.resolution = p.non_negative(spec.resolution, f"outputs.{name}.resolution")
         self._rng = rng
 
     def read(self, value: float) -> float:
-        return self.delay(value) + self.noise * self._rng.standard_normal()
+        reading = self.delay(value) + self.noise * self._rng.standard_normal()
+        return round(reading / self.resolution) * self.resolution if self.resolution else reading
 
 
 class Integrator:

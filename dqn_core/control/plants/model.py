@@ -1,4 +1,4 @@
-"""What a simulator asks of a plant's model, whether that is an ODE, matrices or an FMU."""
+"""What a simulator asks of a plant's model, whether that is an ODE, a linear system or an FMU."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -30,6 +30,8 @@ class PlantModel(Protocol):
     """A plant's dynamics. In each method, `u` is the inputs and then the disturbances."""
 
     state_names: list[str]
+    delay_states: Sequence[str] = ()
+    """For each state that `linearize` adds for a dead time, the input of which it is an earlier value."""
     rounding: Mapping[str, Callable[[float], float]] = {}
     """The function that rounds each input or disturbance that is Boolean or whole, as an FMU's may be."""
 

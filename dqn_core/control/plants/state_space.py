@@ -1,18 +1,19 @@
-"""A linear plant, from A, B, C and D in a `.mat` or `.npz` file."""
+"""A linear plant, from A, B, C and D in the spec, or in a `.mat` or `.npz` file."""
 
 import functools
-import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from dqn_core.control.plants.model import Initial, Matrices, PlantModel, SolverPoint, zero_order_hold
+from dqn_core.control.plants.linear import LinearModel, LinearSystem, SampledSystem, sample_system
+from dqn_core.control.plants.model import PlantModel
 from dqn_core.control.plants.parameters import Parameters
 from dqn_core.errors import InputError
 from dqn_core.extras import import_extra
-from dqn_core.spec.plant import Plant
+from dqn_core.spec.linear_models import StateSpace
+from dqn_core.spec.plant import Plant, parameter_names
 
 _KEY = "env.plant.state_space"
 _CAPITALS, _LOWER_CASE = ([*"ABCDE", "Ts"], [*"abcde", "ts"])
@@ -24,47 +25,31 @@ _RECIPE = (
 )
 
 
-class Substep(NamedTuple):
-    """The matrices for one of the equal parts of a sample, after each of which the plant's limits are checked."""
-
-    A: np.ndarray
-    B: np.ndarray
-    per_sample: int
-
-
 def state_space_builder(plant: Plant) -> Callable[[], PlantModel]:
-    assert plant.state_space
-    path = Path(plant.state_space).expanduser()
+    nominal = Parameters(plant.parameters)
+    if isinstance(plant.state_space, StateSpace):
+        sampled_with = functools.partial(_sampled_from_spec, plant, plant.state_space)
+        sampled = sampled_with(nominal)
+        if parameter_names(plant.state_space):
+            return functools.partial(LinearModel, plant, sampled_with)
+    else:
+        path = Path(plant.state_space or "").expanduser()
+        try:
+            sampled = _sampled(plant, _system_arrays(path, plant))
+        except InputError:
+            raise
+        except Exception as error:  # each reader has errors of its own for a damaged file
+            raise InputError(f"{_KEY}: cannot use {path}: {error}") from error
+    return functools.partial(LinearModel, plant, lambda _: sampled)
+
+
+def _sampled_from_spec(plant: Plant, written: StateSpace, p: Parameters) -> SampledSystem:
+    arrays = {key: np.array([[p[value] for value in row] for row in rows]) for key, rows in written.matrices.items()}
+    flat = {key: value[0] for key, value in arrays.items() if len(value) == 1 and key != "A"}  # a row or a column
     try:
-        matrices, substep = _discrete(plant, _system_arrays(path, plant))
-    except InputError:
-        raise
-    except Exception as error:  # each reader has errors of its own for a damaged file
-        raise InputError(f"{_KEY}: cannot use {path}: {error}") from error
-    return functools.partial(StateSpaceModel, plant, matrices, substep)
-
-
-class StateSpaceModel(PlantModel):
-    def __init__(self, plant: Plant, matrices: Matrices, substep: Substep) -> None:
-        self.state_names = list(plant.states) or [f"x{index + 1}" for index in range(len(matrices.A))]
-        self._plant, self._matrices, self._substep = plant, matrices, substep
-
-    def start(self, initial: Initial, u: np.ndarray, p: Parameters) -> None:
-        self._x = np.array([value or 0.0 for value in initial])
-
-    def advance(self, time: float, u: np.ndarray) -> list[SolverPoint]:
-        (a, b, c, d), substep, x, passed = self._matrices, self._substep, self._x, []
-        self._x = a @ x + b @ u
-        for number in range(1, substep.per_sample) if self._plant.fail else ():
-            x, now = substep.A @ x + substep.B @ u, time + self._plant.sample_time * number / substep.per_sample
-            passed.append(SolverPoint(now, x.tolist(), (c @ x + d @ u).tolist()))
-        return passed
-
-    def read(self, time: float, u: np.ndarray) -> tuple[list[float], list[float]]:
-        return self._x.tolist(), (self._matrices.C @ self._x + self._matrices.D @ u).tolist()
-
-    def linearize(self, x: np.ndarray, u: np.ndarray, p: Parameters) -> Matrices:
-        return self._matrices
+        return _sampled(plant, arrays | flat | {"Ts": np.array(written.Ts)})
+    except ValueError as error:
+        raise InputError(f"{_KEY}: {error}") from None
 
 
 def _system_arrays(path: Path, plant: Plant) -> dict[str, np.ndarray]:
@@ -121,7 +106,7 @@ def _read_file(path: Path) -> dict[str, Any]:
         return {name: np.array(file[name]).T for name in _WANTED if name in file}
 
 
-def _discrete(plant: Plant, arrays: dict[str, np.ndarray]) -> tuple[Matrices, Substep]:
+def _sampled(plant: Plant, arrays: dict[str, np.ndarray]) -> SampledSystem:
     inputs, outputs = [*plant.inputs, *plant.disturbances], list(plant.sensors)
     order = len(plant.states) or len(np.atleast_2d(arrays["A"]))
 
@@ -151,22 +136,6 @@ def _discrete(plant: Plant, arrays: dict[str, np.ndarray]) -> tuple[Matrices, Su
     d = np.zeros((len(outputs), len(inputs)))
     if "D" in arrays and arrays["D"].any():  # `ss(A, B, C, 0)` is common for any size
         d = matrix("D", *d.shape, f"a row for each of {outputs}, and a column for each of {inputs}")
-    a, b, substep = _sampled(a, b, arrays.get("Ts", np.zeros(1)).item(), plant.sample_time)
-    return Matrices(a, b, c, d), substep
-
-
-def _sampled(a: np.ndarray, b: np.ndarray, period: float, sample_time: float) -> tuple[np.ndarray, np.ndarray, Substep]:
-    """The matrices for a sample and for a substep: a discrete plant's step, or a quarter radian of the fastest mode.
-
-    As in MATLAB, a period of 0 means continuous time, and −1 discrete time with no period stated.
-    """
-    if period == 0:
-        modes = 4 * sample_time * np.linalg.eigvals(a)
-        count = math.ceil(max(10, min(np.abs(modes).max(), 100), min(np.abs(modes.imag).max(), 2000)))
-        return *zero_order_hold(a, b, sample_time), Substep(*zero_order_hold(a, b, sample_time / count), count)
-    steps = 1.0 if period == -1 else sample_time / period
-    if round(steps) < 1 or abs(steps - round(steps)) > 1e-6 * steps:
-        raise ValueError(f"env.plant.sample_time ({sample_time:g}) is not a whole multiple of its Ts ({period:g}).")
-    states, inputs = b.shape
-    both = np.linalg.matrix_power(np.block([[a, b], [np.eye(inputs, states + inputs, states)]]), round(steps))
-    return both[:states, :states], both[:states, states:], Substep(a, b, round(steps))
+    columns, period = np.arange(len(inputs)), arrays.get("Ts", np.zeros(1)).item()
+    system = LinearSystem(a, b, c, d, np.zeros(len(outputs)), columns, np.zeros(len(inputs)), np.zeros_like(b), period)
+    return sample_system(system, plant)

@@ -33,8 +33,8 @@ def refuse_unused_parameters(plant: Plant, names: Collection[str]) -> None:
             raise InputError(f"env.plant.parameters: {problem}{' No function reads it.' if plant.references else ''}")
     elif unused:
         why = "Varying it would change nothing."
-        if plant.state_space:
-            why = "The matrices of a file are fixed; to vary them, write the plant as an ode."
+        if "state_space" in plant.files:
+            why = "The matrices of a file are fixed; to vary them, write them in the spec."
             why += suggest(unused[0], plant.named_parameters)
         raise InputError(f"env.plant.parameters: nothing uses '{unused[0]}'. {why}")
 

@@ -17,8 +17,10 @@ class AugmentedModel:
         a, b, c, d = env.linearize()
         states, inputs = b.shape
         point = env.operating_point()
-        x0, u0 = (np.array([point[name] for name in names]) for names in (env.state_names, env.input_names))
+        state_names, named = [*env.state_names, *env.delay_states], len(env.state_names)
+        x0, u0 = (np.array([point[name] for name in names]) for names in (state_names, env.input_names))
         x1, y0 = env.response_at_operating_point()
+        x1 = np.concatenate([x1, x0[named:]])
 
         lengths = [states, *(delay + 1 for delay in env.input_delays), *env.output_delays]
         self.size = sum(lengths)
@@ -36,12 +38,12 @@ class AugmentedModel:
         """The matrix that gives the sensors' readings, without their noise."""
         self.input_effect = x[:, : self.size].T @ b
         """How a disturbance that adds to the inputs moves the state."""
-        self.signals = dict(zip([*env.state_names, *env.output_names], [*x, *y], strict=True))
+        self.signals = dict(zip([*env.state_names, *env.output_names], [*x[:named], *y], strict=True))
         for name, line in zip(env.input_names, action_lines, strict=True):
             self.signals |= {name: line[0], f"{name}_change": line[0] - line[1]}
         lines = zip([*env.input_names, *env.output_names], [*actions, *output_lines], strict=True)
         initial = env.initial_point()
-        self._initial = np.array([initial[name] for name in env.state_names]) @ x[:, : self.size]
+        self._initial = np.array([initial[name] for name in state_names]) @ x[:, : self.size]
         self._at_rest = [(name, row) for name, line in lines for row in line]
 
     def state_at_rest(self, measured: Mapping[str, float]) -> np.ndarray:
