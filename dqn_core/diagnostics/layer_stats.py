@@ -2,7 +2,9 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
@@ -49,7 +51,7 @@ class LayerStats:
                 self._samples[f"update_ratio/{name}"].append(float(moved))
         return update
 
-    def finish(self, batches: list[Transitions], errors: Tensor | None, dtype: torch.dtype) -> None:
+    def finish(self, batches: Iterable[Transitions], errors: Tensor | None, dtype: torch.dtype) -> None:
         """Measure the weights, and the activations on the round's own observations."""
         if errors is not None:
             self._add_histogram("TD error", errors)
@@ -63,7 +65,7 @@ class LayerStats:
             if isinstance(layer, _ACTIVATIONS):
                 layer.register_forward_hook(lambda _, __, output, name=name: seen[name].append(output.float()))
         with torch.no_grad():
-            for batch in batches[:8]:
+            for batch in islice(batches, 8):
                 network.value(batch.inputs)
         for name, outputs in seen.items():
             self._add_histogram(f"{name} output", outputs[0])

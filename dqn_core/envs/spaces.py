@@ -25,7 +25,7 @@ MASK_KEY = "action_mask"
 MASK = f"{OBSERVATION}.{MASK_KEY}"
 """The part that says which actions are legal. Replay stores it like any other, but no network learns from it."""
 MAX_COMBINATIONS = 4096
-"""The limit on the combinations of MultiDiscrete or MultiBinary actions. Each is an output of the Q-network."""
+"""A Q-network's limit on the combinations of MultiDiscrete or MultiBinary actions, since each is an output."""
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _DECLARED_KEYS = {
@@ -142,11 +142,6 @@ class Spaces:
                 raise InputError(f"Box actions must be floats with finite bounds, but the space is {action}.")
             if self.masked:
                 raise InputError(f"env.action_mask is for discrete actions, but the space is {one_line(action)}.")
-        elif not isinstance(action, spaces.Discrete) and self.outputs > MAX_COMBINATIONS:
-            raise InputError(
-                f"The actions {one_line(action)} have over {MAX_COMBINATIONS:,} combinations, the limit, since each "
-                "is an output of the Q-network. Offer fewer, or wrap the simulator to take a Box, and use sac."
-            )
 
     @property
     def discrete(self) -> bool:

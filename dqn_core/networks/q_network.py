@@ -9,7 +9,8 @@ from torch import Tensor
 
 from dqn_core.envs.actions import combinations
 from dqn_core.envs.masks import flags_of
-from dqn_core.envs.spaces import MASK, Spaces, action_elements
+from dqn_core.envs.spaces import MASK, MAX_COMBINATIONS, Spaces, action_elements, one_line
+from dqn_core.errors import InputError
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tower import ImplicitQuantileTower, Tower
@@ -37,6 +38,11 @@ class QNetwork(PolicyNetwork):
 
     def __init__(self, spec: Spec, spaces: Spaces) -> None:
         super().__init__(spec, spaces)
+        if not isinstance(spaces.action, Discrete) and spaces.outputs > MAX_COMBINATIONS:
+            raise InputError(
+                f"The actions {one_line(spaces.action)} have over {MAX_COMBINATIONS:,} combinations, the limit, since "
+                "each is an output of the Q-network. Set agent.kind to ppo, which chooses each element on its own."
+            )
         agent, samples = spec.agent, spec.agent.iqn.samples
         first, counts = action_elements(spaces.action)
         choices = None

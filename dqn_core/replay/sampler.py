@@ -78,6 +78,7 @@ class Sampler:
                 column.advise(streams, span)
 
     def load(self, steps: np.ndarray) -> Batch:
+        """Read these steps. The log lacks what follows an open episode's newest one, so its own frame stands in."""
         log, now = self.log, self.stack - 1
         rows, streams = np.divmod(steps, log.streams)
         span = rows + self._span
@@ -102,6 +103,7 @@ class Sampler:
         frames = np.maximum(np.array([span[: now + 1], span[: now + 1] + taken]), first)
         ended = (~in_episode[now + taken, np.arange(len(steps))]).nonzero()[0]
         frames[1, -1, ended] -= 1  # a stand-in row; the episode's last observation replaces it below
+        frames = np.minimum(frames, lengths - 1)
         observation, next_observation = {}, {}
         for name in log.observation_names:
             values = log.columns[name].read(streams, frames)

@@ -119,8 +119,9 @@ def test_multi_discrete_and_multi_binary_actions_are_learned_with_their_offsets(
 
 
 def test_too_many_combinations_and_masks_of_a_box_are_refused():
-    Spaces(Discrete(2), MultiBinary(12))
-    with pytest.raises(InputError, match="over 4,096 combinations"):
-        Spaces(Discrete(2), MultiBinary(70))
+    spec = load_spec({"env": {"id": "CartPole-v1"}, "network": {"hidden": [4]}})
+    build_network(spec, Spaces(Discrete(2), MultiBinary(12)))
+    with pytest.raises(InputError, match=r"over 4,096 combinations.*Set agent.kind to ppo"):
+        build_network(spec, Spaces(Discrete(2), MultiBinary(70)))
     with pytest.raises(InputError, match="is for discrete actions"):
         Spaces(Discrete(2), Box(0, 1), masked=True)
