@@ -13,6 +13,7 @@ from pydantic import (
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -22,6 +23,7 @@ from pydantic import (
 
 from dqn_core.errors import InputError, suggest
 from dqn_core.spec.linear_models import StateSpace, TransferFunction
+from dqn_core.spec.loop import Loop
 from dqn_core.spec.plant_values import ParameterName, Value
 from dqn_core.spec.section import COMMA_HINT, Section, leaves, reworded
 
@@ -242,6 +244,7 @@ class Plant(Section):
     """States, inputs and disturbances at which LQR linearises the plant. Others take their initial values."""
     units: dict[str, Unit] = Field(default_factory=dict)
     """By signal, such as `{speed: rad/s}`: for plots, the C header and the check of a log. Nothing is converted."""
+    _loops: tuple[Loop, ...] = PrivateAttr(())
 
     @field_validator("states", "outputs", mode="before")
     @classmethod
@@ -298,7 +301,7 @@ class Plant(Section):
         for name, error in self.errors.items():
             _check_known(f"errors.{name}.reference", [error.reference], self.reference_signals, "reference")
             _check_known(f"errors.{name}.output", [error.output], self.sensors, "output")
-        _check_known("observe", self.observed, self.signal_names, "signal")
+        _check_known("observe", self.observe or (), self.signal_names, "signal")
         _check_known("reward.weights", self.reward.weights, names, "signal")
         _check_known("fail.limits", self.fail.limits if self.fail else (), names, "signal")
         settable = [*self.states, *self.inputs, *self.disturbances]
@@ -329,11 +332,22 @@ class Plant(Section):
                     f"env.kwargs: '{name}' is not in env.plant.parameters.{suggest(name, self.parameters)}"
                 )
         try:
-            return self.model_validate(self.model_dump(mode="json") | {"parameters": self.parameters | dict(kwargs)})
+            plant = self.model_validate(self.model_dump(mode="json") | {"parameters": self.parameters | dict(kwargs)})
         except ValidationError as error:
             problem = next(problem for problem in error.errors() if problem["type"] != "model_type")
             key = ".".join(map(str, ("env.kwargs", *problem["loc"][1:2])))
             raise InputError(f"{key}: {reworded(problem['msg'])}") from None
+        return plant.with_loops(self.loops)
+
+    def with_loops(self, loops: tuple[Loop, ...]) -> Self:
+        """The plant under the loops of the spec's `controller`, whose terms then end its observation."""
+        plant = self.model_copy()
+        plant._loops = loops
+        return plant
+
+    @property
+    def loops(self) -> tuple[Loop, ...]:
+        return self._loops
 
     @property
     def name(self) -> str:
@@ -386,7 +400,18 @@ class Plant(Section):
 
     @property
     def observed(self) -> list[str]:
-        return self.observe or [*self.sensors, *self.reference_signals, *self.errors]
+        return [*(self.observe or [*self.sensors, *self.reference_signals, *self.errors]), *self.pid_terms]
+
+    @property
+    def pid_terms(self) -> list[str]:
+        return [term for loop in self.loops for term in loop.terms]
+
+    @property
+    def measured(self) -> list[str]:
+        """What a controller is given at each sample: outputs, references, then the other signals that it observes."""
+        derived = {*self.errors, *self.integrals, *self.inputs}
+        others = [name for name in self.observe or () if name not in derived]
+        return list(dict.fromkeys([*self.sensors, *self.reference_signals, *others]))
 
     def unit_of(self, signal: str) -> str | None:
         """The unit that `units` gives a signal, or else the one that follows from a signal that it is made from."""

@@ -1,12 +1,11 @@
 """A log of a plant's signals as the observations and rewards that its simulator would have given."""
 
-import functools
 import math
 from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
-from dqn_core.control.plants.instruments import Integrator, SimulatedActuator
+from dqn_core.control.plants.conditioning import conditioning_of, value_names
 from dqn_core.control.plants.parameters import Named, Parameters
 from dqn_core.control.plants.scorer import Scorer
 from dqn_core.control.plants.waveforms import value_at
@@ -35,9 +34,14 @@ def fixed_references(plant: Plant) -> list[str]:
 def _sources(plant: Plant, signals: Iterable[str]) -> list[str]:
     """The logged signals from which `signals` are worked out."""
     names: list[str] = []
+    loops = {term: loop for loop in plant.loops for term in loop.terms}
     for name in signals:
-        error = plant.errors.get(plant.integrals.get(name, name))
-        names += [error.output, error.reference] if error else [name]
+        if loop := loops.get(name):
+            names += [each for each in (loop.signal, loop.reference, loop.input) if isinstance(each, str)]
+        elif error := plant.errors.get(plant.integrals.get(name, name)):
+            names += [error.output, error.reference]
+        else:
+            names.append(name)
     return [name for name in dict.fromkeys(names) if name != "time"]
 
 
@@ -65,8 +69,8 @@ class PlantLog:
         """The references that the log lacks, and that take the spec's values."""
         self.passed_over: dict[str, None] = {}
         """The keys of `env.plant.fail` that read a signal which the log lacks."""
-        self._integrators = {name: Integrator(error, plant, self._p) for name, error in plant.integrals.items()}
-        self._commands: dict[str, float] = {}
+        self._conditioning = conditioning_of(plant)
+        self._state = self._conditioning.start()
         self._step = 0
         self._scorer = Scorer(plant)
 
@@ -80,22 +84,19 @@ class PlantLog:
         """
         plant = self._plant
         names = [*plant.observed, *self.unobserved]
+        times, needed = self._times(first, skipped), _sources(plant, names)
 
-        @functools.cache
         def column(name: str) -> np.ndarray:
             if name == "time":
-                return self._times(first, skipped)
-            if error := plant.errors.get(name):
-                return np.asarray(column(error.reference) - column(error.output))
-            if name in plant.integrals:
-                return self._integral(name, column(plant.integrals[name]), first)
+                return times
             if name in self.from_spec:
                 waveform = plant.reference_signals[name]
-                return np.array([value_at(time, waveform, self._p) for time in column("time").tolist()], float)
-            values = np.asarray(columns[name], float).reshape(len(first))
-            return self._last_commands(name, values, first) if name in plant.inputs else values
+                return np.array([value_at(time, waveform, self._p) for time in times.tolist()], float)
+            return np.asarray(columns[name], float).reshape(len(first)) if name in needed else np.zeros(len(first))
 
-        values = np.stack([column(name) for name in names], axis=1)
+        measured, actions = (np.stack(list(map(column, each)), axis=1) for each in (plant.measured, plant.inputs))
+        conditioned = dict(zip(value_names(plant), self._conditioned(measured, actions, first).T, strict=True))
+        values = np.stack([conditioned[name] if name in conditioned else column(name) for name in names], axis=1)
         return values[:, : len(plant.observed)].astype(np.float32), values[:, len(plant.observed) :]
 
     def outcomes(
@@ -172,17 +173,12 @@ class PlantLog:
             times.append(round(self._step * self._plant.sample_time, 12))
         return np.array(times)
 
-    def _integral(self, name: str, errors: np.ndarray, first: np.ndarray) -> np.ndarray:
-        integrator, integrals = self._integrators[name], []
-        for value, begins in zip(errors.tolist(), first, strict=True):
+    def _conditioned(self, measured: np.ndarray, actions: np.ndarray, first: np.ndarray) -> np.ndarray:
+        """The values that a controller would have worked out at each row, had it taken the logged actions."""
+        conditioning, values = self._conditioning, np.zeros((len(first), len(value_names(self._plant))))
+        for row, begins in enumerate(first.tolist()):
             if begins:
-                integrator.reset()
-            integrals.append(integrator(value))
-        return np.array(integrals)
-
-    def _last_commands(self, name: str, values: np.ndarray, first: np.ndarray) -> np.ndarray:
-        """An input as each row observes it: the action of the row before, or the initial one."""
-        limits, initial = self._plant.inputs[name], SimulatedActuator(name, self._plant, self._p).command
-        commands = np.append(self._commands.get(name, initial), values.clip(limits.min, limits.max))
-        self._commands[name] = commands[-1]
-        return np.where(first, initial, commands[:-1])
+                self._state = conditioning.start()
+            values[row] = conditioning.sense(self._state, measured[row].tolist(), begins)
+            conditioning.actuate(self._state, actions[row].tolist())
+        return values
