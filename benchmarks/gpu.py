@@ -28,6 +28,7 @@ from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.workspace import Workspace
 from dqn_core.seeds import fresh_seed
 from dqn_core.session.session import Session
+from dqn_core.spec.defaults import likely_defaults
 from dqn_core.spec.evaluation import EvalSpec
 from dqn_core.spec.reading.load import load_spec
 
@@ -48,7 +49,7 @@ _TRAINING_ENDS = 510  # seconds from the start, which leaves time to score Pong
 
 
 def create(home, source, overrides, pipeline=_TRAINING):
-    spec = load_spec(source, overrides | {"pipeline": pipeline}, presets=PRESETS)
+    spec = load_spec(source, overrides | {"pipeline": pipeline}, presets=PRESETS, defaults=likely_defaults)
     workspace = Workspace(home)
     plan = make_plan(spec, workspace)
     return workspace.create(workspace.new_name("run"), plan.spec.to_json(), plan.spaces.to_json())

@@ -18,6 +18,7 @@ from dqn_core.planning.plan import make_plan
 from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.workspace import Workspace
 from dqn_core.session.session import Session
+from dqn_core.spec.defaults import likely_defaults
 from dqn_core.spec.reading.load import load_spec, parse_overrides
 
 PRESETS = {path.stem: path for path in (Path(__file__).parents[1] / "flows/dqnflow/presets").glob("*.yaml")}
@@ -37,7 +38,12 @@ def leave_out_the_learner(trainer):
 def measure(preset, overrides, seconds, no_learner):
     with tempfile.TemporaryDirectory() as home:
         workspace = Workspace(home)
-        spec = load_spec(preset, {**_BASE, "eval.q_states": 0, "stop.steps": 10**9, **overrides}, presets=PRESETS)
+        spec = load_spec(
+            preset,
+            {**_BASE, "eval.q_states": 0, "stop.steps": 10**9, **overrides},
+            presets=PRESETS,
+            defaults=likely_defaults,
+        )
         plan = make_plan(spec, workspace)
         run = workspace.create("timed", plan.spec.to_json(), plan.spaces.to_json())
         with Session(run, StopControl(run.stop_path)) as session:

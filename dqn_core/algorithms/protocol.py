@@ -77,7 +77,7 @@ class Transitions:
     inputs: Tensors
     action: Tensor
     reward: Tensor
-    """The discounted sum of `agent.n_step` rewards."""
+    """The discounted sum of `agent.n_step` rewards, divided by `Preprocess.reward_unit`."""
     discount: Tensor
     """γⁿ, or 0 where the episode terminated."""
     next_inputs: Tensors
@@ -103,7 +103,7 @@ class Transitions:
         return cls(
             inputs(batch.observation),
             to_device(batch.action, setup.device),
-            to_device(batch.reward, setup.device),
+            to_device(batch.reward / np.float32(preprocess.reward_unit), setup.device),
             to_device(batch.discount, setup.device),
             inputs(batch.next_observation),
             None if weight is None else to_device(weight, setup.device),

@@ -100,11 +100,12 @@ class ValueWatch:
         self._bonus = bonus
         self._warned = False
 
-    def add(self, q_mean: float, reward_range: tuple[float, float]) -> None:
+    def add(self, q_mean: float, reward_range: tuple[float, float], reward_unit: float = 1.0) -> None:
+        """`reward_unit` is the reward that the learner sees as 1."""
         spec = self._spec
         if not self._warned and spec.loss == "c51":
             edge = 0.01 * (spec.v_max - spec.v_min)
-            if not spec.v_min + edge < q_mean < spec.v_max - edge:
+            if not spec.v_min + edge < q_mean / reward_unit < spec.v_max - edge:
                 self._warned = True
                 logger.warning(
                     "The Q values average %.4g, at the edge of C51's atoms, where actions cannot be told apart. "
@@ -115,8 +116,11 @@ class ValueWatch:
             return
         if spec.clip_rewards:
             reward_range = (max(reward_range[0], -1), min(reward_range[1], 1))
-        low, high = (sum(pair) / (1 - spec.gamma) for pair in zip(reward_range, self._bonus, strict=True))
-        margin = 1 + 0.05 * (high - low)  # a new network's outputs are not quite zero
+        low, high = (
+            (reward + bonus * reward_unit) / (1 - spec.gamma)
+            for reward, bonus in zip(reward_range, self._bonus, strict=True)
+        )
+        margin = reward_unit + 0.05 * (high - low)  # a new network's outputs are not quite zero
         if not low - margin <= q_mean <= high + margin:
             self._warned = True
             logger.warning(

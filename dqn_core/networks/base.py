@@ -21,7 +21,7 @@ class PolicyNetwork(nn.Module, ABC):
 
     def __init__(self, spec: Spec, spaces: Spaces) -> None:
         super().__init__()
-        self.preprocess = Preprocess(spaces, spec.network, spec.env.stack)
+        self.preprocess = Preprocess(spaces, spec.network, spec.env.stack, spec.agent.return_scale)
         self.is_plain = bool(vars(type(self)).get("only_towers")) and not spec.network.module
         """Whether the network can compute in bf16, and act as a captured program."""
 

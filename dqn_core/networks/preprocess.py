@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dqn_core.envs.spaces import MASK, Part, Spaces
 from dqn_core.errors import InputError
-from dqn_core.networks.running import RunningStatistics
+from dqn_core.networks.running import RewardScale, RunningStatistics
 from dqn_core.spec.network import ConvLayer, NetworkSpec
 
 Tensors = dict[str, Tensor]
@@ -156,9 +156,10 @@ class Preprocess(nn.Module):
     Of a stack of action masks, the newest passes through as bool. It has no entry in `shapes`.
     """
 
-    def __init__(self, spaces: Spaces, spec: NetworkSpec, stack: int) -> None:
+    def __init__(self, spaces: Spaces, spec: NetworkSpec, stack: int, return_scale: float | None = None) -> None:
         super().__init__()
         self.spaces, self.masked = spaces, spaces.masked
+        self.reward_scale = RewardScale(return_scale) if return_scale else None
         parts: dict[str, OneHot | Numbers] = {
             name: OneHot(*part.categories, stack) if part.categories else Numbers(part, spec, stack)
             for name, part in spaces.observation_parts.items()
@@ -177,6 +178,11 @@ class Preprocess(nn.Module):
     def forward(self, observation: Tensors, dtype: torch.dtype = torch.float32) -> Tensors:
         inputs = {name: part(observation[name], dtype) for name, part in self.parts.items()}
         return inputs | {MASK: observation[MASK][:, -1] != 0} if self.masked else inputs
+
+    @property
+    def reward_unit(self) -> float:
+        """The simulator's reward that the learner sees as 1. A network's values times this are the simulator's."""
+        return 1.0 if self.reward_scale is None else self.reward_scale.unit
 
     @property
     def statistics(self) -> dict[str, RunningStatistics]:

@@ -1,8 +1,10 @@
-"""The statistics behind `network.normalize: running`."""
+"""The statistics behind `network.normalize: running` and `agent.return_scale`."""
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class RunningStatistics(nn.Module):
@@ -34,3 +36,29 @@ class RunningStatistics(nn.Module):
         self.mean.copy_(torch.tensor(mean + share * shift))
         self.std.copy_(torch.tensor(np.sqrt(variance)))
         self.count += len(values)
+
+
+class RewardScale(RunningStatistics):
+    """The size of the discounted returns so far, by which `agent.return_scale` divides rewards (Lee et al. 2025).
+
+    Where rewards are rare or constant, returns hardly spread, so the largest return puts a floor under that size.
+    """
+
+    _PEAK_IN_SPREADS = 5.0
+
+    peak: Tensor
+
+    def __init__(self, spread: float) -> None:
+        super().__init__(())
+        self.register_buffer("peak", torch.zeros(()))
+        self._spread = spread
+
+    def add(self, rows: np.ndarray) -> None:
+        rows = rows.clip(-_LARGEST, _LARGEST)
+        super().add(rows)
+        self.peak.clamp_(min=float(np.abs(rows).max()))
+
+    @property
+    def unit(self) -> float:
+        """The simulator's reward that the learner sees as 1."""
+        return max(float(self.std), float(self.peak) / self._PEAK_IN_SPREADS) / self._spread or 1.0

@@ -20,7 +20,7 @@ from dqn_core.planning.stage_checks import check_stages, stage_warnings
 from dqn_core.runs.workspace import Workspace
 from dqn_core.session.warm_start import initial_weights
 from dqn_core.spec.idle_keys import idle_keys
-from dqn_core.spec.model import Spec
+from dqn_core.spec.model import AS_STATED, Spec
 from dqn_core.spec.reading.load import apply_override
 from dqn_core.spec.reading.yaml_text import Document
 from dqn_core.training.machine import Machine, expected_machine
@@ -64,7 +64,7 @@ def make_plan(spec: Spec, workspace: Workspace, folder: Path | None = None) -> P
 def _make_plan(spec: Spec, workspace: Workspace, folder: Path | None) -> Plan:
     check_stages(spec)
     check_own_code(spec)
-    spec = _with_absolute_paths(spec, folder or Path())
+    spec = with_absolute_paths(spec, folder or Path())
     spaces, imported = spaces_and_rows(spec, workspace)
     check_simulators(spec, spaces)
     if spec.env.name:
@@ -90,7 +90,7 @@ def _make_plan(spec: Spec, workspace: Workspace, folder: Path | None) -> Plan:
     return Plan(spec, spaces, machine, count_weights(network), ram, disk, free, findings)
 
 
-def _with_absolute_paths(spec: Spec, folder: Path) -> Spec:
+def with_absolute_paths(spec: Spec, folder: Path) -> Spec:
     document = Document(spec.to_json())
     sources = {key: data.file for key, data in sources_of(spec).items()}
     for key, reference in {"init.weights": spec.init.weights, **sources}.items():
@@ -98,4 +98,4 @@ def _with_absolute_paths(spec: Spec, folder: Path) -> Spec:
             apply_override(document, key, str((folder / Path(reference).expanduser()).resolve()))
     for key, file in spec.env.plant.files.items() if spec.env.plant else ():
         apply_override(document, f"env.plant.{key}", str((folder / Path(file).expanduser()).resolve()))
-    return Spec.model_validate(document.data)
+    return Spec.model_validate(document.data, context=AS_STATED)

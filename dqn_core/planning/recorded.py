@@ -1,6 +1,7 @@
 """A spec's recorded transitions: how many there are, and the spaces that they give a run."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 from dqn_core.datasets.recording import RecordedData
@@ -35,21 +36,33 @@ def keeps_all_imports(spec: Spec) -> bool:
 def spaces_and_rows(spec: Spec, workspace: Workspace) -> tuple[Spaces, int]:
     """The run's spaces, and how many transitions it imports."""
     sources = [open_source(data, spec.env, workspace.runs_path, key) for key, data in sources_of(spec).items()]
-    if spec.env.name or not sources:
-        spaces = EnvFactory(spec.env).spaces()
-    elif isinstance(first := sources[0], RecordedData):
-        declared = spec.init.action_space and space_from_json(spec.init.action_space, "init.action_space")
-        kind = kind_of(spec.agent.kind)
-        discrete = "discrete" in kind.actions if kind and len(kind.actions) == 1 else None
-        spaces = first.infer_spaces(discrete=discrete, action=declared or None, masked=spec.env.action_mask)
-    else:
-        spaces = first.spaces
+    has_simulator = spec.env.name or not sources
+    spaces = EnvFactory(spec.env).spaces() if has_simulator else _spaces_of(sources[0], spec, spec.agent.kind)
     rows = sum(source.check(spaces) for source in sources)
     # Data that a stage has yet to name may hold any action of the simulator.
     is_all_known = len(sources) == bool(spec.init.data) + sum(s.imports for s in spec.pipeline.values())
     if is_all_known or not spec.env.name:
         spaces = _with_logged_actions(spec, spaces, sources)
     return spaces, rows
+
+
+def spaces_of_data(spec: Spec, workspace: Workspace, kind_name: str | None) -> Spaces:
+    """The spaces of a run that has no simulator. Without an algorithm's name, whole-numbered actions are discrete."""
+    for key, data in sources_of(spec).items():
+        source = open_source(data, spec.env, workspace.runs_path, key)
+        with suppress(InputError):
+            return _spaces_of(source, spec, kind_name or "dqn")
+        return _spaces_of(source, spec, kind_name or "sac")
+    return EnvFactory(spec.env).spaces()  # which says what the spec lacks
+
+
+def _spaces_of(source: Source, spec: Spec, kind_name: str) -> Spaces:
+    if not isinstance(source, RecordedData):
+        return source.spaces
+    declared = spec.init.action_space and space_from_json(spec.init.action_space, "init.action_space")
+    kind = kind_of(kind_name)
+    discrete = "discrete" in kind.actions if kind and len(kind.actions) == 1 else None
+    return source.infer_spaces(discrete=discrete, action=declared or None, masked=spec.env.action_mask)
 
 
 def _with_logged_actions(spec: Spec, spaces: Spaces, sources: list[Source]) -> Spaces:

@@ -143,7 +143,7 @@ class Policy:
 
     def values(self, stacks: Observation) -> np.ndarray:
         """The expected returns, or max Q, of stacks in the form that replay stores."""
-        return to_array(self.network.value(self._inputs(stacks)))
+        return to_array(self.network.value(self._inputs(stacks)) * self.network.preprocess.reward_unit)
 
     def _inputs(self, stacks: Observation) -> Tensors:
         inputs: Tensors = self.network.preprocess(observation_to_device(stacks, self._device))

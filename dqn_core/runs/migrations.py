@@ -49,7 +49,7 @@ def migrate_manifest(manifest: Json) -> Json:
     if "verdicts" not in state:
         state = _with_verdicts(state, record["spec"]["pipeline"])
     state = {"simulator_restarts": 0} | state
-    state["trainer"] = {"round_begun_at": -1, "normalized_rows": 0} | state["trainer"]
+    state["trainer"] = {"round_begun_at": -1} | state["trainer"]
     state["saved_policies"] = {"best_is_outdated": False} | state["saved_policies"]
     machine = {"code": {}, "changed": [], "kernels": "torch"} | manifest["machine"]
     migrated = {"run": record, "summary": summary, "state": state, "machine": machine}
@@ -60,6 +60,9 @@ def migrate_arrays(trainer: Json, record: Json) -> None:
     """Migrate a trainer's state in place, once its arrays are loaded. `record` is the run's."""
     spec, learner, collector = record["spec"], trainer["learner"], trainer["collector"]
     learner["sums"] = learner["sums"][: len(learner["counts"])]  # format 1 kept sums even of no updates
+    if "normalizer" not in trainer:  # before format 4, rewards were never scaled
+        zeros = np.zeros(spec["env"]["count"])
+        trainer["normalizer"] = {"rows": trainer.pop("normalized_rows", 0), "returns": zeros, "episodes": zeros}
     if spec["agent"]["kind"] in ("ddpg", "td3"):  # an offline run of format 1 has no noise
         trainer["algorithm"].setdefault("noise", np.zeros((spec["env"]["count"], *record["spaces"]["action"]["shape"])))
     if collector and isinstance(envs := collector["envs"], list):  # formats 1 and 2

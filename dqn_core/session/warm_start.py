@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,10 @@ from dqn_core.text.foreign import why_not_a_policy
 
 _KEYS_THAT_CHANGE_OUTPUTS = ("network.activation", "network.channels")
 _HEAD_KEYS = ("agent.loss", "agent.atoms", "agent.v_min", "agent.v_max")
+_INHERITED = tuple(
+    f"{key}."
+    for key in ("network", "env.stack", "env.pixels", "agent.kind", "agent.iqn", "agent.return_scale", *_HEAD_KEYS)
+)
 
 
 def initial_weights(
@@ -28,10 +33,7 @@ def initial_weights(
 
     With `spec` and `spaces`, also check that they will act as they did, which their shapes do not show.
     """
-    try:
-        file = read_policy_file(_policy_path(reference, runs))
-    except (CorruptError, InputError) as error:
-        raise InputError(f"init.weights: {error}") from None
+    file = _read(reference, runs)
     theirs = {key: array.shape for key, array in file.weights.items()}
     ours = {key: tuple(tensor.shape) for key, tensor in network.state_dict().items()}
     for key in theirs | ours:
@@ -43,6 +45,19 @@ def initial_weights(
     if spec and spaces:
         _require_same_meaning(reference, file, network, spec, spaces)
     return file.weights
+
+
+def settings_of_weights(reference: str, runs: Path) -> dict[str, Any]:
+    """The settings that the weights of `init.weights` rest on, by dotted key. They are the new run's defaults."""
+    trained = Spec.model_validate(_read(reference, runs).spec).to_json()
+    return {key: value for key, value in flatten(trained).items() if f"{key}.".startswith(_INHERITED)}
+
+
+def _read(reference: str, runs: Path) -> PolicyFile:
+    try:
+        return read_policy_file(_policy_path(reference, runs))
+    except (CorruptError, InputError) as error:
+        raise InputError(f"init.weights: {error}") from None
 
 
 def _policy_path(reference: str, runs: Path) -> Path:
@@ -63,7 +78,7 @@ def _trained_values(file: PolicyFile, spec: Spec, prefixes: tuple[str, ...]) -> 
 
 def _trained_with(file: PolicyFile, spec: Spec) -> str:
     """A sentence that lists the settings to go back to, or nothing if there are none."""
-    changed = _trained_values(file, spec, ("network.", "env.pixels", "env.stack", *_HEAD_KEYS))
+    changed = _trained_values(file, spec, ("network.", "env.pixels", "env.stack", "agent.return_scale", *_HEAD_KEYS))
     values = ", ".join(f"{key}={json.dumps(value)}" for key, value in changed.items())
     return f" It was trained with {values}." if values else ""
 

@@ -67,7 +67,8 @@ class Iqn(Section):
 
 class AgentSpec(Section):
     kind: Literal[*KINDS] | Annotated[str, Field(pattern=":")] = "dqn"  # type: ignore[valid-type]
-    """`dqn` for discrete actions, `ddpg`, `td3` or `sac` for Box actions, or your own class as `module:Class`."""
+    """`dqn` for discrete actions, `ddpg`, `td3` or `sac` for Box actions, or your own class as `module:Class`.
+    Unset, it is `dqn` or `sac`, whichever suits the actions."""
     options: Annotated[dict[str, Any], PER_PHASE] = Field(default_factory=dict)
     """The settings of your own class."""
     gamma: Annotated[Probability, PER_PHASE] = 0.99
@@ -95,6 +96,9 @@ class AgentSpec(Section):
     closer the actor stays to the recorded actions. Unset or 0, it clones nothing."""
     clip_rewards: bool = False
     """The learner sees rewards clipped to −1..1. Scores and stored rewards are never clipped."""
+    return_scale: PositiveFloat | None = None
+    """The learner sees rewards scaled so that the discounted returns so far have this standard deviation. With null,
+    it sees them as they are. Scores, stored rewards and logged Q values are always the simulator's own."""
     life_loss: bool = False
     """The learner takes a lost Atari life as terminal. The game goes on, and is scored to its end."""
     target: Target = Target()

@@ -10,7 +10,7 @@ from dqn_core.spec.model import Spec
 
 def idle_keys(spec: Spec) -> Iterator[str]:
     """Yield a message for each key without effect. None is refused, since a spec may inherit it from a preset."""
-    for key, condition in _unmet_conditions(spec).items():
+    for key, condition in unmet_conditions(spec).items():
         path, _, name = key.rpartition(".")
         section = attrgetter(path)(spec)
         if getattr(section, name) != type(section).model_fields[name].default:
@@ -21,14 +21,14 @@ def refuse_idle_variation(specs: Sequence[Spec]) -> None:
     """Refuse a sweep or a study over a key that none of its runs reads, since it would rank equal runs."""
     if not specs or any(spec.agent.kind not in KINDS for spec in specs):  # a user's class may read any key
         return
-    unmet = [_unmet_conditions(spec) for spec in specs]
+    unmet = [unmet_conditions(spec) for spec in specs]
     for key, condition in unmet[0].items():
         values = [attrgetter(key)(spec) for spec in specs]
         if all(key in each for each in unmet) and any(value != values[0] for value in values):
             raise InputError(f"{key} is varied, but has no effect in any run. It applies only when {condition}.")
 
 
-def _unmet_conditions(spec: Spec) -> dict[str, str]:
+def unmet_conditions(spec: Spec) -> dict[str, str]:
     """The keys that have no effect in this spec, each with the condition under which it would have one."""
     agent, target = spec.agent, spec.agent.target.kind
     has_rmsprop = "rmsprop" in (spec.optimizer.kind, (spec.actor_optimizer or spec.optimizer).kind)

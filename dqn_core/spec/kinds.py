@@ -1,11 +1,8 @@
 """The table of built-in algorithms. It is apart from their code, so that a spec is checked without torch."""
 
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from functools import reduce
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
-from dqn_core.errors import InputError
 from dqn_core.own_code.references import resolve
 
 
@@ -17,11 +14,10 @@ class Kind(NamedTuple):
     """The action spaces that it takes."""
     keys: tuple[str, ...]
     """The keys that it reads and that some other kind does not."""
-    defaults: Mapping[str, Any] = {}
-    """The algorithm's defaults, by dotted key. They fill what a new spec leaves unset, and change no stored one."""
+    defaults: tuple[str, ...] = ()
+    """Its files in `spec/defaults`, most basic first. They fill what a new spec leaves unset."""
 
 
-_SOFT = {"agent.target.kind": "soft"}
 _OF_DDPG = ("actor_optimizer", "agent.noise", "agent.behavior_cloning")
 _OF_DQN = (
     "agent.conservative",
@@ -34,25 +30,15 @@ _OF_DQN = (
 
 KINDS = {
     "dqn": Kind("dqn_core.algorithms.dqn:DQN", ("discrete",), _OF_DQN),
-    "ddpg": Kind("dqn_core.algorithms.ddpg:DDPG", ("box",), _OF_DDPG, _SOFT),
-    "td3": Kind("dqn_core.algorithms.td3:TD3", ("box",), (*_OF_DDPG, "agent.td3"), _SOFT),
-    "sac": Kind("dqn_core.algorithms.sac:SAC", ("box",), ("actor_optimizer", "agent.sac"), _SOFT),
+    "ddpg": Kind("dqn_core.algorithms.ddpg:DDPG", ("box",), _OF_DDPG, ("actor-critic",)),
+    "td3": Kind("dqn_core.algorithms.td3:TD3", ("box",), (*_OF_DDPG, "agent.td3"), ("actor-critic",)),
+    "sac": Kind("dqn_core.algorithms.sac:SAC", ("box",), ("actor_optimizer", "agent.sac"), ("actor-critic",)),
 }
 
 
 def kind_of(name: str) -> Kind | None:
     """The row of that name, or the `agent_kind` of a user's `module:Class`, which imports the module."""
     return KINDS.get(name) or getattr(resolve(name, "agent.kind"), "agent_kind", None)
-
-
-def add_defaults(spec: dict[str, Any]) -> None:
-    """Fill the algorithm's own defaults into a new, unchecked spec. What is malformed is left to the check."""
-    with suppress(InputError, AttributeError):
-        name = spec.get("agent", {}).get("kind", "dqn").strip()
-        kind = kind_of(name if ":" in name else name.lower())
-        for key, value in kind.defaults.items() if kind else ():
-            *path, last = key.split(".")
-            reduce(lambda section, part: section.setdefault(part, {}), path, spec).setdefault(last, value)
 
 
 def listed(words: list[str], conjunction: str = "or") -> str:

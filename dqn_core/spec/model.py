@@ -31,6 +31,8 @@ from dqn_core.spec.traits import CHANGEABLE, INCIDENTAL, PER_PHASE, PER_STAGE
 _AUTOMATIC_EPOCHS = 20
 OF_ONE_STAGE = "of one stage"
 """The validation context of a spec with a stage's `set` applied, where the run's rules were checked already."""
+AS_STATED = "as stated"
+"""The validation context of a spec that has yet to get its defaults, and so perhaps its algorithm."""
 
 
 class Spec(Section):
@@ -116,7 +118,8 @@ class Spec(Section):
     @model_validator(mode="after")
     def _sections_agree(self, info: ValidationInfo) -> Self:
         self._check_data()
-        self._check_agent()
+        if info.context != AS_STATED:
+            self._check_agent()
         if info.context != OF_ONE_STAGE:
             self._check_rules()
             self._check_stage_arguments()

@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from pydantic import ValidationError
+
 from dqn_core.errors import InputError
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import load_spec
@@ -74,6 +76,25 @@ def without_earlier_values(record: dict[str, Any], overrides: Mapping[str, Any])
         return not differences or not all(_once_had(record, each, new) for each, (_, new) in differences.items())
 
     return {key: value for key, value in overrides.items() if is_new(key)}
+
+
+def keeping_defaults(asked: Spec, stored: Mapping[str, Any], stated: Collection[str]) -> Spec:
+    """Give `asked` a stored spec's value for each key that neither of them has `stated`.
+
+    Defaults follow a run's length and change between releases, and neither makes a repeated command another one.
+    """
+    stated = {*stated, *(f"actor_{key}" for key in stated if key.startswith("optimizer."))}
+
+    def keep(new: Any, old: Any, key: str) -> Any:
+        if isinstance(new, dict) and isinstance(old, dict) and key != "pipeline":
+            prefix = f"{key}." if key else ""
+            return new | {name: keep(new.get(name), old[name], prefix + name) for name in old if name in new}
+        return new if any(f"{each}.".startswith(f"{key}.") for each in stated) else old
+
+    try:
+        return Spec.model_validate(keep(asked.to_json(), Spec.model_validate(stored).to_json(), ""))
+    except ValidationError:  # what is stated now cannot go with the stored values
+        return asked
 
 
 def overrides_for_repeat(name: str, record: dict[str, Any], asked: Spec, given: Collection[str]) -> dict[str, Any]:

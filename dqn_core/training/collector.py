@@ -146,7 +146,7 @@ class Collector:
         starting = [index for index, length in enumerate(self._lengths) if not length]
         values = self._algorithm.value(self._setup.inputs(self._preprocess, self._actor.stacks(starting)), step)
         for index, value in zip(starting, values.tolist(), strict=True):
-            self._first_values[index] = value
+            self._first_values[index] = value * self._preprocess.reward_unit
 
     def _cut_episode(self, index: int) -> None:
         if self._lengths[index]:

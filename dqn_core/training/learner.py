@@ -18,6 +18,7 @@ from dqn_core.seeds import derive_seed
 from dqn_core.training.denormals import flushing_denormals
 
 _MUST_BE_FINITE = ("loss", "q_mean", "td_error")
+_IN_UNITS_OF_REWARD = ("q_mean", "td_error")
 
 
 class Errors(NamedTuple):
@@ -38,7 +39,8 @@ class Learner:
         self._counts: dict[str, int] = {}
         self._averages: dict[str, float] = {}
 
-    def learn(self, batches: list[Transitions], step: int) -> Errors | None:
+    def learn(self, batches: list[Transitions], step: int, reward_unit: float = 1.0) -> Errors | None:
+        """Learn from batches whose rewards were divided by `reward_unit`."""
         if not batches:
             return None
         spec = self._setup.spec
@@ -48,7 +50,7 @@ class Learner:
         stats = LayerStats(self._algorithm, self._network) if every and step % every < spec.round_steps else None
         with flushing_denormals():
             updates = [(stats or self._algorithm).update(batch, step) for batch in batches]
-        self._tally(updates)
+        self._tally(updates, reward_unit)
         errors = [update.priorities for update in updates if update.priorities is not None]
         priorities = torch.cat(errors) if errors else None
         if every and stats:
@@ -61,14 +63,15 @@ class Learner:
         taken, self._layer_stats = self._layer_stats, None
         return taken
 
-    def _tally(self, updates: list[Update]) -> None:
+    def _tally(self, updates: list[Update], reward_unit: float) -> None:
         self.updates += len(updates)
         by_name = defaultdict(list)
         for update in updates:
             for name, values in update.metrics.items():
                 by_name[name].append(values)
         for name, seen in by_name.items():
-            self._sums[name] = self._sums.get(name, 0) + torch.stack(seen).mean() * len(seen)
+            factor = len(seen) * (reward_unit if name in _IN_UNITS_OF_REWARD else 1)
+            self._sums[name] = self._sums.get(name, 0) + torch.stack(seen).mean() * factor
             self._counts[name] = self._counts.get(name, 0) + len(seen)
 
     def take_averages(self) -> dict[str, float]:

@@ -85,7 +85,7 @@ class Monitor:
             bounded = trainer.log.cached_bytes + trainer.experience.bounded_bytes()
             self._memory.add(step, rss.training - bounded / 2**20)
         if "q_mean" in averages:
-            self._values.add(averages["q_mean"], trainer.log.reward_range)
+            self._values.add(averages["q_mean"], trainer.log.reward_range, trainer.network.preprocess.reward_unit)
 
     def progress(self, stage: str, total: int | None) -> Progress:
         trainer = self._trainer

@@ -1,34 +1,58 @@
 """Feeding the network's running statistics from replay, which holds played and imported steps alike."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 
 from dqn_core.networks.preprocess import Preprocess
 from dqn_core.replay import ReplayLog
+from dqn_core.spec.agent import AgentSpec
 
 _BLOCK_BYTES = 1 << 20
 
 
 class Normalizer:
-    def __init__(self, preprocess: Preprocess, log: ReplayLog) -> None:
+    def __init__(self, preprocess: Preprocess, log: ReplayLog, agent: AgentSpec) -> None:
         self._rows = 0
         """How many rows of each stream have been counted."""
-        self._statistics, self._log = preprocess.statistics, log
+        self._statistics, self._reward_scale = preprocess.statistics, preprocess.reward_scale
+        self._log, self._agent = log, agent
+        self._returns = [0.0] * log.streams
+        """The discounted sum of each stream's rewards, since its episode began."""
+        self._episodes = [0] * log.streams
 
     def catch_up(self) -> None:
         """Count the new rows. Call it between rounds: within one, a batch must not depend on when it is loaded."""
-        log = self._log
-        if not self._statistics:
-            return
-        first = max(self._rows * log.streams, log.window.start)
+        columns = self._log.columns
         for name, statistics in self._statistics.items():
-            block = max(1, _BLOCK_BYTES // log.columns[name].layout.field.nbytes)
-            for start in range(first, log.window.stop, block):
-                rows, streams = np.divmod(np.arange(start, min(start + block, log.window.stop)), log.streams)
-                statistics.add(log.columns[name].read(streams, rows))
-        self._rows = log.rows
+            for streams, rows in self._new_steps(columns[name].layout.field.nbytes):
+                statistics.add(columns[name].read(streams, rows))
+        if self._reward_scale is not None:
+            for streams, rows in self._new_steps(64):
+                self._reward_scale.add(self._running_returns(streams, rows))
+        self._rows = self._log.rows
 
-    def state(self) -> int:
-        return self._rows
+    def _new_steps(self, bytes_each: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The streams and rows of the steps that have not been counted, in blocks."""
+        log, block = self._log, max(1, _BLOCK_BYTES // bytes_each)
+        for start in range(max(self._rows * log.streams, log.window.start), log.window.stop, block):
+            rows, streams = np.divmod(np.arange(start, min(start + block, log.window.stop)), log.streams)
+            yield streams, rows
 
-    def load_state(self, rows: int) -> None:
-        self._rows = rows
+    def _running_returns(self, streams: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        rewards, episodes = (self._log.columns[name].read(streams, rows) for name in ("reward", "episode"))
+        if self._agent.clip_rewards:
+            rewards = rewards.clip(-1, 1)
+        found, gamma = [], self._agent.gamma
+        for stream, reward, episode in zip(streams.tolist(), rewards.tolist(), episodes.tolist(), strict=True):
+            earlier = self._returns[stream] if episode == self._episodes[stream] else 0.0
+            self._returns[stream], self._episodes[stream] = gamma * earlier + reward, episode
+            found.append(self._returns[stream])
+        return np.array(found)
+
+    def state(self) -> dict[str, Any]:
+        return {"rows": self._rows, "returns": np.array(self._returns), "episodes": np.array(self._episodes)}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._rows, self._returns, self._episodes = state["rows"], state["returns"].tolist(), state["episodes"].tolist()

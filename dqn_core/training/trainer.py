@@ -57,7 +57,7 @@ class Trainer:
         self.collector = environments and Collector(
             algorithm, actor, network.preprocess, setup, environments, log, clock, seed
         )
-        self._normalizer = Normalizer(network.preprocess, log)
+        self._normalizer = Normalizer(network.preprocess, log, self.spec.agent)
         self._round_steps = self.spec.round_steps
         self._round_begun_at = -1
         """The step at which the last round began. It keeps a retried first step from beginning the round twice."""
@@ -69,7 +69,8 @@ class Trainer:
         while self.step < until:
             if self.step % self._round_steps == 0 and self._round_begun_at != self.step:
                 batches = self.clock.timed("sampling", self.experience.batches)
-                learn = partial(self.clock.timed, "update", self.learner.learn, batches, self.step)
+                unit = self.network.preprocess.reward_unit  # that of these batches
+                learn = partial(self.clock.timed, "update", self.learner.learn, batches, self.step, unit)
                 self._normalizer.catch_up()
                 if self.spec.train.overlap:  # act with the weights from before this round's updates
                     self._begin_round()
@@ -115,7 +116,7 @@ class Trainer:
             "step": self.step,
             "prefill": self.prefill,
             "round_begun_at": self._round_begun_at,
-            "normalized_rows": self._normalizer.state(),
+            "normalizer": self._normalizer.state(),
             "algorithm": self.algorithm.state(),
             "learner": self.learner.state(),
             "prefetcher": self.experience.state(),
@@ -126,7 +127,7 @@ class Trainer:
         """Start the first episodes, or go back to `state`."""
         if state:
             self.step, self._round_begun_at = state["step"], state["round_begun_at"]
-            self._normalizer.load_state(state["normalized_rows"])
+            self._normalizer.load_state(state["normalizer"])
             self.algorithm.load_state(state["algorithm"])
             self.learner.load_state(state["learner"])
             self.experience.load_state(state["prefetcher"])

@@ -1,5 +1,6 @@
 """Creating and launching runs: what the CLI, the Python API and the deployments share."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -20,12 +21,15 @@ from dqn_core.processes.stopping import ProcessOwner, StopControl, check_budget
 from dqn_core.runs.documents import Json, write_document
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
+from dqn_core.spec.defaults import likely_defaults
 from dqn_core.spec.env import is_auto
 from dqn_core.spec.model import Spec
+from dqn_core.spec.reading.filling import Defaults
 from dqn_core.spec.reading.load import SpecSource, check_spec, load_spec, merged_document
+from dqn_core.spec.reading.merging import flatten
 from dqn_core.spec.reading.secrets import refuse_secrets
 from dqn_core.spec.reading.yaml_text import Document
-from dqn_core.spec.resuming import change_spec, differing_keys, overrides_for_repeat
+from dqn_core.spec.resuming import change_spec, differing_keys, keeping_defaults, overrides_for_repeat
 from dqn_core.spec.storage import StorageSpec
 from dqn_tasks.tracking.tracker import Tracker
 from dqnflow.orchestration.prefect_link import PrefectLink
@@ -43,14 +47,43 @@ Orchestrate = Callable[["Session", "Tasks"], object]
 """Runs an open session's pipeline to its end."""
 
 
-def read_spec(source: SpecSource, overrides: Mapping[str, Any] | None = None, folder: Path | None = None) -> Spec:
-    """Read a preset, file or mapping. The mirror's path is made absolute, since a resume may start anywhere."""
-    spec = load_spec(source, overrides, presets=PRESETS, folder=folder)
+def read_spec(
+    source: SpecSource,
+    overrides: Mapping[str, Any] | None = None,
+    folder: Path | None = None,
+    defaults: Defaults = likely_defaults,
+) -> Spec:
+    """Read a preset, file or mapping. The mirror's path is made absolute, since a resume may start anywhere.
+
+    The spec of a run takes `defaults_for_runs`, which builds the simulator.
+    """
+    spec = load_spec(source, overrides, presets=PRESETS, folder=folder, defaults=defaults)
     if spec.storage.mirror is not None:
         storage = spec.storage.model_copy(update={"mirror": locate(spec.storage.mirror, folder)})
         spec = spec.model_copy(update={"storage": storage})
     refuse_secrets(spec.to_json())
     return spec
+
+
+def defaults_for_runs(workspace: Workspace, folder: Path | None = None) -> Defaults:
+    """The defaults that suit a spec's simulator or data. torch is imported only once the spec has been checked."""
+
+    @functools.cache
+    def finder() -> Defaults:
+        from dqn_core.planning.defaults import DefaultsFinder
+
+        return DefaultsFinder(workspace, folder)
+
+    def defaults(stated: Spec, written: Mapping[str, Any]) -> Json:
+        refuse_secrets(stated.to_json())  # before a simulator's error can quote them
+        return finder()(stated, written)
+
+    return defaults
+
+
+def stated_keys(source: SpecSource, overrides: Mapping[str, Any] | None, folder: Path | None = None) -> list[str]:
+    """The dotted keys that a spec states, as opposed to those that it leaves to the defaults."""
+    return [*flatten(merged_document(source, overrides, PRESETS, folder).data), "pipeline"]
 
 
 def is_left_to_machine(
@@ -71,7 +104,10 @@ def plan_run(
     workspace: Workspace, source: SpecSource, overrides: Mapping[str, Any] | None = None, folder: Path | None = None
 ) -> "Plan":
     """Check a spec and estimate its run. Relative paths start at `folder`, by default the current one."""
-    spec = read_spec(source, overrides, folder)
+    return _plan(workspace, read_spec(source, overrides, folder, defaults_for_runs(workspace, folder)), folder)
+
+
+def _plan(workspace: Workspace, spec: Spec, folder: Path | None) -> "Plan":
     from dqn_core.planning.plan import make_plan  # after the spec, so that a typo is told before torch loads
 
     return make_plan(spec, workspace, folder)
@@ -88,7 +124,8 @@ def create_run(
     if name is None:
         name = workspace.new_name("run" if isinstance(source, Mapping) else Path(source).stem)
     workspace.require_free(name)
-    plan = plan_run(workspace, source, overrides, folder)
+    spec = read_spec(source, overrides, folder, defaults_for_runs(workspace, folder))
+    plan = _plan(workspace, spec, folder)
     from dqn_core.training.devices import pick_device
 
     pick_device(plan.spec.device)  # a plan does not see that a card is taken
@@ -101,8 +138,9 @@ def create_run(
             mirror.require_free()
     run = workspace.create(name, plan.spec.to_json(), plan.spaces.to_json())
     # With `resolved`, the same spec is recognised on a machine that has other paths, or no longer has the data.
-    resolved = differing_keys(read_spec(source, overrides, folder).to_json(), plan.spec.to_json())
-    origin = {"resolved": resolved, "source": None if isinstance(source, Mapping) else Path(source).name}
+    resolved = differing_keys(spec.to_json(), plan.spec.to_json())
+    origin: Json = {"resolved": resolved, "source": None if isinstance(source, Mapping) else Path(source).name}
+    origin["stated"] = stated_keys(source, overrides, folder)
     write_document(run.record_path, run.record() | {key: value for key, value in origin.items() if value})
     return run
 
@@ -127,14 +165,19 @@ def find_or_create_run(
         given, asked = overrides or {}, overrides
         if is_left_to_machine("count", source, overrides, folder):
             asked = {**given, "env.count": record["spec"]["env"]["count"]}  # it was resolved when the run was created
+        stated = [*stated_keys(source, overrides, folder), *record.get("stated", ())]
+
+        def compared(spec: Spec) -> Json:
+            return overrides_for_repeat(name, record, keeping_defaults(spec, record["spec"], stated), given)
+
         try:
-            return overrides_for_repeat(name, record, read_spec(source, asked, folder), given)
+            return compared(read_spec(source, asked, folder))
         except InputError as refusal:
             try:  # a path may be spelt another way, and not every run's record says what was resolved
                 planned = plan_run(workspace, source, asked, folder).spec
             except InputError:
                 raise refusal from None
-            return overrides_for_repeat(name, record, planned, given)
+            return compared(planned)
 
     if workspace.has(name):
         run = workspace.run(name)

@@ -13,6 +13,7 @@ from typing import Any, Literal, get_origin
 from pydantic.fields import FieldInfo
 
 from dqn_core.runs.documents import Json
+from dqn_core.spec.defaults import likely_defaults
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import load_spec
 from dqn_core.spec.reading.merging import flatten
@@ -104,7 +105,7 @@ def _task_rows() -> Iterator[str]:
 
 def starter_spec(preset: str) -> str:
     """A spec that extends `preset`, with its values for the keys that people change most."""
-    values = flatten(load_spec(preset, presets=PRESETS).to_json())
+    values = flatten(load_spec(preset, presets=PRESETS, defaults=likely_defaults).to_json())
     lines = ["# Check this file with `dqnflow plan FILE`, and run it with `dqnflow train FILE`."]
     lines += [f"# It inherits every other key; `dqnflow presets {preset}` prints them all.", f"extends: {preset}"]
     # Writing `episodes` would clear an inherited evaluation by steps.

@@ -20,7 +20,8 @@ TORQUE = Box(np.float32([0]), np.float32([4]))
 def agent_for(
     overrides, action=THREE, observation=VECTOR, device="cpu", dtype=torch.float32, prefill=0, kernels="torch"
 ):
-    spec = load_spec({"env": {"id": "unused"}, "network": {"hidden": []}, "train": {"batch_size": 2}}, overrides)
+    base = {"env": {"id": "unused"}, "network": {"hidden": []}, "train": {"batch_size": 2}}
+    spec = load_spec(base | {"agent": {"target": {"kind": "soft" if isinstance(action, Box) else "hard"}}}, overrides)
     spaces = Spaces(observation, action)
     setup = replace(
         make_setup(spec, spaces), device=torch.device(device), dtype=dtype, prefill=prefill, kernels=kernels

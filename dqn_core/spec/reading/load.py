@@ -12,9 +12,9 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 
 from dqn_core.errors import InputError, suggest
-from dqn_core.spec.kinds import add_defaults
-from dqn_core.spec.model import Spec
+from dqn_core.spec.model import AS_STATED, Spec
 from dqn_core.spec.pipeline import DEFAULT_PIPELINE
+from dqn_core.spec.reading.filling import Defaults, filled
 from dqn_core.spec.reading.merging import TUPLE, is_tuple, merge
 from dqn_core.spec.reading.messages import OVERRIDE, explain, explain_key
 from dqn_core.spec.reading.storable import storable
@@ -35,14 +35,23 @@ def load_spec(
     *,
     presets: Mapping[str, Path] | None = None,
     folder: Path | None = None,
+    defaults: Defaults | None = None,
 ) -> Spec:
-    """Read and check a spec. Relative paths start at `folder`, by default the current one."""
-    merged = merged_document(source, overrides, presets, folder)
-    add_defaults(merged.data)
-    spec = check_spec(merged, _name_of(source))
+    """Read and check a spec. Relative paths start at `folder`, by default the current one.
+
+    Only a new spec is given `defaults`. In a stored one, a missing key has the value that its field declares.
+    """
+    merged, name = merged_document(source, overrides, presets, folder), _name_of(source)
+    if defaults:
+        stated = Spec.model_validate(_as_json(check_spec(merged, name, AS_STATED)), context=AS_STATED)
+        merged.data = filled(storable(merged, name), defaults(stated, merged.data))
+    # The run stores JSON, and must train on exactly what a resume will read back.
+    return Spec.model_validate(_as_json(check_spec(merged, name)))
+
+
+def _as_json(spec: Spec) -> dict[str, Any]:
     try:
-        # The run stores JSON, and must train on exactly what a resume will read back.
-        resolved = spec.to_json()
+        return spec.to_json()
     except ValueError as error:
         for key, value in leaves(spec.model_dump()):
             try:
@@ -51,7 +60,6 @@ def load_spec(
                 cause = f"{key} is {described(value)}.{how_to_name(value)}"
                 raise InputError(f"A spec holds plain values only, but {cause}") from None
         raise InputError(f"A spec holds plain values only: {error}.") from None
-    return Spec.model_validate(resolved)
 
 
 def merged_document(

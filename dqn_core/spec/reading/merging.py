@@ -1,6 +1,6 @@
 """Laying one part of a spec over another: mappings merge key by key, and anything else replaces."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from dqn_core.spec.reading.yaml_text import KeyPath
@@ -49,12 +49,24 @@ def merge(base: dict[str, Any], layer: Mapping[str, Any], path: KeyPath = ()) ->
             base[key] = {} if value is None and (*path, key) in _CLEARED_BY_NULL else value
 
 
-def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested mappings as one mapping of dotted keys."""
+def flatten(data: Mapping[str, Any], prefix: str = "", is_value: Callable[[Any], bool] = is_tuple) -> dict[str, Any]:
+    """Nested mappings as one mapping of dotted keys. Those that pass `is_value` stay whole."""
     flat: dict[str, Any] = {}
     for key, value in data.items():
-        if isinstance(value, Mapping) and value and not is_tuple(value):
-            flat |= flatten(value, f"{prefix}{key}.")
+        if isinstance(value, Mapping) and value and not is_value(value):
+            flat |= flatten(value, f"{prefix}{key}.", is_value)
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def is_stated(written: Mapping[str, Any], key: str) -> bool:
+    """Whether a spec as it was written has a dotted key, or has a plain value such as null for a section around it."""
+    found: Any = written
+    for part in key.split("."):
+        if not isinstance(found, Mapping):
+            break
+        if part not in found:
+            return False
+        found = found[part]
+    return True

@@ -61,14 +61,15 @@ def presets(
     home: Home = None,
 ) -> None:
     """List the built-in specs."""
-    from dqn_core.spec.reading.load import dump_spec, load_spec
+    from dqn_core.spec.reading.load import dump_spec
+    from dqnflow.launch import read_spec
 
     with reporting(as_json) as report:
         if name:
-            spec = load_spec(name, presets=PRESETS)
+            spec = read_spec(name)
             report(spec.to_json(), dump_spec(spec).rstrip())
         else:
-            specs = {name: load_spec(name, presets=PRESETS) for name in PRESETS}
+            specs = {name: read_spec(name) for name in PRESETS}
             found = [{"name": n, "env": s.env.name, "description": s.description} for n, s in specs.items()]
             report(found, table([list(preset.values()) for preset in found]))
 

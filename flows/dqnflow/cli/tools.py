@@ -31,11 +31,14 @@ def check_env(
     home: Home = None,
 ) -> None:
     """Try a simulator: its spaces, its speed, whether it is deterministic, and whether it leaks memory."""
+    from dqn_core.spec.defaults import likely_defaults
     from dqn_core.spec.reading.load import load_spec
 
     Workspace(home)  # makes the modules in it importable
     is_spec = env.lower() in PRESETS or env.lower().endswith((".yaml", ".yml")) or Path(env).is_file()
-    spec = load_spec(env if is_spec else {"env": {"id": env}}, overrides_from(assignments), presets=PRESETS)
+    spec = load_spec(
+        env if is_spec else {"env": {"id": env}}, overrides_from(assignments), presets=PRESETS, defaults=likely_defaults
+    )
     with reporting(as_json) as report:
         from dqn_core.diagnostics import env_check
         from dqn_core.envs.spaces import one_line

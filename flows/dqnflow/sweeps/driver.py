@@ -148,7 +148,7 @@ def save_record(sweep: Sweep, spec: Spec, members: list[Member]) -> None:
     for member in members:
         entry = {"values": member.values, "spec": member.first_spec, "mirror": member.spec.storage.mirror}
         changed = {*record["runs"].get(member.name, {}).get("changed", ()), *member.changes}
-        record["runs"][member.name] = {**entry, "changed": sorted(changed)}
+        record["runs"][member.name] = {**entry, "changed": sorted(changed), "stated": list(member.stated)}
     write_document(sweep.record_path, record)
 
 

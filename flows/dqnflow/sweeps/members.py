@@ -17,11 +17,11 @@ from dqn_core.spec.idle_keys import refuse_idle_variation
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import SpecSource
 from dqn_core.spec.reading.secrets import refuse_secrets
-from dqn_core.spec.resuming import change_spec
+from dqn_core.spec.resuming import change_spec, keeping_defaults
 from dqn_core.sweeps import grid as grids
 from dqn_core.sweeps.run_status import RunStatus, RunStatuses
 from dqn_core.sweeps.sweep import Sweep
-from dqnflow.launch import is_left_to_machine, open_store, read_spec
+from dqnflow.launch import defaults_for_runs, is_left_to_machine, open_store, read_spec, stated_keys
 
 if TYPE_CHECKING:
     from dqn_core.planning.plan import Plan
@@ -64,6 +64,8 @@ class Member:
     """The overrides that lead to `spec` from there, or from what an earlier call made of it."""
     status: RunStatus | None
     has_auto_workers: bool = False
+    stated: Sequence[str] = ()
+    """The keys that the sweep has ever stated for this run."""
 
     @property
     def spec(self) -> Spec:
@@ -131,11 +133,15 @@ def find_member(statuses: RunStatuses, request: Request, name: str, values: Json
         status = statuses.of(name, spec.storage.mirror)
         # A run that is only in the mirror is adopted if it fits, as on a notebook's next machine.
         first = (known.get(name) or status.record)["spec"] if status else spec.to_json()
+        settings = {**request.overrides, **values}
+        stated = sorted({*stated_keys(request.spec, settings), *known.get(name, {}).get("stated", ())})
+        if status:
+            plan = replace(plan, spec=(spec := keeping_defaults(spec, first, stated)))
         changes = _changes(name, first, spec, known.get(name, {}).get("changed", []))
         if spec.device == "auto" and not request.pool:  # then the sweep chooses it
             changes.pop("device", None)
-        has_auto_workers = is_left_to_machine("workers", request.spec, {**request.overrides, **values})
-    return Member(name, values, plan, first, changes, status, has_auto_workers)
+        has_auto_workers = is_left_to_machine("workers", request.spec, settings)
+    return Member(name, values, plan, first, changes, status, has_auto_workers, stated)
 
 
 @contextmanager
@@ -147,13 +153,13 @@ def _naming_run(values: Json) -> Iterator[None]:
 
 
 def read_specs(workspace: Workspace, request: Request, combinations: list[Json]) -> list[Spec]:
-    specs = []
+    specs, defaults = [], defaults_for_runs(workspace)
     seen: dict[str, str] = {}
     for values in combinations:
         grids.canonical(values)
         refuse_secrets(values)  # before a message can quote them
         with _naming_run({key: "..." if str(key).startswith("storage") else value for key, value in values.items()}):
-            spec = read_spec(request.spec, {**request.overrides, **values})
+            spec = read_spec(request.spec, {**request.overrides, **values}, defaults=defaults)
             if spec.storage.mirror:
                 open_store(workspace, spec.storage.mirror)
             elif request.pool:

@@ -1,0 +1,92 @@
+"""The defaults of each algorithm, which are the YAML files beside this module.
+
+A file is a list of layers, and a later layer beats an earlier one. A layer has:
+
+- `set`: a part of a spec. In place of a number of steps, `{share: 0.1, min: 1_000, max: 50_000}` is that share of the
+  run's length, within those bounds.
+- `when`: conditions that must all hold, and `unless`: conditions of which none may. A condition names a field of
+  `Problem`, or a key that the user's spec states. Its value is one to equal, a list of such, or `true` for any but
+  null, false and 0.
+"""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, Literal
+
+from dqn_core.spec.kinds import Kind, kind_of
+from dqn_core.spec.model import Spec
+from dqn_core.spec.reading.merging import flatten, is_stated
+from dqn_core.spec.reading.yaml_text import read_yaml
+from dqn_core.spec.rules import DEFAULT_STEPS
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What the defaults depend on, beside the keys that a spec states."""
+
+    actions: Literal["discrete", "box"]
+    images: bool
+    """Whether convolutions take a part of the observation."""
+    frames: bool = False
+    """Whether the observation is one grey or RGB picture that `env.pixels` would make smaller."""
+    atari: bool = False
+    """Whether the simulator is an Atari game."""
+
+
+def suitable_kind(problem: Problem) -> str:
+    return "dqn" if problem.actions == "discrete" else "sac"
+
+
+def likely_defaults(stated: Spec, written: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults as far as a spec shows them without its simulator, which is all of them for a preset."""
+    is_named = is_stated(written, "agent.kind")
+    kind = kind_of(stated.agent.kind) if is_named else None
+    is_box = kind.actions == ("box",) if kind else bool(stated.env.plant or stated.actor_optimizer)
+    problem = Problem("box" if is_box else "discrete", images=bool(stated.env.pixels))
+    name = stated.agent.kind if is_named else suitable_kind(problem)
+    return (defaults_of(kind, problem, stated, written) if (kind := kind_of(name)) else {}) | {"agent.kind": name}
+
+
+def defaults_of(kind: Kind, problem: Problem, stated: Spec, written: Mapping[str, Any]) -> dict[str, Any]:
+    """An algorithm's defaults by dotted key. `written` is the user's spec, and `stated` is that once checked."""
+    facts = asdict(problem) | {"imports": bool(stated.init.replay) or any(s.imports for s in stated.pipeline.values())}
+
+    def holds(name: str, wanted: Any) -> bool:
+        value = facts[name] if name in facts else _stated_value(name, stated, written)
+        if isinstance(wanted, bool):
+            return bool(value) == wanted
+        return value in wanted if isinstance(wanted, list) else bool(value == wanted)
+
+    values: dict[str, Any] = {}
+    for layer in (layer for name in kind.defaults for layer in _layers(name)):
+        when, unless = (layer.get(word, {}).items() for word in ("when", "unless"))
+        if all(holds(*condition) for condition in when) and not any(holds(*condition) for condition in unless):
+            values |= flatten(layer["set"], is_value=_is_share)
+    if is_stated(written, "stop.steps") or any(stage.until for stage in stated.pipeline.values()):
+        values.pop("stop.steps", None)  # it would cut phases short
+    length = values.get("stop.steps") or stated.max_steps or DEFAULT_STEPS
+    return {key: _steps(value, length) if _is_share(value) else value for key, value in values.items()}
+
+
+@functools.cache
+def _layers(name: str) -> list[dict[str, Any]]:
+    layers: Any = read_yaml(Path(__file__).with_name(f"{name}.yaml")).data
+    return list(layers)
+
+
+def _stated_value(key: str, stated: Spec, written: Mapping[str, Any]) -> Any:
+    try:
+        return attrgetter(key)(stated) if is_stated(written, key) else None
+    except AttributeError:  # its section is null
+        return None
+
+
+def _is_share(value: Any) -> bool:
+    return isinstance(value, Mapping) and "share" in value
+
+
+def _steps(share: Mapping[str, Any], length: int) -> int:
+    return int(min(max(round(share["share"] * length), share.get("min", 1)), share.get("max", float("inf"))))
