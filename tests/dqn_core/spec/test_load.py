@@ -4,6 +4,7 @@ import pytest
 
 from dqn_core.envs.spaces import space_from_json
 from dqn_core.errors import InputError
+from dqn_core.spec.defaults import likely_defaults
 from dqn_core.spec.idle_keys import idle_keys, refuse_idle_variation
 from dqn_core.spec.reading.load import dump_spec, load_spec, parse_overrides
 from dqn_core.spec.reading.merging import flatten
@@ -18,7 +19,7 @@ def load(tmp_path):
     def load(text, *assignments):
         path = tmp_path / "spec.yaml"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return load_spec(path, parse_overrides(assignments), presets=PRESETS)
+        return load_spec(path, parse_overrides(assignments), presets=PRESETS, defaults=likely_defaults)
 
     return load
 
