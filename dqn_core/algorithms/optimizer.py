@@ -1,4 +1,4 @@
-"""Adam and RMSprop over plain tensors.
+"""Adam, AdamW and RMSprop over plain tensors.
 
 `torch.optim`'s classes import the compiler stack, which takes seconds and tens of megabytes, and their
 bookkeeping is a large part of a small network's update. Adam's fused kernel is still torch's.
@@ -17,7 +17,6 @@ from dqn_core.networks.tensors import copy_tensors, to_array
 from dqn_core.spec.optimizer import OptimizerSpec
 
 _FUSED_DEVICES = ("cpu", "cuda")
-_BETA1, _BETA2 = 0.9, 0.999
 
 
 class Optimizer:
@@ -28,8 +27,10 @@ class Optimizer:
         self.is_watched = False
         """Whether a captured update keeps `gradients`, for diagnostics."""
         self._spec = spec
+        self._betas = [max(beta, 1e-30) for beta in spec.betas]  # the bias correction takes their logarithms
+        self._penalty = 0.0 if spec.kind == "adamw" else spec.weight_decay
         device = self.parameters[0].device
-        self._fused = spec.kind == "adam" and device.type in _FUSED_DEVICES
+        self._fused = spec.kind != "rmsprop" and device.type in _FUSED_DEVICES
         self._means = [torch.zeros_like(parameter) for parameter in self.parameters]
         self._squares = [torch.zeros_like(parameter) for parameter in self.parameters]
         self._all_counts = torch.zeros(len(self.parameters), device=device)
@@ -72,12 +73,16 @@ class Optimizer:
             excess = norm.div_(spec.max_grad_norm).clamp_(min=1.0)
             if not self._fused:
                 torch._foreach_div_(self.gradients, excess)
+        if spec.kind == "adamw" and spec.weight_decay:
+            kept = (1 - self._rate * spec.weight_decay).float()
+            for weight in self._weights:
+                weight.mul_(kept)
         if self._fused:
             self._fused_adam(excess)
-        elif spec.kind == "adam":
-            self._adam()
-        else:
+        elif spec.kind == "rmsprop":
             self._rmsprop()
+        else:
+            self._adam()
 
     def state_dict(self) -> dict[str, list[np.ndarray]]:
         return {key: list(map(to_array, tensors)) for key, tensors in self._state().items()}
@@ -91,21 +96,21 @@ class Optimizer:
 
     def _fused_adam(self, divisor: Tensor | None) -> None:
         tensors: Any = (self._weights, self.gradients, self._means, self._squares, [], self._counts)
-        options: Any = {"beta1": _BETA1, "beta2": _BETA2, "eps": self._spec.eps}
-        options |= {"weight_decay": self._spec.weight_decay, "amsgrad": False, "maximize": False}
+        options: Any = {"beta1": self._betas[0], "beta2": self._betas[1], "eps": self._spec.eps}
+        options |= {"weight_decay": self._penalty, "amsgrad": False, "maximize": False}
         self._all_counts += 1
         # Clipping inside the kernel saves a pass over the gradients.
         torch._fused_adam_(*tensors, lr=self._rate, grad_scale=divisor, **options)
 
     def _adam(self) -> None:
         """Take Adam's step in plain operations. torch's own reads the count and the rate, which a capture freezes."""
-        gradients = self._decayed_gradients()
+        gradients, (beta1, beta2) = self._decayed_gradients(), self._betas
         self._all_counts += 1
         # 1 − βⁿ, in a form that keeps its digits while βⁿ is near 1
-        mean_bias, square_bias = (-torch.expm1(self._counts[0] * math.log(beta)) for beta in (_BETA1, _BETA2))
-        torch._foreach_lerp_(self._means, gradients, 1 - _BETA1)
-        torch._foreach_mul_(self._squares, _BETA2)
-        torch._foreach_addcmul_(self._squares, gradients, gradients, 1 - _BETA2)
+        mean_bias, square_bias = (-torch.expm1(self._counts[0] * math.log(beta)) for beta in self._betas)
+        torch._foreach_lerp_(self._means, gradients, 1 - beta1)
+        torch._foreach_mul_(self._squares, beta2)
+        torch._foreach_addcmul_(self._squares, gradients, gradients, 1 - beta2)
         scales = torch._foreach_div(self._squares, square_bias)
         torch._foreach_sqrt_(scales)
         torch._foreach_add_(scales, self._spec.eps)
@@ -113,7 +118,7 @@ class Optimizer:
         torch._foreach_addcdiv_(self._weights, steps, scales, -1)
 
     def _decayed_gradients(self) -> list[Tensor]:
-        decay = self._spec.weight_decay
+        decay = self._penalty
         return list(torch._foreach_add(self.gradients, self._weights, alpha=decay)) if decay else self.gradients
 
     def _rmsprop(self) -> None:

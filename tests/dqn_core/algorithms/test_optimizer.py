@@ -44,6 +44,26 @@ def test_unfused_adam_matches_torchs_own_when_captured_and_scheduled(unfused):
         torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("betas", [(0.5, 0.9), (0.0, 0.99)])
+@pytest.mark.parametrize("route", ["torch", "native", "unfused"])
+def test_adamw_with_other_betas_matches_torchs_own(route, betas, request):
+    if route == "unfused":
+        request.getfixturevalue("unfused")
+    generator = torch.Generator().manual_seed(0)
+    ours = torch.randn(4, 3, generator=generator).requires_grad_()
+    theirs = ours.detach().clone().requires_grad_()
+    spec = OptimizerSpec(kind="adamw", lr=0.1, lr_scale={"end": 0, "steps": 10}, betas=betas, weight_decay=0.5)
+    optimizer, reference = Optimizer([ours], spec), torch.optim.AdamW([theirs], betas=betas, weight_decay=0.5)
+    update = Captured(lambda slope: optimizer.minimize((ours * slope).sum()), route.replace("unfused", "torch"))
+    for step in range(8):
+        slope = torch.randn(4, 3, generator=generator)
+        optimizer.schedule(step)
+        update(slope)
+        theirs.grad, reference.param_groups[0]["lr"] = slope.clone(), 0.1 * (1 - step / 10)
+        reference.step()
+        torch.testing.assert_close(ours, theirs)
+
+
 @pytest.mark.parametrize("preset", ["cartpole", "pendulum-sac"])
 def test_a_preset_trains_and_resumes_exactly_with_unfused_adam(workspace, unfused, preset):
     overrides = TINY | {"train.kernels": "torch"}
