@@ -83,10 +83,13 @@ class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
         return losses.td_target(batch.reward, batch.discount, soft_value)
 
     def actor_loss(self, batch: Transitions) -> Tensor:
-        """α ln π(a|s) − min Q(s, a), with a drawn from the present policy"""
+        """α ln π(a|s) − min Q(s, a), with a drawn from the present policy. `behavior_cloning` pulls on its mean."""
         actions, log_density = self.online.sample(batch.inputs, batch.extra["noise"])
         self.log_metric("entropy", -log_density)
-        return (self.temperature * log_density - self.online.q_values(batch.inputs, actions).amin(0)).mean()
+        cost = self.temperature * log_density - self.online.q_values(batch.inputs, actions).amin(0)
+        if weight := self.spec.agent.behavior_cloning:
+            return losses.behavior_cloning(-cost, self.online.unit_actions(batch.inputs), batch.action, weight)
+        return cost.mean()
 
     def update(self, batch: Transitions, step: int) -> Update:
         self.updates += 1

@@ -92,8 +92,10 @@ class AgentSpec(Section):
     conservative: Annotated[NonNegativeFloat | None, PER_PHASE] = None
     """The weight of conservative Q-learning's penalty (Kumar et al. 2020), such as 1, for `dqn` on recorded data."""
     behavior_cloning: Annotated[NonNegativeFloat | None, PER_PHASE] = None
-    """α of TD3+BC (Fujimoto and Gu 2021), such as 2.5, for `ddpg` and `td3` on recorded data. The lower it is, the
-    closer the actor stays to the recorded actions. Unset or 0, it clones nothing."""
+    """α of TD3+BC (Fujimoto and Gu 2021), for `ddpg`, `td3` and `sac` on recorded data. The lower it is, the closer
+    the actor stays to the recorded actions. With null or 0, it clones nothing."""
+    cautious_online: bool = True
+    """Whether `conservative` and `behavior_cloning` also hold in online phases. It is false where they are defaults."""
     clip_rewards: bool = False
     """The learner sees rewards clipped to −1..1. Scores and stored rewards are never clipped."""
     return_scale: PositiveFloat | None = None

@@ -25,6 +25,9 @@ def phase_spec(spec: Spec, name: str, start: int = 0) -> Spec:
     """The spec with a phase's `set`. A schedule whose `start` it sets counts from `start`, the phase's first step."""
     settings = spec.pipeline[name].settings
     found = _with_settings(spec, name, settings, PER_PHASE)
+    if not (found.init.offline or found.agent.cautious_online):
+        lifted = {key: None for key in ("conservative", "behavior_cloning") if f"agent.{key}" not in flatten(settings)}
+        found = found.model_copy(update={"agent": found.agent.model_copy(update=lifted)})
     if restarted := [key for key in _SCHEDULES if f"{key}.start" in flatten(settings)]:
         values = flatten(found.to_json())
         delays = {f"{key}.after": values[f"{key}.after"] + start for key in restarted}

@@ -5,8 +5,8 @@ A file is a list of layers, and a later layer beats an earlier one. A layer has:
 - `set`: a part of a spec. In place of a number of steps, `{share: 0.1, min: 1_000, max: 50_000}` is that share of the
   run's length, within those bounds.
 - `when`: conditions that must all hold, and `unless`: conditions of which none may. A condition names a field of
-  `Problem`, `kind`, `imports` (of recorded data), or a key that the user's spec states. Its value is one to equal, a
-  list of such, or `true` for any but null, false and 0.
+  `Problem`, `kind`, `imports` (of recorded data), `offline` (in some phase), or a key that the user's spec states. Its
+  value is one to equal, a list of such, or `true` for any but null, false and 0.
 """
 
 import functools
@@ -54,6 +54,8 @@ def defaults_of(kind: Kind, problem: Problem, stated: Spec, written: Mapping[str
     """An algorithm's defaults by dotted key. `written` is the user's spec, and `stated` is that once checked."""
     imports = bool(stated.init.replay) or any(stage.imports for stage in stated.pipeline.values())
     facts = asdict(problem) | {"imports": imports, "kind": next((n for n, row in KINDS.items() if row == kind), None)}
+    phases = [flatten(stage.settings) for stage in stated.pipeline.values() if stage.is_phase]
+    facts["offline"] = any(settings.get("init.offline", stated.init.offline) for settings in phases)
 
     def holds(name: str, wanted: Any) -> bool:
         value = facts[name] if name in facts else _stated_value(name, stated, written)
