@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, ValidationError, model_validator
 
+from dqn_core.spec.controller import Gains, LoopsByInput, LoopSpec
 from dqn_core.spec.section import Section, cause_of, reworded
 
 POLICY = "policy"
@@ -43,21 +44,20 @@ class Feedback(Section):
     """The signal that it should follow, or a constant. Unset, that of `step_response`."""
 
 
-class Pid(Feedback):
-    """The parallel form: `kp + ki / s + kd s / (tf s + 1)`."""
+class Pid(Gains):
+    """One loop with its gains here, or several in `loops`. Loops without gains are tuned."""
 
-    kp: float = 0.0
-    ki: float = 0.0
-    kd: float = 0.0
-    tf: NonNegativeFloat | None = None
-    """The time constant of the derivative's filter. Unset, a tenth of `kd / kp`."""
+    loops: LoopsByInput | None = None
+    """As `controller.pid`. Unset and without gains, inputs are paired with the plant's errors."""
     limits: tuple[float, float] | None = None
-    """The least and the greatest output. The actuator's own limits hold in any case."""
+    """The least and the greatest output of a single input. The actuator's own limits hold in any case."""
 
     @model_validator(mode="after")
-    def _acts(self) -> Self:
-        if not (self.kp or self.ki or self.kd):
-            raise ValueError("a PID needs its gains, such as {kp: 2, ki: 0.5}")
+    def _is_one_form(self) -> Self:
+        if self.loops and (self.has_gains or self.tf is not None):
+            raise ValueError("with loops, each loop has its own gains")
+        if not self.has_gains and self.model_fields_set & {"kp", "ki", "kd", "tf"}:
+            raise ValueError("a PID needs its gains, such as {kp: 2, ki: 0.5}. To have them tuned, give none")
         if self.limits and self.limits[0] >= self.limits[1]:
             raise ValueError("limits must be the least output and then the greatest")
         return self
@@ -92,8 +92,10 @@ def parse(model: type[S], given: Any) -> S:
         return model.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
-        key = "".join(map(str, problem["loc"][:1]))
-        raise ValueError(f"{key}: {cause_of(problem, model, key)}" if key else reworded(problem["msg"])) from None
+        path = [part for part in problem["loc"] if isinstance(part, str) and not part.startswith("[")]
+        path, model_at_fault = (path, LoopSpec) if path[:1] == ["loops"] else (path[:1], model)
+        cause = cause_of(problem, model_at_fault, path[-1]) if path else reworded(problem["msg"])
+        raise ValueError(f"{'.'.join(path)}: {cause}" if path else cause) from None
 
 
 def parse_baseline(name: str, given: Any, defaults: dict[str, Any]) -> Baseline:

@@ -1,7 +1,5 @@
 """A plant as LQR sees it: linearised, with its delays as further states, and each signal as a row of numbers."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from dqn_core.control.plants.env import PlantEnv
@@ -41,13 +39,15 @@ class AugmentedModel:
         self.signals = dict(zip([*env.state_names, *env.output_names], [*x[:named], *y], strict=True))
         for name, line in zip(env.input_names, action_lines, strict=True):
             self.signals |= {name: line[0], f"{name}_change": line[0] - line[1]}
-        lines = zip([*env.input_names, *env.output_names], [*actions, *output_lines], strict=True)
+        lines = [*actions, *output_lines]
         initial = env.initial_point()
         self._initial = np.array([initial[name] for name in state_names]) @ x[:, : self.size]
-        self._at_rest = [(name, row) for name, line in lines for row in line]
+        self._at_rest = np.vstack(lines)
+        self._line_lengths = list(map(len, lines))
 
-    def state_at_rest(self, measured: Mapping[str, float]) -> np.ndarray:
-        """The state that explains an episode's first readings, and is nearest to the plant's nominal initial one."""
-        rows, values = np.array([row for _, row in self._at_rest]), [measured[name] for name, _ in self._at_rest]
-        unexplained = values - rows[:, -1] - rows[:, : self.size] @ self._initial
-        return np.asarray(self._initial + np.linalg.lstsq(rows[:, : self.size], unexplained)[0])
+    def state_at_rest(self, inputs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+        """The state that explains an episode's first readings, and is nearest to the plant's nominal initial one.
+        Each episode is a row."""
+        rows, values = self._at_rest[:, : self.size], np.hstack([inputs, outputs]).repeat(self._line_lengths, 1)
+        unexplained = values - self._at_rest[:, -1] - rows @ self._initial
+        return np.asarray(self._initial + np.linalg.lstsq(rows, unexplained.T)[0].T)

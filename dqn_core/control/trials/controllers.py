@@ -1,6 +1,8 @@
-"""What chooses the actions of a simulation: the policy, or a user's own class or function."""
+"""What chooses the actions of a simulation: a `Controller`, or a user's own class or function."""
 
 import inspect
+import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -8,10 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from dqn_core.control.trials.signals import sample_time
+from dqn_core.control.plants.env import PlantEnv
+from dqn_core.control.trials.signals import look_up, sample_time
 from dqn_core.envs.spaces import Env, Space, as_array
 from dqn_core.errors import DqnflowError, InputError, RunError
 from dqn_core.own_code.references import resolve
+from dqn_core.policy.controller import Controller
 from dqn_core.policy.policy import Policy
 from dqn_core.spec.simulation import OwnController
 
@@ -31,8 +35,8 @@ class Reading(NamedTuple):
     info: Mapping[str, Any]
 
 
-Controller = Callable[[Reading], Any]
-StartController = Callable[[], Controller]
+ChooseAction = Callable[[Reading], Any]
+StartController = Callable[[], ChooseAction]
 """Makes a controller after each reset, so that no episode sees what a controller kept from another."""
 
 
@@ -40,9 +44,34 @@ def policy_controller(policy: Policy) -> StartController:
     def act(reading: Reading) -> Any:
         return policy.act(reading.observation, reading.mask if policy.spaces.masked else None)
 
-    def start() -> Controller:
+    def start() -> ChooseAction:
         policy.reset()
         return act
+
+    return start
+
+
+def stepping(controller: Controller, env: Env, key: str) -> StartController:
+    """Play a `Controller` on the signals that `env` reports as measured, at the times that it reports."""
+    space, names, plant = env.action_space, controller.measured_names, env.unwrapped
+    is_plant = isinstance(plant, PlantEnv) and plant.action_space == space
+    conditioning = controller.conditioning
+    assert conditioning
+
+    def start() -> ChooseAction:
+        controller.reset(inputs=plant.asked_inputs() if is_plant and isinstance(plant, PlantEnv) else None)
+        calls, then = itertools.count(), math.nan
+
+        def choose(reading: Reading) -> np.ndarray:
+            nonlocal then
+            if not (next(calls) or names[0] in reading.measured):  # a simulator may report no signals at its reset
+                return np.full(space.shape or (), conditioning.inputs[0].initial, space.dtype)
+            if not is_plant and reading.time > then:
+                controller.conditioning = conditioning._replace(sample_time=reading.time - then)
+            then, measured = reading.time, [look_up(reading.measured, name, key) for name in names]
+            return np.asarray(controller.step(measured), space.dtype).reshape(space.shape or ())
+
+        return choose
 
     return start
 
@@ -52,7 +81,7 @@ def own_controller(baseline: OwnController, env: Env, key: str) -> StartControll
     target, fixed = resolve(baseline.kind, key), {"env": env, "sample_time": sample_time(env)}
 
     @_blaming_baseline(key)
-    def start() -> Controller:
+    def start() -> ChooseAction:
         function, options = target, baseline.options
         if isinstance(target, type):
             wanted = inspect.signature(target).parameters
@@ -78,7 +107,7 @@ def _blaming_baseline(key: str) -> Iterator[None]:
         raise ControllerError(f"{key} failed with {type(error).__name__}: {error}") from error
 
 
-def _by_parameter_names(function: Callable[..., Any], fixed: dict[str, Any], options: dict[str, Any]) -> Controller:
+def _by_parameter_names(function: Callable[..., Any], fixed: dict[str, Any], options: dict[str, Any]) -> ChooseAction:
     """Call `function` with what its parameters name. A first one of another name, such as `obs`, is the observation."""
     names = list(inspect.signature(function).parameters)
     is_positional = bool(names) and names[0] not in (*Reading._fields, *fixed, *options)

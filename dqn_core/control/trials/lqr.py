@@ -6,18 +6,20 @@ filter's prediction errors are averaged and taken for a constant disturbance, wh
 filter is given the action that was really taken.
 """
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 from gymnasium.spaces import Box
 
+from dqn_core.control.plants.conditioning import conditioning_of, value_names
 from dqn_core.control.plants.env import PlantEnv
 from dqn_core.control.trials.augmented_model import AugmentedModel
-from dqn_core.control.trials.controllers import Controller, Reading, StartController
 from dqn_core.control.trials.signals import look_up, sample_time
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Env
 from dqn_core.errors import InputError, suggest
+from dqn_core.policy.controller import Controller, Law
 from dqn_core.spec.env import EnvSpec
 from dqn_core.spec.plant import Plant
 from dqn_core.spec.simulation import Lqr
@@ -42,7 +44,8 @@ class LqrDesign:
 
     def __init__(self, options: Lqr, env: PlantEnv, key: str) -> None:
         self.model = model = AugmentedModel(env)
-        plant, self.outputs = env.plant, env.output_names
+        self.plant = plant = env.plant
+        self.outputs = env.output_names
         self.errors = _errors_to_track(options, plant, key)
         weights = _weights(options, plant, [*model.signals, *self.errors, *plant.integrals], key)
         self.integrals = [name for name in plant.integrals if weights.get(name)]
@@ -104,11 +107,11 @@ class LqrDesign:
         return solve, -solve @ conditions[:, -1] - cheapen @ costs[:, -1]
 
     def target(self, references: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        """The steady `[state, action]` if the filter's prediction errors stay at `bias`."""
-        drift = self.filter_gain @ bias
-        unexplained = bias - self.model.measurement[:, : len(drift)] @ drift
-        wanted = np.concatenate([drift, references - unexplained[self._tracked]])
-        return np.asarray(self._steady @ wanted + self._steady_offset)
+        """The steady `[state, action]` if the filter's prediction errors stay at `bias`. Each episode is a row."""
+        drift = bias @ self.filter_gain.T
+        unexplained = bias - drift @ self.model.measurement[:, : self.model.size].T
+        wanted = np.hstack([drift, references - unexplained[:, self._tracked]])
+        return np.asarray(wanted @ self._steady.T + self._steady_offset)
 
 
 def _errors_to_track(options: Lqr, plant: Plant, key: str) -> dict[str, tuple[str | float, str]]:
@@ -153,29 +156,47 @@ def _design(options: Lqr, nominal: EnvSpec, env: Env, key: str) -> LqrDesign:
             ) from None
 
 
-def lqr_controller(options: Lqr, nominal: EnvSpec, env: Env, key: str) -> StartController:
+class LqrLaw(Law):
+    """Acts on the outputs, the last inputs, the weighted integrals, and then the references that are signals."""
+
+    def __init__(self, design: LqrDesign, space: Box) -> None:
+        self._design, self._limits = design, (space.low, space.high)
+        references = [reference for reference, _ in design.errors.values()]
+        self._is_signal = np.array([isinstance(reference, str) for reference in references], bool)
+        self._constants = np.array([0.0 if isinstance(reference, str) else reference for reference in references])
+        self._ends = np.cumsum([len(design.outputs), len(space.low), len(design.integrals)])
+
+    def reset(self, inputs: np.ndarray) -> None:
+        self._predicted = np.zeros((len(inputs), self._design.model.size))
+        self._bias = np.zeros((len(inputs), len(self._design.outputs)))
+
+    def act(self, observations: np.ndarray, first: bool) -> np.ndarray:
+        design, model = self._design, self._design.model
+        outputs, inputs, integrals, signals = np.split(observations, self._ends, axis=1)
+        references = np.tile(self._constants, (len(outputs), 1))
+        references[:, self._is_signal] = signals
+        predicted = model.state_at_rest(inputs, outputs) if first else self._predicted
+        innovation = outputs - predicted @ model.measurement[:, : model.size].T - model.measurement[:, -1]
+        state = predicted + innovation @ design.filter_gain.T
+        self._bias = self._bias + design.averaging * (innovation - self._bias)
+        steady_state, steady_action = np.split(design.target(references, self._bias), [model.size], axis=1)
+        action = np.clip(steady_action - np.hstack([state - steady_state, integrals]) @ design.gain.T, *self._limits)
+        self._predicted = np.hstack([state, action, np.ones((len(state), 1))]) @ model.transition.T
+        return np.asarray(action)
+
+    def memory(self) -> list[np.ndarray]:
+        return [self._predicted, self._bias]
+
+
+def lqr_controller(options: Lqr, nominal: EnvSpec, env: Env, key: str) -> Controller:
     design, space = _design(options, nominal, env, key), env.action_space
     assert isinstance(space, Box)
-    model = design.model
-
-    def start() -> Controller:
-        predicted: np.ndarray | None = None
-        bias = np.zeros(len(design.outputs))
-
-        def control(reading: Reading) -> np.ndarray:
-            nonlocal predicted, bias
-            measured = reading.measured
-            predicted = model.state_at_rest(measured) if predicted is None else predicted
-            expected = model.measurement[:, : model.size] @ predicted + model.measurement[:, -1]
-            innovation = [measured[name] for name in design.outputs] - expected
-            state, bias = predicted + design.filter_gain @ innovation, bias + design.averaging * (innovation - bias)
-            references = [look_up(measured, name, f"{key}.reference") for name, _ in design.errors.values()]
-            steady_state, steady_action = np.split(design.target(np.array(references), bias), [model.size])
-            offset = np.concatenate([state - steady_state, [measured[name] for name in design.integrals]])
-            action = np.clip(steady_action - design.gain @ offset, space.low, space.high).astype(space.dtype)
-            predicted = model.transition @ np.concatenate([state, action, [1]])
-            return np.asarray(action)
-
-        return control
-
-    return start
+    plant = design.plant
+    references = [name for name, _ in design.errors.values() if isinstance(name, str)]
+    places = {name: place for place, name in enumerate(value_names(plant))}
+    names = (*design.outputs, *plant.inputs, *design.integrals, *references)
+    observed = tuple(int(look_up(places, name, f"{key}.reference")) for name in names)
+    known = conditioning_of(plant)
+    inputs = tuple(limits._replace(largest_change=math.inf) for limits in known.inputs)  # its model has no rates
+    conditioning = known._replace(inputs=inputs, loops=(), observed=observed)
+    return Controller(LqrLaw(design, space), conditioning, plant.measured, list(plant.inputs))

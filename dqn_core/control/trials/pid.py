@@ -1,66 +1,77 @@
-"""A PID controller with a filtered derivative, output limits and anti-windup."""
+"""The `pid` baseline: loops with the terms and the anti-windup of `controller.pid`, and no network."""
 
-import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from gymnasium.spaces import Box
 
-from dqn_core.control.plants.env import PlantEnv
-from dqn_core.control.trials.controllers import Controller, Reading, StartController
-from dqn_core.control.trials.signals import look_up
-from dqn_core.envs.spaces import Env
+from dqn_core.control.plants.conditioning import Conditioning, InputLimits, conditioning_of, wiring_of
+from dqn_core.envs.spaces import Space
 from dqn_core.errors import InputError
+from dqn_core.policy.controller import Controller, Law
+from dqn_core.spec.loop import Loop
+from dqn_core.spec.plant import Plant
 from dqn_core.spec.simulation import Pid
 
-_FILTER_RATIO = 10  # the usual N: the derivative's gain is at most N times the proportional one
+Limits = tuple[float, float] | None
 
 
-class PidLoop:
-    """A discrete PID: forward Euler for the integral, and backward Euler for the filter, which is then always stable.
+class PidLaw(Law):
+    """Adds the loops' terms, times their gains, to the inputs with which the episode began."""
 
-    The derivative acts on the signal alone, so that a step of the reference gives no kick. The integral stops at the
-    value with which the output reaches a limit. It starts at `initial`, so that a plant at rest stays there.
-    """
+    def __init__(self, gains: np.ndarray, conditioning: Conditioning) -> None:
+        self.gains = gains
+        """The kp, ki and kd of each loop in turn. With two axes, each episode has a row of its own."""
+        self._routing = np.eye(len(conditioning.inputs))[[loop.input for loop in conditioning.loops]].repeat(3, 0)
 
-    def __init__(self, gains: Pid, low: float = -math.inf, high: float = math.inf, initial: float = 0.0) -> None:
-        self._gains, self._low, self._high = gains, low, high
-        self._tf = abs(gains.kd / gains.kp) / _FILTER_RATIO if gains.tf is None and gains.kp else gains.tf or 0.0
-        self._integral, self._derivative = initial, 0.0
-        self._last: tuple[float, float, float] | None = None
+    def reset(self, inputs: np.ndarray) -> None:
+        self._initial = inputs
 
-    def __call__(self, time: float, reference: float, signal: float) -> float:
-        gains, error, growth = self._gains, reference - signal, 0.0
-        if self._last and time > self._last[0]:
-            then, last_signal, last_error = self._last
-            growth, change = gains.ki * last_error * (time - then), signal - last_signal
-            self._derivative = (self._tf * self._derivative - gains.kd * change) / (self._tf + time - then)
-        self._last = time, signal, error
-        output = gains.kp * error + self._integral + self._derivative
-        growth = min(max(growth, min(0.0, self._low - output)), max(0.0, self._high - output))
-        self._integral += growth
-        return min(max(output + growth, self._low), self._high)
+    def act(self, observations: np.ndarray, first: bool) -> np.ndarray:
+        return np.asarray(self._initial + (observations * self.gains) @ self._routing)
+
+    def memory(self) -> list[np.ndarray]:
+        return []
 
 
-def pid_controller(gains: Pid, env: Env, key: str) -> StartController:
-    space, signal, reference = env.action_space, gains.signal, gains.reference
+def pid_controller(plant: Plant, loops: Sequence[Loop], limits: Limits = None) -> Controller:
+    """The loops on a plant. `limits` narrow those of its input."""
+    inputs = dict(zip(plant.inputs, conditioning_of(plant).inputs, strict=True))
+    return _controller(loops, inputs, plant.measured, plant.sample_time, limits)
+
+
+def pid_on_signals(options: Pid, space: Space, key: str) -> Controller:
+    """One loop on a simulator that is no plant. Its sample time is 1, until whoever plays it knows better."""
+    if options.loops or not options.has_gains:
+        raise InputError(
+            f"{key}: a PID needs its gains here, such as {{kp: 2, ki: 0.5}}. Only on an env.plant does it tune itself, "
+            "or take `loops`."
+        )
     if not (isinstance(space, Box) and space.low.size == 1):
         raise InputError(f"{key}: a PID drives one continuous input, but the actions are {space}.")
-    if signal is None or reference is None:
+    low, high = space.low.item(), space.high.item()
+    inputs = {"action": InputLimits(low, high, min(max(0.0, low), high), math.inf)}
+    return _controller([single_loop(options, "action", key)], inputs, [], 1.0, options.limits)
+
+
+def single_loop(options: Pid, name: str, key: str) -> Loop:
+    """The loop of a baseline that has its gains at the top, for the input `name`."""
+    if options.signal is None or options.reference is None:
         raise InputError(f"{key} needs a signal and a reference: its own, or those of step_response.")
-    low, high = np.clip(gains.limits or (-math.inf, math.inf), space.low.item(), space.high.item()).tolist()
+    return options.loop(name, options.signal, options.reference)
 
-    def start() -> Controller:
-        (initial,) = env.unwrapped.asked_inputs().values() if isinstance(env.unwrapped, PlantEnv) else [0.0]
-        loop, calls = PidLoop(gains, low, high, initial), itertools.count()
 
-        def control(reading: Reading) -> np.ndarray:
-            measured, output = reading.measured, min(max(0.0, low), high)
-            if next(calls) or signal in measured:  # a simulator may report no signals at its reset
-                wanted, found = look_up(measured, reference, key), look_up(measured, signal, key)
-                output = loop(reading.time, wanted, found)
-            return np.full(space.shape, output, space.dtype)
-
-        return control
-
-    return start
+def _controller(
+    loops: Sequence[Loop], inputs: dict[str, InputLimits], measured: list[str], sample_time: float, limits: Limits
+) -> Controller:
+    if limits:
+        narrowed = {name: np.clip(limits, each.min, each.max).tolist() for name, each in inputs.items()}
+        inputs = {name: inputs[name]._replace(min=low, max=high) for name, (low, high) in narrowed.items()}
+    named = [name for loop in loops for name in (loop.signal, loop.reference) if isinstance(name, str)]
+    measured = list(dict.fromkeys([*measured, *named]))
+    wiring, terms = tuple(wiring_of(loop, list(inputs), measured) for loop in loops), len(measured) + len(inputs)
+    observed = tuple(range(terms, terms + 3 * len(loops)))
+    conditioning = Conditioning((), tuple(inputs.values()), wiring, observed, sample_time)
+    gains = np.array([gain for loop in loops for gain in (loop.kp, loop.ki, loop.kd)])
+    return Controller(PidLaw(gains, conditioning), conditioning, measured, list(inputs), tuple(loops))

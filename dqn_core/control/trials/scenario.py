@@ -12,15 +12,15 @@ from gymnasium.spaces import Discrete
 
 from dqn_core.control.plants.env import PlantEnv
 from dqn_core.control.trials import figures
+from dqn_core.control.trials.baselines import built_in_controller
 from dqn_core.control.trials.controllers import (
     ControllerError,
     Reading,
     StartController,
     own_controller,
     policy_controller,
+    stepping,
 )
-from dqn_core.control.trials.lqr import lqr_controller
-from dqn_core.control.trials.pid import pid_controller
 from dqn_core.control.trials.plot import SignalPlot, plot_name, scenario_title
 from dqn_core.control.trials.signal_files import Origin, WriteSignals
 from dqn_core.control.trials.signals import TIME, SignalRecorder, Signals, look_up
@@ -36,7 +36,7 @@ from dqn_core.runs.files import atomic_file
 from dqn_core.seeds import derive_seed
 from dqn_core.spec.env import EnvSpec
 from dqn_core.spec.plant import Plant
-from dqn_core.spec.simulation import POLICY, Lqr, Pid, StepResponse
+from dqn_core.spec.simulation import POLICY, OwnController, StepResponse
 from dqn_core.spec.task_arguments import STEP_FIGURES, Simulate
 from dqn_core.text.csv_cells import write_csv_rows
 
@@ -62,11 +62,9 @@ class Player(NamedTuple):
 
     def baseline(self, name: str) -> StartController:
         baseline, key = self.options.baselines[name], f"baselines.{name}"
-        if isinstance(baseline, Pid):
-            return pid_controller(baseline, self.env, key)
-        if isinstance(baseline, Lqr):
-            return lqr_controller(baseline, self.nominal, self.env, key)
-        return own_controller(baseline, self.env, key)
+        if isinstance(baseline, OwnController):
+            return own_controller(baseline, self.env, key)
+        return stepping(built_in_controller(baseline, self.nominal, self.env, key), self.env, key)
 
     def play(self, start: StartController, seed: int, max_steps: int) -> PlayedEpisode:
         env, recorder, total, length = self.env, SignalRecorder(self.env, self.spaces), 0.0, 0

@@ -5,29 +5,14 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from dqn_core.control.trials.pid import PidLoop
+from dqn_core.control.trials.pid import pid_controller
 from dqn_core.control.trials.scenario import Player
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.errors import InputError
 from dqn_core.spec.env import EnvSpec
-from dqn_core.spec.simulation import Pid
+from dqn_core.spec.loop import Loop
 from dqn_core.spec.task_arguments import Simulate
 from tests.support.loops import LOOPS
-
-
-def test_the_three_terms_of_a_pid():
-    loop = PidLoop(Pid(kp=2, ki=10, kd=3, tf=0.2))
-    assert loop(0.0, 5, 1) == 2 * 4
-    assert loop(0.1, 5, 2) == pytest.approx(2 * 3 + 10 * 0.4 - 3 / 0.3)
-    assert loop(0.2, 50, 2) == pytest.approx(2 * 48 + 10 * 0.7 - 10 * 0.2 / 0.3)  # a new reference gives no kick
-
-
-@pytest.mark.parametrize("sign", [1, -1])
-def test_a_saturated_pid_does_not_wind_up(sign):
-    loop = PidLoop(Pid(kp=sign, ki=sign), -2, 2)
-    assert [loop(time, 1, 0) for time in range(100)][-1] == 2 * sign
-    assert loop(100, 1, 1.5) == 1.5 * sign  # the integral had stopped at 2 - 1, and gains the last error of 1
-
 
 MOTOR = {
     "ode": f"{LOOPS}:motor",
@@ -42,6 +27,32 @@ MOTOR = {
     "errors": {"error": {"reference": "target", "output": "angle"}},
     "reward": {"weights": {"error": 1, "volts": 0.01}},
 }
+
+
+def angle_loop(volts, **gains):
+    plant = EnvSpec.model_validate({"plant": MOTOR | {"sample_time": 0.1, "inputs": {"volts": volts}}}).plant
+    controller = pid_controller(plant, [Loop("volts", "angle", "target", **gains)])
+    return lambda target, angle: controller.step([angle, 0, 0, target]).item()
+
+
+def test_the_three_terms_of_a_pid():
+    loop = angle_loop({"min": -999, "max": 999}, kp=2, ki=10, kd=3, tf=0.2)
+    assert loop(5, 1) == 2 * 4
+    assert loop(5, 2) == pytest.approx(2 * 3 + 10 * 0.4 - 3 / 0.3)
+    assert loop(50, 2) == pytest.approx(2 * 48 + 10 * 0.7 - 10 * 0.2 / 0.3)  # a new reference gives no kick
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_saturated_pid_does_not_wind_up(sign):
+    loop = angle_loop({"min": -2, "max": 2}, kp=sign, ki=2.5 * sign)
+    assert [loop(1, 0) for _ in range(100)][-1] == 2 * sign
+    assert loop(1, 1.5) == pytest.approx(0.5 * sign)  # the integral had stopped at 2 - 1
+
+
+def test_a_pid_that_a_rate_holds_back_does_not_wind_up():
+    loop = angle_loop({"min": -99, "max": 99, "rate": 1}, kp=5, ki=100)
+    assert [loop(1, 0) for _ in range(10)] == pytest.approx(np.arange(1, 11) / 10)
+    assert loop(1, 1) == pytest.approx(0.9)
 
 
 def play(plant, baseline, reference="target", start=None, **scenario):
