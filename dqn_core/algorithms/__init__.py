@@ -10,6 +10,7 @@ from dqn_core.algorithms.exploration import epsilon_greedy
 from dqn_core.algorithms.optimizer import Optimizer
 from dqn_core.algorithms.protocol import Algorithm, Capabilities, Experience, Options, Setup, Transitions, Update
 from dqn_core.algorithms.sac import SAC
+from dqn_core.algorithms.sequences import Sequences
 from dqn_core.algorithms.td3 import TD3
 from dqn_core.networks.actor_critic import ActorCritic
 from dqn_core.networks.base import PolicyNetwork
@@ -30,6 +31,7 @@ __all__ = [
     "Options",
     "PolicyNetwork",
     "QNetwork",
+    "Sequences",
     "Setup",
     "Tower",
     "Transitions",

@@ -68,6 +68,8 @@ class BaseAlgorithm(ABC, Generic[Network]):
         self.captured_functions: list[Captured[Any, Any]] = []
         """The functions that `captured` has returned."""
         self._logged: dict[str, Tensor] = {}
+        if self.spec.network.recurrent:
+            self._recurrent_states = self.captured(self.acting_network.recurrent_states)
 
     @classmethod
     @abstractmethod
@@ -82,6 +84,10 @@ class BaseAlgorithm(ABC, Generic[Network]):
     @torch.no_grad()
     def value(self, inputs: Tensors, step: int) -> np.ndarray:
         return to_array(self.acting_network.value(inputs))
+
+    @torch.inference_mode()
+    def recurrent_states(self, inputs: Tensors) -> np.ndarray:
+        return to_array(self._recurrent_states(inputs))
 
     def end_episode(self, index: int) -> None:
         pass

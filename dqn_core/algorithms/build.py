@@ -9,6 +9,7 @@ from torch import nn
 
 from dqn_core.algorithms.prefetcher import Prefetcher
 from dqn_core.algorithms.protocol import Algorithm, AlgorithmClass, Capabilities, Experience, Setup
+from dqn_core.algorithms.sequences import Sequences
 from dqn_core.algorithms.user import UserAlgorithm, blaming, require_methods
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
@@ -21,7 +22,7 @@ from dqn_core.spec.kinds import KINDS, kind_of, names_of
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.messages import explain_section
 
-_OVERLAPPED = {"act", "value", "end_episode", "prepare", "update", "build_network"}
+_OVERLAPPED = {"act", "value", "end_episode", "recurrent_states", "prepare", "update", "build_network"}
 
 
 def algorithm_class(spec: Spec) -> AlgorithmClass:
@@ -32,7 +33,7 @@ def algorithm_class(spec: Spec) -> AlgorithmClass:
 
 
 def experience_class(spec: Spec) -> type[Experience]:
-    return getattr(algorithm_class(spec), "experience_class", Prefetcher)
+    return getattr(algorithm_class(spec), "experience_class", Sequences if spec.network.recurrent else Prefetcher)
 
 
 def capabilities_of(spec: Spec) -> Capabilities:
@@ -92,6 +93,8 @@ def build_network(spec: Spec, spaces: Spaces) -> PolicyNetwork:
                 if isinstance(layer, Conv | Dense) and layer.bias is not None:
                     nn.init.normal_(layer.weight, std=0.01)
                     nn.init.constant_(layer.bias, 0.1)
+    if spec.network.recurrent and not network.lay_out_memory():
+        raise InputError(f"network.recurrent puts a GRU in each Tower, but the network of '{name}' acts with none.")
     return network
 
 

@@ -66,8 +66,10 @@ class Prefetcher(Experience):
         for start in range(len(self._loaded), math.ceil(share * len(self._steps)), self._group):
             group = slice(start, start + self._group)
             steps, weights = self._steps[group].ravel(), None if self._weights is None else self._weights[group].ravel()
-            loaded = Transitions.of(self._sampler.load(steps), steps, weights, self._preprocess, self._setup)
-            self._loaded += self._algorithm.prepare(loaded).split(self._batch_size)
+            self._loaded += self._algorithm.prepare(self._load(steps, weights)).split(self._batch_size)
+
+    def _load(self, steps: np.ndarray, weights: np.ndarray | None) -> Transitions:
+        return Transitions.of(self._sampler.load(steps), steps, weights, self._preprocess, self._setup)
 
     def batches(self) -> list[Transitions]:
         self.prefetch(1.0)

@@ -72,7 +72,10 @@ class Setup:
 
 @dataclass
 class Transitions:
-    """A batch from replay, preprocessed and on the device. Every tensor has one row for each transition."""
+    """A batch from replay, preprocessed and on the device. Every tensor has one row for each transition.
+
+    With `network.recurrent`, both kinds of inputs also hold the histories that recurrent towers read.
+    """
 
     inputs: Tensors
     action: Tensor
@@ -94,18 +97,12 @@ class Transitions:
     def of(
         cls, batch: Batch, steps: np.ndarray, weight: np.ndarray | None, preprocess: Preprocess, setup: Setup
     ) -> Self:
-        only_pixels = preprocess.only_pixels and not preprocess.masked
-        is_raw = only_pixels and setup.capabilities.raw_pixels and setup.kernels == "native"
-
-        def inputs(stacks: Observation) -> Tensors:
-            return observation_to_device(stacks, setup.device) if is_raw else setup.inputs(preprocess, stacks)
-
         return cls(
-            inputs(batch.observation),
+            batch_inputs(batch.observation, preprocess, setup),
             to_device(batch.action, setup.device),
             to_device(batch.reward / np.float32(preprocess.reward_unit), setup.device),
             to_device(batch.discount, setup.device),
-            inputs(batch.next_observation),
+            batch_inputs(batch.next_observation, preprocess, setup),
             None if weight is None else to_device(weight, setup.device),
             steps,
         )
@@ -127,9 +124,17 @@ class Transitions:
                 return [{name: column[index] for name, column in columns.items()} for index in range(count)]
             if isinstance(value, np.ndarray):
                 return value.reshape(count, size)
-            return [None] * count if value is None else value.split(size)
+            return [None] * count if value is None else value.chunk(count)
 
         return [Transitions(*fields) for fields in zip(*map(pieces, vars(self).values()), strict=True)]
+
+
+def batch_inputs(stacks: Observation, preprocess: Preprocess, setup: Setup) -> Tensors:
+    """Turn stacks from replay into a batch's inputs. Images stay bytes where native kernels can scale them."""
+    only_pixels = preprocess.only_pixels and not preprocess.masked
+    if only_pixels and setup.capabilities.raw_pixels and setup.kernels == "native":
+        return observation_to_device(stacks, setup.device)
+    return setup.inputs(preprocess, stacks)
 
 
 def of_actions(outputs: Tensor, actions: Tensor) -> Tensor:
@@ -158,6 +163,9 @@ class Algorithm(Protocol):
 
     def value(self, inputs: Tensors, step: int) -> np.ndarray:
         """The expected return of each observation, for `episode/q0`."""
+
+    def recurrent_states(self, inputs: Tensors) -> np.ndarray:
+        """With `network.recurrent`: the acting network's states after these inputs, which the `Actor` keeps."""
 
     def end_episode(self, index: int) -> None:
         """Take note that the episode in environment `index` has ended."""

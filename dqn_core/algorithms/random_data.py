@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import os
 import pdb
 import sys
@@ -13,12 +14,14 @@ import torch
 
 from dqn_core.algorithms.build import experience_class
 from dqn_core.algorithms.protocol import Setup, Transitions
+from dqn_core.algorithms.sequences import with_history
 from dqn_core.envs.actions import newest_masks, random_actions
 from dqn_core.envs.masks import flags_of
 from dqn_core.envs.spaces import MASK, Observation
 from dqn_core.errors import InputError, RunError
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.replay import Batch
+from dqn_core.replay.sequences import History
 
 _AT_A_BREAKPOINT = "This is a trial of '{}' on random transitions, not your run. Training has not begun."
 
@@ -65,4 +68,22 @@ def random_transitions(setup: Setup, network: PolicyNetwork, batches: int, rng: 
     )
     weights = rng.random(count, np.float32) if spec.replay.prioritized else None
     steps = rng.integers(spec.replay.capacity, size=count)
-    return experience_class(spec).example(Transitions.of(batch, steps, weights, network.preprocess, setup))
+    transitions = Transitions.of(batch, steps, weights, network.preprocess, setup)
+    if spec.network.recurrent:
+        transitions = with_history(transitions, _random_history(setup, count, rng), network.preprocess, setup)
+    return experience_class(spec).example(transitions)
+
+
+def _random_history(setup: Setup, transitions: int, rng: np.random.Generator) -> History:
+    spec, length = setup.spec, setup.spec.sequence_length
+    shape = (transitions // length, spec.history_length)
+    stacks = random_observations(setup, math.prod(shape), rng)
+    actions = random_actions(setup.spaces.action, math.prod(shape), rng)
+    positions = np.tile(spec.train.burn_in + np.arange(length), (shape[0], 1))
+    return History(
+        {name: values.reshape(*shape, *values.shape[1:]) for name, values in stacks.items()},
+        actions.reshape(*shape, *actions.shape[1:]),
+        np.zeros(shape, bool),
+        positions,
+        positions + spec.agent.n_step,
+    )

@@ -13,7 +13,7 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from dqn_core.algorithms.base import BaseAlgorithm
+from dqn_core.algorithms.base import BaseAlgorithm, evaluation_mode
 from dqn_core.algorithms.optimizer import Optimizer
 from dqn_core.algorithms.protocol import AlgorithmClass, Setup, Transitions, Update
 from dqn_core.algorithms.user_state import decode_state, encode_state
@@ -110,6 +110,14 @@ class UserAlgorithm:
                 values = self._network.eval().value(inputs)
                 self._network.train(was_training)
             return checked_values(values, len(next(iter(inputs.values()))))
+
+    @torch.no_grad()
+    def recurrent_states(self, inputs: Tensors) -> np.ndarray:
+        with blaming(self._name, "recurrent_states"):
+            if hasattr(self.wrapped, "recurrent_states"):
+                return _array(self.wrapped.recurrent_states(inputs))
+            with evaluation_mode(self._network):
+                return to_array(self._network.recurrent_states(inputs))
 
     def end_episode(self, index: int) -> None:
         self._episodes += 1

@@ -4,13 +4,26 @@ import numpy as np
 
 from dqn_core.envs.spaces import Observation, Spaces
 
+MEMORY = "memory"
+"""Beside the stacks, a recurrent policy's float32 rows of a 1, the previous action and the states of its GRUs.
+At an episode's first step they are all zeros."""
+_NEXT_MEMORY = "next_memory"
+
+
+def memory_of_actions(actions: np.ndarray) -> np.ndarray:
+    """The columns of `MEMORY` that follow from these actions alone."""
+    return np.concatenate([np.ones((len(actions), 1)), actions.reshape(len(actions), -1)], 1, dtype=np.float32)
+
 
 class Actor:
-    """Holds the latest observations of `count` environments, stacked as the sampler will stack them later."""
+    """Holds the latest observations of `count` environments, stacked as the sampler will stack them later, and the
+    memory of a recurrent policy."""
 
-    def __init__(self, spaces: Spaces, count: int, stack: int) -> None:
+    def __init__(self, spaces: Spaces, count: int, stack: int, memory_size: int = 0) -> None:
         # Time comes first in memory, as in the sampler's batches.
         self._frames = {name: np.zeros((stack, count, *f.shape), f.dtype) for name, f in spaces.fields.items()}
+        names = (MEMORY, _NEXT_MEMORY) if memory_size else ()
+        self._memories = {name: np.zeros((count, memory_size), np.float32) for name in names}
 
     def observe(self, index: int, observation: Observation, *, first: bool) -> None:
         """Take in one environment's next observation. The `first` of an episode replaces all that was remembered."""
@@ -20,16 +33,25 @@ class Actor:
             else:
                 frames[:-1, index] = frames[1:, index]
                 frames[-1, index] = observation[name]
+        if self._memories:
+            self._memories[MEMORY][index] = 0 if first else self._memories[_NEXT_MEMORY][index]
+
+    def remember(self, actions: np.ndarray, states: np.ndarray, indices: list[int] | slice = slice(None)) -> None:
+        """Note what a recurrent policy does, and its GRUs' new states. They count from each environment's next
+        observation, so acting again on the present one gives the same result."""
+        self._memories[_NEXT_MEMORY][indices] = np.concatenate([memory_of_actions(actions), states], 1)
 
     def stacks(self, indices: list[int] | slice = slice(None)) -> Observation:
         """What a policy acts on in these environments, shaped (environments, stack, ...), oldest frame first."""
-        return {name: frames.swapaxes(0, 1)[indices] for name, frames in self._frames.items()}
+        stacks = {name: frames.swapaxes(0, 1)[indices] for name, frames in self._frames.items()}
+        return stacks | {MEMORY: self._memories[MEMORY][indices]} if self._memories else stacks
 
     def newest(self, index: int) -> Observation:
         return {name: frames[-1, index] for name, frames in self._frames.items()}
 
     def state(self) -> Observation:
-        return self._frames
+        return self._frames | self._memories
 
     def load_state(self, state: Observation) -> None:
-        self._frames = {name: frames.copy() for name, frames in state.items()}
+        self._frames = {name: state[name].copy() for name in self._frames}
+        self._memories = {name: state[name].copy() for name in self._memories}

@@ -27,6 +27,9 @@ class ActorCritic(PolicyNetwork):
         self.actor = Tower(self.preprocess, spec.network, outputs_per_action * low.numel())
         self.critics = nn.ModuleList(Tower(self.preprocess, spec.network, 1, low.numel()) for _ in range(critics))
 
+    def acting_towers(self) -> list[Tower]:
+        return [self.actor] if type(self).act is ActorCritic.act else super().acting_towers()
+
     def unit_actions(self, inputs: Tensors) -> Tensor:
         return torch.tanh(self.actor(inputs))
 

@@ -24,6 +24,8 @@ class PolicyNetwork(nn.Module, ABC):
         self.preprocess = Preprocess(spaces, spec.network, spec.env.stack, spec.agent.return_scale)
         self.is_plain = bool(vars(type(self)).get("only_towers")) and not spec.network.module
         """Whether the network can compute in bf16, and act as a captured program."""
+        self.memory_size = 0
+        """The numbers that the `Actor` keeps between steps for `network.recurrent`."""
 
     @abstractmethod
     def act(self, inputs: Tensors) -> Tensor:
@@ -32,6 +34,25 @@ class PolicyNetwork(nn.Module, ABC):
     @abstractmethod
     def value(self, inputs: Tensors) -> Tensor:
         """The return that the network expects from its greedy actions, shaped (batch,)."""
+
+    def acting_towers(self) -> list[Tower]:
+        """The towers that `act` uses, whose recurrent states are therefore kept between steps."""
+        return [module for module in self.modules() if isinstance(module, Tower)]
+
+    def lay_out_memory(self) -> int:
+        """Give each acting tower's GRU its place in the `Actor`'s memory, and return the size of their states."""
+        assert self.preprocess.previous_action
+        size = 0
+        for tower in self.acting_towers():
+            if tower.gru:
+                tower.state_columns = slice(size, size := size + tower.gru.hidden_size)
+        self.memory_size = self.preprocess.previous_action.columns + size
+        return size
+
+    def recurrent_states(self, inputs: Tensors) -> Tensor:
+        """The states of the acting towers' GRUs after these inputs, side by side."""
+        towers = [tower for tower in self.acting_towers() if tower.gru]
+        return torch.cat([tower.next_state(inputs, tower.encoder(inputs)) for tower in towers], 1)
 
     def frozen_copy(self, dtype: torch.dtype = torch.float32) -> Self:
         """A copy for inference. Weights that compute in `dtype` are stored in it, to save a cast per call."""

@@ -7,8 +7,10 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
+from dqn_core.envs.actor import MEMORY
 from dqn_core.envs.spaces import MASK, Part, Spaces
 from dqn_core.errors import InputError
+from dqn_core.networks.memory import PREVIOUS_ACTION, STATES, PreviousAction
 from dqn_core.networks.running import RewardScale, RunningStatistics
 from dqn_core.spec.network import ConvLayer, NetworkSpec
 
@@ -165,6 +167,7 @@ class Preprocess(nn.Module):
             for name, part in spaces.observation_parts.items()
         }
         self.parts = parts
+        self.previous_action = PreviousAction(spaces.action) if spec.recurrent else None
         self.shapes = {name: part.shape for name, part in parts.items()}
         self.images = [name for name, part in parts.items() if part.is_image]
         self.only_pixels = all(isinstance(part, Numbers) and part.is_image and part.pixels for part in parts.values())
@@ -177,7 +180,15 @@ class Preprocess(nn.Module):
 
     def forward(self, observation: Tensors, dtype: torch.dtype = torch.float32) -> Tensors:
         inputs = {name: part(observation[name], dtype) for name, part in self.parts.items()}
+        if MEMORY in observation:
+            inputs |= self.of_memory(observation[MEMORY])
         return inputs | {MASK: observation[MASK][:, -1] != 0} if self.masked else inputs
+
+    def of_memory(self, memory: Tensor) -> Tensors:
+        """Split the `Actor`'s memory into the inputs of recurrent towers. A history from replay has no states."""
+        assert self.previous_action
+        inputs, states = {PREVIOUS_ACTION: self.previous_action(memory)}, memory[:, self.previous_action.columns :]
+        return inputs | {STATES: states.contiguous()} if states.shape[1] else inputs
 
     @property
     def reward_unit(self) -> float:

@@ -78,7 +78,7 @@ def play(
     """
     rng = np.random.default_rng(derive_seed(seed, "actions"))
     spaces, seeds = policy.spaces, [derive_seed(seed, "env", index) for index in range(count)]
-    actor = Actor(spaces, count, policy.spec.env.stack)
+    actor = Actor(spaces, count, policy.spec.env.stack, policy.network.memory_size)
     episodes = dict(enumerate(range(count)))  # by environment, for those that still play
     left, attempts = [len(range(index, options.episodes, count)) for index in range(count)], [1] * count
     steps, choose = 0, policy.captured_greedy()
@@ -97,6 +97,8 @@ def play(
             batch = actor.stacks(list(episodes))
             greedy, masks = functools.partial(choose, batch), newest_masks(spaces, batch)
             chosen = epsilon_greedy(greedy, spaces.action, len(episodes), options.epsilon, rng, masks)
+            if policy.network.memory_size:
+                actor.remember(chosen, policy.recurrent_states(batch), list(episodes))
             actions = dict(zip(episodes, chosen, strict=True))
             for index, result in pool.step(actions).items():
                 if isinstance(result, Reset):

@@ -46,7 +46,7 @@ class Policy:
         self.network = build_network(spec, spaces).requires_grad_(False).eval()
         load_weights(self.network, weights)
         move_network(self.network, self._device)
-        self._actor = Actor(spaces, 1, spec.env.stack)
+        self._actor = Actor(spaces, 1, spec.env.stack, self.network.memory_size)
         self._named = NamedInputs(spec, spaces)
         self._first = True
 
@@ -82,11 +82,11 @@ class Policy:
         return self.env_factory(render=render, raw=True)
 
     def reset(self) -> None:
-        """Forget the earlier frames. Call it when an episode starts."""
+        """Forget the earlier frames, and a recurrent network's memory. Call it when an episode starts."""
         self._first = True
 
     def act(self, observation: Any, mask: Any = None) -> Any:
-        """The action for an episode's next observation. The policy keeps the frame stack itself.
+        """The action for an episode's next observation. The policy keeps the frame stack and its memory itself.
 
         Inputs that have names may come by name, in a mapping, a Series or a DataFrame of one row. A policy
         that was trained with `env.action_mask` needs the `mask`, unless that is a part of the observation.
@@ -95,8 +95,10 @@ class Policy:
         parts = {name: self._frames(name, values, ()) for name, values in given.items()}
         self._actor.observe(0, parts | self._masks(mask, own_mask, ()), first=self._first)
         self._first = False
-        action = self.greedy(self._actor.stacks())[0]
-        return int(action) if isinstance(self.spaces.action, Discrete) else action
+        actions = self.greedy(stacks := self._actor.stacks())
+        if self.network.memory_size:
+            self._actor.remember(actions, self.recurrent_states(stacks))
+        return int(actions[0]) if isinstance(self.spaces.action, Discrete) else actions[0]
 
     def predict(self, observations: Any, mask: Any = None) -> np.ndarray:
         """Actions for a batch, shaped (batch, ...), or (batch, stack, ...) if `env.stack` is above 1.
@@ -144,6 +146,10 @@ class Policy:
     def values(self, stacks: Observation) -> np.ndarray:
         """The expected returns, or max Q, of stacks in the form that replay stores."""
         return to_array(self.network.value(self._inputs(stacks)) * self.network.preprocess.reward_unit)
+
+    def recurrent_states(self, stacks: Observation) -> np.ndarray:
+        """The states of a recurrent network after the `Actor`'s stacks."""
+        return to_array(self.network.recurrent_states(self._inputs(stacks)))
 
     def _inputs(self, stacks: Observation) -> Tensors:
         inputs: Tensors = self.network.preprocess(observation_to_device(stacks, self._device))

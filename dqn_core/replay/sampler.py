@@ -42,7 +42,7 @@ class Sampler:
             raise InputError(f"n_step must be at least 1, and stack from 1 to {log.history + 1} for this log.")
         self.log = log
         self.stack = stack
-        self._n_step = n_step
+        self.n_step = n_step
         self._clip_rewards = clip_rewards
         self._life_loss = life_loss
         self._powers = gamma ** np.arange(n_step + 1)
@@ -56,7 +56,7 @@ class Sampler:
         window, rows = log.window, log.rows
         numbers = log.columns["episode"]
         if rows and any(numbers.at(stream, rows - 1).item() == now for stream, now in enumerate(log.episodes)):
-            rows -= self._n_step
+            rows -= self.n_step
         return range(window.start, max(window.start, rows * log.streams))
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -34,6 +34,8 @@ def unmet_conditions(spec: Spec) -> dict[str, str]:
     has_rmsprop = "rmsprop" in (spec.optimizer.kind, (spec.actor_optimizer or spec.optimizer).kind)
     needs = {
         "network.motion_scale": (spec.env.stack > 1, "env.stack is above 1"),
+        "train.burn_in": (spec.network.recurrent is not None, "network.recurrent is set"),
+        "train.sequence_length": (spec.network.recurrent or agent.kind not in KINDS, "network.recurrent is set"),
         "agent.target.tau": (target == "soft", "agent.target.kind is soft"),
         "agent.target.period": (target == "hard", "agent.target.kind is hard"),
         "agent.atoms": (agent.loss in ("c51", "quantile"), "agent.loss is c51 or quantile"),

@@ -210,6 +210,16 @@ class Spec(Section):
         return -(-self.train.round_steps // self.env.count) * self.env.count
 
     @property
+    def sequence_length(self) -> int:
+        """The transitions in each of a batch's sequences."""
+        return next(size for size in range(self.train.sequence_length, 0, -1) if self.train.batch_size % size == 0)
+
+    @property
+    def history_length(self) -> int:
+        """The observations that a recurrent network reads for each sequence."""
+        return self.train.burn_in + self.sequence_length + self.agent.n_step
+
+    @property
     def epoch_steps(self) -> int:
         if self.train.epoch_steps:
             return self.train.epoch_steps

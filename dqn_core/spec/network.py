@@ -25,6 +25,11 @@ class Impala(Section):
     """Max-pool the last stage's output to this many cells a side."""
 
 
+class Recurrent(Section):
+    size: PositiveInt = 64
+    """The numbers that each GRU remembers."""
+
+
 class NetworkSpec(Section):
     conv: Literal["auto", "none", "mnih2013", "nature", "impala"] | list[ConvLayer] = "auto"
     """Convolutions for images. `auto` is `nature` for images of 36×36 or more, and flattens all else."""
@@ -36,6 +41,8 @@ class NetworkSpec(Section):
     """Your `nn.Module`, as `module:Class`, in place of the convolutions. `hidden` and the head follow it."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
     """Passed to `module` after the input shape."""
+    recurrent: Recurrent | None = None
+    """Remember the episode so far, with a GRU over observations and previous actions. `{}` takes the defaults."""
     hidden: list[PositiveInt] = Field(default_factory=lambda: [256, 256])
     """Widths of the dense layers."""
     activation: Literal["relu", "tanh", "elu", "silu"] = "relu"

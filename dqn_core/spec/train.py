@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from dqn_core.spec.section import Section
 from dqn_core.spec.traits import CHANGEABLE, INCIDENTAL, PER_PHASE
@@ -18,6 +18,11 @@ class NearGoal(Section):
 class TrainSpec(Section):
     batch_size: Annotated[PositiveInt, PER_PHASE] = 32
     """Transitions per update."""
+    sequence_length: Annotated[int, Field(ge=1, le=1024)] = 32
+    """The most transitions in one of a batch's sequences, for `network.recurrent`. It is lowered to a divisor of
+    `batch_size`."""
+    burn_in: Annotated[int, Field(ge=0, le=1024)] = 32
+    """Steps before each sequence that `network.recurrent` reads first, to work out its state."""
     steps_per_update: Annotated[PositiveFloat, PER_PHASE] = 4.0
     """Steps per gradient update, whatever `env.count` is. 0.5 is two updates per step."""
     round_steps: PositiveInt = 32

@@ -8,7 +8,7 @@ import numpy as np
 
 from dqn_core.algorithms.protocol import Algorithm, Setup
 from dqn_core.envs.actions import newest_masks, random_actions
-from dqn_core.envs.actor import Actor
+from dqn_core.envs.actor import MEMORY, Actor
 from dqn_core.envs.pool import Environments
 from dqn_core.envs.simulator import Reset, Step
 from dqn_core.networks.preprocess import Preprocess
@@ -74,10 +74,16 @@ class Collector:
         setup, stacks = self._setup, self._actor.stacks()
         if 0 in self._lengths:
             self._note_first_values(step)
-        if step < setup.prefill:
+        is_random, is_recurrent = step < setup.prefill, MEMORY in stacks
+        inputs = setup.inputs(self._preprocess, stacks) if is_recurrent or not is_random else {}
+        if is_random:
             masks = newest_masks(setup.spaces, stacks)
-            return random_actions(setup.spaces.action, self._environments.count, self._rng, masks)
-        return self._algorithm.act(setup.inputs(self._preprocess, stacks), step, self._rng)
+            actions = random_actions(setup.spaces.action, self._environments.count, self._rng, masks)
+        else:
+            actions = self._algorithm.act(inputs, step, self._rng)
+        if is_recurrent:
+            self._actor.remember(actions, self._algorithm.recurrent_states(inputs))
+        return actions
 
     def _store(self, step: int, actions: np.ndarray, results: dict[int, Step | Reset]) -> None:
         actor, again = self._actor, []

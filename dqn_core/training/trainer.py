@@ -51,7 +51,7 @@ class Trainer:
         self.spec, self.prefill = setup.spec, setup.prefill
         self.step = 0
         self.clock = clock
-        actor = Actor(setup.spaces, self.spec.env.count, self.spec.env.stack)
+        actor = Actor(setup.spaces, self.spec.env.count, self.spec.env.stack, network.memory_size)
         self.experience = experience_class(self.spec)(algorithm, network.preprocess, setup, log, actor)
         self.learner = Learner(algorithm, network, setup)
         self.collector = environments and Collector(
@@ -92,7 +92,7 @@ class Trainer:
 
     def _begin_round(self) -> None:
         self._round_begun_at, end = self.step, self.step + self._round_steps
-        if end > self.prefill:
+        if end > self.prefill or self.network.memory_size:  # a memory follows the random steps too
             self.clock.timed("update", self.algorithm.begin_round, self.step)
         count = self._updates_due(end) - self._updates_due(self.step)
         self.clock.timed("sampling", self.experience.draw, count, self.step)

@@ -5,6 +5,8 @@ import math
 import torch
 from torch.nn import functional as F
 
+from dqn_core.capture.gru import gru_sequence
+
 aten = torch.ops.aten
 
 
@@ -138,6 +140,8 @@ OF_SUMS = {
     "batch norm of images": batch_norm((2, 3, 5, -1), training=True),
     "batch norm alone": batch_norm((3, 2, -1), training=True, affine=False, tracks=False),
     "products": lambda x, y, z: [x @ y.t(), torch.addmm(z[0], x[:, :6], y)],
+    "batched product": gradients(lambda x, y: x.view(2, 3, 35).bmm(y.view(2, 35, 3))),
+    "gru": gradients(lambda x, y: gru_sequence(x.view(7, 2, 15), y[:3, :25].reshape(15, 5) / 4, y[5, :15])),
     "convolution": gradients(lambda x, y: F.conv2d(x.view(2, 3, 5, -1), y[:, :4].reshape(2, 3, 2, 2), y[0, :2], 2)),
     "adam": adam,
     "foreach": foreach,

@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,6 +13,15 @@ from dqn_core.capture.native.kernels import GRADIENT_SUM, SUM, Product
 _DEPTH = 384  # terms of each sum that are added in one pass
 _PACKED = 32_768  # elements of the right matrix that are packed at a time; they stay in the second-level cache
 _THIN = 4  # with no more rows or columns than this, dot products are faster than packing
+
+
+class PackedBlock(NamedTuple):
+    """A block of a product's right matrix, laid out as its kernel reads it."""
+
+    columns: slice
+    top: int
+    tile: Product
+    panels: Tensor
 
 
 def matmul(builder: Builder, output: Tensor, left: Tensor, right: Tensor, addend: Tensor | None = None) -> None:
@@ -30,6 +39,11 @@ def matmul(builder: Builder, output: Tensor, left: Tensor, right: Tensor, addend
         _multiply(builder, output, left, right, addend)
 
 
+def batched_matmul(builder: Builder, output: Tensor, left: Tensor, right: Tensor) -> None:
+    for matrices in zip(output, left, right, strict=True):
+        matmul(builder, *matrices)
+
+
 def _cost(output: Tensor, right: Tensor) -> float:
     """Estimate the cycles that a product takes."""
     depth, columns = right.shape
@@ -40,23 +54,31 @@ def _cost(output: Tensor, right: Tensor) -> float:
 
 def _multiply(builder: Builder, output: Tensor, left: Tensor, right: Tensor, addend: Tensor | None) -> None:
     """Multiply (*rows, *inner) by (*inner, columns) in blocks. The addend is (*rows, columns), like the output."""
-    columns, first = output.shape[-1], output.ndim - 1
-    if output.stride(-1) != 1 and columns > 1:
+    if output.stride(-1) != 1 and output.shape[-1] > 1:
         _multiply(builder, upright := builder.empty(*output.shape), left, right, addend)
         builder.copy(output, upright)
-        return
+    else:
+        multiply_packed(builder, output, left, packed_blocks(builder, right), addend)
+
+
+def packed_blocks(builder: Builder, right: Tensor) -> Iterator[PackedBlock]:
+    """Pack each block as it is asked for, so that it is still in the cache when it is used."""
     below = math.prod(right.shape[1:-1])
     passes = math.ceil(len(right) / max(1, _DEPTH // below))
     height = math.ceil(len(right) / passes)
-    for start, stop, tile in _column_blocks(columns, height * below, builder.wide):
-        width, target = tile.vectors * tile.lanes, output[..., start:stop]
-        added = None if addend is None else addend[..., start:stop]
+    for start, stop, tile in _column_blocks(right.shape[-1], height * below, builder.wide):
         for top in range(0, len(right), height):
-            block = right[top : top + height, ..., start:stop]
-            packed = builder.contiguous(block.unflatten(-1, (-1, width)).movedim(-2, 0))
-            operands = [target, left.narrow(first, top, len(block)), packed]
-            builder.add(tile, operands if added is None else [*operands, added])
-            added = target
+            block = right[top : top + height, ..., start:stop].unflatten(-1, (-1, tile.vectors * tile.lanes))
+            yield PackedBlock(slice(start, stop), top, tile, builder.contiguous(block.movedim(-2, 0)))
+
+
+def multiply_packed(
+    builder: Builder, output: Tensor, left: Tensor, blocks: Iterable[PackedBlock], addend: Tensor | None
+) -> None:
+    for columns, top, tile, panels in blocks:
+        added = output if top else addend
+        operands = [output[..., columns], left.narrow(output.ndim - 1, top, panels.shape[1]), panels]
+        builder.add(tile, operands if added is None else [*operands, added[..., columns]])
 
 
 def _column_blocks(columns: int, depth: int, wide: bool) -> list[tuple[int, int, Product]]:
