@@ -55,7 +55,7 @@ def _backward(gradient: Tensor, states: Tensor, saved: Tensor, weight: Tensor) -
 
 
 # `torch.library.custom_op` would import the compiler stack, which takes seconds.
-_LIBRARY: Any = torch.library.Library("dqnflow", "DEF")  # type: ignore[no-untyped-call]
+_LIBRARY: Any = torch.library.Library("dqnflow", "DEF")
 _LIBRARY.define("gru_sequence(Tensor projected, Tensor weight, Tensor bias) -> (Tensor, Tensor)")
 _LIBRARY.define(
     "gru_sequence_backward(Tensor gradient, Tensor states, Tensor saved, Tensor weight) -> (Tensor, Tensor)"
@@ -66,8 +66,7 @@ _LIBRARY.impl("gru_sequence_backward", _backward, "CompositeExplicitAutograd")
 
 class _Unrolled(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, projected: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        states: Tensor
+    def forward(context: Any, projected: Tensor, weight: Tensor, bias: Tensor) -> Any:
         states, saved = torch.ops.dqnflow.gru_sequence(projected, weight, bias)
         context.save_for_backward(states, saved, weight)
         return states[1:]

@@ -94,7 +94,7 @@ class SequenceSampler:
 
     def _first_rows(self, step: int, streams: np.ndarray) -> np.ndarray:
         """Each stream's first row whose step number is `step` or more."""
-        return -((streams - step) // self._log.streams)
+        return np.asarray(-((streams - step) // self._log.streams))
 
     def _within_episode(
         self, streams: np.ndarray, rows: np.ndarray, lowest: np.ndarray, highest: np.ndarray

@@ -29,10 +29,12 @@ _OF_DQN = (
 )
 
 KINDS = {
-    "dqn": Kind("dqn_core.algorithms.dqn:DQN", ("discrete",), _OF_DQN),
-    "ddpg": Kind("dqn_core.algorithms.ddpg:DDPG", ("box",), _OF_DDPG, ("actor-critic",)),
-    "td3": Kind("dqn_core.algorithms.td3:TD3", ("box",), (*_OF_DDPG, "agent.td3"), ("actor-critic",)),
-    "sac": Kind("dqn_core.algorithms.sac:SAC", ("box",), ("actor_optimizer", "agent.sac"), ("actor-critic",)),
+    "dqn": Kind("dqn_core.algorithms.dqn:DQN", ("discrete",), _OF_DQN, ("recurrent",)),
+    "ddpg": Kind("dqn_core.algorithms.ddpg:DDPG", ("box",), _OF_DDPG, ("actor-critic", "recurrent")),
+    "td3": Kind("dqn_core.algorithms.td3:TD3", ("box",), (*_OF_DDPG, "agent.td3"), ("actor-critic", "recurrent")),
+    "sac": Kind(
+        "dqn_core.algorithms.sac:SAC", ("box",), ("actor_optimizer", "agent.sac"), ("actor-critic", "recurrent")
+    ),
 }
 
 

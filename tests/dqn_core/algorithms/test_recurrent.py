@@ -1,0 +1,123 @@
+"""`network.recurrent` in training: the GRU, its state while acting and learning, and resuming."""
+
+import pytest
+import torch
+
+from dqn_core.algorithms import DQN, Sequences
+from dqn_core.algorithms.build import make_setup
+from dqn_core.algorithms.prefetcher import Prefetcher, make_sampler
+from dqn_core.algorithms.sequences import load_sequences
+from dqn_core.capture.capture import Captured
+from dqn_core.capture.native import jit
+from dqn_core.errors import InputError
+from dqn_core.networks.memory import GRU
+from dqn_core.replay.sequences import SequenceSampler
+from dqnflow.launch import create_run
+from tests.support.children import copy_of
+from tests.support.cues import CUE
+from tests.support.runs import TINY, finish, history, opened, train
+
+NATIVE = "native" if jit.processor() else "torch"
+SMALL = TINY | {
+    "network.recurrent": {"size": 8},
+    "train.sequence_length": 4,
+    "train.burn_in": 2,
+    "train.kernels": "torch",
+    "train.steps_per_update": 16,
+    "replay.capacity": 120,
+    "env.count": 2,
+    "stop.steps": 240,
+}
+SPEC = {"env": {"id": CUE}}
+BOX = {"env.kwargs.continuous": True}
+
+
+@pytest.mark.parametrize("kernels", ["torch", NATIVE])
+@pytest.mark.parametrize("size", [5, 136])  # the second's gradient is summed in several passes
+def test_the_unrolled_gru_has_the_states_and_gradients_of_torchs(kernels, size):
+    torch.manual_seed(0)
+    ours, theirs = GRU(3, size), torch.nn.GRU(3, size, batch_first=True)
+    theirs.load_state_dict({f"{name}_l0": weight for name, weight in ours.state_dict().items()})
+    inputs, above = torch.randn(2, 6, 3), torch.randn(12, size)
+
+    def with_gradients(states, module):
+        return states.detach(), torch.autograd.grad(states, list(module.parameters()), above)
+
+    captured = Captured(lambda pair: with_gradients(ours.unroll(*pair), ours), kernels)
+    for _ in range(2):
+        found = captured((inputs.flatten(0, 1), torch.eye(6).repeat(2, 1, 1)))
+        torch.testing.assert_close(found, with_gradients(theirs(inputs)[0].flatten(0, 1), theirs))
+    assert not captured.fell_back
+
+
+def test_the_state_that_acted_is_the_state_that_learns(workspace):
+    """The weights stand still, so sequences must lead to the very actions in replay, across the random steps' end too."""
+    still = {"agent.kind": "ddpg", "agent.noise.sigma": 0, "train.steps_per_update": 1e6, "network.normalize": False}
+    longer = {"train.burn_in": 9, "replay.capacity": 500, "env.stack": 2, "agent.n_step": 3}
+    with opened(create_run(workspace, SPEC, None, SMALL | BOX | still | longer)) as session:
+        session.train_until(200)
+        trainer = session.trainer
+        spec, network = trainer.spec, trainer.network
+        reader = SequenceSampler(make_sampler(spec, trainer.log), length=4, burn_in=9)
+        setup, steps = make_setup(spec, network.preprocess.spaces), reader.covering(range(100, 180))
+        batch = load_sequences(reader, steps, 0, None, network.preprocess, setup)
+    with torch.no_grad():
+        torch.testing.assert_close(network.act(batch.inputs), batch.action)
+        stateless = network.act({"observation": batch.inputs["observation"]})
+        next_actions = network.act(batch.next_inputs)
+    assert not torch.allclose(stateless, batch.action, atol=1e-3)
+    is_whole = ~batch.extra["repeated"][3::4]
+    assert is_whole.any()
+    torch.testing.assert_close(next_actions[::4][is_whole], batch.action[3::4][is_whole])
+
+
+VARIANTS = {
+    "dqn": {"train.kernels": NATIVE, "agent.n_step": 3, "replay.prioritized": {}, "diagnostics.every": 64},
+    "masks": {"env.kwargs.masked": True, "env.action_mask": True, "agent.loss": "iqn", "train.overlap": True},
+    "images": {"env.kwargs.side": 6, "env.stack": 2, "network.conv": [{"channels": 2, "kernel": 3}]},
+    "td3": BOX | {"agent.kind": "td3", "train.overlap": True},
+    "sac": BOX | {"agent.kind": "sac", "train.kernels": NATIVE},
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_resume_is_exact_wherever_it_cuts_a_round(workspace, tmp_path, name):
+    broken = create_run(workspace, SPEC, None, SMALL | VARIANTS[name])
+    unbroken = copy_of(broken, tmp_path / "unbroken")
+    for step in (50, 98, 128, 134, 174):
+        with opened(broken) as session:
+            session.train_until(step)
+            session.checkpoint()
+            session.train_until(step + 6)
+    first, second = ((finish(run).status()["weights_sha256"], history(run)) for run in (broken, unbroken))
+    assert first == second
+    assert history(broken, "train/loss")
+
+
+class InOrder(DQN):
+    """It asks for sequences without a recurrent network."""
+
+    experience_class = Sequences
+
+    def update(self, batch, step):
+        length = self.spec.sequence_length
+        now, following = (inputs["observation"].view(-1, length, 2) for inputs in (batch.inputs, batch.next_inputs))
+        follows = ~batch.extra["repeated"].view(-1, length)[:, 1:]
+        self.log_metric("follows", follows.float())
+        self.log_metric("jumps", (now[:, 1:] != following[:, :-1])[follows].sum())
+        return super().update(batch, step)
+
+
+def test_a_class_can_ask_for_sequences(workspace):
+    run = train(workspace, SPEC, SMALL | {"agent.kind": f"{__name__}:InOrder", "network.recurrent": None})
+    assert {value for _, value in history(run, "train/jumps")} == {0}
+    assert all(0 < value < 1 for _, value in history(run, "train/follows"))
+
+
+class Single(DQN):
+    experience_class = Prefetcher
+
+
+def test_a_class_whose_experience_has_no_sequences_is_refused(workspace):
+    with pytest.raises(InputError, match=r"network\.recurrent.*Sequences"):
+        create_run(workspace, SPEC, None, SMALL | {"agent.kind": f"{__name__}:Single"})
