@@ -82,6 +82,11 @@ def build_network(spec: Spec, spaces: Spaces) -> PolicyNetwork:
         raise InputError(
             f"agent.kind '{name}' cannot take the actions {spaces.action}. Use {fitting}, as in the preset {preset}."
         )
+    if spec.network.recurrent and not getattr(experience_class(spec), "has_sequences", False):
+        raise InputError(
+            f"network.recurrent learns from sequences, but the experience_class of '{name}' has none. "
+            "Set network.recurrent to null, or let that class be dqn_core.algorithms.Sequences."
+        )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(spec.seed, "weights"))
         with blaming(name, "build_network", InputError):

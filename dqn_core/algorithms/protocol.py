@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -194,6 +194,9 @@ class Experience(Protocol):
     A round learns from `batches()`, then calls `draw` for the next round, and collects its own steps into `log`.
     A subclass writes `draw`, `batches`, `state` and `load_state`, and inherits the rest.
     """
+
+    has_sequences: ClassVar[bool] = False
+    """Whether its batches come from `load_sequences`, as `network.recurrent` needs."""
 
     def __init__(
         self, algorithm: Algorithm, preprocess: Preprocess, setup: Setup, log: ReplayLog, actor: Actor

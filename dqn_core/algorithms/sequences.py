@@ -23,6 +23,8 @@ class Sequences(Prefetcher):
     transitions, which `batch.extra["repeated"]` marks. Prioritised replay draws a step, and takes a sequence around it.
     """
 
+    has_sequences = True
+
     def __init__(
         self, algorithm: Algorithm, preprocess: Preprocess, setup: Setup, log: ReplayLog, actor: Actor
     ) -> None:

@@ -63,10 +63,7 @@ class Tower(nn.Module):
         if STATES in inputs and self.state_columns:
             previous, state = inputs[PREVIOUS_ACTION], inputs[STATES][:, self.state_columns]
         elif torch.is_grad_enabled() and self.gru.weight_hh.requires_grad:
-            raise ValueError(
-                "with network.recurrent, a tower learns from sequences alone. Pass it a batch's inputs or next_inputs "
-                "whole, and let the class's experience_class be dqn_core.algorithms.Sequences"
-            )
+            raise ValueError("with network.recurrent, a tower needs all of a batch's inputs, which hold their history")
         else:
             widths = (self.gru.input_size - self.encoder.width, self.gru.hidden_size)
             previous, state = (features.new_zeros(features.shape[0], width, dtype=torch.float32) for width in widths)

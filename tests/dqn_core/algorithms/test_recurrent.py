@@ -51,9 +51,9 @@ def test_the_unrolled_gru_has_the_states_and_gradients_of_torchs(kernels, size):
 
 
 def test_the_state_that_acted_is_the_state_that_learns(workspace):
-    """The weights stand still, so sequences must lead to the very actions in replay, across the random steps' end too."""
-    still = {"agent.kind": "ddpg", "agent.noise.sigma": 0, "train.steps_per_update": 1e6, "network.normalize": False}
-    longer = {"train.burn_in": 9, "replay.capacity": 500, "env.stack": 2, "agent.n_step": 3}
+    """The weights stand still, so sequences lead to the very actions in replay, also just after the random ones."""
+    still = {"agent.noise.sigma": {"start": 0, "end": 0}, "train.steps_per_update": 1e6, "network.normalize": False}
+    longer = {"agent.kind": "ddpg", "train.burn_in": 9, "replay.capacity": 500, "env.stack": 2, "agent.n_step": 3}
     with opened(create_run(workspace, SPEC, None, SMALL | BOX | still | longer)) as session:
         session.train_until(200)
         trainer = session.trainer
