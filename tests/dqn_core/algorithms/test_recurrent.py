@@ -23,6 +23,7 @@ SMALL = TINY | {
     "train.sequence_length": 4,
     "train.burn_in": 2,
     "train.kernels": "torch",
+    "train.threads": 1,
     "train.steps_per_update": 16,
     "replay.capacity": 120,
     "env.count": 2,
