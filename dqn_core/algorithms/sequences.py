@@ -8,7 +8,7 @@ import torch
 
 from dqn_core.algorithms.prefetcher import Prefetcher
 from dqn_core.algorithms.protocol import Algorithm, Setup, Transitions, batch_inputs
-from dqn_core.envs.actor import Actor, memory_of_actions
+from dqn_core.envs.actor import Actor, memory_after
 from dqn_core.networks.memory import HISTORY, SELECTION
 from dqn_core.networks.preprocess import Preprocess, Tensors
 from dqn_core.networks.tensors import to_device
@@ -87,7 +87,7 @@ def with_history(batch: Transitions, history: History, preprocess: Preprocess, s
     """Add to a batch's inputs what a recurrent tower needs to work out its state at each of them."""
     stacks = {name: values.reshape(-1, *values.shape[2:]) for name, values in history.observation.items()}
     actions = history.previous_action.reshape(history.is_first.size, -1)
-    memory = to_device(memory_of_actions(actions) * ~history.is_first.reshape(-1, 1), setup.device)
+    memory = to_device(memory_after(actions) * ~history.is_first.reshape(-1, 1), setup.device)
     shared = batch_inputs(stacks, preprocess, setup) | preprocess.of_memory(memory)
 
     def leading_to(positions: np.ndarray) -> Tensors:

@@ -4,15 +4,15 @@ import numpy as np
 
 from dqn_core.envs.spaces import Observation, Spaces
 
-MEMORY = "memory"
+MEMORY = "recurrent_state"
 """Beside the stacks, a recurrent policy's float32 rows of a 1, the previous action and the states of its GRUs.
 At an episode's first step they are all zeros."""
-_NEXT_MEMORY = "next_memory"
+_NEXT_MEMORY = "next_recurrent_state"
 
 
-def memory_of_actions(actions: np.ndarray) -> np.ndarray:
-    """The columns of `MEMORY` that follow from these actions alone."""
-    return np.concatenate([np.ones((len(actions), 1)), actions.reshape(len(actions), -1)], 1, dtype=np.float32)
+def memory_after(actions: np.ndarray, *states: np.ndarray) -> np.ndarray:
+    """The rows of `MEMORY` that follow these actions and the GRUs' new states."""
+    return np.concatenate([np.ones((len(actions), 1)), actions.reshape(len(actions), -1), *states], 1, dtype=np.float32)
 
 
 class Actor:
@@ -39,7 +39,7 @@ class Actor:
     def remember(self, actions: np.ndarray, states: np.ndarray, indices: list[int] | slice = slice(None)) -> None:
         """Note what a recurrent policy does, and its GRUs' new states. They count from each environment's next
         observation, so acting again on the present one gives the same result."""
-        self._memories[_NEXT_MEMORY][indices] = np.concatenate([memory_of_actions(actions), states], 1)
+        self._memories[_NEXT_MEMORY][indices] = memory_after(actions, states)
 
     def stacks(self, indices: list[int] | slice = slice(None)) -> Observation:
         """What a policy acts on in these environments, shaped (environments, stack, ...), oldest frame first."""

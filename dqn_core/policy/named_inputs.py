@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Dict, Tuple
 
+from dqn_core.envs.actor import MEMORY
 from dqn_core.envs.spaces import MASK_KEY, Part, Spaces, as_array, one_line
 from dqn_core.errors import InputError
 from dqn_core.replay.log import OBSERVATION
@@ -42,8 +43,8 @@ class NamedInputs:
         self._known = {name for names in self._names.values() for name in names}
         self._known |= set(spaces.observation) if isinstance(spaces.observation, Dict) else set()
 
-    def split(self, given: Any, leading: Leading) -> tuple[dict[str, np.ndarray], Any]:
-        """The values of each part, and the action mask if it is among the columns."""
+    def split(self, given: Any, leading: Leading) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        """The values of each part, and the action mask and the recurrent state if they are among the columns."""
         self._refuse_other_objects(given)
         columns, parts = self._columns(given, leading), {}
         for name, part in self._spaces.observation_parts.items():
@@ -54,7 +55,7 @@ class NamedInputs:
                 raise
             except (LookupError, TypeError, ValueError) as error:
                 raise InputError(f"The {name} does not fit {self._spaces.observation}: {error!r}.") from None
-        return parts, _cells(columns[MASK_KEY]) if columns and MASK_KEY in columns else None
+        return parts, {key: _cells(columns[key]) for key in (MASK_KEY, MEMORY) if columns and key in columns}
 
     def _refuse_other_objects(self, given: Any) -> None:
         if given is None or (hasattr(given, "step") and is_simulator(given)):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -14,11 +15,11 @@ from dqn_core.algorithms.build import build_network, capabilities_of
 from dqn_core.algorithms.user import blaming
 from dqn_core.capture.capture import Captured
 from dqn_core.envs.actions import within_bounds
-from dqn_core.envs.actor import Actor
+from dqn_core.envs.actor import MEMORY, Actor, memory_after
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.masks import as_mask, has_legal_action, require_legal
 from dqn_core.envs.pixels import is_channels_first, shrink
-from dqn_core.envs.spaces import MASK, MASK_KEY, Env, Observation, Part, Spaces
+from dqn_core.envs.spaces import MASK, MASK_KEY, Env, Observation, Part, Spaces, as_array
 from dqn_core.errors import InputError
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import load_weights, move_network, observation_to_device, to_array
@@ -91,34 +92,40 @@ class Policy:
         Inputs that have names may come by name, in a mapping, a Series or a DataFrame of one row. A policy
         that was trained with `env.action_mask` needs the `mask`, unless that is a part of the observation.
         """
-        given, own_mask = self._named.split(observation, ())
+        given, beside = self._named.split(observation, ())
         parts = {name: self._frames(name, values, ()) for name, values in given.items()}
-        self._actor.observe(0, parts | self._masks(mask, own_mask, ()), first=self._first)
+        self._actor.observe(0, parts | self._masks(mask, beside.get(MASK_KEY), ()), first=self._first)
         self._first = False
         actions = self.greedy(stacks := self._actor.stacks())
         if self.network.memory_size:
             self._actor.remember(actions, self.recurrent_states(stacks))
         return int(actions[0]) if isinstance(self.spaces.action, Discrete) else actions[0]
 
-    def predict(self, observations: Any, mask: Any = None) -> np.ndarray:
+    def predict(self, observations: Any, mask: Any = None, recurrent_state: Any = None) -> Any:
         """Actions for a batch, shaped (batch, ...), or (batch, stack, ...) if `env.stack` is above 1.
 
         For Dict and Tuple spaces, pass a dict or tuple of such arrays. Inputs that have names may come by name, as
         the columns of a DataFrame or a mapping. `mask` is shaped (batch, flags).
+
+        A recurrent policy returns a dict of the `action` and the `recurrent_state`, which is to be passed with each
+        row's next observation. Without one, or with a row of zeros, an observation is the first of its episode.
         """
         stack = self.spec.env.stack
         leading: Leading = ("batch", stack) if stack > 1 else ("batch",)
-        given, own_mask = self._named.split(observations, leading)
+        given, beside = self._named.split(observations, leading)
         batch = {}
         for name, part in self.spaces.observation_parts.items():
             values = self._frames(name, given[name], leading)
             batch[name] = values.reshape(len(values), stack, *part.field.shape)
         if len(sizes := {len(values) for values in batch.values()}) > 1:
             raise InputError(f"The parts of the observations have different numbers of rows: {sorted(sizes)}.")
+        memory = self._memory(recurrent_state, beside.get(MEMORY), *sizes)
         if sizes == {0}:
-            return np.zeros((0, *self.spaces.action_field.shape), self.spaces.action_field.dtype)
-        masks = self._masks(mask, own_mask, tuple(sizes))
-        return self.greedy(batch | {name: flags[:, None] for name, flags in masks.items()})
+            actions = np.zeros((0, *self.spaces.action_field.shape), self.spaces.action_field.dtype)
+            return {"action": actions, **memory} if memory else actions
+        masks = self._masks(mask, beside.get(MASK_KEY), tuple(sizes))
+        actions = self.greedy(stacks := batch | memory | {name: flags[:, None] for name, flags in masks.items()})
+        return {"action": actions, MEMORY: memory_after(actions, self.recurrent_states(stacks))} if memory else actions
 
     def greedy(self, stacks: Observation) -> np.ndarray:
         """Actions for stacks in the form that replay stores."""
@@ -154,6 +161,20 @@ class Policy:
     def _inputs(self, stacks: Observation) -> Tensors:
         inputs: Tensors = self.network.preprocess(observation_to_device(stacks, self._device))
         return inputs
+
+    def _memory(self, given: Any, own: Any, rows: int) -> Observation:
+        """The recurrent state that was `given` as an argument, or else the input's `own` column, or else zeros."""
+        shape = (rows, self.network.memory_size)
+        if not self.network.memory_size:
+            if given is not None:
+                raise InputError(f"This policy takes no {MEMORY}, since it was trained without network.recurrent.")
+            return {}
+        if given is None and (given := own) is None:
+            return {MEMORY: np.zeros(shape, np.float32)}
+        with suppress(TypeError, ValueError):
+            if (memory := as_array(given).astype(np.float32)).shape == shape and np.isfinite(memory).all():
+                return {MEMORY: memory}
+        raise InputError(f"The {MEMORY} must be finite numbers shaped {shape}, as the last call returned them.")
 
     def _masks(self, given: Any, own: Any, batch: tuple[int, ...]) -> Observation:
         """The mask that was `given` as an argument, or else the observation's `own`."""

@@ -15,6 +15,7 @@ from mlflow.models import ModelSignature
 from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
 
 import dqn_core
+from dqn_core.envs.actor import MEMORY
 from dqn_core.envs.spaces import MASK_KEY, Spaces
 from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.policy.named_inputs import column_names
@@ -58,6 +59,9 @@ def _signature(file: PolicyFile) -> ModelSignature:
     spec, spaces = Spec.model_validate(file.spec), Spaces.from_json(file.spaces)
     action = spaces.action_field
     dtype = np.dtype("int64" if isinstance(spaces.action, Discrete) else action.dtype)
+    if spec.network.recurrent:  # its first call has other inputs than the rest
+        outputs = TensorSpec(dtype, (-1, *action.shape), "action"), TensorSpec(np.dtype("float32"), (-1, -1), MEMORY)
+        return ModelSignature(None, Schema([*outputs]))
     inputs = _input_columns(spec, spaces)
     return ModelSignature(Schema([*inputs]) if inputs else None, Schema([TensorSpec(dtype, (-1, *action.shape))]))
 
