@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dqn_core.envs.spaces import Spaces
+from dqn_core.networks.pid import PidLayer
 from dqn_core.networks.preprocess import Preprocess, Tensors
 from dqn_core.networks.tower import Tower
 from dqn_core.spec.model import Spec
@@ -21,7 +22,10 @@ class PolicyNetwork(nn.Module, ABC):
 
     def __init__(self, spec: Spec, spaces: Spaces) -> None:
         super().__init__()
-        self.preprocess = Preprocess(spaces, spec.network, spec.env.stack, spec.agent.return_scale)
+        terms = len(spec.env.plant.pid_terms) if spec.env.plant else 0
+        self.preprocess = Preprocess(spaces, spec.network, spec.env.stack, spec.agent.return_scale, terms)
+        self.pid = PidLayer(spec) if terms else None
+        """The loops of the spec's `controller`, through which the network's output must pass."""
         self.is_plain = bool(vars(type(self)).get("only_towers")) and not spec.network.module
         """Whether the network can compute in bf16, and act as a captured program."""
         self.memory_size = 0

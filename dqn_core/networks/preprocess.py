@@ -12,10 +12,13 @@ from dqn_core.envs.spaces import MASK, Part, Spaces
 from dqn_core.errors import InputError
 from dqn_core.networks.memory import PREVIOUS_ACTION, STATES, PreviousAction
 from dqn_core.networks.running import RewardScale, RunningStatistics
+from dqn_core.replay.log import OBSERVATION
 from dqn_core.spec.network import ConvLayer, NetworkSpec
 
 Tensors = dict[str, Tensor]
 """A batch of observations, by the name of each part."""
+
+PID_TERMS = "pid_terms"
 
 _NAMED_STACKS = {"none": [], "mnih2013": [(16, 8, 4), (32, 4, 2)], "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)]}
 UNBOUNDED = 1e30  # simulators write the largest float32 for "no bound"
@@ -155,11 +158,15 @@ def _has_channels_last(shape: tuple[int, ...], choice: str) -> bool:
 class Preprocess(nn.Module):
     """Scales observations and makes categorical parts one-hot, without weights. Pixels stay uint8 up to here.
 
-    Of a stack of action masks, the newest passes through as bool. It has no entry in `shapes`.
+    Of a stack of action masks, the newest passes through as bool. It has no entry in `shapes`. Nor have the last
+    `pid_terms` numbers of the newest observation, which also pass unscaled, as `PID_TERMS`.
     """
 
-    def __init__(self, spaces: Spaces, spec: NetworkSpec, stack: int, return_scale: float | None = None) -> None:
+    def __init__(
+        self, spaces: Spaces, spec: NetworkSpec, stack: int, return_scale: float | None = None, pid_terms: int = 0
+    ) -> None:
         super().__init__()
+        self._pid_terms = pid_terms
         self.spaces, self.masked = spaces, spaces.masked
         self.reward_scale = RewardScale(return_scale) if return_scale else None
         parts: dict[str, OneHot | Numbers] = {
@@ -180,6 +187,8 @@ class Preprocess(nn.Module):
 
     def forward(self, observation: Tensors, dtype: torch.dtype = torch.float32) -> Tensors:
         inputs = {name: part(observation[name], dtype) for name, part in self.parts.items()}
+        if self._pid_terms:
+            inputs[PID_TERMS] = observation[OBSERVATION][:, -1, -self._pid_terms :].contiguous()
         if MEMORY in observation:
             inputs |= self.of_memory(observation[MEMORY])
         return inputs | {MASK: observation[MASK][:, -1] != 0} if self.masked else inputs

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Discriminator, NonNegativeFloat, Tag, model_validator
 
 from dqn_core.errors import suggest
+from dqn_core.spec.env import EnvSpec
 from dqn_core.spec.loop import Loop
 from dqn_core.spec.plant import Plant
 from dqn_core.spec.section import Probability, Section
@@ -70,10 +71,12 @@ class ControllerSpec(Section):
     authority: Probability = 0.1
     """The network adds at most this share of each input's range. 0 is the PID alone."""
 
-    def attach_to(self, plant: Plant | None) -> Plant:
-        """The plant whose observations end with these loops' terms. Raise ValueError if the two do not fit."""
-        if not plant:
+    def attach_to(self, env: EnvSpec) -> EnvSpec:
+        """The simulator whose observations end with these loops' terms. Raise ValueError if the two do not fit."""
+        if not (plant := env.plant):
             raise ValueError("controller needs an env.plant, whose inputs and errors its loops name")
+        if env.wrappers:
+            raise ValueError("controller cannot have env.wrappers, which may change what its loops read and set")
         loops = wire_loops(self.pid, plant, "controller.pid")
         if not loops:
             raise ValueError("controller.pid needs a loop, such as {voltage: {error: error, kp: 2, ki: 0.1}}")
@@ -82,7 +85,7 @@ class ControllerSpec(Section):
                 f"controller.pid.{bare.input} needs its gains, such as {{kp: 2, ki: 0.5}}. To have them tuned, run "
                 "`dqnflow simulate SPEC --baseline pid` without the section controller"
             )
-        return plant.with_loops(loops)
+        return env.model_copy(update={"plant": plant.with_loops(loops)})
 
 
 def wire_loops(given: LoopsByInput, plant: Plant, key: str) -> tuple[Loop, ...]:
