@@ -35,8 +35,9 @@ class DDPG(ActorCriticAlgorithm[ActorCritic]):
     # Learning
 
     def td_target(self, batch: Transitions) -> Tensor:
-        """r + γⁿ Q_target(s′, μ_target(s′))"""
-        return losses.td_target(batch.reward, batch.discount, self.target.value(batch.next_inputs))
+        """r + γⁿ Q_target(s′, μ_target(s′)), by the lowest critic if there are several"""
+        next_q = self.target.q_values(batch.next_inputs, self.target.unit_actions(batch.next_inputs))
+        return losses.td_target(batch.reward, batch.discount, next_q.amin(0))
 
     def actor_loss(self, batch: Transitions) -> Tensor:
         """−Q(s, μ(s)), or with `behavior_cloning`, −α Q(s, μ(s)) / mean |Q| + (μ(s) − a)² (Fujimoto and Gu 2021)"""

@@ -25,7 +25,8 @@ class ActorCritic(PolicyNetwork):
         self.register_buffer("centre", ((high + low) / 2).float(), persistent=False)
         self.register_buffer("radius", ((high - low) / 2).float(), persistent=False)
         self.actor = Tower(self.preprocess, spec.network, outputs_per_action * low.numel())
-        self.critics = nn.ModuleList(Tower(self.preprocess, spec.network, 1, low.numel()) for _ in range(critics))
+        count, of_critic = spec.agent.critics or critics, spec.network.of_critic
+        self.critics = nn.ModuleList(Tower(self.preprocess, of_critic, 1, low.numel()) for _ in range(count))
 
     def acting_towers(self) -> list[Tower]:
         return [self.actor] if type(self).act is ActorCritic.act else super().acting_towers()

@@ -20,9 +20,9 @@ from dqn_core.text.foreign import why_not_a_policy
 
 _KEYS_THAT_CHANGE_OUTPUTS = ("network.activation", "network.channels")
 _HEAD_KEYS = ("agent.loss", "agent.atoms", "agent.v_min", "agent.v_max")
+_SIZE_KEYS = ("agent.critics", "agent.return_scale")
 _INHERITED = tuple(
-    f"{key}."
-    for key in ("network", "env.stack", "env.pixels", "agent.kind", "agent.iqn", "agent.return_scale", *_HEAD_KEYS)
+    f"{key}." for key in ("network", "env.stack", "env.pixels", "agent.kind", "agent.iqn", *_SIZE_KEYS, *_HEAD_KEYS)
 )
 
 
@@ -78,7 +78,7 @@ def _trained_values(file: PolicyFile, spec: Spec, prefixes: tuple[str, ...]) -> 
 
 def _trained_with(file: PolicyFile, spec: Spec) -> str:
     """A sentence that lists the settings to go back to, or nothing if there are none."""
-    changed = _trained_values(file, spec, ("network.", "env.pixels", "env.stack", "agent.return_scale", *_HEAD_KEYS))
+    changed = _trained_values(file, spec, ("network.", "env.pixels", "env.stack", *_SIZE_KEYS, *_HEAD_KEYS))
     values = ", ".join(f"{key}={json.dumps(value)}" for key, value in changed.items())
     return f" It was trained with {values}." if values else ""
 

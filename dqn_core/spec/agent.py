@@ -96,6 +96,9 @@ class AgentSpec(Section):
     the actor stays to the recorded actions. With null or 0, it clones nothing."""
     cautious_online: bool = True
     """Whether `conservative` and `behavior_cloning` also hold in online phases. It is false where they are defaults."""
+    critics: Annotated[int, Field(ge=1, le=32)] | None = None
+    """How many critics learn side by side. Targets take the lowest one's value. Unset, 1 for `ddpg`, and 2 for `td3`
+    and `sac`."""
     clip_rewards: bool = False
     """The learner sees rewards clipped to −1..1. Scores and stored rewards are never clipped."""
     return_scale: PositiveFloat | None = None

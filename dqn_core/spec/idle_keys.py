@@ -31,7 +31,8 @@ def refuse_idle_variation(specs: Sequence[Spec]) -> None:
 def unmet_conditions(spec: Spec) -> dict[str, str]:
     """The keys that have no effect in this spec, each with the condition under which it would have one."""
     agent, target = spec.agent, spec.agent.target.kind
-    has_rmsprop = "rmsprop" in (spec.optimizer.kind, (spec.actor_optimizer or spec.optimizer).kind)
+    optimizers = {spec.optimizer.kind, (spec.actor_optimizer or spec.optimizer).kind}
+    has_rmsprop = "rmsprop" in optimizers
     needs = {
         "network.motion_scale": (spec.env.stack > 1, "env.stack is above 1"),
         "train.burn_in": (spec.network.recurrent is not None, "network.recurrent is set"),
@@ -44,6 +45,7 @@ def unmet_conditions(spec: Spec) -> dict[str, str]:
         "agent.iqn": (agent.loss == "iqn", "agent.loss is iqn"),
         "agent.sac.target_entropy": (agent.sac.learn_temperature, "agent.sac.learn_temperature is true"),
         "network.impala": (spec.network.conv == "impala", "network.conv is impala"),
+        "optimizer.betas": (optimizers != {"rmsprop"}, "optimizer.kind is adam or adamw"),
         "optimizer.centered": (has_rmsprop, "optimizer.kind is rmsprop"),
         "optimizer.decay": (has_rmsprop, "optimizer.kind is rmsprop"),
     }

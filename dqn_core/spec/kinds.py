@@ -18,7 +18,8 @@ class Kind(NamedTuple):
     """Its files in `spec/defaults`, most basic first. They fill what a new spec leaves unset."""
 
 
-_OF_DDPG = ("actor_optimizer", "agent.noise", "agent.behavior_cloning")
+_OF_ACTOR_CRITICS = ("actor_optimizer", "agent.critics", "network.critic_hidden")
+_OF_DDPG = (*_OF_ACTOR_CRITICS, "agent.noise", "agent.behavior_cloning")
 _OF_DQN = (
     "agent.conservative",
     "agent.double",
@@ -33,7 +34,7 @@ KINDS = {
     "ddpg": Kind("dqn_core.algorithms.ddpg:DDPG", ("box",), _OF_DDPG, ("actor-critic", "recurrent")),
     "td3": Kind("dqn_core.algorithms.td3:TD3", ("box",), (*_OF_DDPG, "agent.td3"), ("actor-critic", "recurrent")),
     "sac": Kind(
-        "dqn_core.algorithms.sac:SAC", ("box",), ("actor_optimizer", "agent.sac"), ("actor-critic", "recurrent")
+        "dqn_core.algorithms.sac:SAC", ("box",), (*_OF_ACTOR_CRITICS, "agent.sac"), ("actor-critic", "recurrent")
     ),
 }
 

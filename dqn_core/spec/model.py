@@ -148,13 +148,14 @@ class Spec(Section):
         """Raise ValueError for a key that this built-in algorithm, or a subclass of it, cannot honour."""
         name = self.agent.kind
         of_agent = ("agent.double", "agent.munchausen", "agent.conservative", "agent.behavior_cloning")
-        for key in ("actor_optimizer", *of_agent, "network.dueling", "network.noisy"):
+        of_network = ("network.dueling", "network.noisy", "network.critic_hidden")
+        for key in ("actor_optimizer", "agent.critics", *of_agent, *of_network):
             if (value := attrgetter(key)(self)) and key not in kind.keys:
                 off = "false" if value is True else "null"
                 raise ValueError(f"{key} is for {readers_of(key)}, not {name}. Set it to {off}")
         if "discrete" not in kind.actions and self.agent.loss not in ("huber", "squared"):
             raise ValueError(f"agent.loss '{self.agent.loss}' is for dqn, not {name}")
-        if "discrete" not in kind.actions and self.network.module and not self.network.hidden:
+        if "discrete" not in kind.actions and self.network.module and not self.network.of_critic.hidden:
             raise ValueError("network.hidden cannot be empty here: a critic must mix features and actions")
 
     def _check_rules(self) -> None:

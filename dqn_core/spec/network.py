@@ -1,6 +1,6 @@
 """The `network` section of a spec."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -45,6 +45,8 @@ class NetworkSpec(Section):
     """Remember the episode so far, with a GRU over observations and previous actions. `{}` takes the defaults."""
     hidden: list[PositiveInt] = Field(default_factory=lambda: [256, 256])
     """Widths of the dense layers."""
+    critic_hidden: list[PositiveInt] | None = Field(None, min_length=1)
+    """Widths of each critic's dense layers. Unset, they are `hidden`."""
     activation: Literal["relu", "tanh", "elu", "silu"] = "relu"
     """The activation after every convolution and dense layer."""
     layer_norm: bool = False
@@ -65,3 +67,7 @@ class NetworkSpec(Section):
     normalize: bool | Literal["running"] = False
     """How to scale a Box that is no uint8 image. `true` maps each element that has finite bounds to −1..1. `running`
     standardises each element by the mean and spread of all observations so far, which become part of the policy."""
+
+    @property
+    def of_critic(self) -> Self:
+        return self.model_copy(update={"hidden": self.critic_hidden}) if self.critic_hidden else self

@@ -48,8 +48,10 @@ COUNTERPARTS = (
     Counterpart(
         "normalize norm_obs obs_norm observation_filter",
         "network.normalize",
-        "Write 'running' to standardise the observations as they come. Rewards are not normalised.",
+        "Write 'running' to standardise the observations as they come.",
     ),
+    Counterpart("norm_reward rew_norm reward_normalization", "agent.return_scale", "It is a number, or null for off."),
+    Counterpart("n_critics", "agent.critics", kinds=_ACTOR_CRITICS),
     Counterpart("noisy sigma0 noisy_std", "network.noisy", "It is σ₀, such as 0.5.", "dqn"),
     Counterpart("algo algorithm", "agent.kind"),
     Counterpart("gamma discount discount_factor", "agent.gamma"),
@@ -171,7 +173,7 @@ COUNTERPARTS = (
     Counterpart("callback", "pipeline", "A stage can be a function of yours."),
     Counterpart("gae_lambda clip_range clip_coef n_epochs vf_coef", "", "It is for PPO or A2C, which dqnflow lacks."),
     Counterpart(
-        "use_sde use_sde_at_warmup sde_sample_freq log_std_init norm_reward n_critics replay_buffer_class",
+        "use_sde use_sde_at_warmup sde_sample_freq log_std_init replay_buffer_class",
         "",
         "No key does the same.",
     ),

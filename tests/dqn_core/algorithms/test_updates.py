@@ -59,6 +59,19 @@ def test_td3_takes_the_lower_critic_and_delays_its_actor():
     assert not torch.equal(agent.online.actor.head.bias, before)
 
 
+@pytest.mark.parametrize("kind", ["ddpg", "td3"])
+def test_targets_take_the_lowest_of_any_number_of_critics(kind):
+    agent = agent_for({"agent": {"kind": kind, "critics": 3}}, TORQUE)
+    for critic, value in zip([*agent.target.critics, *agent.online.critics], (8.0, 9.0, 6.0, *[2.0] * 3), strict=True):
+        always(critic, [value])
+    assert update(agent, [[1.0], [3.0]]).priorities.tolist() == [4 - 2, 2 - 1]
+
+
+def test_critics_have_their_own_widths():
+    network = agent_for({"agent.kind": "sac", "network": {"hidden": [4], "critic_hidden": [8, 6]}}, TORQUE).online
+    assert [tower.head.weight.shape[1] for tower in (network.actor, *network.critics)] == [4, 6, 6]
+
+
 def test_the_ddpg_actor_climbs_its_critic_at_its_own_rate():
     agent = agent_for({"agent.kind": "ddpg", "optimizer.lr": 1e-9, "actor_optimizer.lr": 0.125}, TORQUE)
     always(agent.online.critics[0], [0.0], weight=[[0.0, 0.0, 2.0]])

@@ -15,6 +15,7 @@ from tests.support.toys import AGENTS, is_continuous
 pytestmark = pytest.mark.skipif(not jit.processor(), reason="this processor has no native kernels")
 
 VECTOR, FRAME = Box(-1, 1, (5,)), Box(0, 255, (44, 36), np.uint8)
+ADAMW = {"kind": "adamw", "betas": [0.5, 0.9], "weight_decay": 0.1}
 PADDED = [{"channels": 3, "kernel": 3, "stride": 2, "padding": 1}, {"channels": 5, "kernel": 3, "padding": 1}]
 SIZE = 16
 NAN, INF = float("nan"), float("inf")
@@ -112,6 +113,8 @@ def test_views_broadcasts_and_reductions_of_any_layout(seed):
         ({"network": {"activation": "tanh", "layer_norm": True}, "agent.conservative": 1}, VECTOR),
         ({"network.activation": "elu", "optimizer": {"kind": "rmsprop", "centered": True}}, VECTOR),
         ({"network.activation": "silu", "agent": {"kind": "td3", "behavior_cloning": 2.5}}, VECTOR),
+        ({"agent": {"kind": "sac", "critics": 3}, "network.critic_hidden": [9], "optimizer": ADAMW}, VECTOR),
+        ({"agent": {"kind": "ddpg", "critics": 2}}, VECTOR),
         ({"network.hidden": [500, 500], "optimizer": {"max_grad_norm": 0.1, "weight_decay": 0.1}}, Discrete(9)),
         ({"network": {"conv": "mnih2013", "dueling": True, "motion_scale": 32}, "agent.loss": "c51"}, FRAME),
         ({"network.conv": PADDED, "network.hidden": []}, FRAME),
