@@ -7,6 +7,7 @@ import torch
 from pydantic import BaseModel, ValidationError
 from torch import nn
 
+from dqn_core.algorithms.hindsight import HindsightReplay
 from dqn_core.algorithms.prefetcher import Prefetcher
 from dqn_core.algorithms.protocol import Algorithm, AlgorithmClass, Capabilities, Experience, Setup
 from dqn_core.algorithms.sequences import Sequences
@@ -33,7 +34,8 @@ def algorithm_class(spec: Spec) -> AlgorithmClass:
 
 
 def experience_class(spec: Spec) -> type[Experience]:
-    return getattr(algorithm_class(spec), "experience_class", Sequences if spec.network.recurrent else Prefetcher)
+    replayed = Sequences if spec.network.recurrent else HindsightReplay if spec.replay.hindsight else Prefetcher
+    return getattr(algorithm_class(spec), "experience_class", replayed)
 
 
 def capabilities_of(spec: Spec) -> Capabilities:

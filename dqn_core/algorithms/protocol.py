@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dqn_core.capture.capture import Kernels
 from dqn_core.envs.actor import Actor
+from dqn_core.envs.goals import GoalRules
 from dqn_core.envs.spaces import Observation, Spaces
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.preprocess import Preprocess, Tensors
@@ -64,6 +65,8 @@ class Setup:
     capabilities: Capabilities = Capabilities()
     guard_period: int | None = None
     """Captured functions check at every this many calls that the attributes which they froze are unchanged."""
+    goal_rules: GoalRules | None = None
+    """The simulator's rules for goals, with `replay.hindsight`."""
 
     def inputs(self, preprocess: Preprocess, observation: Observation) -> Tensors:
         """Turn stacks of observations into the tensors that the network takes."""

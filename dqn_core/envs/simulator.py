@@ -5,7 +5,7 @@ import math
 import re
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ from dqn_core.spec.env import EnvSpec
 logger = logging.getLogger(__name__)
 
 UNUSED_MASK = "It offers an action mask, which is not used. To take only legal actions, set env.action_mask to true."
+SUCCESS_KEYS = ("is_success", "success")
+"""The keys of `info` under which simulators report a success."""
 _CALLERS = ("dqn_core.envs.", "dqn_core.policy.", "contextlib", "gymnasium.core", "gymnasium.wrappers.")
 _OLD_API = {
     "reset": (
@@ -45,6 +47,8 @@ class Step(NamedTuple):
     """The episode's final observation, if the step ended one."""
     logged: Mapping[str, float] = {}
     """The last values of the keys of `env.log_info`, if the step ended an episode."""
+    success: bool | None = None
+    """Whether the episode that the step ended was a success, if its last `info` says."""
 
 
 class Reset(NamedTuple):
@@ -135,7 +139,7 @@ class Simulator:
             observation = self._observation(raw, info)
             if not (terminated or truncated):
                 return Step(observation, reward, outcome, None)
-            ending = Step(observation, reward, outcome, observation, self._logged())
+            ending = Step(observation, reward, outcome, observation, self._logged(), _success(info))
         except (Stopped, InputError):
             raise
         except (Exception, SystemExit) as error:
@@ -170,6 +174,13 @@ class Simulator:
             logger.warning("env.log_info: in an episode of '%s', '%s' %s", self.name, key, problems[key])
         self._unlogged |= problems.keys()
         return {key: value for key, value in logged.items() if math.isfinite(value)}
+
+
+def _success(info: Any) -> bool | None:
+    for key in SUCCESS_KEYS:
+        with suppress(TypeError, ValueError):  # it is missing, or is not one number
+            return float(as_array(_entry(info, key)).item()) > 0
+    return None
 
 
 def _entry(info: Any, key: str) -> Any:

@@ -39,7 +39,7 @@ def refuse_memory(env: Env, masked: bool) -> str | None:
 
     A wrapper that may only draw unseeded random numbers is not refused, and its name is returned.
     """
-    for wrapper in reversed([part for part in _parts_of(env, within=False) if _may_remember(part)]):
+    for wrapper in reversed([part for part in parts_of(env, within=False) if _may_remember(part)]):
         outer, inner = (FirstOfVector(each) if isinstance(each, VectorEnv) else each for each in (wrapper, wrapper.env))
         start = _WrapperSnapshot(wrapper)
         first, repeats = _play_twice(outer, masked)
@@ -73,7 +73,7 @@ def _is_simulator(value: object) -> bool:
     return not isinstance(value, type) and hasattr(type(value), "step") and hasattr(type(value), "reset")
 
 
-def _parts_of(env: object, *, within: bool) -> list[Any]:
+def parts_of(env: object, *, within: bool) -> list[Any]:
     """The layers of `env` from the outside in. `within` adds the simulators that a layer holds in any attribute."""
     found: list[Any] = [env]
     for part in found:
@@ -90,7 +90,7 @@ def _parts_of(env: object, *, within: bool) -> list[Any]:
 
 def _statistics_in(env: Env) -> Iterator[tuple[tuple[str, str, int], str]]:
     """The digest of each set of running statistics, by its holder's class, its attribute and its holder's place."""
-    for place, part in enumerate(_parts_of(env, within=True)):
+    for place, part in enumerate(parts_of(env, within=True)):
         for attribute in _STATISTICS:
             value: object
             if isinstance(part, AsyncVectorEnv) and part.call("has_wrapper_attr", attribute)[0]:

@@ -9,7 +9,7 @@ from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import CorruptError, InputError, suggest
 from dqn_core.planning.code_checks import check_own_code, check_tasks
 from dqn_core.planning.recorded import spaces_after_change
-from dqn_core.planning.simulator_checks import check_simulators
+from dqn_core.planning.simulator_checks import check_hindsight, check_simulators
 from dqn_core.planning.sizes import refuse_what_cannot_fit
 from dqn_core.planning.stage_checks import check_stages
 from dqn_core.runs.checkpoints import Checkpoint
@@ -52,6 +52,7 @@ def amend(run: Run, overrides: Mapping[str, Any]) -> Checkpoint | None:
         _check_spaces(run, spec, stored)
         if changed:
             check_simulators(spec, spaces, before)
+            check_hindsight(spec)
             check_tasks(spec, spaces, before)
     checkpoint = None
     if changed:

@@ -14,7 +14,7 @@ from dqn_core.planning.code_checks import check_own_code, check_tasks
 from dqn_core.planning.memory_limits import in_mb, memory_limit
 from dqn_core.planning.network_size import count_weights
 from dqn_core.planning.recorded import keeps_all_imports, sources_of, spaces_and_rows
-from dqn_core.planning.simulator_checks import check_simulators, random_play
+from dqn_core.planning.simulator_checks import check_hindsight, check_simulators, random_play
 from dqn_core.planning.sizes import estimate, refuse_what_cannot_fit
 from dqn_core.planning.stage_checks import check_stages, stage_warnings
 from dqn_core.runs.workspace import Workspace
@@ -67,6 +67,7 @@ def _make_plan(spec: Spec, workspace: Workspace, folder: Path | None) -> Plan:
     spec = with_absolute_paths(spec, folder or Path())
     spaces, imported = spaces_and_rows(spec, workspace)
     check_simulators(spec, spaces)
+    findings = check_hindsight(spec)
     if spec.env.name:
         EnvFactory(spec.env).check_count()
     if keeps_all_imports(spec):
@@ -85,7 +86,6 @@ def _make_plan(spec: Spec, workspace: Workspace, folder: Path | None) -> Plan:
     machine = expected_machine(spec, network)
     if spec.env.name:
         refuse_shared_state(spec.env)
-    findings: list[str] = []
     ram, disk = estimate(spec, spaces, network, imported, random_play(spec, spaces, findings))
     return Plan(spec, spaces, machine, count_weights(network), ram, disk, free, findings)
 

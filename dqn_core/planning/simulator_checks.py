@@ -8,17 +8,19 @@ from functools import partial
 import numpy as np
 from gymnasium.spaces import Box
 
-from dqn_core.algorithms.build import make_setup
+from dqn_core.algorithms.build import experience_class, make_setup
+from dqn_core.algorithms.hindsight import HindsightReplay
 from dqn_core.control.plants.checks import check_new_plant
 from dqn_core.envs.actions import random_action, refuse_huge_bounds
 from dqn_core.envs.factory import EnvFactory
+from dqn_core.envs.goal_trial import try_goals
 from dqn_core.envs.pool import EnvPool
 from dqn_core.envs.spaces import Observation, Spaces
 from dqn_core.errors import InputError, SimulatorError
 from dqn_core.networks.preprocess import UNBOUNDED
 from dqn_core.spec.env import HUGE_BOUND
 from dqn_core.spec.model import Spec
-from dqn_core.spec.stage_specs import about_stage, distinct_specs
+from dqn_core.spec.stage_specs import about_stage, distinct_specs, phase_specs
 
 _TRIAL_STEPS = 256
 _TRIAL_SECONDS = 1.0
@@ -55,6 +57,28 @@ def check_simulators(spec: Spec, spaces: Spaces, before: Spec | None = None) -> 
         refuse_huge_bounds(spaces.action)
         if spec.network.normalize is True:
             _refuse_huge_observation_bounds(spaces)
+
+
+def check_hindsight(spec: Spec) -> list[str]:
+    """Refuse `replay.hindsight` where the algorithm or a phase's simulator cannot have it, and return any warnings."""
+    if not spec.replay.hindsight:
+        return []
+    if spec.network.recurrent:
+        raise InputError("replay.hindsight relabels single transitions, but network.recurrent learns from sequences.")
+    if experience_class(spec) is not HindsightReplay:
+        raise InputError(
+            f"replay.hindsight relabels transitions that are drawn from replay, but '{spec.agent.kind}' learns from "
+            "other experience. Set it to null, or use dqn, ddpg, td3 or sac."
+        )
+    if not spec.env.name:
+        raise InputError("replay.hindsight needs a simulator, whose compute_reward scores the new goals. Set env.id.")
+    simulators = {repr(phase.env): phase.env for phase in phase_specs(spec).values()}
+    return [
+        f"The compute_reward of '{env.name}' takes one pair of goals at a time. Hindsight replay is several times "
+        "faster if it also takes arrays of them, with the batch as the first axis."
+        for env in simulators.values()
+        if not try_goals(EnvFactory(env)).compute_reward.is_vectorized
+    ]
 
 
 def _refuse_huge_observation_bounds(spaces: Spaces) -> None:

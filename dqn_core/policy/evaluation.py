@@ -4,6 +4,7 @@ import functools
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 from typing import NamedTuple
@@ -13,10 +14,12 @@ import numpy as np
 from dqn_core.algorithms.exploration import epsilon_greedy
 from dqn_core.envs.actions import newest_masks
 from dqn_core.envs.actor import Actor
+from dqn_core.envs.goal_trial import try_goals
+from dqn_core.envs.goals import goal_parts
 from dqn_core.envs.pool import EnvPool
 from dqn_core.envs.simulator import Reset, Step
 from dqn_core.envs.spaces import Env, Observation
-from dqn_core.errors import SimulatorError
+from dqn_core.errors import InputError, SimulatorError
 from dqn_core.policy.policy import Policy
 from dqn_core.replay import Outcome
 from dqn_core.runs.documents import Json
@@ -45,7 +48,7 @@ class Evaluation:
     lengths: list[int]
     truncated: list[bool]
     logged: dict[str, float] = field(default_factory=dict)
-    """The mean of each key of `env.log_info`."""
+    """The mean of each key of `env.log_info`, and the `success_rate` if the simulator tells it."""
 
     @property
     def return_mean(self) -> float:
@@ -144,6 +147,9 @@ def evaluate(
     count = 1 if count > 1 and policy.env_factory.fixed_size() else count
     totals: dict[int, tuple[float, int]] = {}
     truncated: dict[int, bool] = {}
+    successes: list[bool | None] = []
+    last_goals: list[list[np.ndarray]] = []
+    goal_names = goal_parts(policy.spaces) if policy.spec.replay.hindsight else ()
     logged: dict[str, list[float]] = defaultdict(list)
     for transition in play(policy, make_env, options, seed, count=count, workers=env.workers):
         watch(transition)
@@ -158,8 +164,12 @@ def evaluate(
             )
         if result.last_observation is not None:
             truncated[transition.episode] = result.outcome != Outcome.TERMINATED
+            successes.append(result.success)
+            last_goals.append([result.last_observation[name] for name in goal_names])
             for key, value in result.logged.items():
                 logged[key].append(value)
+    if (rate := _success_rate(policy, successes, last_goals)) is not None:
+        logged.setdefault("success_rate", [rate])
     scored = sorted(truncated or totals)  # an unfinished episode counts only if it is the only one
     return Evaluation(
         [totals[episode][0] for episode in scored],
@@ -167,3 +177,13 @@ def evaluate(
         [truncated.get(episode, True) for episode in scored],
         {key: fmean(values) for key, values in logged.items()},
     )
+
+
+def _success_rate(policy: Policy, successes: list[bool | None], last_goals: list[list[np.ndarray]]) -> float | None:
+    """The share of episodes that ended in success: by the simulator's word, or else by their last goals."""
+    if any(success is not None for success in successes):
+        return fmean(map(bool, successes))
+    if any(last_goals):
+        with suppress(InputError):  # a simulator that is only evaluated on need not suit hindsight replay
+            return try_goals(policy.env_factory).success_rate(*map(np.array, zip(*last_goals, strict=True)))
+    return None

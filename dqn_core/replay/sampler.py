@@ -1,5 +1,6 @@
 """Turning step numbers into transitions: frame stacks and n-step returns are assembled here."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,10 @@ import numpy as np
 from dqn_core.errors import InputError
 from dqn_core.replay.log import LAST, Outcome, ReplayLog
 from dqn_core.text.foreign import described
+
+Rescore = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
+"""Changes rewards and terminal flags in place, before they are summed. Both are shaped (n_step, batch), as is the third
+argument, which says which of them lie within the sampled step's episode."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ class Sampler:
             if not name.startswith(LAST):
                 column.advise(streams, span)
 
-    def load(self, steps: np.ndarray) -> Batch:
+    def load(self, steps: np.ndarray, *, rescore: Rescore | None = None) -> Batch:
         """Read these steps. The log lacks what follows an open episode's newest one, so its own frame stands in."""
         log, now = self.log, self.stack - 1
         rows, streams = np.divmod(steps, log.streams)
@@ -92,6 +97,8 @@ class Sampler:
         rewards = log.columns["reward"].read(streams, stored[now:-1])
         outcomes = log.columns["outcome"].read(streams, stored[now:-1])
         terminal = outcomes != Outcome.NONE.value if self._life_loss else outcomes == Outcome.TERMINATED.value
+        if rescore:
+            rescore(rewards, terminal, in_episode[now:-1])
         counted = in_episode[now:-1] & (terminal.cumsum(0) == terminal)
         taken = counted.sum(0)
         if self._clip_rewards:

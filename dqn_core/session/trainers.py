@@ -9,6 +9,8 @@ import torch
 
 from dqn_core.algorithms.build import build_algorithm, make_setup
 from dqn_core.envs.factory import EnvFactory
+from dqn_core.envs.goal_trial import try_goals
+from dqn_core.envs.goals import GoalRules
 from dqn_core.envs.pool import EnvPool
 from dqn_core.envs.spaces import Spaces
 from dqn_core.networks.base import PolicyNetwork
@@ -41,6 +43,7 @@ class Trainers:
         self._on_silence, self._earlier_restarts = on_silence, simulator_restarts
         self._network, self._spaces, self._log, self._machine, self._clock = network, spaces, log, machine, clock
         self._trainer: Trainer | None = None
+        self._goal_rules: GoalRules | None = None
         self.environments: EnvPool | None = None
 
     def build(self, spec: Spec, prefill: int, restarts: int) -> Trainer:
@@ -48,6 +51,9 @@ class Trainers:
         machine, device = self._machine, torch.device(self._machine.device)
         setup = make_setup(spec, self._spaces)
         setup = replace(setup, device=device, dtype=machine.dtype, prefill=prefill, kernels=machine.kernels)
+        if spec.replay.hindsight and not self.environments:  # another copy might disturb those that are open
+            self._goal_rules = try_goals(EnvFactory(spec.env))
+        setup = replace(setup, goal_rules=self._goal_rules)
         algorithm = build_algorithm(self._network, setup)
         seed = derive_seed(spec.seed, "restart", restarts) if restarts else spec.seed
         if not spec.init.offline and not self.environments:

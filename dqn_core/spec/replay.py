@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from dqn_core.spec.ramps import Beta
 from dqn_core.spec.section import Section
@@ -16,6 +16,11 @@ class Prioritized(Section):
     """How fully importance weights correct the bias."""
 
 
+class Hindsight(Section):
+    share: Annotated[float, Field(ge=0, le=1), PER_PHASE] = 0.8
+    """The share of sampled transitions that get a goal which their episode achieved later."""
+
+
 class ReplaySpec(Section):
     capacity: PositiveInt = 100_000
     """The newest steps that are sampled, over all environments."""
@@ -25,3 +30,5 @@ class ReplaySpec(Section):
     """RAM for the newest rows. Older rows are read from disk. No effect on results."""
     prioritized: Prioritized | None = None
     """Sample in proportion to error (Schaul et al. 2016). `{}` takes the defaults."""
+    hindsight: Hindsight | None = None
+    """Also learn from the goals that episodes did achieve (Andrychowicz et al. 2017). `{}` takes the defaults."""

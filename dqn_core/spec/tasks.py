@@ -87,7 +87,7 @@ TASKS = {
         role="trains", process="training", timing="phase",
     ),
     "evaluate": TaskRow(
-        "dqn_tasks.evaluate:evaluate", (*EVALUATION_FIGURES, "step"),
+        "dqn_tasks.evaluate:evaluate", (*EVALUATION_FIGURES, "success_rate", "step"),
         role="plays", section="eval", checkpoint="last", logs_metrics=True, evaluates=True,
     ),
     "simulate": TaskRow(

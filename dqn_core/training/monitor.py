@@ -36,7 +36,9 @@ class Monitor:
         self._record = record
         self._artifacts = artifacts
         self._memory = MemoryWatch()
-        self._values = ValueWatch(trainer.spec.agent, getattr(trainer.algorithm, "reward_bonus", None))
+        # Hindsight hands out rewards that replay may never have seen.
+        bonus = None if trainer.spec.replay.hindsight else getattr(trainer.algorithm, "reward_bonus", None)
+        self._values = ValueWatch(trainer.spec.agent, bonus)
         self._period = trainer.spec.log_every
         self._logged = trainer.step // self._period
         self._timed_from = (trainer.step, self._training_seconds())

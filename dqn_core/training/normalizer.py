@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dqn_core.envs.goals import GoalRules, goal_parts
 from dqn_core.networks.preprocess import Preprocess
 from dqn_core.replay import ReplayLog
 from dqn_core.spec.agent import AgentSpec
@@ -13,11 +14,16 @@ _BLOCK_BYTES = 1 << 20
 
 
 class Normalizer:
-    def __init__(self, preprocess: Preprocess, log: ReplayLog, agent: AgentSpec) -> None:
+    def __init__(
+        self, preprocess: Preprocess, log: ReplayLog, agent: AgentSpec, goal_rules: GoalRules | None = None
+    ) -> None:
         self._rows = 0
         """How many rows of each stream have been counted."""
         self._statistics, self._reward_scale = preprocess.statistics, preprocess.reward_scale
         self._log, self._agent = log, agent
+        self._goal_rules = goal_rules
+        self._stand_ins = dict([goal_parts(preprocess.spaces)[::-1]] if goal_rules else [])
+        """Hindsight replay shows the network achieved goals as desired ones, so their statistics count both."""
         self._returns = [0.0] * log.streams
         """The discounted sum of each stream's rewards, since its episode began."""
         self._episodes = [0] * log.streams
@@ -28,7 +34,11 @@ class Normalizer:
         for name, statistics in self._statistics.items():
             for streams, rows in self._new_steps(columns[name].layout.field.nbytes):
                 statistics.add(columns[name].read(streams, rows))
+                if name in self._stand_ins:
+                    statistics.add(columns[self._stand_ins[name]].read(streams, rows))
         if self._reward_scale is not None:
+            if self._goal_rules and not self._reward_scale.count:  # no real episode may earn it for a long time
+                self._reward_scale.add(np.array([self._goal_rules.highest_reward]))
             for streams, rows in self._new_steps(64):
                 self._reward_scale.add(self._running_returns(streams, rows))
         self._rows = self._log.rows

@@ -57,7 +57,7 @@ class Trainer:
         self.collector = environments and Collector(
             algorithm, actor, network.preprocess, setup, environments, log, clock, seed
         )
-        self._normalizer = Normalizer(network.preprocess, log, self.spec.agent)
+        self._normalizer = Normalizer(network.preprocess, log, self.spec.agent, setup.goal_rules)
         self._round_steps = self.spec.round_steps
         self._round_begun_at = -1
         """The step at which the last round began. It keeps a retried first step from beginning the round twice."""

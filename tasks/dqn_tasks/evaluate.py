@@ -27,6 +27,7 @@ def evaluate(call: Call) -> Result:
             seed = derive_seed(seed, "test")
         result = evaluation.evaluate(policy, options, seed, lambda _: call.on_progress())
         scores |= result.metrics()
-        logger.info("Step %s: %s scored %.2f over %s.", f"{call.step:,}", call.label, result.return_mean, result.count)
+        played = result.count + (f", with {scores['success_rate']:.0%} success" if "success_rate" in scores else "")
+        logger.info("Step %s: %s scored %.2f over %s.", f"{call.step:,}", call.label, result.return_mean, played)
     prefix = "eval" if call.name == call.trained.graph.main_evaluation else call.name
     return Result({**scores, "step": call.policy_step}, {f"{prefix}/{key}": value for key, value in scores.items()})

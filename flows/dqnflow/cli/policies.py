@@ -50,10 +50,11 @@ def evaluate(
         result = evaluate_and_save(*arguments, output) if output else evaluation.evaluate(*arguments)
         found = {"name": name, "checkpoint": checkpoint, "step": step, "epsilon": policy.spec.eval.epsilon}
         found |= {**result.to_json(), "path": output and str(output)}
+        successes = f"{found['success_rate']:.0%} succeeded, and " if "success_rate" in found else ""
         report(
             found,
             f"{name} ({checkpoint}, step {step:,}): {result.return_mean:,.2f} ± {found['return_std']:,.2f} over "
-            f"{result.count}, from {min(result.returns):,.6g} to {max(result.returns):,.6g}; "
+            f"{result.count}, from {min(result.returns):,.6g} to {max(result.returns):,.6g}; {successes}"
             f"{sum(result.truncated)} ended at a time limit.{f' They are saved in {output}.' if output else ''}",
         )
 
