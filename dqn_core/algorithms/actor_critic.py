@@ -22,7 +22,7 @@ class ActorCriticAlgorithm(BaseAlgorithm[Network]):
         super().__init__(network, setup)
         spec = self.spec
         self.optimizers["critics"] = Optimizer(network.critics.parameters(), spec.optimizer)
-        self.optimizers["actor"] = Optimizer(network.actor.parameters(), spec.actor_optimizer or spec.optimizer)
+        self.optimizers["actor"] = Optimizer(network.actor_parameters(), spec.actor_optimizer or spec.optimizer)
 
     @abstractmethod
     def td_target(self, batch: Transitions) -> Tensor: ...

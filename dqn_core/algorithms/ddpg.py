@@ -29,7 +29,7 @@ class DDPG(ActorCriticAlgorithm[ActorCritic]):
     def __init__(self, network: ActorCritic, setup: Setup) -> None:
         super().__init__(network, setup)
         assert isinstance(self.spaces.action, Box)
-        self._noise = ActionNoise(self.spec.agent.noise, self.spaces.action, self.spec.env.count)
+        self._noise = ActionNoise(self.spec.agent.noise, self.spaces.action, self.spec.env.count, network.spread)
         self._greedy = self.captured(self.acting_network.act)
 
     # Learning
@@ -43,8 +43,9 @@ class DDPG(ActorCriticAlgorithm[ActorCritic]):
         """−Q(s, μ(s)), or with `behavior_cloning`, −α Q(s, μ(s)) / mean |Q| + (μ(s) − a)² (Fujimoto and Gu 2021)"""
         if not (alpha := self.spec.agent.behavior_cloning):
             return -self.online.value(batch.inputs).mean()
-        actions = self.online.unit_actions(batch.inputs)
-        return losses.behavior_cloning(self.online.critics[0](batch.inputs, actions), actions, batch.action, alpha)
+        actions = self.online.for_critics(batch.inputs, self.online.unit_actions(batch.inputs))
+        logged = self.online.for_critics(batch.inputs, batch.action)
+        return losses.behavior_cloning(self.online.critics[0](batch.inputs, actions), actions, logged, alpha)
 
     def update(self, batch: Transitions, step: int) -> Update:
         self.updates += 1

@@ -30,8 +30,9 @@ def epsilon_greedy(
 class ActionNoise:
     """Noise for a Box of actions, with one process for each of `count` environments."""
 
-    def __init__(self, spec: Noise, space: Box, count: int) -> None:
-        self._spec = spec
+    def __init__(self, spec: Noise, space: Box, count: int, spread: float = 1.0) -> None:
+        """A `sigma` of 1 is `spread` times half of the range."""
+        self._spec, self._spread = spec, spread
         self._space = space
         self._latest = np.zeros((count, *space.shape))
 
@@ -42,7 +43,7 @@ class ActionNoise:
             self._latest += math.sqrt(spec.dt) * draw - spec.theta * spec.dt * self._latest
         else:
             self._latest = draw
-        return within_bounds(space, actions + self._latest * (space.high / 2 - space.low / 2))
+        return within_bounds(space, actions + self._spread * self._latest * (space.high / 2 - space.low / 2))
 
     def reset(self, index: int) -> None:
         self._latest[index] = 0

@@ -38,17 +38,23 @@ class GaussianActorCritic(ActorCritic):
 
     def unit_actions(self, inputs: Tensors) -> Tensor:
         mean, _ = self.actor(inputs).chunk(2, 1)
-        return torch.tanh(mean)
+        return self.on_pid(inputs, torch.tanh(mean))
 
     def sample(self, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The unit actions that standard normal `noise` stands for, and their log-densities."""
+        """The unit actions that standard normal `noise` stands for, and their log-densities.
+
+        Around a PID, the densities are those of the correction, whose mean is 0 if the network has no authority.
+        """
         mean, log_std = self.actor(inputs).chunk(2, 1)
+        if (pid := self.pid) is not None and not pid.reach:
+            mean = 0 * mean
         log_std = log_std.clamp(*_LOG_STD_BOUNDS)
         unsquashed = mean + log_std.exp() * noise
         log_gaussian = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std
         # ln(1 − tanh² x), in a form that stays finite where tanh rounds to 1
         log_slope = 2 * (math.log(2) - unsquashed - F.softplus(-2 * unsquashed))
-        return torch.tanh(unsquashed), (log_gaussian - log_slope).sum(1)
+        squashed = torch.tanh(unsquashed)
+        return squashed if pid is None else pid.explore(inputs, squashed), (log_gaussian - log_slope).sum(1)
 
 
 class SAC(ActorCriticAlgorithm[GaussianActorCritic]):

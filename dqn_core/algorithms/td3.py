@@ -22,7 +22,7 @@ class TD3(DDPG):
         """r + γⁿ min Q_target(s′, μ_target(s′) + clipped noise)"""
         td3 = self.spec.agent.td3
         noise = (batch.extra["noise"] * td3.target_noise).clamp(-td3.target_noise_clip, td3.target_noise_clip)
-        actions = (self.target.unit_actions(batch.next_inputs) + noise).clamp(-1, 1)
+        actions = (self.target.unit_actions(batch.next_inputs) + self.target.spread * noise).clamp(-1, 1)
         return losses.td_target(batch.reward, batch.discount, self.target.q_values(batch.next_inputs, actions).amin(0))
 
     def update(self, batch: Transitions, step: int) -> Update:

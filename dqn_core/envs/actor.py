@@ -25,7 +25,7 @@ class Actor:
         names = (MEMORY, _NEXT_MEMORY) if memory_size else ()
         self._memories = {name: np.zeros((count, memory_size), np.float32) for name in names}
 
-    def observe(self, index: int, observation: Observation, *, first: bool) -> None:
+    def observe(self, index: int | slice, observation: Observation, *, first: bool) -> None:
         """Take in one environment's next observation. The `first` of an episode replaces all that was remembered."""
         for name, frames in self._frames.items():
             if first or len(frames) == 1:
@@ -45,6 +45,11 @@ class Actor:
         """What a policy acts on in these environments, shaped (environments, stack, ...), oldest frame first."""
         stacks = {name: frames.swapaxes(0, 1)[indices] for name, frames in self._frames.items()}
         return stacks | {MEMORY: self._memories[MEMORY][indices]} if self._memories else stacks
+
+    def carried(self) -> list[np.ndarray]:
+        """Views of all that the next observation finds, with the environments first: the stacks, then the memory."""
+        stacks = [frames.swapaxes(0, 1) for frames in self._frames.values()]
+        return [*stacks, self._memories[_NEXT_MEMORY]] if self._memories else stacks
 
     def newest(self, index: int) -> Observation:
         return {name: frames[-1, index] for name, frames in self._frames.items()}

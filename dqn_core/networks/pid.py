@@ -1,5 +1,7 @@
 """PID loops as a network's last layer. Their errors, integrals and derivatives come with the observation."""
 
+import re
+
 import torch
 from torch import Tensor, nn
 
@@ -46,13 +48,31 @@ class PidLayer(nn.Module):
         """From the terms to the unit actions, shaped (terms, inputs)."""
         return self.present_gains()[:, None] * self.routing
 
-    def output(self, inputs: Tensors) -> Tensor:
-        """The PID's own unit actions, before their limits."""
-        return torch.addmm(self.bias, inputs[PID_TERMS] * self.present_gains(), self.routing)
-
     def forward(self, inputs: Tensors, correction: Tensor) -> Tensor:
         """The unit actions, for the network's `correction` in −1..1."""
-        return (self.output(inputs) + self.reach * correction).clamp(-1, 1)
+        return self._unit_actions(inputs, self.present_gains(), self.reach * correction)
+
+    def explore(self, inputs: Tensors, correction: Tensor) -> Tensor:
+        """The unit actions for a random `correction`, which counts even where the network has no authority."""
+        return self._unit_actions(inputs, self.present_gains(), self.spread * correction)
+
+    def departure(self, inputs: Tensors, unit_actions: Tensor) -> Tensor:
+        """How far actions are from those of the spec's own gains, in spreads: the form in which critics take them."""
+        return (unit_actions - self._unit_actions(inputs, self.gains, 0.0)) / self.spread
+
+    def _unit_actions(self, inputs: Tensors, gains: Tensor, added: Tensor | float) -> Tensor:
+        return (torch.addmm(self.bias, inputs[PID_TERMS] * gains, self.routing) + added).clamp(-1, 1)
+
+    def tuned_gains(self) -> dict[str, Tensor]:
+        """The gains that training changes, as metrics."""
+        if self.log_factors is None:
+            return {}
+        keys = [(loop, gain) for loop in self._loops for gain in ("kp", "ki", "kd")]
+        return {
+            "/".join(re.sub(r"\W", "_", part) for part in ("pid", loop.input, loop.signal, gain)): value
+            for (loop, gain), value in zip(keys, self.present_gains().detach(), strict=True)
+            if getattr(loop, gain)
+        }
 
     def loops(self) -> tuple[Loop, ...]:
         """The spec's loops, with the gains as they are now."""

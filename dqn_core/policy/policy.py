@@ -23,8 +23,10 @@ from dqn_core.envs.spaces import MASK, MASK_KEY, Env, Observation, Part, Spaces,
 from dqn_core.errors import InputError
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import load_weights, move_network, observation_to_device, to_array
+from dqn_core.policy.controller import Controller
 from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.policy.named_inputs import Leading, NamedInputs
+from dqn_core.policy.network_law import network_controller
 from dqn_core.spec.env import Pixels
 from dqn_core.spec.model import Spec
 
@@ -47,7 +49,7 @@ class Policy:
         self.network = build_network(spec, spaces).requires_grad_(False).eval()
         load_weights(self.network, weights)
         move_network(self.network, self._device)
-        self._actor = Actor(spaces, 1, spec.env.stack, self.network.memory_size)
+        self._actor = self.new_actor(1)
         self._named = NamedInputs(spec, spaces)
         self._first = True
 
@@ -69,6 +71,8 @@ class Policy:
         trained = Spec.model_validate(file.spec)
         if (spec.network, spec.agent, spec.env.stack) != (trained.network, trained.agent, trained.env.stack):
             raise InputError("The network, the agent and env.stack of a trained policy cannot be changed.")
+        if spec.controller != trained.controller:
+            raise InputError("The controller of a trained policy cannot be changed. Try other gains as a baseline.")
         if spec.env.plant:
             spec.env.plant.require_interface_of(trained.env.plant)
         return cls(spec, spaces, file.weights)
@@ -82,6 +86,10 @@ class Policy:
         """A new simulator like the ones that it was trained on. For Atari, it skips frames as they did."""
         return self.env_factory(render=render, raw=True)
 
+    def controller(self) -> Controller:
+        """A new controller that takes a plant's readings and references, and holds all the state between steps."""
+        return network_controller(self, self.spec.env)
+
     def reset(self) -> None:
         """Forget the earlier frames, and a recurrent network's memory. Call it when an episode starts."""
         self._first = True
@@ -92,14 +100,28 @@ class Policy:
         Inputs that have names may come by name, in a mapping, a Series or a DataFrame of one row. A policy
         that was trained with `env.action_mask` needs the `mask`, unless that is a part of the observation.
         """
+        action = self.act_with(self._actor, observation, mask, first=self._first)
+        self._first = False
+        return action
+
+    def new_actor(self, count: int) -> Actor:
+        """A holder of this policy's state between steps, for `count` episodes."""
+        return Actor(self.spaces, count, self.spec.env.stack, self.network.memory_size)
+
+    def act_with(self, actor: Actor, observation: Any, mask: Any, *, first: bool) -> Any:
+        """As `act`, with the state in `actor`. An observation that is refused leaves that as it was."""
         given, beside = self._named.split(observation, ())
         parts = {name: self._frames(name, values, ()) for name, values in given.items()}
-        self._actor.observe(0, parts | self._masks(mask, beside.get(MASK_KEY), ()), first=self._first)
-        self._first = False
-        actions = self.greedy(stacks := self._actor.stacks())
+        actor.observe(0, parts | self._masks(mask, beside.get(MASK_KEY), ()), first=first)
+        (action,) = self.act_for(actor)
+        return int(action) if isinstance(self.spaces.action, Discrete) else action
+
+    def act_for(self, actor: Actor) -> np.ndarray:
+        """The actions for what `actor` has observed, which it then remembers."""
+        actions = self.greedy(stacks := actor.stacks())
         if self.network.memory_size:
-            self._actor.remember(actions, self.recurrent_states(stacks))
-        return int(actions[0]) if isinstance(self.spaces.action, Discrete) else actions[0]
+            actor.remember(actions, self.recurrent_states(stacks))
+        return actions
 
     def predict(self, observations: Any, mask: Any = None, recurrent_state: Any = None) -> Any:
         """Actions for a batch, shaped (batch, ...), or (batch, stack, ...) if `env.stack` is above 1.

@@ -78,7 +78,9 @@ def _trained_values(file: PolicyFile, spec: Spec, prefixes: tuple[str, ...]) -> 
 
 def _trained_with(file: PolicyFile, spec: Spec) -> str:
     """A sentence that lists the settings to go back to, or nothing if there are none."""
-    changed = _trained_values(file, spec, ("network.", "env.pixels", "env.stack", *_SIZE_KEYS, *_HEAD_KEYS))
+    changed = _trained_values(
+        file, spec, ("network.", "controller.", "env.pixels", "env.stack", *_SIZE_KEYS, *_HEAD_KEYS)
+    )
     values = ", ".join(f"{key}={json.dumps(value)}" for key, value in changed.items())
     return f" It was trained with {values}." if values else ""
 
@@ -95,6 +97,7 @@ def _require_same_meaning(reference: str, file: PolicyFile, network: PolicyNetwo
     ):
         keys = [key for key in changed if key.startswith(("network.pixel", "network.motion", "network.normalize"))]
         differences += keys or [f"the observation space, {one_line(their_spaces.observation)}"]
+    differences += _trained_values(file, spec, ("controller.pid", "controller.authority"))
     if their_spaces.action != spaces.action:
         differences.append(f"the action space, {one_line(their_spaces.action)}")
     elif their_spaces.logged_outputs != spaces.logged_outputs:

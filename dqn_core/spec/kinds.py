@@ -18,7 +18,7 @@ class Kind(NamedTuple):
     """Its files in `spec/defaults`, most basic first. They fill what a new spec leaves unset."""
 
 
-_OF_ACTOR_CRITICS = ("actor_optimizer", "agent.critics", "network.critic_hidden")
+_OF_ACTOR_CRITICS = ("controller", "actor_optimizer", "agent.critics", "network.critic_hidden")
 _OF_DDPG = (*_OF_ACTOR_CRITICS, "agent.noise", "agent.behavior_cloning")
 _OF_DQN = (
     "agent.conservative",

@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt, ValidationError, ValidationInfo, fie
 
 from dqn_core.errors import InputError
 from dqn_core.spec.agent import AgentSpec
+from dqn_core.spec.controller import ControllerSpec
 from dqn_core.spec.edges import referenced_stages
 from dqn_core.spec.env import EnvSpec
 from dqn_core.spec.evaluation import EvalSpec, GifSpec
@@ -44,6 +45,8 @@ class Spec(Section):
     """`auto`, `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes CUDA if it works, or else the CPU."""
     env: EnvSpec = EnvSpec()
     """The simulator."""
+    controller: ControllerSpec | None = None
+    """PID loops on a plant, to which the network adds a bounded correction."""
     network: NetworkSpec = NetworkSpec()
     """The Q-network, or the actor and each critic."""
     agent: AgentSpec = AgentSpec()
@@ -116,6 +119,12 @@ class Spec(Section):
         return spec.model_copy(update={"train": self.train.model_copy(update={"epoch_steps": self.epoch_steps})})
 
     @model_validator(mode="after")
+    def _plant_knows_its_loops(self) -> Self:
+        if not self.controller:
+            return self
+        return self.model_copy(update={"env": self.controller.attach_to(self.env)})
+
+    @model_validator(mode="after")
     def _sections_agree(self, info: ValidationInfo) -> Self:
         self._check_data()
         if info.context != AS_STATED:
@@ -149,7 +158,7 @@ class Spec(Section):
         name = self.agent.kind
         of_agent = ("agent.double", "agent.munchausen", "agent.conservative", "agent.behavior_cloning")
         of_network = ("network.dueling", "network.noisy", "network.critic_hidden")
-        for key in ("actor_optimizer", "agent.critics", *of_agent, *of_network):
+        for key in ("actor_optimizer", "controller", "agent.critics", *of_agent, *of_network):
             if (value := attrgetter(key)(self)) and key not in kind.keys:
                 off = "false" if value is True else "null"
                 raise ValueError(f"{key} is for {readers_of(key)}, not {name}. Set it to {off}")

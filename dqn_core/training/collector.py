@@ -74,7 +74,8 @@ class Collector:
         setup, stacks = self._setup, self._actor.stacks()
         if 0 in self._lengths:
             self._note_first_values(step)
-        is_random, is_recurrent = step < setup.prefill, MEMORY in stacks
+        # A new network with `controller` is its PID, around which the algorithm explores from the start.
+        is_random, is_recurrent = step < setup.prefill and not setup.spec.controller, MEMORY in stacks
         inputs = setup.inputs(self._preprocess, stacks) if is_recurrent or not is_random else {}
         if is_random:
             masks = newest_masks(setup.spaces, stacks)

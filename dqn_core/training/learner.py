@@ -50,6 +50,8 @@ class Learner:
         stats = LayerStats(self._algorithm, self._network) if every and step % every < spec.round_steps else None
         with flushing_denormals():
             updates = [(stats or self._algorithm).update(batch, step) for batch in batches]
+        if (pid := self._network.pid) is not None:
+            updates[-1] = updates[-1].adding(pid.tuned_gains())
         self._tally(updates, reward_unit)
         errors = [update.priorities for update in updates if update.priorities is not None]
         priorities = torch.cat(errors) if errors else None
