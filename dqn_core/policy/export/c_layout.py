@@ -44,7 +44,8 @@ def layout(policy: Policy) -> dict[str, Any]:
     elements = zip(*action_elements(spaces.action), strict=True) if spaces.masked else []
     mask = [_Span(n, f"action[{at}]", f"the values {low} to {low + n - 1}") for at, (low, n) in enumerate(elements)]
     found: dict[str, Any] = {}
-    for array, spans in {"observation": observation, "action": action, "mask": mask}.items():
+    measured = [span for part in parts for span in part]
+    for array, spans in {"observation": observation, "measured": measured, "action": action, "mask": mask}.items():
         found |= {f"{array}_size": sum(span.size for span in spans), f"{array}_layout": _lines(array, spans)}
     return found
 

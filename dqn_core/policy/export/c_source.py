@@ -22,7 +22,7 @@ from dqn_core.runs.files import atomic_file
 from dqn_core.text.safe_text import printable
 
 _BANNER = "A trained policy, written by `dqnflow export`."
-_INDICES = ("count", "flags")
+_INDICES = ("count", "flags", "elements")
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
     trim_blocks=True,
@@ -37,8 +37,9 @@ def write_c(policy: Policy, path: Path, notes: Json) -> Json:
         raise InputError(f"The header would replace {header}, which dqnflow did not write. Choose another name.")
     names = _source(dense_policy(policy), policy.spec.env.stack) | layout(policy)
     names |= {"banner": _BANNER, "sha256": weights_sha256(weights_of(policy.network)), **notes}
-    mask = f"unsigned char[{names['mask_size']}]" if policy.spaces.masked else None
-    description = describe(policy, policy.spaces.observation, f"float[{names['observation_size']}]", mask)
+    mask = {"mask": f"unsigned char[{names['mask_size']}]"} if policy.spaces.masked else {}
+    size = names["measured_size" if names["gru"] else "observation_size"]
+    description = describe(policy, policy.spaces.observation, f"float[{size}]", mask)
     names |= {"instructions": description["instructions"], "wrapped": bool(policy.spec.env.wrappers)}
     names["logged"] = len(policy.spaces.logged or ())
     with atomic_file(header) as header_file, atomic_file(path) as source_file:
@@ -64,7 +65,9 @@ _TEMPLATES.filters |= {"comment": _comment, "paragraph": _paragraph}
 def _source(dense: DensePolicy, stack: int) -> dict[str, Any]:
     """What the templates need to know of the network."""
     arrays: dict[str, np.ndarray] = {}
-    buffers = {"input": stack * sum(map(_width, dense.inputs))}
+    width = stack * sum(map(_width, dense.inputs))
+    gru = dense.gru and {"size": dense.gru["weight_hh"].shape[1], "code": len(dense.gru["elements"]), **dense.gru}
+    buffers = {"input": width + gru.get("size", 0)}
 
     def steps(layers: list[Layer], target: str) -> Iterator[dict[str, Any]]:
         """Yield the templates' view of each layer. A dense one writes to a new buffer, and others work in place."""
@@ -93,18 +96,22 @@ def _source(dense: DensePolicy, stack: int) -> dict[str, Any]:
     features = list(buffers)[-1]
     buffers["output"] = dense.head["bias"].shape[-1]
     arrays |= {f"head_{name}": array for name, array in dense.head.items()}
+    arrays |= {f"gru_{name}": array for name, array in dense.gru.items()}
+    of_gru = width + gru["code"] + 6 * gru["size"] if gru else 0
     kinds = {each.kind for each in dense.inputs} | {layer.kind for layer in dense.layers + dense.quantile_layers}
     return found | {
         "inputs": inputs,
         "head": dense.head,
         "stack": stack,
+        "gru": gru,
+        "width": width,
         "buffers": buffers,
         "features": features,
         "outputs": buffers["output"],
         "kinds": kinds | ({"clamp"} if any(each.limit for each in dense.inputs) else set()),
         "constants": [_constant(name, array) for name, array in arrays.items()],
         "constant_bytes": 4 * sum(array.size for array in arrays.values()),
-        "stack_bytes": 4 * sum(buffers.values()),
+        "stack_bytes": 4 * (sum(buffers.values()) + of_gru),
     }
 
 

@@ -1,6 +1,6 @@
 """A policy without convolutions as plain arrays, reduced to what its greedy action needs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from dqn_core.errors import InputError
 from dqn_core.networks.actor_critic import ActorCritic
 from dqn_core.networks.encoders import Encoder
 from dqn_core.networks.layers import Dense, LayerNorm, NoisyDense
+from dqn_core.networks.memory import GRU
 from dqn_core.networks.preprocess import OneHot, Preprocess
 from dqn_core.networks.q_network import QNetwork
 from dqn_core.networks.tensors import to_array
@@ -56,6 +57,9 @@ class DensePolicy:
     there are `choices`, the actions, with `flags` for a mask, `atoms` for C51 and `embedding` for IQN."""
     quantile_layers: list[Layer] = field(default_factory=list)
     """The layers that IQN runs for each row of `embedding`, on its product with the output of `layers`."""
+    gru: dict[str, np.ndarray] = field(default_factory=dict)
+    """A recurrent network's `weight_ih`, `weight_hh`, `bias_ih` and `bias_hh`, as torch's GRU has them, and the buffers
+    of `PreviousAction`. The GRU reads the inputs and the action's code, and `layers` read the inputs and its state."""
 
 
 def check_dense(spec: Spec, spaces: Spaces) -> None:
@@ -79,6 +83,19 @@ def _refusal(key: str, what: str) -> InputError:
 
 def dense_policy(policy: Policy) -> DensePolicy:
     check_dense(policy.spec, policy.spaces)
+    return replace(_without_gru(policy), gru=_gru(policy))
+
+
+def _gru(policy: Policy) -> dict[str, np.ndarray]:
+    if not (code := policy.network.preprocess.previous_action):
+        return {}
+    (tower,) = policy.network.acting_towers()
+    assert tower.gru
+    _require(tower.gru, GRU)
+    return {name: to_array(tensor) for name, tensor in (*tower.gru.named_parameters(), *code.named_buffers())}
+
+
+def _without_gru(policy: Policy) -> DensePolicy:
     network = policy.network
     _require(network, QNetwork, ActorCritic, GaussianActorCritic)
     if isinstance(network, ActorCritic):

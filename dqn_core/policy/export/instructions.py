@@ -10,6 +10,7 @@ from contextlib import suppress
 from dqn_core.control.plants.fmu import read_fmu
 from dqn_core.control.plants.instruments import clip
 from dqn_core.control.plants.parameters import Parameters
+from dqn_core.envs.actor import MEMORY
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.errors import InputError
 from dqn_core.spec.env import EnvSpec
@@ -18,15 +19,20 @@ from dqn_core.spec.plant import Plant
 from dqn_core.spec.stage_specs import distinct_specs
 
 
-def instructions(spec: Spec) -> list[str]:
+def instructions(spec: Spec, *, caller_keeps_state: bool = True) -> list[str]:
     env = spec.env
     lines = list(_ControlLoop(env.plant, env).lines()) if env.plant else []
     lines += [f"Stage '{name}' used other values than these: {values}." for name, values in _departures(spec)]
     lines += _simulator(env)
-    if env.stack > 1:
+    if caller_keeps_state and env.stack > 1:
         lines.append(
-            f"The policy takes the last {env.stack} observations, oldest first, and your code keeps them. At each "
-            "start, fill them all with the first one. After that, drop the oldest and append the new one."
+            f"Where your code keeps the stack, the policy takes the last {env.stack} observations, oldest first. At "
+            "each start, fill them all with the first one. After that, drop the oldest and append the new one."
+        )
+    if caller_keeps_state and spec.network.recurrent:
+        lines.append(
+            f"The policy is recurrent. It takes a {MEMORY} after the observation, and returns the next one after the "
+            "action. At each start, pass zeros. After that, pass the one that the last call returned."
         )
     return lines
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from dqn_core.envs.actor import MEMORY
 from dqn_core.extras import import_extra
-from dqn_core.policy.export.program import DESCRIPTION, blaming_own_code, trace
+from dqn_core.policy.export.program import DESCRIPTION, blaming_own_code, further_inputs, trace
 from dqn_core.policy.policy import Policy
 from dqn_core.runs.documents import Json
 from dqn_core.runs.files import write_atomic
@@ -42,13 +43,14 @@ def to_onnx(policy: Policy) -> tuple[Any, Json]:
     for name in ("torch.onnx", "onnxscript"):  # they warn of what changes nothing, such as a missing torchvision
         logging.getLogger(name).setLevel(logging.ERROR)
     program, description = trace(policy)
-    names = [*policy.spaces.observation_parts, *(["mask"] if policy.spaces.masked else [])]
+    names = [*policy.spaces.observation_parts, *further_inputs(policy)]
+    outputs = ["action", f"next_{MEMORY}"] if MEMORY in names else ["action"]
     with (
         blaming_own_code(policy.spec, "torch cannot convert '{}' to ONNX"),
         warnings.catch_warnings(action="ignore", category=FutureWarning),  # about torch's own calls
     ):
         converted: Any = torch.onnx.export(
-            program, input_names=names, output_names=["action"], opset_version=_OPSET, verbose=False
+            program, input_names=names, output_names=outputs, opset_version=_OPSET, verbose=False
         )
     converted.rename_axes({converted.model.graph.inputs[0].shape[0].value: "batch"})
     ClearMetadataAndDocStringPass()(converted.model)  # stack traces, with the paths of this machine

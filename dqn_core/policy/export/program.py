@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,10 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from torch import Tensor, nn
 
 from dqn_core.algorithms.build import is_built_in
+from dqn_core.envs.actor import MEMORY
 from dqn_core.envs.spaces import MASK, Part, Space, action_elements, space_to_json
 from dqn_core.errors import InputError
+from dqn_core.networks.preprocess import Tensors
 from dqn_core.policy.export.instructions import instructions
 from dqn_core.policy.export.shrink import Shrink
 from dqn_core.policy.named_inputs import column_names
@@ -48,7 +50,10 @@ class _Program(nn.Module):
         self.register_buffer("low", torch.tensor(action.low) if isinstance(action, Box) else None)
         self.register_buffer("high", torch.tensor(action.high) if isinstance(action, Box) else None)
 
-    def forward(self, observations: Any, mask: Tensor | None = None) -> Tensor:
+    def forward(self, observations: Any, mask: Tensor | None = None) -> Any:
+        return self._act(self.network.preprocess(self._stacks(observations, mask)))
+
+    def _stacks(self, observations: Any, mask: Tensor | None) -> Tensors:
         stacks = {}
         for name, part in self._parts.items():
             values = part.pick(observations) if self._stacked else part.pick(observations).unsqueeze(1)
@@ -62,10 +67,23 @@ class _Program(nn.Module):
             torch._assert_async(has_legal.all(), "The mask leaves no legal action.")
             # ONNX drops assertions, but its runtimes refuse an index that is out of range.
             stacks[MASK] = stacks[MASK] * flags.new_ones(1)[(~has_legal).long()].reshape(-1, 1, 1)
-        actions = self.network.act(self.network.preprocess(stacks))
+        return stacks
+
+    def _act(self, inputs: Tensors) -> Tensor:
+        actions = self.network.act(inputs)
         if not isinstance(self._action, Discrete):
             actions = actions.to(getattr(torch, np.dtype(self._action.dtype).name))
         return actions if self.low is None else actions.clamp(self.low, self.high)
+
+
+class _RecurrentProgram(_Program):
+    """`Policy.predict` of a recurrent policy, which gives the actions and the next recurrent state."""
+
+    def forward(self, observations: Any, state: Any = None, mask: Tensor | None = None) -> Any:
+        inputs = self.network.preprocess(self._stacks(observations, mask) | {MEMORY: state})
+        actions = self._act(inputs)
+        columns = actions.reshape(state.shape[0], -1).float()
+        return actions, torch.cat([torch.ones_like(state[:, :1]), columns, self.network.recurrent_states(inputs)], 1)
 
 
 def write_pt2(policy: Policy, path: Path, notes: Json) -> Json:
@@ -85,29 +103,38 @@ def trace(policy: Policy) -> tuple[torch.export.ExportedProgram, Json]:
             seen = env.observation_space
     stacks = (stack,) if stack > 1 else ()
 
+    further = further_inputs(policy)
+
     def arguments(leaf: Callable[[Field], Any]) -> tuple[Any, ...]:
         observation = _nest(seen, lambda field: leaf(Field((*stacks, *field.shape), field.dtype)))
-        return (observation, leaf(policy.spaces.fields[MASK])) if policy.spaces.masked else (observation,)
+        return (observation, *map(leaf, further.values()))
 
     example = arguments(lambda field: torch.from_numpy(np.zeros((_EXAMPLE_BATCH, *field.shape), field.dtype)))
     batch = torch.export.Dim("batch")
     with blaming_own_code(policy.spec, "torch.export cannot trace '{}' for any batch size"):
-        module = _Program(policy, seen).eval()
+        module = (_RecurrentProgram if MEMORY in further else _Program)(policy, seen).eval()
         program = torch.export.export(module, example, dynamic_shapes=arguments(lambda _: {0: batch}))
-    forms = arguments(lambda field: f"{field.dtype}[{', '.join(map(str, ('batch', *field.shape)))}]")
-    return program, describe(policy, seen, *forms)
+    form, *forms = arguments(lambda field: f"{field.dtype}[{', '.join(map(str, ('batch', *field.shape)))}]")
+    return program, describe(policy, seen, form, dict(zip(further, forms, strict=True)))
 
 
-def describe(policy: Policy, seen: Space, observation: Any, mask: str | None = None) -> Json:
-    """What an export takes and gives. `observation` and `mask` are the forms of its arguments."""
+def further_inputs(policy: Policy) -> dict[str, Field]:
+    """The inputs of a graph that follow the observation, in order."""
+    size = policy.network.memory_size
+    state = {MEMORY: Field((size,), "float32")} if size else {}
+    return state | ({"mask": policy.spaces.fields[MASK]} if policy.spaces.masked else {})
+
+
+def describe(policy: Policy, seen: Space, observation: Any, further: Mapping[str, str]) -> Json:
+    """What an export takes and gives. `observation` and `further` are the forms of its arguments."""
     spec, spaces = policy.spec, policy.spaces
     found = {
         "input": observation,
-        **({"mask": mask} if mask else {}),
+        **further,
         "stack": spec.env.stack,
         "observation_space": space_to_json(seen),
         "action_space": space_to_json(spaces.action),
-        "instructions": instructions(spec),
+        "instructions": instructions(spec, caller_keeps_state=MEMORY in further or not spec.network.recurrent),
     }
     if spaces.logged:
         found["logged_actions"] = np.reshape(spaces.logged, (-1, *spaces.action_field.shape)).tolist()

@@ -114,7 +114,8 @@ def test_the_header_serves_cpp_and_the_code_needs_only_libm_and_no_writable_memo
     expected = policy.predict((np.array([2]), np.array([[0.5, -0.25]])))[0, 1]
     assert list(map(float, run(tmp_path / "main").split())) == pytest.approx([3, 3, expected], abs=1e-3)
     symbols = [line.split()[-2:] for line in run("nm", tmp_path / "policy.o").splitlines()]
-    assert {name for kind, name in symbols if kind not in "rt"} == {"policy_act", "sqrtf", "tanhf"}
+    public = {name for kind, name in symbols if kind not in "rt"}
+    assert public == {"policy_act", "policy_reset", "policy_step", "sqrtf", "tanhf"}
     header = (tmp_path / "policy.h").read_text()
     assert re.search(r"observation\[0\] +observation\.0: an integer from 0 to 2", header)
     assert re.search(r"observation\[2\] +observation\.1\[1\]: -1 to 1", header)
