@@ -19,7 +19,7 @@ from dqn_core.networks.layers import Conv, Dense
 from dqn_core.networks.tensors import move_network
 from dqn_core.own_code.references import resolve
 from dqn_core.seeds import derive_seed
-from dqn_core.spec.kinds import KINDS, kind_of, names_of
+from dqn_core.spec.kinds import KINDS, kind_of, names_of, readers_of
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.messages import explain_section
 
@@ -89,6 +89,8 @@ def build_network(spec: Spec, spaces: Spaces) -> PolicyNetwork:
             f"network.recurrent learns from sequences, but the experience_class of '{name}' has none. "
             "Set network.recurrent to null, or let that class be dqn_core.algorithms.Sequences."
         )
+    if spec.controller and not (kind and "controller" in kind.keys):
+        raise InputError(f"controller is for {readers_of('controller')} and their subclasses, not '{name}'.")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(spec.seed, "weights"))
         with blaming(name, "build_network", InputError):

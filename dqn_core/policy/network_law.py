@@ -8,6 +8,7 @@ from dqn_core.control.plants.conditioning import conditioning_of
 from dqn_core.policy.controller import Controller, Law
 from dqn_core.replay.log import OBSERVATION
 from dqn_core.spec.env import EnvSpec
+from dqn_core.spec.plant import Plant
 
 if TYPE_CHECKING:
     from dqn_core.policy.policy import Policy
@@ -33,10 +34,14 @@ class NetworkLaw(Law):
         return self._actor.carried()
 
 
-def network_controller(policy: "Policy", env: EnvSpec) -> Controller:
-    """The policy's whole controller on `env`. Wrappers may change any signal, so behind them it takes observations."""
-    if not env.plant or env.wrappers:
+def network_controller(policy: "Policy", plant: Plant | None) -> Controller:
+    """The policy's whole controller for `plant`, or without one, a controller that takes observations."""
+    if not plant:
         return Controller(NetworkLaw(policy))
-    plant, pid = env.plant.with_parameters(env.kwargs), policy.network.pid
-    loops = () if pid is None else pid.loops()
+    loops = () if policy.network.pid is None else policy.network.pid.loops()
     return Controller(NetworkLaw(policy), conditioning_of(plant), plant.measured, list(plant.inputs), loops)
+
+
+def bare_plant(env: EnvSpec) -> Plant | None:
+    """The simulator's plant with `env.kwargs`, unless it has wrappers, which may change any signal."""
+    return env.plant.with_parameters(env.kwargs) if env.plant and not env.wrappers else None

@@ -26,7 +26,7 @@ from dqn_core.networks.tensors import load_weights, move_network, observation_to
 from dqn_core.policy.controller import Controller
 from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.policy.named_inputs import Leading, NamedInputs
-from dqn_core.policy.network_law import network_controller
+from dqn_core.policy.network_law import bare_plant, network_controller
 from dqn_core.spec.env import Pixels
 from dqn_core.spec.model import Spec
 
@@ -88,7 +88,7 @@ class Policy:
 
     def controller(self) -> Controller:
         """A new controller that takes a plant's readings and references, and holds all the state between steps."""
-        return network_controller(self, self.spec.env)
+        return network_controller(self, bare_plant(self.spec.env))
 
     def reset(self) -> None:
         """Forget the earlier frames, and a recurrent network's memory. Call it when an episode starts."""

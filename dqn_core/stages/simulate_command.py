@@ -1,4 +1,4 @@
-"""A run's `simulate` stage outside its pipeline, as `dqnflow simulate` repeats it. The run stays as it is."""
+"""`dqnflow simulate`: a run's `simulate` stage outside its pipeline, or the baselines of a spec that has no run."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -10,10 +10,11 @@ from dqn_core.errors import InputError, suggest
 from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.runs.documents import Json
 from dqn_core.runs.run import Run
-from dqn_core.spec.edges import substitute
+from dqn_core.spec.edges import referenced_stages, substitute
 from dqn_core.spec.env import EnvSpec
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import load_spec
+from dqn_core.spec.simulation import Pid
 from dqn_core.spec.stage_specs import stage_spec
 from dqn_core.spec.task_arguments import Simulate
 
@@ -23,7 +24,7 @@ _SIGNAL_SUFFIXES = (".csv", ".mat")
 @dataclass(frozen=True)
 class Simulation:
     name: str
-    policy: PolicyFile
+    policy: PolicyFile | None
     nominal: EnvSpec
     options: Simulate
     scenarios: list[tuple[Json, Spec]]
@@ -49,15 +50,15 @@ class Simulation:
             raise InputError(f"--output must name a folder or an .html, .csv or .mat file, but is '{output}'.")
         with signal_file(all_signals) as write_all:
             for number, (settings, spec) in enumerate(self.scenarios):
-                policy = Policy.with_spec(self.policy, spec)
+                policy = self.policy and Policy.with_spec(self.policy, spec)
                 signals = all_signals or (options.format and folder / f"scenario-{number}.{options.format}")
                 with nullcontext(write_all) if all_signals else signal_file(signals) as write:
-                    figures = simulate_scenario(policy, self.nominal, options, number, settings, folder, write)
+                    figures = simulate_scenario(spec, policy, self.nominal, options, number, settings, folder, write)
                 files = {"plot": str(folder / plot_name(number)), "signals": signals and str(signals)}
                 found.append(figures | files)
-        summary, report, step = summarize(found), report or folder / REPORT, self.policy.step
-        write_report(report, self.name, step, summary, folder)
-        about = {"checkpoint": options.checkpoint, "step": step, "weights_sha256": self.policy.sha256}
+        summary, report, file = summarize(found), report or folder / REPORT, self.policy
+        write_report(report, self.name, file.step if file else None, summary, folder)
+        about = {"checkpoint": options.checkpoint, "step": file.step, "weights_sha256": file.sha256} if file else {}
         return about | {"file": str(report)} | summary
 
 
@@ -66,14 +67,8 @@ def plan_simulation(
 ) -> Simulation:
     """Prepare a simulation: `grid` replaces `for_each`, `arguments` add to `with`, and `overrides` beat both."""
     stored = load_spec(run.record()["spec"])
-    name, data = _choose_stage(run, stored, stage), stored.to_json()
-    own = data["pipeline"].setdefault(name, {"task": "simulate", "at": "end", "for_each": {}})
-    own["for_each"] = grid or {key: values for key, values in own["for_each"].items() if key not in overrides}
-    if twice := grid.keys() & overrides.keys():
-        raise InputError(f"{min(twice)} is both in the grid and set to one value. Leave it out of one.")
-    of_pipeline = {key: value for key, value in overrides.items() if key.partition(".")[0] == "pipeline"}
-    settings = {key: value for key, value in overrides.items() if key not in of_pipeline}
-    spec = load_spec(data, of_pipeline | {f"pipeline.{name}.with": arguments})
+    name = _choose_stage(f"Run '{run.name}'", stored, stage)
+    spec, settings = _with_arguments(stored, name, grid, arguments, overrides)
     outputs = {other: found["outputs"] for other, found in run.status()["stages"].items()}
     options = spec.arguments_of(name, substitute(spec.pipeline[name].arguments, spec.pipeline, outputs))
     policy = read_policy_file(run.policy_path(options.checkpoint))
@@ -88,11 +83,55 @@ def plan_simulation(
     return Simulation(run.name, policy, stored.env, options, scenarios, folder)
 
 
-def _choose_stage(run: Run, spec: Spec, wanted: str | None) -> str:
-    """The `simulate` stage to repeat. If the run has none, a name that is free for a new one."""
+def plan_baselines(
+    stated: Spec,
+    title: str,
+    home: Path,
+    stage: str | None,
+    grid: dict[str, list[Any]],
+    arguments: Json,
+    overrides: Json,
+) -> Simulation:
+    """Prepare a simulation of a spec's baselines alone. If it names none, the loops of its `controller` are one."""
+    name = _choose_stage(f"'{title}'", stated, stage)
+    spec, settings = _with_arguments(stated, name, grid, arguments, overrides)
+    if "checkpoint" in arguments:
+        raise InputError(f"--checkpoint is for a run, and '{title}' is a spec.")
+    if late := referenced_stages(spec.pipeline[name].arguments, spec.pipeline):
+        raise InputError(f"pipeline.{name}.with takes values from '{min(late)}', so it can only be played in a run.")
+    options = spec.arguments_of(name, spec.pipeline[name].arguments)
+    if not options.baselines and spec.controller:
+        options = options.model_copy(update={"baselines": {"pid": Pid(loops=spec.controller.pid)}})
+    if not options.baselines:
+        raise InputError(f"'{title}' has no run and no baselines. Add one, such as --baseline pid or --baseline lqr.")
+    check_new_plant(stated.env)
+    scenarios = []
+    for combination in spec.pipeline[name].combinations:
+        found = stage_spec(spec, spec.graph.phases[-1], name, settings | combination)
+        check_new_plant(found.env, stated.env)
+        scenarios.append((combination, found))
+    return Simulation(title, None, stated.env, options, scenarios, home / "simulations" / title)
+
+
+def _with_arguments(
+    spec: Spec, name: str, grid: dict[str, list[Any]], arguments: Json, overrides: Json
+) -> tuple[Spec, Json]:
+    """The spec with the command's changes to its stage `name`, and the overrides that hold in every scenario."""
+    data = spec.to_json()
+    own = data["pipeline"].setdefault(name, {"task": "simulate", "at": "end", "for_each": {}})
+    own["for_each"] = grid or {key: values for key, values in own["for_each"].items() if key not in overrides}
+    if twice := grid.keys() & overrides.keys():
+        raise InputError(f"{min(twice)} is both in the grid and set to one value. Leave it out of one.")
+    of_pipeline = {key: value for key, value in overrides.items() if key.partition(".")[0] == "pipeline"}
+    settings = {key: value for key, value in overrides.items() if key not in of_pipeline}
+    return load_spec(data, of_pipeline | {f"pipeline.{name}.with": arguments}), settings
+
+
+def _choose_stage(owner: str, spec: Spec, wanted: str | None) -> str:
+    """The `simulate` stage to repeat. If the spec has none, a name that is free for a new one."""
     names = [name for name in spec.graph.order if spec.pipeline[name].simulates]
     if wanted is not None and wanted not in names:
-        raise InputError(f"Run '{run.name}' has no simulate stage '{wanted}'.{suggest(wanted, names)}")
+        raise InputError(f"{owner} has no simulate stage '{wanted}'.{suggest(wanted, names)}")
     free = "simulate"
     while free in spec.pipeline:
         free += "_"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from dqn_core.control.trials.figures import summarize
 from dqn_core.control.trials.plot import plot_name
-from dqn_core.control.trials.report import REPORT, write_report
+from dqn_core.control.trials.report import REPORT, gain_lines, write_report
 from dqn_core.control.trials.scenario import Player, check_scenario, simulate_scenario
 from dqn_core.control.trials.signal_files import signal_file
 from dqn_core.envs.factory import EnvFactory
@@ -40,7 +40,15 @@ def simulate(call: Call) -> Result:
     signals = f"{folder}/scenario-{number}.{options.format}" if options.format else None
     with signal_file(artifacts / signals if signals else None) as write:
         figures = simulate_scenario(
-            policy, call.trained.env, options, number, settings, artifacts / folder, write, call.on_progress
+            policy.spec,
+            policy,
+            call.trained.env,
+            options,
+            number,
+            settings,
+            artifacts / folder,
+            write,
+            call.on_progress,
         )
     files = {"plot": f"{folder}/{plot_name(number)}", "signals": signals}
     return Result(figures | files)
@@ -59,6 +67,8 @@ def merge_scenarios(call: Call, results: Sequence[Result]) -> Result:
     logger.info(
         "Step %s: %s scored %.2f. See %s.", f"{call.step:,}", call.name, summary["return_mean"], folder / REPORT
     )
+    for line in gain_lines(summary):
+        logger.info("%s", line)
     metrics = _metrics(call.name, summary)
     for name, figures in summary["baselines"].items():
         metrics |= _metrics(f"{call.name}/{name}", figures)

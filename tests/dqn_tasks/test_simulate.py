@@ -221,7 +221,7 @@ def test_memory_does_not_grow_with_the_episodes(run, tmp_path):
         options = Simulate.model_validate({"episodes": episodes, "step_response": SPEED})
         tracemalloc.start()
         with signal_file(tmp_path / "signals.mat") as write:
-            simulate_scenario(policy, policy.spec.env, options, 0, {}, tmp_path, write)
+            simulate_scenario(policy.spec, policy, policy.spec.env, options, 0, {}, tmp_path, write)
         found = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return found

@@ -1,6 +1,7 @@
 """From a built-in baseline's options to its `Controller`."""
 
 from dqn_core.control.plants.env import PlantEnv
+from dqn_core.control.trials.controllers import as_known
 from dqn_core.control.trials.lqr import lqr_controller
 from dqn_core.control.trials.pid import pid_controller, pid_on_signals, single_loop
 from dqn_core.envs.spaces import Env
@@ -20,7 +21,7 @@ def built_in_controller(options: Pid | Lqr, nominal: EnvSpec, env: Env, key: str
     plant = env.unwrapped.plant if isinstance(env.unwrapped, PlantEnv) else None
     if not plant or env.action_space != env.unwrapped.action_space:
         return pid_on_signals(options, env.action_space, key)
-    return pid_controller(plant, stated_loops(options, plant, key), options.limits)
+    return pid_controller(as_known(plant, nominal), stated_loops(options, plant, key), options.limits)
 
 
 def stated_loops(options: Pid, plant: Plant, key: str) -> tuple[Loop, ...]:

@@ -10,13 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
+from dqn_core.control.plants.conditioning import conditioning_of
 from dqn_core.control.plants.env import PlantEnv
 from dqn_core.control.trials.signals import look_up, sample_time
 from dqn_core.envs.spaces import Env, Space, as_array
 from dqn_core.errors import DqnflowError, InputError, RunError
 from dqn_core.own_code.references import resolve
 from dqn_core.policy.controller import Controller
+from dqn_core.policy.network_law import bare_plant, network_controller
 from dqn_core.policy.policy import Policy
+from dqn_core.spec.env import EnvSpec
+from dqn_core.spec.plant import Plant
 from dqn_core.spec.simulation import OwnController
 
 
@@ -40,13 +44,31 @@ StartController = Callable[[], ChooseAction]
 """Makes a controller after each reset, so that no episode sees what a controller kept from another."""
 
 
-def policy_controller(policy: Policy) -> StartController:
-    def act(reading: Reading) -> Any:
-        return policy.act(reading.observation, reading.mask if policy.spaces.masked else None)
+def as_known(plant: Plant, nominal: EnvSpec) -> Plant:
+    """A scenario's plant as its controllers know it: with the rate limits of the run's own, which they ship with."""
+    if not nominal.plant:
+        return plant
+    own = nominal.plant.with_parameters(nominal.kwargs)
+    changes = {
+        name: limits.largest_change for name, limits in zip(own.inputs, conditioning_of(own).inputs, strict=True)
+    }
+    rates = {name: change / own.sample_time for name, change in changes.items() if math.isfinite(change)}
+    inputs = {name: actuator.model_copy(update={"rate": rates.get(name)}) for name, actuator in plant.inputs.items()}
+    return plant.model_copy(update={"inputs": inputs})
+
+
+def policy_controller(policy: Policy, nominal: EnvSpec) -> Controller:
+    """The controller of a policy whose spec has a scenario's simulator."""
+    plant = bare_plant(policy.spec.env)
+    return network_controller(policy, plant and as_known(plant, nominal))
+
+
+def observing(controller: Controller, masked: bool) -> StartController:
+    """Play a `Controller` that takes observations."""
 
     def start() -> ChooseAction:
-        policy.reset()
-        return act
+        controller.reset()
+        return lambda reading: controller.step(reading.observation, reading.mask if masked else None)
 
     return start
 

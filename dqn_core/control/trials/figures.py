@@ -6,6 +6,7 @@ from typing import Any
 
 from dqn_core.control.trials.step_response import StepInfo
 from dqn_core.runs.documents import Json
+from dqn_core.spec.simulation import POLICY
 from dqn_core.spec.task_arguments import STEP_FIGURES
 
 
@@ -56,7 +57,9 @@ def combine(parts: Sequence[Json]) -> Json:
 
 
 def with_baselines(policy: Json, baselines: dict[str, Json]) -> Json:
-    """The policy's figures, with the others' under `baselines`."""
+    """The policy's figures, which are empty if the baselines played alone, with the others' under `baselines`."""
+    if not policy:
+        return {"baselines": baselines}
     others = {
         name: figures | {"policy_advantage": policy["return_mean"] - figures["return_mean"]}
         for name, figures in baselines.items()
@@ -64,8 +67,15 @@ def with_baselines(policy: Json, baselines: dict[str, Json]) -> Json:
     return policy | {"baselines": others}
 
 
+def by_controller(figures: Json) -> dict[str, Json]:
+    """The figures of the policy, if it played, and then those of each baseline."""
+    return ({POLICY: figures} if "episodes" in figures else {}) | dict(figures["baselines"])
+
+
 def summarize(scenarios: Sequence[Json]) -> Json:
     """The figures over all scenarios, with each one's own under `scenarios`."""
-    names = scenarios[0]["baselines"]
-    baselines = {name: combine([scenario["baselines"][name] for scenario in scenarios]) for name in names}
-    return with_baselines(combine(scenarios), baselines) | {"scenarios": list(scenarios)}
+    played = [by_controller(scenario) for scenario in scenarios]
+    found = {name: combine([each[name] for each in played]) for name in played[0]}
+    for name, figures in played[0].items():
+        found[name] |= {"loops": figures["loops"]} if "loops" in figures else {}
+    return with_baselines(found.pop(POLICY, {}), found) | {"scenarios": list(scenarios)}

@@ -57,18 +57,20 @@ def _badness(figures: Json) -> tuple[float, ...]:
 
 
 class SignalPlot:
-    """The plot of one scenario. The policy's episodes must be offered before the baselines'."""
+    """The plot of one scenario. The controller whose episodes are offered first decides which is the worst."""
 
     def __init__(self, options: Simulate, plant: Plant | None = None) -> None:
         self._options, self._plant = options, plant
         self._reference = options.step_response and options.step_response.reference
         self._rows: list[str] = []
+        self._first = ""
         self._traces: dict[int, dict[str, _Trace]] = {}
         self._worst: tuple[float, ...] = ()
 
     def offer(self, origin: Origin, signals: Signals, figures: Json, steps: Sequence[StepInfo]) -> None:
         self._rows = self._rows or self._choose_rows(signals)
-        if origin.controller == POLICY and (badness := _badness(figures)) > self._worst:
+        self._first = self._first or origin.controller
+        if origin.controller == self._first and (badness := _badness(figures)) > self._worst:
             self._worst, self._traces = badness, {0: self._traces.get(0, {}), origin.episode: {}}
         if origin.episode in self._traces:
             names = [name for name in signals if name in (*self._rows, self._reference)]
@@ -94,7 +96,8 @@ class SignalPlot:
             for column, (episode, traces) in zip(grid.T, self._traces.items(), strict=True):
                 for axes, name in zip(column, self._rows, strict=True):
                     self._draw_signal(axes, name, traces)
-                column[0].set_title(f"episode {episode}, the policy's worst" if episode else "episode 0", fontsize=10)
+                whose = "the policy" if self._first == POLICY else self._first
+                column[0].set_title(f"episode {episode}, {whose}'s worst" if episode else "episode 0", fontsize=10)
                 column[0].tick_params(labelbottom=True)
                 column[-1].set_xlabel(self._label(TIME))
             for axes, name in zip(grid[:, 0], self._rows, strict=True):

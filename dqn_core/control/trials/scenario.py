@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from dqn_core.control.trials.controllers import (
     ControllerError,
     Reading,
     StartController,
+    observing,
     own_controller,
     policy_controller,
     stepping,
@@ -26,15 +27,19 @@ from dqn_core.control.trials.signal_files import Origin, WriteSignals
 from dqn_core.control.trials.signals import TIME, SignalRecorder, Signals, look_up
 from dqn_core.control.trials.step_response import StepInfo, final_error, measured_part, step_responses, was_held_before
 from dqn_core.envs.actions import random_actions
+from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.silence import SilenceWatch
 from dqn_core.envs.simulator import blaming_simulator
 from dqn_core.envs.spaces import MASK_KEY, Env, Spaces, as_array
 from dqn_core.errors import InputError, SimulatorError
+from dqn_core.policy.controller import Controller
 from dqn_core.policy.policy import Policy
 from dqn_core.runs.documents import Json
 from dqn_core.runs.files import atomic_file
 from dqn_core.seeds import derive_seed
+from dqn_core.spec.controller import loops_as_written
 from dqn_core.spec.env import EnvSpec
+from dqn_core.spec.model import Spec
 from dqn_core.spec.plant import Plant
 from dqn_core.spec.simulation import POLICY, OwnController, StepResponse
 from dqn_core.spec.task_arguments import STEP_FIGURES, Simulate
@@ -64,7 +69,29 @@ class Player(NamedTuple):
         baseline, key = self.options.baselines[name], f"baselines.{name}"
         if isinstance(baseline, OwnController):
             return own_controller(baseline, self.env, key)
-        return stepping(built_in_controller(baseline, self.nominal, self.env, key), self.env, key)
+        return self.starting(built_in_controller(baseline, self.nominal, self.env, key), key)
+
+    def controller(self, name: str, policy: Policy | None = None) -> Controller | None:
+        """The `Controller` of the policy or of a built-in baseline. A user's own baseline has none."""
+        if policy and name == POLICY:
+            return policy_controller(policy, self.nominal)
+        if isinstance(baseline := self.options.baselines[name], OwnController):
+            return None
+        return built_in_controller(baseline, self.nominal, self.env, f"baselines.{name}")
+
+    def starting(self, controller: Controller, key: str) -> StartController:
+        return (
+            stepping(controller, self.env, key)
+            if controller.conditioning
+            else observing(controller, self.spaces.masked)
+        )
+
+    def episodes(
+        self, name: str, controller: Controller | None, seeds: list[int], max_steps: int
+    ) -> Iterator[PlayedEpisode]:
+        """Play an episode for each seed, with `controller`, or else with the user's own baseline of that name."""
+        start = self.starting(controller, f"baselines.{name}") if controller else self.baseline(name)
+        return (self.play(start, seed, max_steps) for seed in seeds)
 
     def play(self, start: StartController, seed: int, max_steps: int) -> PlayedEpisode:
         env, recorder, total, length = self.env, SignalRecorder(self.env, self.spaces), 0.0, 0
@@ -105,7 +132,8 @@ def _with_step_figures(episode: PlayedEpisode, options: StepResponse, plant: Pla
 
 
 def simulate_scenario(
-    policy: Policy,
+    spec: Spec,
+    policy: Policy | None,
     nominal: EnvSpec,
     options: Simulate,
     number: int,
@@ -116,24 +144,25 @@ def simulate_scenario(
 ) -> Json:
     """Play a scenario and return its figures. Its plot and its table of step responses go to `folder`.
 
-    `policy.spec` has the scenario's simulator and seed. One episode is held at a time, and one simulator is open: each
-    controller gets a new one.
+    `spec` has the scenario's simulator and seed. Without a policy, the baselines alone play. One simulator is open at
+    a time: each controller gets a new one.
     """
-    spec, plant = policy.spec, policy.spec.env.plant
+    plant, factory = spec.env.plant, policy.env_factory if policy else EnvFactory(spec.env)
+    spaces, names = policy.spaces if policy else factory.spaces(), [*([POLICY] if policy else []), *options.baselines]
     plot = SignalPlot(options, plant)
     found: dict[str, Json] = {}
-    episodes = options.episodes or spec.eval.episodes
+    seeds = [derive_seed(spec.seed, "simulate", index) for index in range(options.episodes or spec.eval.episodes)]
     max_steps = options.max_episode_steps or (plant.steps if plant else spec.eval.max_episode_steps)
     with atomic_file(folder / f"stepinfo-{number}.csv") if options.step_response else nullcontext() as table:
         if table:
             write_csv_rows(table, [(*Origin._fields, *StepInfo._fields)])
-        for name in (POLICY, *options.baselines):
-            with policy.env_factory.opened(raw=True) as env:
-                player = Player(env, str(spec.env.name), nominal, policy.spaces, options, on_progress)
-                start = policy_controller(policy) if name == POLICY else player.baseline(name)
-                for index in range(episodes):
+        for name in names:
+            with factory.opened(raw=True) as env:
+                player = Player(env, str(spec.env.name), nominal, spaces, options, on_progress)
+                episodes = player.episodes(name, controller := player.controller(name, policy), seeds, max_steps)
+                for index in range(len(seeds)):
                     try:
-                        episode = player.play(start, derive_seed(spec.seed, "simulate", index), max_steps)
+                        episode = next(episodes)
                     except SimulatorError as error:
                         raise SimulatorError(f"Scenario {number}, {name}, episode {index}: {error}") from error
                     write(origin := Origin(name, number, index), episode.signals)
@@ -141,12 +170,14 @@ def simulate_scenario(
                         write_csv_rows(table, ((*origin, *step) for step in episode.steps))
                     plot.offer(origin, episode.signals, episode.figures, episode.steps)
                     found[name] = figures.combine([found[name], episode.figures]) if index else episode.figures
+                if plant and controller and controller.loops and controller.input_names == list(plant.inputs):
+                    found[name] = found[name] | {"loops": loops_as_written(controller.loops, plant.errors)}
     plot.draw(folder / plot_name(number), scenario_title(number, settings))
-    if found[POLICY].get("step_responses") == 0:
+    if found[names[0]].get("step_responses") == 0:
         logger.warning("%s has no step to measure: its reference moves to no level.", scenario_title(number, settings))
     unit = plant.unit_of(options.step_response.signal) if plant and options.step_response else None
     about: Json = {"settings": settings} | ({"unit": unit} if unit else {})
-    return about | figures.with_baselines(found.pop(POLICY), found)
+    return about | figures.with_baselines(found.pop(POLICY, {}), found)
 
 
 def check_scenario(player: Player) -> None:

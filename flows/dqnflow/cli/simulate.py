@@ -1,13 +1,19 @@
 """The `simulate` command."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from dqn_core.errors import InputError
+from dqn_core.runs.documents import Json
 from dqn_core.runs.workspace import Workspace
-from dqnflow.cli.common import AsJson, Assignments, Home, Name, overrides_from, reporting, table
+from dqn_core.text.safe_text import printable
+from dqnflow.cli.common import AsJson, Assignments, Home, overrides_from, reporting, table
+from dqnflow.presets import PRESETS
+
+if TYPE_CHECKING:
+    from dqn_core.stages.simulate_command import Simulation
 
 app = typer.Typer()
 
@@ -37,9 +43,24 @@ def _step_response(text: str) -> dict[str, str] | str:
     return {"signal": signal, "reference": reference}
 
 
+def _plan(
+    workspace: Workspace, name: str, stage: str | None, grid: dict[str, list[Any]], arguments: Json, overrides: Json
+) -> "Simulation":
+    """Prepare the simulation of a run, or of a spec. A spec's overrides also hold for the tuning of baselines."""
+    from dqn_core.spec.defaults import likely_defaults
+    from dqn_core.spec.reading.load import load_spec
+    from dqn_core.stages.simulate_command import plan_baselines, plan_simulation
+
+    is_spec = name.lower().endswith((".yaml", ".yml")) or (name.lower() in PRESETS and bool(arguments.get("baselines")))
+    if name in workspace.names() or not is_spec:
+        return plan_simulation(workspace.run(name), stage, grid, arguments, overrides)
+    spec = load_spec(name, overrides, presets=PRESETS, defaults=likely_defaults)
+    return plan_baselines(spec, Path(name).stem, workspace.home, stage, grid, arguments, overrides)
+
+
 @app.command()
 def simulate(
-    name: Name,
+    name: Annotated[str, typer.Argument(help="The run's name, or a spec, whose baselines then play alone.")],
     stage: Annotated[str | None, typer.Option(help="The simulate stage to repeat. Default: the run's last.")] = None,
     grid: Annotated[
         list[str] | None,
@@ -50,7 +71,8 @@ def simulate(
         typer.Option(
             "--baseline",
             metavar="[NAME=]CONTROLLER",
-            help="Add a controller: lqr, 'pid={kp: 2, ki: 1}' or mine=module:Class. NAME=null removes one.",
+            help="Add a controller: lqr, pid (which tunes itself), 'pid={kp: 2, ki: 1}' or mine=module:Class. "
+            "NAME=null removes one.",
         ),
     ] = None,
     step_response: Annotated[
@@ -78,7 +100,6 @@ def simulate(
     home: Home = None,
 ) -> None:
     """Play a run's policy and baseline controllers through scenarios: plots, step responses and signals."""
-    from dqn_core.stages.simulate_command import plan_simulation
     from dqn_core.sweeps.grid import parse_grid
 
     given = {
@@ -91,15 +112,16 @@ def simulate(
     arguments = {key: None if _is_null(value) else value for key, value in given.items() if value is not None}
     overrides = overrides_from(assignments, {"seed": seed})
     with reporting(as_json) as report:
-        simulation = plan_simulation(Workspace(home).run(name), stage, parse_grid(grid or []), arguments, overrides)
+        simulation = _plan(Workspace(home), name, stage, parse_grid(grid or []), arguments, overrides)
         found = simulation.run(output)
         from dqn_core.control.trials.plot import scenario_title
-        from dqn_core.control.trials.report import figure_rows
+        from dqn_core.control.trials.report import figure_rows, gain_lines
 
         scenarios = found["scenarios"]
         parts = [(scenario_title(n, each["settings"]), each) for n, each in enumerate(scenarios)]
         if len(scenarios) > 1:
             parts.append((f"All {len(scenarios)} scenarios", found))
         tables = (f"{title}\n{table(figure_rows(figures))}" for title, figures in parts)
-        ending = f"{name} ({found['checkpoint']}, step {found['step']:,}). The report is {found['file']}."
-        report({"name": name, **found}, "\n\n".join([*tables, ending]))
+        played = f"{found['checkpoint']}, step {found['step']:,}" if simulation.policy else "baselines alone"
+        ending = [*map(printable, gain_lines(found)), f"{name} ({played}). The report is {found['file']}."]
+        report({"name": name, **found}, "\n\n".join([*tables, "\n".join(ending)]))

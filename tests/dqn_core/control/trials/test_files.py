@@ -43,7 +43,7 @@ def test_a_plant_plays_to_its_end_and_its_names_and_units_stay_text(tmp_path, mo
     drawn, save = [], Figure.savefig
     monkeypatch.setattr(Figure, "savefig", lambda figure, *a, **k: drawn.append(figure) or save(figure, *a, **k))
     with signal_file(tmp_path / "signals.csv") as write:
-        found = simulate_scenario(policy, spec.env, options, 0, {}, tmp_path, write)
+        found = simulate_scenario(policy.spec, policy, spec.env, options, 0, {}, tmp_path, write)
     write_report(tmp_path / "report.html", "run", 0, summarize([found]), tmp_path)
 
     assert found["length_mean"] == 20
