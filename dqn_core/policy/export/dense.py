@@ -64,6 +64,8 @@ class DensePolicy:
 
 def check_dense(spec: Spec, spaces: Spaces) -> None:
     """Refuse a spec or spaces that the export as C cannot express."""
+    if spec.controller:
+        raise _refusal("controller", "the PID")
     if spec.network.module:
         raise _refusal("network.module", f"your own module '{spec.network.module}'")
     if images := Preprocess(spaces, spec.network, spec.env.stack).images:

@@ -7,8 +7,8 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 
+from dqn_core.control.plants.arithmetic import clip
 from dqn_core.control.plants.fmu import read_fmu
-from dqn_core.control.plants.instruments import clip
 from dqn_core.control.plants.parameters import Parameters
 from dqn_core.envs.actor import MEMORY
 from dqn_core.envs.factory import EnvFactory
@@ -55,7 +55,7 @@ def with_unit(plant: Plant, signal: str) -> str:
 
 
 class _ControlLoop:
-    """The instruments of `dqn_core.control.plants.instruments`, in words and with a plant's nominal numbers."""
+    """The instruments of `dqn_core.control.plants.conditioning`, in words and with a plant's nominal numbers."""
 
     def __init__(self, plant: Plant, env: EnvSpec) -> None:
         self._plant = plant = plant.with_parameters(env.kwargs)
@@ -88,6 +88,7 @@ class _ControlLoop:
         steps = {
             "Read these signals.": list(self._readings()),
             "Work out the errors.": [f"{name} = {e.reference} - {e.output}" for name, e in self._errors.items()],
+            "Work out the terms of the PID, whose gains are in the policy.": list(self._pid_terms()),
             "Call the policy, with the values as they are now.": [
                 f"observation = [{', '.join(plant.observed)}]"
                 + ("  (before the wrappers)" if self._is_wrapped else ""),
@@ -109,6 +110,7 @@ class _ControlLoop:
     def _start(self) -> Iterator[str]:
         plant = self._plant
         yield from (f"{name} = 0" for name in self._integrals)
+        yield from (f"{name} = 0" for loop in plant.loops for name in loop.terms[1:])
         if "time" in plant.observed:
             yield "time = 0"
         for name, actuator in plant.inputs.items():
@@ -117,8 +119,9 @@ class _ControlLoop:
 
     def _readings(self) -> Iterator[str]:
         plant = self._plant
-        computed = {"time", *plant.inputs, *plant.errors, *plant.integrals}
+        computed = {"time", *plant.inputs, *plant.errors, *plant.integrals, *plant.pid_terms}
         for_errors = [name for error in self._errors.values() for name in (error.reference, error.output)]
+        for_errors += [name for loop in plant.loops for name in (loop.reference, loop.signal) if isinstance(name, str)]
         for name in dict.fromkeys(name for name in (*plant.observed, *for_errors) if name not in computed):
             if name in plant.sensors:
                 meaning = "as measured, with no filter"
@@ -128,7 +131,20 @@ class _ControlLoop:
                 meaning = "no output of the plant; training saw its true value, so measure or estimate it"
             yield f"{with_unit(plant, name)}: {meaning}"
 
+    def _pid_terms(self) -> Iterator[str]:
+        for loop in self._plant.loops:
+            (error, _, derivative), tf = loop.terms, number(loop.tf)
+            change = f"({loop.signal} - previous({loop.signal}))"
+            yield f"{error} = {loop.reference} - {loop.signal}"
+            yield f"if not first: {derivative} = ({tf} * {derivative} - {change}) / ({tf} + {self._period})"
+
     def _updates(self) -> Iterator[str]:
+        for loop in (loop for loop in self._plant.loops if loop.ki):
+            (error, integral, _), (rising, falling) = loop.terms, "><" if loop.ki > 0 else "<>"
+            yield (
+                f"{integral} = {integral} + {self._period} * {error}, unless {error} {rising} 0 and a limit or a rate "
+                f"keeps {loop.input} from rising, or {error} {falling} 0 and one keeps it from falling"
+            )
         for name, error in self._integrals.items():
             band, limit = self._plant.errors[error].integral_band, self._plant.errors[error].integral_limit
             total = f"{name} + {self._period} * {error}"
