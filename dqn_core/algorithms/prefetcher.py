@@ -19,8 +19,16 @@ _GROUP_BYTES = 2 << 20  # batches are loaded together up to this size, which sti
 _SAMPLER_KEYS = {"n_step", "gamma", "clip_rewards", "life_loss"}
 
 
+def history_share(spec: Spec) -> float:
+    """The observations of history that a batch holds for each of its transitions."""
+    return spec.history_length / spec.sequence_length if spec.network.recurrent else 0
+
+
 def batches_per_load(spec: Spec, frame_bytes: int) -> int:
-    return max(1, _GROUP_BYTES // (frame_bytes * spec.env.stack * spec.train.batch_size))
+    stack_bytes = frame_bytes * spec.env.stack
+    gru_bytes = 4 * spec.network.recurrent.size if spec.network.recurrent else 0
+    row_bytes = stack_bytes + int(history_share(spec) * (stack_bytes + gru_bytes))
+    return max(1, _GROUP_BYTES // (row_bytes * spec.train.batch_size))
 
 
 def make_sampler(spec: Spec, log: ReplayLog) -> Sampler:

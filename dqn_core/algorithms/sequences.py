@@ -78,13 +78,19 @@ def load_sequences(
     batch = Transitions.of(reader.sampler.load(steps.ravel()), steps.ravel(), weights, preprocess, setup)
     repeated = np.diff(np.maximum.accumulate(steps, 1), prepend=-1) == 0
     batch.extra["repeated"] = to_device(repeated.ravel(), setup.device)
-    return (
-        with_history(batch, reader.history(steps, oldest), preprocess, setup) if preprocess.previous_action else batch
-    )
+    if not setup.spec.network.recurrent:
+        return batch
+    return with_history(batch, reader.history(steps, oldest), preprocess, setup)
 
 
 def with_history(batch: Transitions, history: History, preprocess: Preprocess, setup: Setup) -> Transitions:
     """Add to a batch's inputs what a recurrent tower needs to work out its state at each of them."""
+    inputs, next_inputs = history_inputs(history, preprocess, setup)
+    return replace(batch, inputs=batch.inputs | inputs, next_inputs=batch.next_inputs | next_inputs)
+
+
+def history_inputs(history: History, preprocess: Preprocess, setup: Setup) -> tuple[Tensors, Tensors]:
+    """The inputs that lead a recurrent tower to the history's positions, and those for its next positions."""
     stacks = {name: values.reshape(-1, *values.shape[2:]) for name, values in history.observation.items()}
     actions = history.previous_action.reshape(history.is_first.size, -1)
     memory = to_device(memory_after(actions) * ~history.is_first.reshape(-1, 1), setup.device)
@@ -95,5 +101,4 @@ def with_history(batch: Transitions, history: History, preprocess: Preprocess, s
         tensors = {HISTORY + name: tensor.unflatten(0, history.is_first.shape) for name, tensor in shared.items()}
         return tensors | {SELECTION: to_device(selection, setup.device)}
 
-    inputs, next_inputs = leading_to(history.positions), leading_to(history.next_positions)
-    return replace(batch, inputs=batch.inputs | inputs, next_inputs=batch.next_inputs | next_inputs)
+    return leading_to(history.positions), leading_to(history.next_positions)

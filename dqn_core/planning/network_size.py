@@ -15,10 +15,12 @@ from dqn_core.envs.spaces import Spaces
 from dqn_core.networks.actor_critic import ActorCritic
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.tensors import observation_to_device
+from dqn_core.networks.tower import Tower
 from dqn_core.spec.model import Spec
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 _MAX_REAL_ELEMENTS = 1 << 24
+_VALUES_PER_GRU_UNIT = 8  # its input's three projections, its state, and four for the gradient
 _SAMPLES = 2  # users' modules often squeeze a batch of one away
 
 
@@ -53,18 +55,20 @@ def count_weights_unbuilt(spec: Spec, spaces: Spaces) -> int:
     return sketch.elements
 
 
-def count_activations(network: PolicyNetwork, spaces: Spaces, stack: int) -> int:
-    """How many numbers the network's layers put out for one observation."""
+def count_activations(network: PolicyNetwork, spaces: Spaces, stack: int, history: float = 0) -> int:
+    """How many numbers the network's layers put out for one observation, and for its `history` of that many more."""
     observation = {
         name: np.full((_SAMPLES, stack, *part.field.shape), (part.categories or [1])[0], part.field.dtype)
         for name, part in spaces.parts.items()
     }
     inputs = network.preprocess(observation_to_device(observation, torch.device("cpu")))
-    sizes: list[int] = []
+    towers = [tower for tower in network.modules() if isinstance(tower, Tower)]
+    encoding = {layer for tower in towers for layer in tower.encoder.modules()}
+    sizes = [_SAMPLES * history * _VALUES_PER_GRU_UNIT * tower.gru.hidden_size for tower in towers if tower.gru]
 
-    def note(_: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
+    def note(layer: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
         if isinstance(output, Tensor) and not any(output is argument for argument in arguments):  # else in place
-            sizes.append(output.numel())
+            sizes.append(output.numel() * (1 + history * (layer in encoding)))
 
     layers = (layer for layer in network.modules() if not any(True for _ in layer.children()))
     hooks = [layer.register_forward_hook(note) for layer in layers if not isinstance(layer, torch.jit.ScriptModule)]
@@ -77,4 +81,4 @@ def count_activations(network: PolicyNetwork, spaces: Spaces, stack: int) -> int
     network.train()
     for hook in hooks:
         hook.remove()
-    return sum(sizes) // _SAMPLES
+    return int(sum(sizes)) // _SAMPLES

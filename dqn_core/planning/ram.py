@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from dqn_core.algorithms.build import capabilities_of
-from dqn_core.algorithms.prefetcher import batches_per_load
+from dqn_core.algorithms.prefetcher import batches_per_load, history_share
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
 from dqn_core.planning.memory_limits import MB, Limit, address_space_left, in_mb, memory_limit
@@ -78,19 +78,21 @@ def _needs_of_phase(spec: Spec, spaces: Spaces, frame: int, activations: int) ->
     is_plain = capabilities_of(spec).early_targets and agent.target.kind == "hard" and agent.loss != "iqn"
     drops_next = is_plain and not (agent.double or spec.network.noisy)
     rounds = 2 if spec.train.overlap else 1  # one is learned from while the next is loaded
-    held = rounds * _batches(spec) * batch * inputs * (1 if drops_next else 2)
+    history = history_share(spec)
+    marks = 2 * spec.history_length * float_bytes if history else 0  # of each row's two positions in its history
+    held = rounds * _batches(spec) * batch * (inputs * (history + (1 if drops_next else 2)) + marks)
     loading = min(_batches(spec), batches_per_load(spec, frame)) * batch
-    smaller = "env.stack or the size of an observation"
+    smaller, shorter = "env.stack or the size of an observation", "train.burn_in, " if history else ""
     return [
         _Need(
-            held + loading * (4 * raw + 2 * inputs),
+            held + loading * (1 + history) * (4 * raw + 2 * inputs),
             "a round's batches" + (", one-hot" if any(part.categories for part in spaces.parts.values()) else ""),
-            f"train.batch_size, train.round_steps, {smaller}",
+            f"train.batch_size, {shorter}train.round_steps, {smaller}",
         ),
         _Need(
             max(_ACTIVATION_COPIES * batch * (outputs + pairs * float_bytes), loading * outputs),
             "an update's activations",
-            "train.batch_size, or the width of the network or of its distribution",
+            f"train.batch_size, {shorter}or the width of the network or of its distribution",
         ),
         _Need(count * (4 * raw + 2 * inputs + outputs), "the environments' frame stacks", f"env.count, {smaller}"),
     ]
@@ -123,7 +125,7 @@ def _batches(spec: Spec) -> int:
 def refuse_huge_round(spec: Spec, spaces: Spaces) -> None:
     elements = sum(math.prod(field.shape) for field in spaces.fields.values()) * spec.env.stack
     batches = _batches(spec)
-    size = batches * spec.train.batch_size * elements * 2 * FLOAT_BYTES
+    size = batches * spec.train.batch_size * elements * (2 + history_share(spec)) * FLOAT_BYTES
     if size > _ROUND_LIMIT_MB * MB and batches > 1:
         raise InputError(
             f"A round's {batches:,} batches would take {in_mb(size)} of RAM, over the limit of "

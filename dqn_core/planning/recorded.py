@@ -4,6 +4,7 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 
+from dqn_core.datasets.blocks import ENDS
 from dqn_core.datasets.recording import RecordedData
 from dqn_core.datasets.sources import Source, open_source
 from dqn_core.envs.factory import EnvFactory
@@ -16,6 +17,8 @@ from dqn_core.spec.kinds import kind_of
 from dqn_core.spec.model import Spec
 from dqn_core.spec.replay import ReplaySpec
 from dqn_core.spec.stage_specs import is_always_offline, phase_specs
+
+_ROWS_TO_JUDGE_ORDER = 10_000
 
 
 def sources_of(spec: Spec) -> dict[str, ImportData]:
@@ -39,11 +42,24 @@ def spaces_and_rows(spec: Spec, workspace: Workspace) -> tuple[Spaces, int]:
     has_simulator = spec.env.name or not sources
     spaces = EnvFactory(spec.env).spaces() if has_simulator else _spaces_of(sources[0], spec, spec.agent.kind)
     rows = sum(source.check(spaces) for source in sources)
+    for key, source in zip(sources_of(spec), sources, strict=True) if spec.network.recurrent else ():
+        _require_order(key, source, spaces)
     # Data that a stage has yet to name may hold any action of the simulator.
     is_all_known = len(sources) == bool(spec.init.data) + sum(s.imports for s in spec.pipeline.values())
     if is_all_known or not spec.env.name:
         spaces = _with_logged_actions(spec, spaces, sources)
     return spaces, rows
+
+
+def _require_order(key: str, source: Source, spaces: Spaces) -> None:
+    """Refuse shuffled transitions, from which a recurrent network would learn only episodes' first steps."""
+    count = min(source.count(spaces), _ROWS_TO_JUDGE_ORDER)
+    cut = sum(int((block[ENDS] > block["terminated"]).sum()) for block in source.newest(count, spaces))
+    if cut > max(count / 2, 1):
+        raise InputError(
+            f"network.recurrent learns from episodes, but most rows of {key} are not followed by their next step. "
+            "Put the rows in the order of time, or set network.recurrent to null."
+        )
 
 
 def spaces_of_data(spec: Spec, workspace: Workspace, kind_name: str | None) -> Spaces:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from dqn_core.algorithms.prefetcher import history_share
 from dqn_core.envs.spaces import Observation, Spaces
 from dqn_core.errors import InputError
 from dqn_core.networks.base import PolicyNetwork
@@ -42,7 +43,8 @@ def estimate(
     """
     stored = min(spec.replay.capacity, imported + (0 if is_always_offline(spec) else spec.max_steps or math.inf))
     weights = count_weights(network)
-    ram = require_ram(spec, spaces, stored, weights, count_activations(network, spaces, spec.env.stack))
+    activations = count_activations(network, spaces, spec.env.stack, history_share(spec))
+    ram = require_ram(spec, spaces, stored, weights, activations)
     layouts = replay_layouts(spec, spaces)
     sizes = _stored_bytes(layouts, play)
     # Each stream's unfinished shard is in RAM.
@@ -50,7 +52,7 @@ def estimate(
 
     # Shards outlive the window by up to a quarter. A third checkpoint exists while it is written.
     replay = 1.25 * stored * (sum(sizes.values()) + spaces.action_field.nbytes + 4)
-    probe = min(spec.eval.q_states, stored) * spec.env.stack * sum(sizes.values())
+    probe = min(spec.eval.q_states, stored) * (history_share(spec) or 1) * spec.env.stack * sum(sizes.values())
     priorities = stored * FLOAT_BYTES if spec.replay.prioritized else 0
     return int(ram), int(replay + probe + 3 * (priorities + _checkpoint_bytes(weights)) + 2 * weights * FLOAT_BYTES)
 

@@ -22,7 +22,6 @@ from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.checkpoints import KEEP, Checkpoint
 from dqn_core.runs.run import Run
-from dqn_core.seeds import derive_seed
 from dqn_core.session.metrics import MetricLog, time_metrics
 from dqn_core.session.phase import Phase, Position
 from dqn_core.session.replay import open_replay
@@ -238,9 +237,9 @@ class Session:
             self.checkpoint()
             self.control.check()
         if self._probe_sha256 is None and self.step >= self.trainer.prefill and self.step % self.spec.round_steps == 0:
-            sampler, count = make_sampler(self.trainer.spec, self._log), self.spec.eval.q_states
-            if count and sampler.ready:
-                write_probe(self.run.probe_path, sampler, count, derive_seed(self.spec.seed, "probe"))
+            sampler = make_sampler(self.trainer.spec, self._log)
+            if self.spec.eval.q_states and sampler.ready:
+                write_probe(self.run.probe_path, sampler, self.spec)
                 self._probe_sha256 = file_sha256(self.run.probe_path)
 
     def _run_round(self, until: int) -> None:

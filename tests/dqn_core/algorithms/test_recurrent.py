@@ -1,5 +1,8 @@
 """`network.recurrent` in training: the GRU, its state while acting and learning, and resuming."""
 
+import re
+
+import numpy as np
 import pytest
 import torch
 
@@ -12,10 +15,11 @@ from dqn_core.capture.native import jit
 from dqn_core.errors import InputError
 from dqn_core.networks.memory import GRU
 from dqn_core.replay.sequences import SequenceSampler
-from dqnflow.launch import create_run
+from dqnflow.launch import create_run, plan_run
 from tests.support.children import copy_of
+from tests.support.cli import ROOT
 from tests.support.cues import CUE
-from tests.support.runs import TINY, finish, history, opened, train
+from tests.support.runs import TINY, finish, history, interrupted, opened, train
 
 NATIVE = "native" if jit.processor() else "torch"
 SMALL = TINY | {
@@ -113,6 +117,52 @@ def test_a_class_can_ask_for_sequences(workspace):
     run = train(workspace, SPEC, SMALL | {"agent.kind": f"{__name__}:InOrder", "network.recurrent": None})
     assert {value for _, value in history(run, "train/jumps")} == {0}
     assert all(0 < value < 1 for _, value in history(run, "train/follows"))
+
+
+def test_the_manuals_class_trains_with_a_gru(workspace, monkeypatch):
+    manual = (ROOT / "docs/algorithms.md").read_text()
+    scope = {"__name__": __name__}
+    exec(re.search(r"```python\n([^`]*class QLambda[^`]*)```", manual)[1], scope)
+    monkeypatch.setitem(globals(), "QLambda", scope["QLambda"])
+    assert history(train(workspace, SPEC, SMALL | {"agent.kind": f"{__name__}:QLambda"}), "train/loss")
+
+
+def log_of_episodes(path, order):
+    """Thirty episodes of five steps, with the rows in that order."""
+    seen = np.random.default_rng(0).uniform(-1, 1, (30, 6, 2)).astype(np.float32)
+    ends = np.tile(np.arange(5) == 4, 30)
+    columns = {"observations": seen[:, :-1], "next_observations": seen[:, 1:]}
+    columns = {name: values.reshape(-1, 2) for name, values in columns.items()}
+    columns |= {"actions": np.arange(150) % 2 + 1, "rewards": ends * 1.0, "terminated": ends}
+    np.savez(path, **{name: values[order] for name, values in columns.items()})
+    return str(path)
+
+
+def test_phases_go_from_a_log_to_the_simulator_and_resume_exactly(workspace, tmp_path):
+    pipeline = {
+        "offline": {"task": "train_epoch", "until": {"steps": 70}, "set": {"init.offline": True}},
+        "online": {"task": "train_epoch", "needs": ["offline"], "until": {"steps": 70}},
+        "larger": {"task": "train_epoch", "needs": ["online"], "until": {"steps": 70}, "set": {"train.batch_size": 9}},
+    }
+    overrides = {key: value for key, value in SMALL.items() if not key.startswith("pipeline.")}
+    overrides |= {"init.replay": log_of_episodes(tmp_path / "log.npz", slice(None)), "replay.capacity": 160}
+    broken = create_run(workspace, SPEC | {"pipeline": pipeline}, None, overrides | {"replay.prefill": 0})
+    unbroken = finish(copy_of(broken, tmp_path / "unbroken"))
+    assert interrupted(broken) >= 3
+    assert broken.status()["weights_sha256"] == unbroken.status()["weights_sha256"]
+    assert broken.status()["updates"] >= 10
+
+
+def test_a_shuffled_log_is_refused(workspace, tmp_path):
+    log = log_of_episodes(tmp_path / "log.npz", np.random.default_rng(0).permutation(150))
+    with pytest.raises(InputError, match=r"network\.recurrent learns from episodes, but most rows of init\.replay"):
+        create_run(workspace, SPEC, None, SMALL | {"init.replay": log, "init.offline": True, "replay.capacity": 160})
+
+
+def test_a_plan_counts_the_histories(workspace):
+    large = {"train.burn_in": 1024, "train.batch_size": 1 << 22}
+    with pytest.raises(InputError, match=r"would need about .* Lower train\.batch_size, train\.burn_in"):
+        plan_run(workspace, SPEC, SMALL | large)
 
 
 class Single(DQN):

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import torch
 
+from dqn_core.control.trials.scenario import simulate_scenario
 from dqn_core.errors import InputError
 from dqn_core.networks.tensors import weights_of
 from dqn_core.policy.evaluation import evaluate
@@ -13,9 +14,11 @@ from dqn_core.policy.export import export_policy
 from dqn_core.policy.file import PolicyFile
 from dqn_core.policy.gif import record_gif
 from dqn_core.spec.evaluation import EvalSpec, GifSpec
+from dqn_core.spec.task_arguments import Simulate
 from dqn_tasks.tracking.models import model_options
 from tests.support.cues import CUE
 from tests.support.exports import DISCRETE_ACTIONS, STRICT, leaves, run, scrambled
+from tests.support.loops import LOOPS
 from tests.support.own_code import batched, noise_spec
 
 RECURRENT = {"network.recurrent": {"size": 6}}
@@ -175,3 +178,24 @@ def test_evaluation_and_gifs_act_like_act_in_each_episode(tmp_path):
         policy.reset()
         observations, actions = zip(*steps, strict=True)
         np.testing.assert_allclose([policy.act(observation) for observation in observations], actions, atol=1e-5)
+
+
+def test_simulate_and_the_controller_act_like_act_in_each_episode(tmp_path):
+    policy = scrambled({"env": {"id": f"{LOOPS}:Lag-v0", "kwargs": {"steps": 9}}, "agent": {"kind": "td3"}}, RECURRENT)
+    speeds = []
+    simulate_scenario(
+        policy,
+        policy.spec.env,
+        Simulate(episodes=2),
+        0,
+        {},
+        tmp_path,
+        lambda _, signals: speeds.append(signals["speed"]),
+    )
+    env, controller = policy.make_env(), policy.controller()
+    for start, step in ((policy.reset, policy.act), (controller.reset, controller.step)):
+        start()
+        seen = [env.reset()[0]]
+        for _ in range(9):
+            seen.append(env.step(step(seen[-1]))[0])
+        np.testing.assert_allclose(speeds, [np.array(seen)[:, 0]] * 2, atol=1e-6)
