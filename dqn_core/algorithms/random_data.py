@@ -21,7 +21,7 @@ from dqn_core.envs.spaces import MASK, Observation
 from dqn_core.errors import InputError, RunError
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.replay import Batch
-from dqn_core.replay.sequences import History
+from dqn_core.replay.sequences import Histories
 
 _AT_A_BREAKPOINT = "This is a trial of '{}' on random transitions, not your run. Training has not begun."
 
@@ -74,13 +74,13 @@ def random_transitions(setup: Setup, network: PolicyNetwork, batches: int, rng: 
     return experience_class(spec).example(transitions)
 
 
-def _random_history(setup: Setup, transitions: int, rng: np.random.Generator) -> History:
+def _random_history(setup: Setup, transitions: int, rng: np.random.Generator) -> Histories:
     spec, length = setup.spec, setup.spec.sequence_length
     shape = (transitions // length, spec.history_length)
     stacks = random_observations(setup, math.prod(shape), rng)
     actions = random_actions(setup.spaces.action, math.prod(shape), rng)
     positions = np.tile(spec.train.burn_in + np.arange(length), (shape[0], 1))
-    return History(
+    return Histories(
         {name: values.reshape(*shape, *values.shape[1:]) for name, values in stacks.items()},
         actions.reshape(*shape, *actions.shape[1:]),
         np.zeros(shape, bool),

@@ -13,7 +13,7 @@ from dqn_core.networks.memory import HISTORY, SELECTION
 from dqn_core.networks.preprocess import Preprocess, Tensors
 from dqn_core.networks.tensors import to_device
 from dqn_core.replay import ReplayLog
-from dqn_core.replay.sequences import History, SequenceSampler
+from dqn_core.replay.sequences import Histories, SequenceSampler
 
 
 class Sequences(Prefetcher):
@@ -83,13 +83,13 @@ def load_sequences(
     return with_history(batch, reader.history(steps, oldest), preprocess, setup)
 
 
-def with_history(batch: Transitions, history: History, preprocess: Preprocess, setup: Setup) -> Transitions:
+def with_history(batch: Transitions, history: Histories, preprocess: Preprocess, setup: Setup) -> Transitions:
     """Add to a batch's inputs what a recurrent tower needs to work out its state at each of them."""
     inputs, next_inputs = history_inputs(history, preprocess, setup)
     return replace(batch, inputs=batch.inputs | inputs, next_inputs=batch.next_inputs | next_inputs)
 
 
-def history_inputs(history: History, preprocess: Preprocess, setup: Setup) -> tuple[Tensors, Tensors]:
+def history_inputs(history: Histories, preprocess: Preprocess, setup: Setup) -> tuple[Tensors, Tensors]:
     """The inputs that lead a recurrent tower to the history's positions, and those for its next positions."""
     stacks = {name: values.reshape(-1, *values.shape[2:]) for name, values in history.observation.items()}
     actions = history.previous_action.reshape(history.is_first.size, -1)

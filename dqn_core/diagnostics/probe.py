@@ -15,7 +15,7 @@ from dqn_core.errors import CorruptError
 from dqn_core.networks.tensors import to_array
 from dqn_core.policy.policy import Policy
 from dqn_core.replay import Sampler
-from dqn_core.replay.sequences import History, SequenceSampler
+from dqn_core.replay.sequences import Histories, SequenceSampler
 from dqn_core.runs.files import atomic_file
 from dqn_core.seeds import derive_seed
 from dqn_core.spec.model import Spec
@@ -57,11 +57,11 @@ def _sequences(sampler: Sampler, steps: np.ndarray, spec: Spec) -> Iterator[Obse
         yield history.observation | {name: getattr(history, name) for name in _OF_HISTORY}
 
 
-def _values_in_sequence(history: History, policy: Policy) -> np.ndarray:
+def _values_in_sequence(history: Histories, policy: Policy) -> np.ndarray:
     preprocess, setup = policy.network.preprocess, Setup(policy.spec, policy.spaces, None)
     stacks = {name: values[0, history.positions[0]] for name, values in history.observation.items()}
     inputs = setup.inputs(preprocess, stacks) | history_inputs(history, preprocess, setup)[0]
-    return to_array(policy.network.value(inputs)) * preprocess.reward_unit
+    return to_array(policy.network.value(inputs) * preprocess.reward_unit)
 
 
 def average_max_q(path: Path, policy: Policy) -> float:
@@ -71,7 +71,7 @@ def average_max_q(path: Path, policy: Policy) -> float:
             for block in dict.fromkeys(key.partition("/")[0] for key in archive.files):
                 stacks = {name: archive[f"{block}/{name}"] for name in policy.spaces.parts}
                 if policy.spec.network.recurrent:
-                    history = History(stacks, *(archive[f"{block}/{name}"] for name in _OF_HISTORY))
+                    history = Histories(stacks, *(archive[f"{block}/{name}"] for name in _OF_HISTORY))
                     values.append(_values_in_sequence(history, policy))
                     continue
                 for start in range(0, max(map(len, stacks.values())), size):  # one-hot inputs outgrow what is stored

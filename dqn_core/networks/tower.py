@@ -39,14 +39,14 @@ class Tower(nn.Module):
         self.head = _dense(width, outputs, spec)
 
     def forward(self, inputs: Tensors, extra: Tensor | None = None) -> Tensor:
-        features = self.features(inputs)
+        features = self.dense_inputs(inputs)
         if extra is not None:
             features = torch.cat([features, extra.to(features.dtype)], 1)
         # bf16 keeps under three digits, and the gaps between actions' values are often smaller.
         outputs: Tensor = self.head(self.hidden(features).float())
         return outputs
 
-    def features(self, inputs: Tensors) -> Tensor:
+    def dense_inputs(self, inputs: Tensors) -> Tensor:
         """What the dense layers take, shaped (batch, `width`)."""
         features: Tensor = self.encoder(inputs)
         if self.gru is None:
@@ -96,7 +96,7 @@ class ImplicitQuantileTower(nn.Module):
 
     def forward(self, inputs: Tensors, levels: Tensor) -> Tensor:
         """The quantiles, shaped (batch, outputs, samples), at `levels`, shaped (batch or 1, samples)."""
-        layers, features = list(self.tower.hidden), self.tower.features(inputs)
+        layers, features = list(self.tower.hidden), self.tower.dense_inputs(inputs)
         for layer in layers[: self._layers_before]:
             features = layer(features)
         cosines = torch.cos(levels.reshape(-1, 1) * self.frequencies).to(features.dtype)

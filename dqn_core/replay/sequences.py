@@ -8,7 +8,7 @@ from dqn_core.replay.sampler import Sampler
 
 
 @dataclass(frozen=True)
-class History:
+class Histories:
     """What a recurrent network reads, in order, to reach each transition of some sequences and its next observation.
 
     Arrays begin with the axes (sequences, positions). A history that is shorter than that repeats its last position.
@@ -63,7 +63,7 @@ class SequenceSampler:
         earlier = steps[:, :1] - self._log.streams * np.arange(self.burn_in + 1)
         self._single_steps.advise(earlier[earlier >= self._log.window.start])
 
-    def history(self, steps: np.ndarray, oldest: int) -> History:
+    def history(self, steps: np.ndarray, oldest: int) -> Histories:
         """Read the sequences' histories. Each begins `burn_in` steps early, or with its episode, or at `oldest`."""
         log, n_step = self._log, self.sampler.n_step
         rows, streams = np.divmod(steps, log.streams)
@@ -90,7 +90,7 @@ class SequenceSampler:
         is_first = np.zeros(actions.shape[:2], bool)
         is_first[:, 0] = earliest == first
         next_rows = np.minimum(rows + n_step, last[:, None] + 1)
-        return History(observation, actions, is_first, rows - first[:, None], next_rows - first[:, None])
+        return Histories(observation, actions, is_first, rows - first[:, None], next_rows - first[:, None])
 
     def _first_rows(self, step: int, streams: np.ndarray) -> np.ndarray:
         """Each stream's first row whose step number is `step` or more."""

@@ -66,7 +66,9 @@ def _source(dense: DensePolicy, stack: int) -> dict[str, Any]:
     """What the templates need to know of the network."""
     arrays: dict[str, np.ndarray] = {}
     width = stack * sum(map(_width, dense.inputs))
-    gru = dense.gru and {"size": dense.gru["weight_hh"].shape[1], "code": len(dense.gru["elements"]), **dense.gru}
+    gru: dict[str, Any] = dict(dense.gru)
+    if gru:
+        gru |= {"size": gru["weight_hh"].shape[1], "code": len(gru["elements"])}
     buffers = {"input": width + gru.get("size", 0)}
 
     def steps(layers: list[Layer], target: str) -> Iterator[dict[str, Any]]:

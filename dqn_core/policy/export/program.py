@@ -79,7 +79,7 @@ class _Program(nn.Module):
 class _RecurrentProgram(_Program):
     """`Policy.predict` of a recurrent policy, which gives the actions and the next recurrent state."""
 
-    def forward(self, observations: Any, state: Any = None, mask: Tensor | None = None) -> Any:
+    def forward(self, observations: Any, state: Tensor, mask: Tensor | None = None) -> Any:  # type: ignore[override]
         inputs = self.network.preprocess(self._stacks(observations, mask) | {MEMORY: state})
         actions = self._act(inputs)
         columns = actions.reshape(state.shape[0], -1).float()

@@ -76,6 +76,14 @@ def test_the_state_that_acted_is_the_state_that_learns(workspace):
     torch.testing.assert_close(next_actions[::4][is_whole], batch.action[3::4][is_whole])
 
 
+def test_episodes_that_are_shorter_than_a_sequence_teach_what_to_remember(workspace):
+    """Without a memory, the best score is a half."""
+    longer = {"train": {"batch_size": 64, "sequence_length": 8, "burn_in": 0, "steps_per_update": 2, "kernels": NATIVE}}
+    faster = {"optimizer.lr": 0.01, "replay.capacity": 1000, "stop.steps": 800, "train.epoch_steps": 800}
+    run = train(workspace, SPEC, SMALL | longer | faster | {"env.kwargs.lengths": [2, 6], "eval.episodes": 40})
+    assert history(run, "eval/return_mean")[-1] == (800, 1)
+
+
 VARIANTS = {
     "dqn": {"train.kernels": NATIVE, "agent.n_step": 3, "replay.prioritized": {}, "diagnostics.every": 64},
     "masks": {"env.kwargs.masked": True, "env.action_mask": True, "agent.loss": "iqn", "train.overlap": True},
