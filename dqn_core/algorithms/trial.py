@@ -29,7 +29,9 @@ from dqn_core.capture.capture import Captured
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
 from dqn_core.networks.base import PolicyNetwork
+from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import load_weights, to_array, weights_of
+from dqn_core.networks.tower import Tower
 from dqn_core.spec.model import Spec
 
 logger = logging.getLogger(__name__)
@@ -233,6 +235,24 @@ def _check_policy(network: PolicyNetwork, setup: Setup, rng: np.random.Generator
         checked_actions(policy.act(inputs), setup, inputs)
     with blaming(name, "the network's value"):
         checked_values(policy.value(inputs), count)
+    if policy.memory_size:
+        memory = torch.from_numpy(rng.random((count, policy.memory_size), np.float32))
+        with blaming(name, "the network's recurrent_states"):
+            _check_states(policy, inputs | policy.preprocess.of_memory(memory))
+
+
+def _check_states(policy: PolicyNetwork, inputs: Tensors) -> None:
+    """Refuse a network whose `act` reaches other recurrent states than those that are kept for its next step."""
+    kept, used = policy.recurrent_states(inputs), dict[nn.Module, Tensor]()
+    columns = {tower.gru: tower.state_columns for tower in policy.modules() if isinstance(tower, Tower) and tower.gru}
+    for gru in columns:
+        gru.register_forward_hook(lambda gru, _, state: used.update({gru: state}))
+    policy.act(inputs)
+    if not all(columns[gru] and torch.allclose(kept[:, columns[gru]], used[gru]) for gru in columns if gru in used):
+        raise ValueError(
+            "act reaches other states than those. If act changes a tower's inputs, keep all their keys, and override "
+            "recurrent_states(inputs) to change them alike. acting_towers() must name each tower that act uses"
+        )
 
 
 def _attributes(algorithm: UserAlgorithm) -> Snapshot:

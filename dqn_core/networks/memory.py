@@ -61,7 +61,7 @@ class GRU(nn.GRUCell):
             nn.init.uniform_(self.weight_ih, -(inputs**-0.5), inputs**-0.5)
             self.bias_hh[size : 2 * size] = torch.linspace(-1, 3, size)
 
-    def step(self, inputs: Tensor, state: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, state: Tensor) -> Tensor:  # type: ignore[override]
         """The next state, in plain operations that can be exported."""
         projections = (F.linear(inputs, self.weight_ih, self.bias_ih), F.linear(state, self.weight_hh, self.bias_hh))
         terms = [term for projection in projections for term in projection.chunk(3, 1)]

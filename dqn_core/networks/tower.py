@@ -67,7 +67,8 @@ class Tower(nn.Module):
         else:
             widths = (self.gru.input_size - self.encoder.width, self.gru.hidden_size)
             previous, state = (features.new_zeros(features.shape[0], width, dtype=torch.float32) for width in widths)
-        return self.gru.step(torch.cat([features.float(), previous], 1), state)
+        new_state: Tensor = self.gru(torch.cat([features.float(), previous], 1), state)
+        return new_state
 
     def store_in(self, dtype: torch.dtype) -> None:
         """Cast the weights that compute in their input's dtype."""

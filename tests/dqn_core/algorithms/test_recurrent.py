@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from dqn_core.algorithms import DQN, Sequences
+from dqn_core.algorithms import DQN, QNetwork, Sequences
 from dqn_core.algorithms.build import make_setup
 from dqn_core.algorithms.prefetcher import Prefetcher, make_sampler
 from dqn_core.algorithms.sequences import load_sequences
@@ -171,6 +171,22 @@ def test_a_plan_counts_the_histories(workspace):
     large = {"train.burn_in": 1024, "train.batch_size": 1 << 22}
     with pytest.raises(InputError, match=r"would need about .* Lower train\.batch_size, train\.burn_in"):
         plan_run(workspace, SPEC, SMALL | large)
+
+
+class Doubling(QNetwork):
+    def forward(self, inputs, levels=None):
+        return super().forward({key: 2 * x if key.endswith("observation") else x for key, x in inputs.items()})
+
+
+class Doubled(DQN):
+    @classmethod
+    def build_network(cls, setup):
+        return Doubling(setup.spec, setup.spaces)
+
+
+def test_a_network_that_would_keep_other_states_than_it_acts_on_is_refused(workspace):
+    with pytest.raises(InputError, match=r"act reaches other states.*override recurrent_states"):
+        create_run(workspace, SPEC, None, SMALL | {"agent.kind": f"{__name__}:Doubled"})
 
 
 class Single(DQN):
