@@ -11,7 +11,7 @@ from dqn_core.envs.pixels import is_channels_first
 from dqn_core.envs.spaces import Spaces
 from dqn_core.networks.preprocess import Preprocess
 from dqn_core.planning.plan import with_absolute_paths
-from dqn_core.planning.recorded import spaces_of_data
+from dqn_core.planning.recorded import sources_of, spaces_of_data
 from dqn_core.runs.workspace import Workspace
 from dqn_core.session.warm_start import settings_of_weights
 from dqn_core.spec.defaults import Problem, defaults_of, suitable_kind
@@ -19,7 +19,7 @@ from dqn_core.spec.env import Pixels
 from dqn_core.spec.kinds import kind_of
 from dqn_core.spec.model import Spec
 from dqn_core.spec.network import NetworkSpec
-from dqn_core.spec.reading.merging import is_stated
+from dqn_core.spec.reading.merging import flatten, is_stated
 from dqn_core.training.provenance import pinned
 
 
@@ -34,7 +34,7 @@ class DefaultsFinder:
     def __call__(self, stated: Spec, written: Mapping[str, Any]) -> dict[str, Any]:
         with pinned(stated):
             spec = with_absolute_paths(stated, self._folder)
-            inherited = settings_of_weights(spec.init.weights, self._workspace.runs_path) if spec.init.weights else {}
+            inherited = self._inherited(spec)
             name = spec.agent.kind if is_stated(written, "agent.kind") else inherited.get("agent.kind")
             problem = self._problem(spec, name)
             name = name or suitable_kind(problem)
@@ -42,6 +42,14 @@ class DefaultsFinder:
         if inherited:  # its null for a section stands for all of that section's keys
             defaults = {key: value for key, value in defaults.items() if key.rpartition(".")[0] not in inherited}
         return defaults | inherited | {"agent.kind": name}
+
+    def _inherited(self, spec: Spec) -> dict[str, Any]:
+        """The settings that another run's weights or frames rest on."""
+        if spec.init.weights:
+            return settings_of_weights(spec.init.weights, self._workspace.runs_path)
+        runs = [data.file for data in sources_of(spec).values() if data.file in self._workspace.names()]
+        pixels = self._workspace.run(runs[0]).record()["spec"]["env"]["pixels"] if runs and spec.env.name else None
+        return flatten(pixels, "env.pixels.") if pixels else {}
 
     def _problem(self, spec: Spec, kind_name: str | None) -> Problem:
         if not spec.env.name:
@@ -51,16 +59,20 @@ class DefaultsFinder:
                 factory = EnvFactory(spec.env)
                 self._simulators[key] = (factory.spaces(), bool(factory.frame_skip))
             spaces, is_atari = self._simulators[key]
+        network = NetworkSpec(channels=spec.network.channels, conv="auto" if spec.network.module else spec.network.conv)
+        has_images, side = bool(Preprocess(spaces, network, 1).images), _side_of_picture(spaces)
         return Problem(
             actions="discrete" if spaces.discrete else "box",
-            images=bool(spec.env.pixels or Preprocess(spaces, NetworkSpec(channels=spec.network.channels), 1).images),
-            frames=bool(spec.env.name) and _is_large_picture(spaces),
+            images=has_images,
+            picture=has_images and side > 0,
+            frames=has_images and bool(spec.env.name) and not spec.env.pixels and side > min(Pixels().size),
             atari=is_atari,
         )
 
 
-def _is_large_picture(spaces: Spaces) -> bool:
+def _side_of_picture(spaces: Spaces) -> int:
+    """The shorter side of an observation that is one grey or RGB picture, or else 0."""
     shape = tuple(spaces.observation.shape or ())
     sides = shape[1:] + shape[:1] if is_channels_first(shape) else shape
     is_picture = len(sides) >= 2 and sides[2:] in ((), (1,), (3,)) and spaces.observation.dtype == np.uint8
-    return is_picture and min(sides[:2]) > min(Pixels().size)
+    return min(sides[:2]) if is_picture else 0

@@ -28,14 +28,23 @@ _OF_DQN = (
     "network.dueling",
     "network.noisy",
 )
+_OF_SAC = (*_OF_ACTOR_CRITICS, "agent.sac")
+
+
+def _off_policy_files(*own: str) -> tuple[str, ...]:
+    return ("scaling", "off-policy", "images", *own, "recurrent")
+
 
 KINDS = {
-    "dqn": Kind("dqn_core.algorithms.dqn:DQN", ("discrete",), _OF_DQN, ("recurrent",)),
-    "ddpg": Kind("dqn_core.algorithms.ddpg:DDPG", ("box",), _OF_DDPG, ("actor-critic", "recurrent")),
-    "td3": Kind("dqn_core.algorithms.td3:TD3", ("box",), (*_OF_DDPG, "agent.td3"), ("actor-critic", "recurrent")),
-    "sac": Kind(
-        "dqn_core.algorithms.sac:SAC", ("box",), (*_OF_ACTOR_CRITICS, "agent.sac"), ("actor-critic", "recurrent")
+    "dqn": Kind("dqn_core.algorithms.dqn:DQN", ("discrete",), _OF_DQN, _off_policy_files("dqn")),
+    "ddpg": Kind("dqn_core.algorithms.ddpg:DDPG", ("box",), _OF_DDPG, _off_policy_files("actor-critic", "ddpg")),
+    "td3": Kind(
+        "dqn_core.algorithms.td3:TD3",
+        ("box",),
+        (*_OF_DDPG, "agent.td3"),
+        _off_policy_files("actor-critic", "ddpg", "td3"),
     ),
+    "sac": Kind("dqn_core.algorithms.sac:SAC", ("box",), _OF_SAC, _off_policy_files("actor-critic", "sac")),
 }
 
 

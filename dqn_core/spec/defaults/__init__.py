@@ -5,11 +5,12 @@ A file is a list of layers, and a later layer beats an earlier one. A layer has:
 - `set`: a part of a spec. In place of a number of steps, `{share: 0.1, min: 1_000, max: 50_000}` is that share of the
   run's length, within those bounds.
 - `when`: conditions that must all hold, and `unless`: conditions of which none may. A condition names a field of
-  `Problem`, `kind`, `imports` (of recorded data), `offline` (in some phase), or a key that the user's spec states. Its
-  value is one to equal, a list of such, or `true` for any but null, false and 0.
+  `Problem`, `kind`, `own_class`, `imports` (of recorded data), `offline` (in some phase), or a key that the user's
+  spec states. Its value is one to equal, a list of such, or `true` for any but null, false and 0.
 """
 
 import functools
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from operator import attrgetter
@@ -20,7 +21,10 @@ from dqn_core.spec.kinds import KINDS, Kind, kind_of
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.merging import flatten, is_stated
 from dqn_core.spec.reading.yaml_text import read_yaml
-from dqn_core.spec.rules import DEFAULT_STEPS
+
+_OPEN_ENDED_STEPS = 500_000
+"""The length that schedules follow where no rule limits the steps."""
+_ATARI_ID = re.compile(r"\bALE/|(NoFrameskip|Deterministic)-v")
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,10 @@ class Problem:
     actions: Literal["discrete", "box"]
     images: bool
     """Whether convolutions take a part of the observation."""
+    picture: bool = False
+    """Whether the observation is one such image, grey or RGB, and no stack of them."""
     frames: bool = False
-    """Whether the observation is one grey or RGB picture that `env.pixels` would make smaller."""
+    """Whether that picture comes straight from a simulator, and is large enough to be worth shrinking."""
     atari: bool = False
     """Whether the simulator is an Atari game."""
 
@@ -44,8 +50,12 @@ def likely_defaults(stated: Spec, written: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults as far as a spec shows them without its simulator, which is all of them for a preset."""
     is_named = is_stated(written, "agent.kind")
     kind = kind_of(stated.agent.kind) if is_named else None
-    is_box = kind.actions == ("box",) if kind else bool(stated.env.plant or stated.actor_optimizer)
-    problem = Problem("box" if is_box else "discrete", images=bool(stated.env.pixels))
+    of_box = [key for key in KINDS["sac"].keys if key not in KINDS["dqn"].keys]
+    has_box_keys = bool(stated.env.plant) or any(_stated_value(key, stated, written) for key in of_box)
+    is_box = kind.actions == ("box",) if kind else has_box_keys
+    is_atari, pixels = bool(_ATARI_ID.search(stated.env.id or "")), stated.env.pixels
+    is_picture = is_atari or bool(pixels)
+    problem = Problem("box" if is_box else "discrete", is_picture, is_picture, is_atari and not pixels, is_atari)
     name = stated.agent.kind if is_named else suitable_kind(problem)
     return (defaults_of(kind, problem, stated, written) if (kind := kind_of(name)) else {}) | {"agent.kind": name}
 
@@ -56,6 +66,7 @@ def defaults_of(kind: Kind, problem: Problem, stated: Spec, written: Mapping[str
     facts = asdict(problem) | {"imports": imports, "kind": next((n for n, row in KINDS.items() if row == kind), None)}
     phases = [flatten(stage.settings) for stage in stated.pipeline.values() if stage.is_phase]
     facts["offline"] = any(settings.get("init.offline", stated.init.offline) for settings in phases)
+    facts["own_class"] = stated.agent.kind not in KINDS
 
     def holds(name: str, wanted: Any) -> bool:
         value = facts[name] if name in facts else _stated_value(name, stated, written)
@@ -70,7 +81,7 @@ def defaults_of(kind: Kind, problem: Problem, stated: Spec, written: Mapping[str
             values |= flatten(layer["set"], is_value=_is_share)
     if is_stated(written, "stop.steps") or any(stage.until for stage in stated.pipeline.values()):
         values.pop("stop.steps", None)  # it would cut phases short
-    length = values.get("stop.steps") or stated.max_steps or DEFAULT_STEPS
+    length = values.get("stop.steps") or stated.max_steps or _OPEN_ENDED_STEPS
     return {key: _steps(value, length) if _is_share(value) else value for key, value in values.items()}
 
 

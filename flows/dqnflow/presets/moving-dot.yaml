@@ -2,11 +2,12 @@ description: Steer a dot to the centre, the quickest check of learning from pixe
 env:
   id: MovingDot-v0
   count: 8
+  stack: 1  # nothing here has a speed
   pixels: {size: [84, 84]}
-network: {conv: mnih2013, hidden: [128]}
+network: {conv: mnih2013, hidden: [128], pixel_offset: 0}
 agent:
   gamma: 0.5
-  target: {period: 256}
+  n_step: 1
   epsilon: {end: 0.1, steps: 8_000}
 optimizer: {lr: 1.0e-3}
 replay: {capacity: 20_000, prefill: 2_000}

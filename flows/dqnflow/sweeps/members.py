@@ -140,7 +140,7 @@ def find_member(statuses: RunStatuses, request: Request, name: str, values: Json
         changes = _changes(name, first, spec, known.get(name, {}).get("changed", []))
         if spec.device == "auto" and not request.pool:  # then the sweep chooses it
             changes.pop("device", None)
-        has_auto_workers = is_left_to_machine("workers", request.spec, settings)
+        has_auto_workers = "env.workers" not in stated or is_left_to_machine("workers", request.spec, settings)
     return Member(name, values, plan, first, changes, status, has_auto_workers, stated)
 
 

@@ -1,0 +1,3 @@
+- set:
+    agent:
+      sac: {initial_temperature: 0.02}
