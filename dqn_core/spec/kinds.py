@@ -28,11 +28,11 @@ _OF_DQN = (
     "network.dueling",
     "network.noisy",
 )
-_OF_SAC = (*_OF_ACTOR_CRITICS, "agent.sac")
+_OF_SAC = (*_OF_ACTOR_CRITICS, "agent.sac", "agent.behavior_cloning")
 
 
 def _off_policy_files(*own: str) -> tuple[str, ...]:
-    return ("scaling", "off-policy", "images", *own, "recurrent")
+    return ("scaling", "off-policy", "images", *own, "recurrent", "hindsight", "offline")
 
 
 KINDS = {
