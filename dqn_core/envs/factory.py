@@ -11,7 +11,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from dqn_core.control.plants.env import plant_builder
+from dqn_core.control.plants.env import PlantBuilder
 from dqn_core.envs import atari
 from dqn_core.envs.functions import function_env_builder
 from dqn_core.envs.leave_out import LeaveOut
@@ -48,7 +48,7 @@ class EnvFactory:
         """Whether copies may drive one engine. False where they are known to be independent, or are one vector."""
         self._build: Callable[[bool], Env | Vector]
         if spec.plant:
-            self._build = plant_builder(spec.plant, spec.kwargs)
+            self._build = PlantBuilder(spec.plant, spec.kwargs)
         elif spec.functions:
             self._build = function_env_builder(spec.functions, spec.kwargs)
         elif spec.id:

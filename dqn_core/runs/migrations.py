@@ -19,6 +19,7 @@ def migrate_spec(spec: Json) -> Json:
     train = {key: value for key, value in spec["train"].items() if key != "compile"}
     if (plant := spec["env"].get("plant")) and "units" not in plant:  # format 3 wrote these values for "unset"
         plant = plant | {key: None for key, unset in (("substeps", 1), ("tolerance", 1e-6)) if plant[key] == unset}
+    plant = plant and {"compile": False} | plant  # compiled, it would round otherwise than the episodes that are open
     return spec | {"train": train, "env": spec["env"] | {"plant": plant}}
 
 

@@ -218,6 +218,8 @@ class Plant(Section):
     tolerance: Annotated[float, Field(ge=1e-13, lt=1)] | None = None
     """The relative tolerance of `lsoda` or an FMU. Unset, 1e-6, or the FMU's own. The absolute one of `lsoda` is a
     thousandth of it."""
+    compile: bool = True
+    """Compile the plant if it can be. False runs its functions in Python, where a debugger can stop in them."""
     fmu_reset: Literal["new_instance", "reset"] = "new_instance"
     """How an FMU begins each episode. `reset` is faster, but fails or leaks in some FMUs."""
     parameters: dict[str, Distribution | Value] = Field(default_factory=dict)

@@ -73,7 +73,8 @@ def is_late(signals, p):
 
 
 def plant_spec(changes=None, kwargs=None, plant=LAG):
-    """`changes` are dotted keys below `env.plant`."""
+    """`changes` are dotted keys below `env.plant`. Compiling takes a second, so they must ask for it."""
+    plant = {"compile": False} | plant
     overrides = {f"env.plant.{key}": value for key, value in (changes or {}).items()}
     return load_spec({"env": {"plant": plant, "kwargs": kwargs or {}}, "agent": {"kind": "td3"}}, overrides)
 

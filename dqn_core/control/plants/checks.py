@@ -4,7 +4,7 @@ from contextlib import closing
 
 import numpy as np
 
-from dqn_core.control.plants.env import plant_builder
+from dqn_core.control.plants.env import PlantBuilder
 from dqn_core.control.plants.parameters import Parameters
 from dqn_core.control.plants.unused import names_read_by_functions, refuse_unused_parameters
 from dqn_core.errors import InputError
@@ -19,7 +19,7 @@ def check_new_plant(env: EnvSpec, before: EnvSpec | None = None) -> None:
     plant, signals = env.plant.with_parameters(env.kwargs), {}
     _check_input_ranges(plant)
     try:
-        with closing(plant_builder(env.plant, env.kwargs)(False)) as simulator:
+        with closing(PlantBuilder(env.plant, env.kwargs)(False)) as simulator:
             signals = simulator.reset(seed=0)[1]["signals"]  # an FMU's start values are read back here
     except InputError:
         raise

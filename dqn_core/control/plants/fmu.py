@@ -5,7 +5,7 @@ import itertools
 import math
 import tempfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import chdir, closing, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ import numpy as np
 
 from dqn_core.control.plants.fmu_experiment import Experiment, experiment_of, fixed_step_error, is_multiple
 from dqn_core.control.plants.fmu_variables import Values, Variables
-from dqn_core.control.plants.model import Initial, Matrices, PlantModel, SolverPoint
+from dqn_core.control.plants.model import Initial, Matrices, Numbers, PlantModel, SolverPoint
 from dqn_core.control.plants.parameters import Parameters
 from dqn_core.control.plants.slopes import slopes
 from dqn_core.errors import InputError, SimulatorError
@@ -99,12 +99,9 @@ def _loses_actions(plant: Plant, file: FmuFile, step: float) -> bool:
     middle, raised = (np.pad(low + share * (high - low), (0, len(plant.disturbances))) for share in (0.5, 0.9))
 
     def response(pulse: int | None) -> list[Any]:
-        model.start([None] * len(plant.states), middle, p)
-        found = []
-        for sample in range(plant.steps):
-            model.advance(sample * plant.sample_time, raised if sample == pulse else middle)
-            found.append(model.read(0.0, middle))
-        return found
+        state = model.start([], [None] * len(plant.states), middle.tolist(), p)
+        held = [(raised if sample == pulse else middle).tolist() for sample in range(plant.steps)]
+        return [list(model.advance(n * plant.sample_time, state, u, p))[-1].state for n, u in enumerate(held)]
 
     with closing(FmuModel(plant, file, experiment_of(plant, file.description))) as model:
         try:
@@ -122,12 +119,13 @@ class FmuModel(PlantModel):
     """An instance of an FMU, run from its own unpacked copy.
 
     Each copy's library has its own global variables, so even an FMU that allows one instance in a process, as
-    Simulink's do, can be run several times.
+    Simulink's do, can be run several times. A state is only what was last read from it: the named states and the
+    outputs. So it plays one episode at a time.
     """
 
     def __init__(self, plant: Plant, file: FmuFile, experiment: Experiment) -> None:
         fmpy = import_extra("fmpy", "fmu", _KEY)
-        self.state_names = list(plant.states)
+        self.state_names, self.size = list(plant.states), len(plant.states) + len(plant.sensors)
         self._plant, self._experiment = plant, experiment
         self._variables = variables = file.variables
         self._parameters = {name: variables[name] for name in variables.parameters_of(plant)}
@@ -150,7 +148,7 @@ class FmuModel(PlantModel):
             self._folder.cleanup()
             raise InputError(f"{_KEY}: cannot load {plant.name}: {str(error).replace(folder, plant.name)}") from error
 
-    def start(self, initial: Initial, u: np.ndarray, p: Parameters) -> None:
+    def start(self, constants: Numbers, initial: Initial, u: Numbers, p: Parameters) -> Numbers:
         fmu, experiment = self._fmu, self._experiment
         self._renew_instance()
         self._values = values = Values(fmu, self._is_fmi2)
@@ -167,30 +165,31 @@ class FmuModel(PlantModel):
             fmu.setupExperiment(**timing)
         values.set(each for each in starts if each not in structural)
         fmu.enterInitializationMode(**{} if self._is_fmi2 else timing)
-        values.set(zip(self._inputs, u.tolist(), strict=True))
+        values.set(zip(self._inputs, u, strict=True))
         fmu.exitInitializationMode()
         self._is_running = True
         for (key, name), value in given.items():
             self._require_kept(key, name, value)
+        return self._state()
 
-    def advance(self, time: float, u: np.ndarray) -> list[SolverPoint]:
-        self._values.set(zip(self._inputs, u.tolist(), strict=True))
-        step, passed = self._plant.sample_time / self._experiment.substeps, []
+    def advance(self, time: float, state: Numbers, u: Numbers, p: Parameters) -> Iterator[SolverPoint]:
+        self._values.set(zip(self._inputs, u, strict=True))
+        step = self._plant.sample_time / self._experiment.substeps
         self._is_running = False  # the standard forbids `terminate` after an error
         # `time` is rounded, and a step must begin just where the last one ended.
         first = round(time / self._plant.sample_time) * self._experiment.substeps
         for substep in range(self._experiment.substeps):
             now = (first + substep) * step
             if substep and self._plant.fail:
-                passed.append(SolverPoint(now, *self.read(now, u)))
+                yield SolverPoint(now, self._state())
             result = self._fmu.doStep(self._experiment.start + now, step)
             if not self._is_fmi2 and (result[1] or substep == self._experiment.substeps - 1):
                 self._require_reached(now + step, *result[1:])
         self._is_running = True
-        return passed
+        yield SolverPoint(time + self._plant.sample_time, self._state())
 
-    def read(self, time: float, u: np.ndarray) -> tuple[list[float], list[float]]:
-        return self._values.get(self._states), self._values.get(self._outputs)
+    def read(self, time: Any, state: Numbers, u: Numbers, p: Parameters) -> tuple[Numbers, Numbers]:
+        return state[: len(self._states)], state[len(self._states) :]
 
     def linearize(self, x: np.ndarray, u: np.ndarray, p: Parameters) -> Matrices:
         """Linearise by single steps from start values around the point, since few FMUs give derivatives."""
@@ -201,10 +200,9 @@ class FmuModel(PlantModel):
             )
 
         def respond(x: np.ndarray, u: np.ndarray) -> np.ndarray:
-            self.start(x.tolist(), u, p)
-            outputs = self._values.get(self._outputs)
-            self.advance(0.0, u)
-            return np.array(self._values.get(self._states) + outputs)
+            first = self.start([], x.tolist(), u.tolist(), p)
+            *_, last = self.advance(0.0, first, u.tolist(), p)
+            return np.array(last.state[: len(x)] + first[len(x) :])
 
         return slopes(respond, x, u, self._plant, 1e-4)
 
@@ -215,6 +213,9 @@ class FmuModel(PlantModel):
             self._fmu.freeLibrary()
             self._fmu = None
             self._folder.cleanup()
+
+    def _state(self) -> Numbers:
+        return self._values.get(self._states) + self._values.get(self._outputs)
 
     def _parameter(self, name: str, p: Parameters) -> float:
         """A parameter's value. A Boolean or whole one that is drawn is rounded, also in `p`."""

@@ -1,84 +1,59 @@
-"""What stands between a controller and a plant for one episode: actuators, sensors and the integrators of errors."""
+"""The plant's side of the instruments: delays, and the noise and the rounding of its sensors."""
 
-from collections import deque
-from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dqn_core.control.plants.arithmetic import take, where
+from dqn_core.control.plants.model import Numbers
 from dqn_core.control.plants.parameters import Parameters
 from dqn_core.errors import InputError
 from dqn_core.spec.plant import Plant
 
 
-def clip(value: float, low: float, high: float) -> float:
-    return min(max(value, low), high)
-
-
 class Delay:
-    """A delay of whole samples, which gives its first value until a later one has come through."""
+    """A delay of whole samples. Its line holds the `longest` latest values, the newest first."""
 
-    def __init__(self, seconds: float | str, key: str, plant: Plant, p: Parameters) -> None:
-        samples = p.non_negative(seconds, key) / plant.sample_time
-        self.samples = round(samples)
-        if abs(samples - self.samples) > 1e-6 and not p.is_drawn(seconds):
+    def __init__(self, seconds: float | str, key: str, plant: Plant) -> None:
+        self._seconds, self._key, self._sample_time = seconds, key, plant.sample_time
+        nominal = Parameters(plant.parameters)
+        samples = nominal.non_negative(seconds, key) / plant.sample_time
+        self.nominal: int = round(samples)
+        if abs(samples - self.nominal) > 1e-6 and not nominal.is_drawn(seconds):
             raise InputError(
-                f"env.plant.{key}: {p[seconds]:g} s is not a whole number of samples of {plant.sample_time:g} s."
+                f"env.plant.{key}: {nominal[seconds]:g} s is not a whole number of samples of {plant.sample_time:g} s."
             )
-        self._line: deque[float] = deque(maxlen=self.samples + 1)
+        self._shortest, self.longest = (max(round(end / plant.sample_time), 0) for end in nominal.extent(seconds))
 
-    def __call__(self, value: float) -> float:
-        self._line.append(value)
-        return self._line[0]
+    def check(self, p: Parameters) -> None:
+        """Refuse parameters that ask for a delay which the line cannot give."""
+        if isinstance(self._seconds, str):
+            samples = np.rint(p.non_negative(self._seconds, self._key) / self._sample_time)
+            if samples.min() < self._shortest or samples.max() > self.longest:
+                raise InputError(f"env.plant.{self._key} is outside the range of its parameter, '{self._seconds}'.")
 
-
-class SimulatedActuator:
-    """An input's actuator: it saturates an action, then limits its rate, then delays it."""
-
-    def __init__(self, name: str, plant: Plant, p: Parameters) -> None:
-        spec = plant.inputs[name]
-        self._limits = spec.min, spec.max
-        self._largest_change = p.bound(spec.rate, f"inputs.{name}.rate") * plant.sample_time
-        self.delay = Delay(spec.delay, f"inputs.{name}.delay", plant, p)
-        self.command = self._position = clip(p[spec.initial], *self._limits)
-        self.applied = self.delay(self.command)
-
-    def set(self, action: float) -> None:
-        self.command = command = clip(action, *self._limits)
-        self._position = clip(command, self._position - self._largest_change, self._position + self._largest_change)
-        self.applied = self.delay(self._position)
+    def push(self, line: Numbers, value: Any, p: Parameters) -> tuple[Numbers, Any]:
+        """The line with a new value in it, and the value that comes out."""
+        values = [value, *line]
+        return values[:-1], take(values[self._shortest :], round(p[self._seconds] / self._sample_time) - self._shortest)
 
 
-class SimulatedSensor:
-    def __init__(self, name: str, plant: Plant, p: Parameters, rng: np.random.Generator) -> None:
-        spec = plant.sensors[name]
-        self.noise = p.non_negative(spec.noise, f"outputs.{name}.noise")
-        self.delay = Delay(spec.delay, f"outputs.{name}.delay", plant, p)
-        self.resolution = p.non_negative(spec.resolution, f"outputs.{name}.resolution")
-        self._rng = rng
+class SimulatedSensor(NamedTuple):
+    noise: Any
+    resolution: Any
 
-    def read(self, value: float) -> float:
-        reading = self.delay(value) + self.noise * self._rng.standard_normal()
-        return round(reading / self.resolution) * self.resolution if self.resolution else reading
-
-
-class Integrator:
-    """An error's integral by forward Euler, as in Simulink: it starts at 0, and lacks the present error."""
-
-    def __init__(self, error: str, plant: Plant, p: Parameters) -> None:
-        self._limit = p.bound(plant.errors[error].integral_limit, f"errors.{error}.integral_limit")
-        self._band = p.bound(plant.errors[error].integral_band, f"errors.{error}.integral_band")
-        self._sample_time = plant.sample_time
-        self._sum = 0.0
-
-    def reset(self) -> None:
-        self._sum = 0.0
-
-    def __call__(self, error: float) -> float:
-        before = self._sum
-        if abs(error) <= self._band:
-            self._sum = clip(before + self._sample_time * error, -self._limit, self._limit)
-        return before
+    def read(self, value: Any, draw: Any) -> Any:
+        """A reading of a value. `draw` is from the standard normal distribution."""
+        reading, rounds = value + self.noise * draw, self.resolution > 0
+        if rounds is False:
+            return reading
+        return where(rounds, round(reading / self.resolution) * self.resolution, reading)
 
 
-def tracking_errors(plant: Plant, values: Mapping[str, float]) -> dict[str, float]:
-    return {name: values[error.reference] - values[error.output] for name, error in plant.errors.items()}
+def sensors_of(plant: Plant, p: Parameters) -> list[SimulatedSensor]:
+    return [
+        SimulatedSensor(
+            *(p.non_negative(getattr(sensor, key), f"outputs.{name}.{key}") for key in SimulatedSensor._fields)
+        )
+        for name, sensor in plant.sensors.items()
+    ]

@@ -1,15 +1,18 @@
 """A linear plant with dead times, sampled exactly: what matrices and transfer functions both become."""
 
+import itertools
 import math
-from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dqn_core.control.plants.model import Initial, Matrices, PlantModel, SolverPoint, zero_order_hold
+from dqn_core.control.plants.arithmetic import take, where
+from dqn_core.control.plants.model import Initial, Matrices, Numbers, PlantModel, SolverPoint, vector, zero_order_hold
 from dqn_core.control.plants.parameters import Parameters
-from dqn_core.spec.plant import Plant
+from dqn_core.errors import InputError
+from dqn_core.spec.plant import Plant, parameter_names
+from dqn_core.spec.plant_values import ParameterName
 
 
 class LinearSystem(NamedTuple):
@@ -43,8 +46,10 @@ class SampledSystem(NamedTuple):
     system: LinearSystem
     lags: np.ndarray
     sample: Stride
-    substeps: list[Stride]
-    """The equal parts of a sample, after each of which limits are checked. A plant that cannot fail has none."""
+    substep: Stride
+    """One of a sample's equal parts. Its `B_older` is for the part in which a dead time ends."""
+    count: int
+    """The number of those parts, after each of which limits are checked. A plant that cannot fail has one."""
 
 
 def sample_system(system: LinearSystem, plant: Plant) -> SampledSystem:
@@ -60,16 +65,14 @@ def sample_system(system: LinearSystem, plant: Plant) -> SampledSystem:
         states, inputs = b.shape
         both = np.linalg.matrix_power(np.block([[a, b], [np.eye(inputs, states + inputs, states)]]), round(steps))
         sample = Stride(both[:states, :states], both[:states, states:], np.zeros_like(b))
-        substeps = [Stride(a, b, sample.B_older)] * round(steps) if plant.fail else []
-        return SampledSystem(system, lags.astype(int), sample, substeps)
-    substeps = []
-    if plant.fail:  # each is a quarter radian of the fastest mode
-        modes = 4 * seconds * np.linalg.eigvals(a)
-        count = math.ceil(max(10, min(np.abs(modes).max(initial=0), 100), min(np.abs(modes.imag).max(initial=0), 2000)))
-        shares = [tuple(np.clip(fractions * count - number, 0, 1)) for number in range(count)]
-        strides = {each: _stride(a, b, seconds / count, np.array(each)) for each in set(shares)}
-        substeps = [strides[each] for each in shares]
-    return SampledSystem(system, lags.astype(int), _stride(a, b, seconds, fractions), substeps)
+        substep = Stride(a, b, sample.B_older)
+        return SampledSystem(system, lags.astype(int), sample, substep, round(steps) if plant.fail else 1)
+    sample = _stride(a, b, seconds, fractions)
+    if not plant.fail:
+        return SampledSystem(system, lags.astype(int), sample, sample, 1)
+    modes = 4 * seconds * np.linalg.eigvals(a)  # a substep is a quarter radian of the fastest
+    count = math.ceil(max(10, min(np.abs(modes).max(initial=0), 100), min(np.abs(modes.imag).max(initial=0), 2000)))
+    return SampledSystem(system, lags.astype(int), sample, _stride(a, b, seconds / count, fractions * count % 1), count)
 
 
 def _stride(a: np.ndarray, b: np.ndarray, seconds: float, fractions: np.ndarray) -> Stride:
@@ -82,12 +85,35 @@ def _stride(a: np.ndarray, b: np.ndarray, seconds: float, fractions: np.ndarray)
     return Stride(held_a, held_b, older)
 
 
+class _Constants(NamedTuple):
+    """What an episode needs of a `SampledSystem`, as arrays that can be laid end to end."""
+
+    A: np.ndarray
+    B: np.ndarray
+    B_older: np.ndarray
+    C: np.ndarray
+    D: np.ndarray
+    offset: np.ndarray
+    rest: np.ndarray
+    lags: np.ndarray
+    substep_A: np.ndarray
+    substep_B: np.ndarray
+    substep_B_older: np.ndarray
+    fractions: np.ndarray
+    """For each column, the number of a sample's substeps that still get the older input."""
+    count: np.ndarray
+
+
 class LinearModel(PlantModel):
-    """The model of a linear plant. `sampled_with` gives its matrices for an episode's parameters."""
+    """The model of a linear plant. `sampled_with` gives its matrices for an episode's parameters.
+
+    A state is x, x at the sample's end, the `v` that the outputs show, the sample's `v`, its difference from the older
+    one, the earlier values of each element of `u`, and the matrices if they depend on parameters.
+    """
 
     def __init__(self, plant: Plant, sampled_with: Callable[[Parameters], SampledSystem]) -> None:
         self._plant, self.sampled_with = plant, sampled_with
-        system, lags, sample, _ = sampled_with(Parameters(plant.parameters))
+        system, lags, sample, *_ = sampled = sampled_with(Parameters(plant.parameters))
         self.state_names = list(plant.states) or [f"x{index + 1}" for index in range(len(system.A))]
         # An output with feedthrough shows the input of the sample that has just ended, which is one more ago.
         ages = lags + (sample.B_older.any(axis=0) | (system.D.any(axis=0) & (lags > 0)))
@@ -97,36 +123,85 @@ class LinearModel(PlantModel):
             for age in range(1, ages[system.sources == source].max(initial=0) + 1)
         ]
         self.delay_states = [list(plant.inputs)[source] for source, _ in self._delayed]
+        self._sources, self._nominal = system.sources.tolist(), self._constants_of(sampled)
+        self._shortest, self._longest = map(self._extreme_lags, (0, 1))
+        sources = range(len(plant.inputs) + len(plant.disturbances))
+        lengths = [1 + self._longest[system.sources == source].max(initial=0) for source in sources]
+        self._names = [name for _, name in parameter_names(plant.transfer_function or plant.state_space)]
+        self.constant_count = sum(each.size for each in self._nominal) if self._names else 0
+        order, columns = system.B.shape
+        ends = list(itertools.accumulate([order, order, columns, columns, columns, *lengths, self.constant_count]))
+        blocks = [slice(int(start), int(end)) for start, end in itertools.pairwise([0, *ends])]
+        self._x, self._end, self._shown, self._v, self._change, *self._lines, self._constants = blocks
+        self.size = int(ends[-1])
+        self._last: tuple[list[float], list[float]] = [], []
 
-    def start(self, initial: Initial, u: np.ndarray, p: Parameters) -> None:
-        self._sampled = sampled = self.sampled_with(p)
-        before = u.copy()
-        if None in initial or not initial:  # a start from rest, which a disturbance at time 0 is a step from
-            before[len(self._plant.inputs) :] = 0
-        rest = sampled.system.rest @ before[sampled.system.sources]
-        self._x = np.array([at_rest if value is None else value for value, at_rest in zip(initial, rest, strict=True)])
-        self._before, self._history = before, deque[np.ndarray](maxlen=int(sampled.lags.max()) + 2)
-        self._paths = list(zip(sampled.system.sources.tolist(), sampled.lags.tolist(), strict=True))
-        self._v = np.where(sampled.lags > 0, before[sampled.system.sources], u[sampled.system.sources])
+    def constants(self, p: Parameters) -> list[float]:
+        if (values := [p[name] for name in self._names]) != self._last[0]:
+            sampled = self.sampled_with(p)
+            if (sampled.lags < self._shortest).any() or (sampled.lags > self._longest).any():
+                raise InputError("env.plant.transfer_function: a delay is outside the range of its parameter.")
+            self._last = values, np.concatenate(self._constants_of(sampled), None).tolist()
+        return self._last[1]
 
-    def advance(self, time: float, u: np.ndarray) -> list[SolverPoint]:
-        self._history.appendleft(u.copy())
-        self._v, sample, substeps = self._inputs(0), self._sampled.sample, self._sampled.substeps
-        x, v, change, passed = self._x, self._v, self._inputs(1) - self._v, []
-        self._x = sample.A @ x + sample.B @ v + sample.B_older @ change
-        for number, stride in enumerate(substeps[:-1], 1):
-            x, share = stride.A @ x + stride.B @ v + stride.B_older @ change, number / len(substeps)
-            is_older = self._sampled.system.delays > (self._sampled.lags + share) * self._plant.sample_time
-            outputs = self._outputs(x, v + is_older * change)
-            passed.append(SolverPoint(time + self._plant.sample_time * share, x.tolist(), outputs))
-        return passed
+    def start(self, constants: Numbers, initial: Initial, u: Numbers, p: Parameters) -> Numbers:
+        state = [0.0] * self._constants.start + constants
+        matrices, before = self._matrices(state), list(u)
+        if not initial or any(value is None for value in initial):
+            # A start from rest, which a disturbance at time 0 is a step from.
+            before[len(self._plant.inputs) :] = [0.0] * len(self._plant.disturbances)
+        rest = (matrices.rest @ vector([before[source] for source in self._sources])).tolist()
+        state[self._x] = [at_rest if value is None else value for value, at_rest in zip(initial, rest, strict=True)]
+        paths = zip(self._sources, matrices.lags.tolist(), strict=True)
+        state[self._shown] = [where(lag > 0, before[source], u[source]) for source, lag in paths]
+        for line, value in zip(self._lines, before, strict=True):
+            state[line] = [value] * (line.stop - line.start)
+        return state
 
-    def read(self, time: float, u: np.ndarray) -> tuple[list[float], list[float]]:
-        return self._x.tolist(), self._outputs(self._x, self._v)
+    def hold(self, state: Numbers, u: Numbers) -> Numbers:
+        state, matrices = list(state), self._matrices(state)
+        histories = [[value, *state[line]] for value, line in zip(u, self._lines, strict=True)]
+        columns = self._sources, matrices.lags.tolist(), self._shortest.tolist(), self._longest.tolist()
+        v, older = (
+            vector(
+                [
+                    take(histories[source][low + extra : high + extra + 1], lag - low)
+                    for source, lag, low, high in zip(*columns, strict=True)
+                ]
+            )
+            for extra in (0, 1)
+        )
+        for line, history in zip(self._lines, histories, strict=True):
+            state[line] = history[:-1]
+        end = matrices.A @ vector(state[self._x]) + matrices.B @ v + matrices.B_older @ (older - v)
+        state[self._end], state[self._v], state[self._change] = end.tolist(), v.tolist(), (older - v).tolist()
+        return state
+
+    def substeps(self, state: Numbers) -> Any:
+        return self._matrices(state).count.item()
+
+    def substep(self, time: Any, number: Any, state: Numbers, u: Numbers, p: Parameters) -> SolverPoint:
+        state, matrices, count = list(state), self._matrices(state), self.substeps(state)
+        x, shown = state[self._end], state[self._v]
+        if self._plant.fail:  # the end comes in one stride all the same, so that limits change no result
+            left = [fraction - number for fraction in matrices.fractions.tolist()]
+            columns = list(zip(state[self._v], state[self._change], left, strict=True))
+            whole = vector([where(left >= 1, v + change, v) for v, change, left in columns])
+            part = vector([where((left > 0) & (left < 1), change, 0.0) for _, change, left in columns])
+            moved = matrices.substep_A @ vector(state[self._x]) + matrices.substep_B @ whole
+            moved = moved + matrices.substep_B_older @ part
+            x = [where(number + 1 < count, *pair) for pair in zip(moved.tolist(), x, strict=True)]
+            shown = [where(left > 1, v + change, v) for v, change, left in columns]
+        state[self._x], state[self._shown] = x, shown
+        return SolverPoint(time + self._plant.sample_time * ((number + 1) / count), state)
+
+    def read(self, time: Any, state: Numbers, u: Numbers, p: Parameters) -> tuple[Numbers, Numbers]:
+        matrices, x = self._matrices(state), state[self._x]
+        return x, (matrices.C @ vector(x) + matrices.D @ vector(state[self._shown]) + matrices.offset).tolist()
 
     def linearize(self, x: np.ndarray, u: np.ndarray, p: Parameters) -> Matrices:
         """The matrices with the inputs' dead times as further states, as MATLAB's `absorbDelay` gives them."""
-        system, lags, sample, _ = self.sampled_with(p)
+        system, lags, sample, *_ = self.sampled_with(p)
         order, size = len(system.A), len(system.A) + len(self._delayed)
         rows = np.eye(size + len(u))  # each picks one of the states, the earlier inputs and the inputs
 
@@ -141,11 +216,26 @@ class LinearModel(PlantModel):
         shown = system.C @ rows[:order] + system.D @ np.where(lags[:, None] > 0, older, v)
         return Matrices(both[:, :size], both[:, size:], shown[:, :size], shown[:, size:])
 
-    def _inputs(self, extra_lag: int) -> np.ndarray:
-        history, before = self._history, self._before
-        ages = ((source, lag + extra_lag) for source, lag in self._paths)
-        return np.array([(history[age] if age < len(history) else before)[source] for source, age in ages])
+    def _extreme_lags(self, side: int) -> np.ndarray:
+        """Each column's lag when every dead time is as short as it can be, for `side` 0, or as long, for 1."""
+        p = Parameters(self._plant.parameters)
+        for delay in (each.delay for each in self._plant.transfer_functions):
+            if isinstance(delay, ParameterName):
+                seconds = max(p.extent(delay)[side], 0.0)
+                p.replace(delay.bare, seconds if delay == delay.bare else -seconds)
+        return self.sampled_with(p).lags
 
-    def _outputs(self, x: np.ndarray, v: np.ndarray) -> list[float]:
-        system = self._sampled.system
-        return list((system.C @ x + system.D @ v + system.offset).tolist())
+    def _constants_of(self, sampled: SampledSystem) -> _Constants:
+        system, lags, sample, substep, count = sampled
+        fractions = (np.round(system.delays / self._plant.sample_time, 9) - lags) * count
+        fixed = system.C, system.D, system.offset, system.rest
+        return _Constants(*sample, *fixed, lags, *substep, fractions, np.array([count]))
+
+    def _matrices(self, state: Numbers) -> _Constants:
+        if not self.constant_count:
+            return self._nominal
+        numbers, arrays = vector(state[self._constants]), []
+        for like in self._nominal:
+            arrays.append(numbers[: like.size].reshape(like.shape))
+            numbers = numbers[like.size :]
+        return _Constants(*arrays)

@@ -1,13 +1,17 @@
 """What a simulator asks of a plant's model, whether that is an ODE, a linear system or an FMU."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from dqn_core.control.plants.parameters import Parameters
+from dqn_core.control.plants.tracing.symbols import Symbol
 
-Initial = Sequence[float | None]
+Numbers = list[Any]
+"""Floats, or symbols while a step is recorded."""
+
+Initial = Sequence[Any | None]
 """Initial states, with None for those that the spec leaves to the model."""
 
 
@@ -19,30 +23,55 @@ class Matrices(NamedTuple):
 
 
 class SolverPoint(NamedTuple):
-    """A model's values at one of its solver's steps between two samples."""
+    """A model's state after one of its solver's steps."""
 
-    time: float
-    states: list[float]
-    outputs: list[float]
+    time: Any
+    state: Numbers
 
 
 class PlantModel(Protocol):
-    """A plant's dynamics. In each method, `u` is the inputs and then the disturbances."""
+    """A plant's dynamics. In each method, `u` is the inputs and then the disturbances.
+
+    All that an episode needs of it is a `state` of `size` numbers, which the caller keeps. Only an FMU has more. Where
+    `p.is_symbolic`, the numbers are symbols, and a method may take no branch on them.
+    """
 
     state_names: list[str]
+    size: int
+    constant_count: int = 0
+    """How many numbers at the end of a state are the `constants` of its episode."""
     delay_states: Sequence[str] = ()
     """For each state that `linearize` adds for a dead time, the input of which it is an earlier value."""
     rounding: Mapping[str, Callable[[float], float]] = {}
     """The function that rounds each input or disturbance that is Boolean or whole, as an FMU's may be."""
 
-    def start(self, initial: Initial, u: np.ndarray, p: Parameters) -> None:
-        """Begin an episode at time 0."""
+    def constants(self, p: Parameters) -> list[float]:
+        """What Python works out from the parameters before an episode starts."""
+        return []
 
-    def advance(self, time: float, u: np.ndarray) -> list[SolverPoint]:
-        """Hold `u` for the sample that begins at `time`. Return the points within it if the plant can fail."""
+    def start(self, constants: Numbers, initial: Initial, u: Numbers, p: Parameters) -> Numbers:
+        """The state at time 0."""
 
-    def read(self, time: float, u: np.ndarray) -> tuple[list[float], list[float]]:
-        """The states and the outputs, while `u` is still held."""
+    def hold(self, state: Numbers, u: Numbers) -> Numbers:
+        """The state once a sample's `u` has arrived."""
+        return state
+
+    def substeps(self, state: Numbers) -> Any:
+        """The number of fixed steps in a sample. A model with none has an `advance` of its own."""
+        return 0
+
+    def substep(self, time: Any, number: Any, state: Numbers, u: Numbers, p: Parameters) -> SolverPoint:
+        """Take one of the fixed steps, counted from 0, of the sample that begins at `time`."""
+        raise NotImplementedError
+
+    def advance(self, time: float, state: Numbers, u: Numbers, p: Parameters) -> Iterator[SolverPoint]:
+        """The points of the sample that begins at `time`: those at which a plant may fail, and last its end."""
+        for number in range(int(self.substeps(state))):
+            yield (point := self.substep(time, number, state, u, p))
+            state = point.state
+
+    def read(self, time: Any, state: Numbers, u: Numbers, p: Parameters) -> tuple[Numbers, Numbers]:
+        """The named states and the outputs, while `u` is still held."""
 
     def linearize(self, x: np.ndarray, u: np.ndarray, p: Parameters) -> Matrices:
         """The discrete matrices for deviations from `x` and `u`. Disturbances may have no columns."""
@@ -58,3 +87,8 @@ def zero_order_hold(a: np.ndarray, b: np.ndarray, seconds: float) -> tuple[np.nd
     states, inputs = b.shape
     both = expm(np.block([[a, b], [np.zeros((inputs, states + inputs))]]) * seconds)
     return both[:states, :states], both[:states, states:]
+
+
+def vector(numbers: Numbers) -> np.ndarray:
+    """Floats as an array of floats, and symbols as an array of objects."""
+    return np.array(numbers, object if any(isinstance(each, Symbol) for each in numbers) else float)

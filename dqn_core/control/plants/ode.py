@@ -3,26 +3,26 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from dqn_core.control.plants.model import Initial, Matrices, PlantModel, SolverPoint, zero_order_hold
+from dqn_core.control.plants.model import Initial, Matrices, Numbers, PlantModel, SolverPoint, vector, zero_order_hold
 from dqn_core.control.plants.parameters import Named, Parameters
 from dqn_core.control.plants.slopes import slopes
+from dqn_core.control.plants.tracing.branches import record
+from dqn_core.control.plants.tracing.symbols import as_number
 from dqn_core.errors import InputError, SimulatorError
 from dqn_core.own_code.references import resolve
 from dqn_core.spec.plant import Plant
 
 Function = Callable[[float, np.ndarray, np.ndarray, Named], Any]
 
-Trajectory = list[tuple[float, np.ndarray]]
-"""The times and states of a solver's steps, from a sample's start up to, but without, its end."""
-
-_MAX_SOLVER_STEPS = 20_000
-_MIN_WATCHED_STEPS = 10  # in a sample of a plant that can fail. LSODA could pass over a whole parabola in one
+TOLERANCE = 1e-6
+MAX_SOLVER_STEPS = 20_000
+MIN_WATCHED_STEPS = 10  # in a sample of a plant that can fail. LSODA could pass over a whole parabola in one
 
 
 def ode_builder(plant: Plant) -> Callable[[], PlantModel]:
@@ -43,92 +43,101 @@ def _resolve_function(reference: str, key: str) -> Function:
 
 class OdeModel(PlantModel):
     def __init__(self, plant: Plant, derivative: Function, output: Function | None) -> None:
-        self.state_names = list(plant.states)
+        self.state_names, self.size = list(plant.states), len(plant.states)
         self._plant, self._derivative, self._output = plant, derivative, output
         self._measured = [] if output else [self.state_names.index(name) for name in plant.sensors]
-        self._solve = self._rk4 if plant.solver == "rk4" else self._lsoda
+        self._substeps = (plant.substeps or 1) if plant.solver == "rk4" else 0
 
-    def start(self, initial: Initial, u: np.ndarray, p: Parameters) -> None:
-        self._x, self._p = np.array([value or 0.0 for value in initial]), p.named
-        _check_size("ode", self._derivative(0.0, self._x.copy(), u.copy(), self._p), self.state_names)
-        _check_size("output", self._outputs(0.0, self._x, u), list(self._plant.sensors))
+    def start(self, constants: Numbers, initial: Initial, u: Numbers, p: Parameters) -> Numbers:
+        x = [0.0 if value is None else value for value in initial]
+        if not p.is_symbolic:
+            _check_size("ode", self._derivative(0.0, np.array(x), np.array(u), p.named), self.state_names)
+            _check_size("output", self.read(0.0, x, u, p)[1], list(self._plant.sensors))
+        return x
 
-    def advance(self, time: float, u: np.ndarray) -> list[SolverPoint]:
-        self._x, path = self._solve(time, self._x, u)
-        watched = path[1:] if self._plant.fail else []
-        return [SolverPoint(t, x.tolist(), self._outputs(t, x, u).tolist()) for t, x in watched]
+    def substeps(self, state: Numbers) -> int:
+        return self._substeps
 
-    def read(self, time: float, u: np.ndarray) -> tuple[list[float], list[float]]:
-        return self._x.tolist(), self._outputs(time, self._x, u).tolist()
+    def substep(self, time: Any, number: Any, state: Numbers, u: Numbers, p: Parameters) -> SolverPoint:
+        """Take a step of the classical Runge-Kutta method."""
+        h, x = self._plant.sample_time / self._substeps, vector(state)
+        t = time + number * h
+        k1 = self.rates(t, x, u, p)
+        k2 = self.rates(t + h / 2, x + h / 2 * k1, u, p)
+        k3 = self.rates(t + h / 2, x + h / 2 * k2, u, p)
+        k4 = self.rates(t + h, x + h * k3, u, p)
+        return SolverPoint(time + (number + 1) * h, (x + h / 6 * (k1 + 2 * (k2 + k3) + k4)).tolist())
+
+    def advance(self, time: float, state: Numbers, u: Numbers, p: Parameters) -> Iterator[SolverPoint]:
+        return super().advance(time, state, u, p) if self._substeps else iter(self._lsoda(time, state, u, p))
+
+    def read(self, time: Any, state: Numbers, u: Numbers, p: Parameters) -> tuple[Numbers, Numbers]:
+        if not self._output:
+            return state, [state[index] for index in self._measured]
+        return state, _evaluate(self._output, self._plant.output, time, state, u, p).tolist()
+
+    def rates(self, time: Any, x: Any, u: Any, p: Parameters) -> np.ndarray:
+        """dx/dt."""
+        return _evaluate(self._derivative, self._plant.ode, time, x, u, p)
 
     def linearize(self, x: np.ndarray, u: np.ndarray, p: Parameters) -> Matrices:
-        self.start(x.tolist(), u, p)
+        self.start([], x.tolist(), u.tolist(), p)
 
         def respond(x: np.ndarray, u: np.ndarray) -> np.ndarray:
-            return np.concatenate([self._dxdt(0.0, x, u), self._outputs(0.0, x, u)])
+            return np.concatenate([self.rates(0.0, x, u, p), self.read(0.0, x.tolist(), u.tolist(), p)[1]])
 
         a, b, c, d = slopes(respond, x, u, self._plant, 1e-6)
         return Matrices(*zero_order_hold(a, b, self._plant.sample_time), c, d)
 
-    def _dxdt(self, time: float, x: np.ndarray, u: np.ndarray) -> np.ndarray:
-        """Call the user's function with copies, since a user of MATLAB expects to be free to write into them."""
-        return np.array(self._derivative(time, x.copy(), u.copy(), self._p), float).ravel()
-
-    def _outputs(self, time: float, x: np.ndarray, u: np.ndarray) -> np.ndarray:
-        if not self._output:
-            return x[self._measured]
-        return np.array(self._output(time, x.copy(), u.copy(), self._p), float).ravel()
-
-    def _rk4(self, time: float, x: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, Trajectory]:
-        substeps, path = self._plant.substeps or 1, []
-        h = self._plant.sample_time / substeps
-        for substep in range(substeps):
-            t = time + substep * h
-            path.append((t, x))
-            k1 = self._dxdt(t, x, u)
-            k2 = self._dxdt(t + h / 2, x + h / 2 * k1, u)
-            k3 = self._dxdt(t + h / 2, x + h / 2 * k2, u)
-            k4 = self._dxdt(t + h, x + h * k3, u)
-            x = x + h / 6 * (k1 + 2 * (k2 + k3) + k4)
-        return x, path
-
-    def _lsoda(self, time: float, x: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, Trajectory]:
+    def _lsoda(self, time: float, state: Numbers, u: Numbers, p: Parameters) -> list[SolverPoint]:
         """Solve a sample by `odeint`, which starts LSODA in microseconds. `solve_ivp` takes longer than the sample."""
         from scipy.integrate import ODEintWarning, odeint
 
-        plant, path = self._plant, [(time, x)]
-        end, tolerance = time + plant.sample_time, plant.tolerance or 1e-6
+        plant, path = self._plant, [SolverPoint(time, state)]
+        end, tolerance = time + plant.sample_time, plant.tolerance or TOLERANCE
 
-        def dxdt_noting_steps(t: float, x: np.ndarray, u: np.ndarray) -> np.ndarray:
+        def rates_noting_steps(t: float, x: np.ndarray, u: Numbers, p: Parameters) -> np.ndarray:
             """Note LSODA's steps from its calls: a step's first has its state, and time goes back after a bad step."""
-            while len(path) > 1 and path[-1][0] > t:
+            while len(path) > 1 and path[-1].time > t:
                 path.pop()
-            if path[-1][0] < t < end:
-                path.append((t, x.copy()))
-            return self._dxdt(t, x, u)
+            if path[-1].time < t < end:
+                path.append(SolverPoint(t, x.tolist()))
+            return self.rates(t, x, u, p)
 
         with warnings.catch_warnings():
             warnings.simplefilter("error", ODEintWarning)  # it warns of a failure, and returns garbage
             try:
                 solved: np.ndarray = odeint(
-                    dxdt_noting_steps if plant.fail else self._dxdt,
-                    x,
+                    rates_noting_steps if plant.fail else self.rates,
+                    state,
                     (time, end),
-                    (u,),
+                    (u, p),
                     rtol=tolerance,
                     atol=tolerance / 1000,
                     tcrit=(end,),
-                    hmax=plant.sample_time / _MIN_WATCHED_STEPS if plant.fail else 0.0,
-                    mxstep=_MAX_SOLVER_STEPS,
+                    hmax=plant.sample_time / MIN_WATCHED_STEPS if plant.fail else 0.0,
+                    mxstep=MAX_SOLVER_STEPS,
                     tfirst=True,
                 )
             except ODEintWarning as warning:
                 raise SimulatorError(
-                    f"lsoda cannot solve '{self._plant.ode}' from t = {time:g} s and x = {x.tolist()}: "
+                    f"lsoda cannot solve '{self._plant.ode}' from t = {time:g} s and x = {state}: "
                     f"{str(warning).partition(' Run with')[0]} If dx/dt jumps, as with sign(speed), smooth it with "
                     "tanh or set env.plant.solver to rk4. If the plant runs away, end the episode with env.plant.fail."
                 ) from None
-        return np.array(solved[1]), path
+        return [*path[1:], SolverPoint(end, solved[1].tolist())]
+
+
+def _evaluate(function: Function, name: str | None, time: Any, x: Any, u: Any, p: Parameters) -> np.ndarray:
+    """Call a user's function with copies, since a user of MATLAB expects to be free to write into them."""
+    if not p.is_symbolic:
+        return np.array(function(time, np.array(x), np.array(u), p.named), float).ravel()
+
+    def call(copy: Function) -> Numbers | None:
+        returned = copy(time, np.array(x, object), np.array(u, object), p.named)
+        return None if returned is None else list(map(as_number, np.array(returned, object).ravel()))
+
+    return np.array(record(function, str(name), call), object)
 
 
 def _check_size(key: str, returned: Any, names: list[str]) -> None:

@@ -1,29 +1,23 @@
 """References and disturbances as functions of time."""
 
-import bisect
 import math
+from typing import Any
 
+from dqn_core.control.plants.arithmetic import count_up_to, interpolate, maximum, minimum, sin, take, where
 from dqn_core.control.plants.parameters import Parameters
-from dqn_core.spec.plant import Table, Waveform
+from dqn_core.spec.plant import Waveform
 
 
-def value_at(time: float, waveform: Waveform, p: Parameters) -> float:
+def value_at(time: Any, waveform: Waveform, p: Parameters) -> Any:
     value = p[waveform.constant]
-    if (step := waveform.step) and time >= p[step.time]:
-        value += p[step.size]
+    if step := waveform.step:
+        value += where(time >= p[step.time], p[step.size], 0.0)
     if ramp := waveform.ramp:
-        value += p[ramp.slope] * max(min(time, p.get(ramp.until, math.inf)) - p[ramp.time], 0)
+        value += p[ramp.slope] * maximum(minimum(time, p.get(ramp.until, math.inf)) - p[ramp.time], 0)
     if sine := waveform.sine:
-        value += p[sine.amplitude] * math.sin(math.tau * p[sine.frequency] * time + p[sine.phase])
-    if waveform.table:
-        value += _look_up(time, waveform.table, p)
+        value += p[sine.amplitude] * sin(math.tau * p[sine.frequency] * time + p[sine.phase])
+    if (table := waveform.table) and table.interpolation == "hold":
+        value += take(table.values, count_up_to(time, table.times) - 1, p.__getitem__)
+    elif table:
+        value += interpolate(time, table.times, table.values, p.__getitem__)
     return value
-
-
-def _look_up(time: float, table: Table, p: Parameters) -> float:
-    after = bisect.bisect_right(table.times, time)
-    value = p[table.values[max(after - 1, 0)]]
-    if table.interpolation == "hold" or after in (0, len(table.times)):
-        return value
-    start, end = table.times[after - 1 : after + 1]
-    return value + (p[table.values[after]] - value) * (time - start) / (end - start)

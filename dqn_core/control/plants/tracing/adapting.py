@@ -1,0 +1,170 @@
+"""Copies of the user's functions that run on symbols. The originals, and all that they can reach, stay as they are."""
+
+import builtins
+import dis
+import functools
+import numbers
+import sys
+from collections.abc import Callable
+from enum import Enum
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from dqn_core.control.plants.tracing.libraries import BUILTINS, LibraryCall, with_room_for_symbols
+from dqn_core.control.plants.tracing.symbols import KEEPS_STATE, Untraceable, refuse_change
+from dqn_core.own_code.values import code_objects, is_installed
+
+_PURE_PACKAGES = {"math", "numpy", "scipy", "builtins", "operator", "_operator", "itertools", "functools", "_functools"}
+_PURE_PACKAGES |= {"copy", "collections", "dataclasses", "bisect", "_bisect"}
+_RANDOM_MODULES = ("numpy.random", "scipy.stats")
+_CONSTANTS = (numbers.Number, str, bytes, Enum, range, slice, frozenset, type(None), np.generic, np.dtype, np.poly1d)
+_INDEX_HELPERS = (type(np.r_), type(np.c_), type(np.s_))
+_CHANGING_METHODS = (
+    *("__setitem__", "__delitem__", "__setattr__", "__iadd__", "__imul__", "__ior__", "append", "extend", "insert"),
+    *("pop", "popitem", "remove", "clear", "sort", "reverse", "update", "setdefault"),
+)
+
+
+class _Refused:
+    """An object that may have a state or an effect, such as a random generator. Any use of it ends the recording."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise Untraceable(f"it uses {self._name}")
+
+    __call__ = __getattr__ = __getitem__ = __iter__ = __next__ = __bool__ = _refuse
+
+
+class _AdaptedModule:
+    def __init__(self, module: ModuleType, adapt: Callable[[Any], Any]) -> None:
+        vars(self).update(_module=module, _adapt=adapt)
+
+    def __getattr__(self, name: str) -> Any:
+        return self._adapt(getattr(self._module, name))
+
+    __setattr__ = refuse_change
+
+
+class Adapter:
+    """Copies a function with its helpers and constants. In the copy, libraries take symbols and nothing can change."""
+
+    def __init__(self, function: Any) -> None:
+        self._package = str(getattr(function, "__module__", "")).partition(".")[0]
+        self._copies: dict[int, tuple[Any, Any]] = {}
+        self._builtins = vars(builtins) | BUILTINS | {"__import__": lambda *each: self.adapt(__import__(*each))}
+        self.files: set[str] = set()
+        """The files of the functions that were copied."""
+
+    def adapt(self, value: Any) -> Any:
+        if isinstance(value, _CONSTANTS + _INDEX_HELPERS):
+            return value
+        if id(value) not in self._copies:
+            self._keep(value, value)  # what refers to itself finds the original
+            self._keep(value, self._copy(value))
+        return self._copies[id(value)][1]
+
+    def _keep(self, value: Any, copy: Any) -> Any:
+        self._copies[id(value)] = value, copy
+        return copy
+
+    def _is_users(self, value: Any) -> bool:
+        module = str(value.__module__)
+        package, file = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None)
+        is_library = package in sys.stdlib_module_names or (is_installed(str(file)) and package != self._package)
+        return not is_library and package not in _PURE_PACKAGES
+
+    def _copy(self, value: Any) -> Any:
+        adapt = self.adapt
+        if isinstance(value, ModuleType):
+            return _AdaptedModule(value, adapt)
+        if isinstance(value, FunctionType) and self._is_users(value):
+            return self._copy_function(value)
+        if isinstance(value, functools.partial):
+            return functools.partial(adapt(value.func), *adapt(value.args), **adapt(value.keywords))
+        if isinstance(value, MethodType) and self._is_users(value.__func__):
+            return MethodType(adapt(value.__func__), adapt(value.__self__))
+        if isinstance(value, staticmethod | classmethod):
+            return type(value)(adapt(value.__func__))
+        if isinstance(value, property | functools.cached_property):
+            return property(adapt(value.fget if isinstance(value, property) else value.func))
+        if isinstance(value, type):
+            return self._copy_class(value)
+        if isinstance(value, np.ndarray):
+            array = with_room_for_symbols(value.copy())
+            array.flags.writeable = False
+            return array
+        if isinstance(value, tuple):
+            return tuple.__new__(adapt(type(value)), map(adapt, value))
+        if isinstance(value, list):
+            return _frozen(list)(map(adapt, value))
+        if type(value) is dict:
+            return _frozen(dict)({key: adapt(each) for key, each in value.items()})
+        if isinstance(value, set):
+            return frozenset(value)
+        if isinstance(value, SimpleNamespace) or self._is_users(type(value)):
+            return self._copy_instance(value)
+        if type(value).__module__.startswith(("numba.", "functools")) and hasattr(value, "__wrapped__"):
+            return adapt(value.__wrapped__)
+        module = getattr(value, "__module__", None) or ("numpy" if isinstance(value, np.ufunc) else "")
+        is_pure = module.partition(".")[0] in _PURE_PACKAGES and not module.startswith(_RANDOM_MODULES)
+        if is_pure and callable(value) and hasattr(value, "__name__"):
+            return BUILTINS.get(value.__name__, value) if module == "builtins" else LibraryCall(value)
+        return _Refused(getattr(value, "__qualname__", type(value).__name__))
+
+    def _copy_function(self, function: FunctionType) -> Any:
+        code, scope = function.__code__, {"__builtins__": self._builtins}
+        self.files.add(code.co_filename)
+        closure = tuple(CellType() for _ in code.co_freevars)
+        copy = self._keep(function, FunctionType(code, scope, function.__name__, None, closure))
+        for inner in code_objects(code):
+            for each in dis.get_instructions(inner):
+                if each.opname == "STORE_GLOBAL" or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars):
+                    place = code.co_filename, each.positions and each.positions.lineno
+                    return functools.partial(_refuse_at, place)
+            names = {*inner.co_names, "__name__", "__package__"} & function.__globals__.keys()
+            scope |= {name: self.adapt(function.__globals__[name]) for name in names}
+        for cell, original in zip(closure, function.__closure__ or (), strict=True):
+            cell.cell_contents = self.adapt(original.cell_contents)
+        copy.__defaults__ = self.adapt(function.__defaults__)
+        copy.__kwdefaults__ = self.adapt(function.__kwdefaults__)
+        return copy
+
+    def _copy_class(self, kind: type) -> Any:
+        if kind in (float, int, np.float64):
+            return BUILTINS.get(kind.__name__, LibraryCall(kind))
+        if not self._is_users(kind) or issubclass(kind, Enum | BaseException):
+            is_pure = kind.__module__.partition(".")[0] in {*_PURE_PACKAGES, "types"} or issubclass(kind, Exception)
+            is_pure = (is_pure and not kind.__module__.startswith(_RANDOM_MODULES)) or issubclass(kind, Enum)
+            return kind if is_pure else _Refused(kind.__qualname__)
+        bases = tuple(self.adapt(base) if self._is_users(base) else base for base in kind.__bases__)
+        slots = ("__slots__", "__dict__", "__weakref__", *vars(kind).get("__slots__", ()))
+        members = {name: each for name, each in vars(kind).items() if name not in slots}
+        copy = self._keep(kind, type(kind.__name__, bases, members))
+        for name, member in members.items():
+            if isinstance(member, FunctionType | staticmethod | classmethod | property):
+                if not isinstance(member, FunctionType) or self._is_users(member):
+                    setattr(copy, name, member if name == "__new__" else self.adapt(member))
+            elif not name.startswith("_") and name not in getattr(kind, "_fields", ()):
+                setattr(copy, name, self.adapt(member))
+        return copy
+
+    def _copy_instance(self, value: Any) -> Any:
+        kind = _frozen(self.adapt(type(value)))
+        copy = self._keep(value, kind.__new__(kind))
+        slots = (name for each in type(value).__mro__ for name in vars(each).get("__slots__", ()))
+        attributes = getattr(value, "__dict__", {}) | {name: getattr(value, name, None) for name in slots}
+        vars(copy).update({name: self.adapt(each) for name, each in attributes.items()})
+        return copy
+
+
+def _frozen(kind: type) -> Any:
+    changing = _CHANGING_METHODS if kind in (list, dict) else ("__setattr__",)
+    return type(kind.__name__, (kind,), dict.fromkeys(changing, refuse_change))
+
+
+def _refuse_at(place: tuple[str, int | None], *arguments: Any, **options: Any) -> NoReturn:
+    raise Untraceable(KEEPS_STATE, place)
