@@ -24,11 +24,11 @@ def test_it_trains_with_another_agent(workspace, agent):
     assert status["updates"] > 0
 
 
-def test_a_class_without_priorities_is_told_to_turn_them_off(workspace):
+def test_a_class_without_priorities_is_given_none_or_told_to_turn_them_off(workspace):
     spec = {"extends": "atari", "agent": {"loss": "huber", "kind": f"{ALGORITHMS}:OnTheBase"}}
     with pytest.raises(InputError, match=r"set replay\.prioritized to null"):
-        train(workspace, spec, SHORT)
-    assert train(workspace, spec, SHORT | {"replay.prioritized": None}).status()["updates"] > 0
+        train(workspace, spec, SHORT | {"replay.prioritized": {}})
+    assert train(workspace, spec, SHORT).status()["updates"] > 0
 
 
 @pytest.mark.parametrize("kind", ["ddpg", "TD3", "sac"])
@@ -48,4 +48,4 @@ def test_it_trains_with_continuous_actions(workspace, kind):
 )
 def test_a_clash_with_the_inherited_munchausen_gives_the_step(agent, step):
     with pytest.raises(InputError, match=step):
-        read_spec({"extends": "atari", "agent": agent})
+        read_spec({"extends": "atari-btr", "agent": agent})

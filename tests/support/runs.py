@@ -27,18 +27,12 @@ TINY = {
     "train.log_every": 50,
     "agent.target.period": 50,
     "agent.epsilon.steps": 300,
-    "agent.noise.sigma.steps": 300,
-    "optimizer.lr_scale.after": 0,
-    "optimizer.lr_scale.steps": 100_000,
     "eval.episodes": 2,
     "eval.max_episode_steps": 30,
     "eval.q_states": 16,
     "stop.steps": 600,
 }
-"""Overrides that shrink any preset to a fraction of a second, with a window that moves.
-
-They state every schedule, so that a run which is resumed to more steps equals one that had them from the start.
-"""
+"""Overrides that shrink any preset to a fraction of a second, with a window that moves."""
 
 MACHINE_METRICS = ("perf/", "system/", "time/", "replay/bytes")
 

@@ -1,13 +1,14 @@
+# DQN: double and dueling, with 3-step returns.
 - set:
     network: {dueling: true}
     agent:
       n_step: 3
       double: true
       target: {period: 256}
-      epsilon: {end: 0.03, steps: {share: 0.15, max: 100_000}}
+      epsilon: {end: 0.03, steps: {share: 0.15, min: 1_500, max: 100_000}}
     optimizer:
       lr: 1.5e-3
-      lr_scale: {end: 0.05, steps: {share: 1.0}}
+      lr_scale: {end: 0.05, steps: {share: 1.0, min: 10_000}}
     train: {batch_size: 64, round_steps: 64}
 - when: {images: true}
   set:
@@ -19,9 +20,9 @@
       gamma: 0.995
       double: false
       target: {period: 2_000}
-      epsilon: {end: 0.01, steps: {share: 0.024, max: 250_000}}
+      epsilon: {end: 0.01, steps: {share: 0.024, min: 1_500, max: 250_000}}
     optimizer:
-      lr_scale: {after: {share: 0.2}, steps: {share: 0.8}}
+      lr_scale: {after: {share: 0.2, min: 2_000}, steps: {share: 0.8, min: 8_000}}
     replay: {prefill: {share: 0.05, min: 1_000, max: 8_000}}
     train: {batch_size: 64, steps_per_update: 16, overlap: true}
 - when: {images: true, atari: true}

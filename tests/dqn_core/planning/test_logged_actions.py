@@ -21,7 +21,7 @@ OFFLINE = {
     "device": "cpu",
     "network": {"hidden": [16]},
     "optimizer": {"lr": 0.01},
-    "agent": {"gamma": 0.5, "target": {"period": 32}},
+    "agent": {"gamma": 0.5, "n_step": 1, "conservative": 0, "target": {"period": 32}},
     "train": {"steps_per_update": 1, "batch_size": 32, "round_steps": 32},
     "stop": {"steps": 320},
 }

@@ -68,7 +68,7 @@ def ulimit_v(room):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"network.hidden": [100_000, 100_000], "network.layer_norm": False}, "10,000,800,002 weights"),
+        ({"network.hidden": [100_000, 100_000], "network.layer_norm": False}, "10,000,900,003 weights"),
         ({"network.hidden": [9000, 9000]}, "`ulimit -v` leaves.*weights"),
         ({"network.module": "tests.dqn_core.planning.test_sizes:Huge"}, "weights"),
         ({"replay.capacity": 10**12, "replay.prioritized": {}}, "priorities.*Lower replay.capacity"),
@@ -78,7 +78,7 @@ def ulimit_v(room):
         ({"agent.loss": "quantile", "agent.atoms": 10**5}, "activations"),
         ({"pipeline.train.set": {"train.batch_size": 10**9, "train.steps_per_update": 16}}, "batches"),
         (of(categories=10**10), "one-hot"),
-        (of(shape=[500, 500]) | MANY | {"env.stack": 16}, "frame stacks"),
+        (of(shape=[500, 500]) | MANY | {"env.stack": 16, "env.pixels": None}, "frame stacks"),
     ],
 )
 def test_what_cannot_fit_is_refused_under_a_cap_and_leaves_no_run(workspace, shaped, overrides, message):
@@ -118,7 +118,7 @@ def test_a_cgroups_limit_is_found_at_any_level(tmp_path, groups, files, expected
 
 
 def test_weights_and_activations_are_counted():
-    spec = read_spec("pendulum-sac", {"network.hidden": [3000, 3000]})
+    spec = read_spec("pendulum-sac", {"network.hidden": [3000, 3000], "network.layer_norm": False})
     spaces = EnvFactory(spec.env).spaces()
     network = build_network(spec, spaces)
     assert count_weights_unbuilt(spec, spaces) == count_weights(network) > 27_000_000
@@ -139,6 +139,7 @@ def test_the_trial_of_a_plan_holds_few_large_frames_at_a_time(workspace, shaped)
 def test_the_probe_goes_through_large_states_a_few_at_a_time(workspace, shaped, monkeypatch, space):
     conv = {"network.conv": [{"channels": 1, "kernel": 32, "stride": 32}]} if "shape" in space else {}
     short = {"replay.prefill": 16, "stop.steps": 20, "eval.q_states": 9, "network.hidden": [], "train.batch_size": 1}
+    short |= {"env.stack": 1}
     run = train(workspace, "cartpole", TINY | of(**space) | conv | short)
     blocks, values = [], Policy.values
     monkeypatch.setattr(Policy, "values", lambda *call: blocks.append(len(call[1]["observation"])) or values(*call))

@@ -137,7 +137,7 @@ def test_overrides_are_yaml_and_win(load):
 )
 def test_an_override_that_cannot_apply_says_what_would(load, assignment, message):
     with pytest.raises(InputError, match=message):
-        load(CLEAN, assignment)
+        load(CLEAN, "network.hidden=[8]", assignment)
 
 
 def test_numbers_that_only_look_ambiguous_are_taken(load):
