@@ -10,6 +10,7 @@ from torch import nn
 from dqn_core.algorithms.hindsight import HindsightReplay
 from dqn_core.algorithms.prefetcher import Prefetcher
 from dqn_core.algorithms.protocol import Algorithm, AlgorithmClass, Capabilities, Experience, Setup
+from dqn_core.algorithms.rollout import Rollout
 from dqn_core.algorithms.sequences import Sequences
 from dqn_core.algorithms.user import UserAlgorithm, blaming, require_methods
 from dqn_core.envs.spaces import Spaces
@@ -36,6 +37,10 @@ def algorithm_class(spec: Spec) -> AlgorithmClass:
 def experience_class(spec: Spec) -> type[Experience]:
     replayed = Sequences if spec.network.recurrent else HindsightReplay if spec.replay.hindsight else Prefetcher
     return getattr(algorithm_class(spec), "experience_class", replayed)
+
+
+def learns_from_rollouts(spec: Spec) -> bool:
+    return Rollout in getattr(experience_class(spec), "__mro__", ())
 
 
 def capabilities_of(spec: Spec) -> Capabilities:

@@ -6,7 +6,7 @@ import numpy as np
 
 from dqn_core.algorithms.base import BaseAlgorithm
 from dqn_core.algorithms.build import algorithm_class, build_network, is_built_in, make_setup
-from dqn_core.algorithms.random_data import in_trial, random_transitions
+from dqn_core.algorithms.random_data import in_trial, random_transitions, with_trial_batches
 from dqn_core.algorithms.user import UserAlgorithm
 from dqn_core.capture.native.jit import may_execute
 from dqn_core.envs.spaces import Spaces
@@ -31,6 +31,7 @@ def can_run_natively(spec: Spec, spaces: Spaces, *, was_native: bool = False) ->
 
 def _updates_compile(spec: Spec, spaces: Spaces) -> bool:
     """Make a few updates on random transitions. The run reuses the code that they compile."""
+    spec = with_trial_batches(spec)
     setup, network = replace(make_setup(spec, spaces), kernels="native"), build_network(spec, spaces)
     step = spec.round_steps * _LATE_ROUND
     with in_trial(spec.agent.kind):

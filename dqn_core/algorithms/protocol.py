@@ -1,6 +1,6 @@
 """What the training loop asks of an algorithm and of its experience, and what passes between them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
@@ -212,7 +212,7 @@ class Experience(Protocol):
     def prefetch(self, share: float) -> None:
         """Get this share of the batches ready, if they need no step of the present round. It rises from 0 to 1."""
 
-    def batches(self) -> list[Transitions]:
+    def batches(self) -> Iterable[Transitions]:
         """Return the batches that were drawn, after the algorithm's `prepare`. A resume repeats it."""
 
     def reprioritize(self, steps: np.ndarray, errors: Tensor) -> None:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from dqn_core.algorithms.build import experience_class
+from dqn_core.algorithms.build import experience_class, learns_from_rollouts
 from dqn_core.algorithms.protocol import Setup, Transitions
 from dqn_core.algorithms.sequences import with_history
 from dqn_core.envs.actions import newest_masks, random_actions
@@ -22,6 +22,7 @@ from dqn_core.errors import InputError, RunError
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.replay import Batch
 from dqn_core.replay.sequences import Histories
+from dqn_core.spec.model import Spec
 
 _AT_A_BREAKPOINT = "This is a trial of '{}' on random transitions, not your run. Training has not begun."
 
@@ -40,6 +41,13 @@ def in_trial(name: str) -> Iterator[None]:
         raise InputError(f"{error} This happened in a trial on random transitions.") from error
     finally:
         sys.breakpointhook = hook
+
+
+def with_trial_batches(spec: Spec, most: float = math.inf) -> Spec:
+    """The spec with batches of about `most` rows at most. Those of a `Rollout` hold every environment alike."""
+    multiple = spec.env.count if learns_from_rollouts(spec) else 1
+    size = multiple * math.ceil(min(spec.train.batch_size, most) / multiple)
+    return spec.model_copy(update={"train": spec.train.model_copy(update={"batch_size": size})})
 
 
 def random_observations(setup: Setup, count: int, rng: np.random.Generator) -> Observation:

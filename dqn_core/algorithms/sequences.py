@@ -9,6 +9,7 @@ import torch
 from dqn_core.algorithms.prefetcher import Prefetcher
 from dqn_core.algorithms.protocol import Algorithm, Setup, Transitions, batch_inputs
 from dqn_core.envs.actor import Actor, memory_after
+from dqn_core.envs.spaces import Observation
 from dqn_core.networks.memory import HISTORY, SELECTION
 from dqn_core.networks.preprocess import Preprocess, Tensors
 from dqn_core.networks.tensors import to_device
@@ -73,14 +74,16 @@ def load_sequences(
     weights: np.ndarray | None,
     preprocess: Preprocess,
     setup: Setup,
+    upcoming: Observation | None = None,
 ) -> Transitions:
     """Load the sequences that are the rows of `steps`. A recurrent network's burn-in begins at `oldest` or later."""
-    batch = Transitions.of(reader.sampler.load(steps.ravel()), steps.ravel(), weights, preprocess, setup)
+    stored = reader.sampler.load(steps.ravel(), upcoming=upcoming)
+    batch = Transitions.of(stored, steps.ravel(), weights, preprocess, setup)
     repeated = np.diff(np.maximum.accumulate(steps, 1), prepend=-1) == 0
     batch.extra["repeated"] = to_device(repeated.ravel(), setup.device)
     if not setup.spec.network.recurrent:
         return batch
-    return with_history(batch, reader.history(steps, oldest), preprocess, setup)
+    return with_history(batch, reader.history(steps, oldest, upcoming), preprocess, setup)
 
 
 def with_history(batch: Transitions, history: Histories, preprocess: Preprocess, setup: Setup) -> Transitions:

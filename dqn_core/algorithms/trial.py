@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from dqn_core.algorithms.base import BaseAlgorithm
 from dqn_core.algorithms.build import algorithm_class, build_network, experience_class, make_setup
 from dqn_core.algorithms.protocol import Algorithm, Experience, Setup, Transitions
-from dqn_core.algorithms.random_data import in_trial, random_observations, random_transitions
+from dqn_core.algorithms.random_data import in_trial, random_observations, random_transitions, with_trial_batches
 from dqn_core.algorithms.user import UserAlgorithm, blaming, checked_actions, checked_values
 from dqn_core.capture.capture import Captured
 from dqn_core.envs.spaces import Spaces
@@ -51,8 +51,7 @@ Snapshot = dict[str, Any]
 def try_algorithm(spec: Spec, spaces: Spaces) -> None:
     """Raise `InputError` if the algorithm fails, is not reproducible, or would not resume exactly."""
     _check_experience(spec)
-    train = spec.train.model_copy(update={"batch_size": min(spec.train.batch_size, _MAX_BATCH)})
-    setup, name = make_setup(spec.model_copy(update={"train": train}), spaces), spec.agent.kind
+    setup, name = make_setup(with_trial_batches(spec, _MAX_BATCH), spaces), spec.agent.kind
     logger.info("Trying '%s' on random transitions first. Its breakpoints and prints fire in this trial too.", name)
     with in_trial(name):
         first, second, resumed = (_play(setup, resuming=resuming) for resuming in (False, False, True))

@@ -66,6 +66,7 @@ class LayerStats:
                 layer.register_forward_hook(lambda _, __, output, name=name: seen[name].append(output.float()))
         with torch.no_grad():
             for batch in islice(batches, 8):
+                network.act(batch.inputs)
                 network.value(batch.inputs)
         for name, outputs in seen.items():
             self._add_histogram(f"{name} output", outputs[0])

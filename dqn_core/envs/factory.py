@@ -60,6 +60,11 @@ class EnvFactory:
     def has_time_limit(self) -> bool:
         return bool(self._limit or self.frame_skip or self.spec.plant)
 
+    @property
+    def has_independent_copies(self) -> bool:
+        """Whether the simulator is known to run in any number of copies."""
+        return not (self.may_share_state or self._make_vector)
+
     def fixed_size(self) -> int | None:
         """The number of environments of a `VectorEnv` that cannot be asked for another."""
         if not (self._make_vector or self._may_be_vector):

@@ -3,13 +3,13 @@
 import inspect
 from pkgutil import resolve_name
 
-from dqn_core.algorithms.build import algorithm_class
+from dqn_core.algorithms.build import algorithm_class, learns_from_rollouts
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
 from dqn_core.own_code.references import resolve
 from dqn_core.spec.kinds import kind_of
 from dqn_core.spec.model import Spec
-from dqn_core.spec.stage_specs import about_stage
+from dqn_core.spec.stage_specs import about_stage, phase_specs
 
 
 def check_own_code(spec: Spec) -> None:
@@ -24,11 +24,13 @@ def check_own_code(spec: Spec) -> None:
                     f"pipeline.{name}: '{stage.task}' cannot be called with a context and this stage's 'with': {error}."
                 ) from None
     algorithm_class(spec)
-    if kind := kind_of(spec.agent.kind):
-        try:
+    try:
+        if kind := kind_of(spec.agent.kind):
             spec.check_keys_for(kind)
-        except ValueError as error:
-            raise InputError(f"{error}.") from None
+        for phase in phase_specs(spec).values() if learns_from_rollouts(spec) else ():
+            phase.check_on_policy()
+    except ValueError as error:
+        raise InputError(f"{error}.") from None
 
 
 def check_tasks(spec: Spec, spaces: Spaces, before: Spec | None = None) -> None:

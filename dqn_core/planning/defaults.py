@@ -29,7 +29,7 @@ class DefaultsFinder:
     def __init__(self, workspace: Workspace, folder: Path | None = None) -> None:
         """Relative paths start at `folder`, by default the current one."""
         self._workspace, self._folder = workspace, folder or Path()
-        self._simulators: dict[str, tuple[Spaces, bool]] = {}
+        self._simulators: dict[str, tuple[Spaces, bool, bool]] = {}
 
     def __call__(self, stated: Spec, written: Mapping[str, Any]) -> dict[str, Any]:
         with pinned(stated):
@@ -53,12 +53,12 @@ class DefaultsFinder:
 
     def _problem(self, spec: Spec, kind_name: str | None) -> Problem:
         if not spec.env.name:
-            spaces, is_atari = spaces_of_data(spec, self._workspace, kind_name), False
+            spaces, is_atari, copies = spaces_of_data(spec, self._workspace, kind_name), False, False
         else:
             if (key := repr(spec.env)) not in self._simulators:
                 factory = EnvFactory(spec.env)
-                self._simulators[key] = (factory.spaces(), bool(factory.frame_skip))
-            spaces, is_atari = self._simulators[key]
+                self._simulators[key] = (factory.spaces(), bool(factory.frame_skip), factory.has_independent_copies)
+            spaces, is_atari, copies = self._simulators[key]
         network = NetworkSpec(channels=spec.network.channels, conv="auto" if spec.network.module else spec.network.conv)
         has_images, side = bool(Preprocess(spaces, network, 1).images), _side_of_picture(spaces)
         return Problem(
@@ -67,6 +67,7 @@ class DefaultsFinder:
             picture=has_images and side > 0,
             frames=has_images and bool(spec.env.name) and not spec.env.pixels and side > min(Pixels().size),
             atari=is_atari,
+            copies=copies,
         )
 
 

@@ -14,6 +14,7 @@ from dqn_core.algorithms.build import build_network
 from dqn_core.envs.spaces import Spaces
 from dqn_core.networks.actor_critic import ActorCritic
 from dqn_core.networks.base import PolicyNetwork
+from dqn_core.networks.stochastic_actor_critic import StochasticActorCritic
 from dqn_core.networks.tensors import observation_to_device
 from dqn_core.networks.tower import Tower
 from dqn_core.spec.model import Spec
@@ -76,6 +77,8 @@ def count_activations(network: PolicyNetwork, spaces: Spaces, stack: int, histor
     with torch.no_grad():
         if isinstance(network, ActorCritic):  # its `value` asks only one of the critics
             network.q_values(inputs, network.unit_actions(inputs))
+        elif isinstance(network, StochasticActorCritic):
+            network(inputs)
         else:
             network.value(inputs)
     network.train()

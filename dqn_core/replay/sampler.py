@@ -1,6 +1,6 @@
 """Turning step numbers into transitions: frame stacks and n-step returns are assembled here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ from dqn_core.errors import InputError
 from dqn_core.replay.log import LAST, Outcome, ReplayLog
 from dqn_core.text.foreign import described
 
+Stacks = Mapping[str, np.ndarray]
 Rescore = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
 """Changes rewards and terminal flags in place, before they are summed. Both are shaped (n_step, batch), as is the third
 argument, which says which of them lie within the sampled step's episode."""
@@ -82,8 +83,8 @@ class Sampler:
             if not name.startswith(LAST):
                 column.advise(streams, span)
 
-    def load(self, steps: np.ndarray, *, rescore: Rescore | None = None) -> Batch:
-        """Read these steps. The log lacks what follows an open episode's newest one, so its own frame stands in."""
+    def load(self, steps: np.ndarray, *, rescore: Rescore | None = None, upcoming: Stacks | None = None) -> Batch:
+        """Read these steps. Those newer than `ready` need `upcoming`: the stacks that the streams act on next."""
         log, now = self.log, self.stack - 1
         rows, streams = np.divmod(steps, log.streams)
         span = rows + self._span
@@ -110,12 +111,15 @@ class Sampler:
         frames = np.maximum(np.array([span[: now + 1], span[: now + 1] + taken]), first)
         ended = (~in_episode[now + taken, np.arange(len(steps))]).nonzero()[0]
         frames[1, -1, ended] -= 1  # a stand-in row; the episode's last observation replaces it below
-        frames = np.minimum(frames, lengths - 1)
+        newest = (frames[1, -1] == lengths).nonzero()[0]
+        frames[1, -1, newest] -= 1  # likewise
         observation, next_observation = {}, {}
         for name in log.observation_names:
             values = log.columns[name].read(streams, frames)
             if ended.size:
                 values[1, -1, ended] = log.columns[LAST + name].read(streams[ended], episodes[now, ended])
+            if upcoming:
+                values[1, -1, newest] = upcoming[name][streams[newest], -1]
             observation[name], next_observation[name] = values.swapaxes(1, 2)
         action = log.columns["action"].read(streams, rows)
         return Batch(observation, action, reward.astype(np.float32), discount.astype(np.float32), next_observation)

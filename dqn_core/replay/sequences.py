@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dqn_core.replay.sampler import Sampler
+from dqn_core.replay.sampler import Sampler, Stacks
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class SequenceSampler:
         earlier = steps[:, :1] - self._log.streams * np.arange(self.burn_in + 1)
         self._single_steps.advise(earlier[earlier >= self._log.window.start])
 
-    def history(self, steps: np.ndarray, oldest: int) -> Histories:
+    def history(self, steps: np.ndarray, oldest: int, upcoming: Stacks | None = None) -> Histories:
         """Read the sequences' histories. Each begins `burn_in` steps early, or with its episode, or at `oldest`."""
         log, n_step = self._log, self.sampler.n_step
         rows, streams = np.divmod(steps, log.streams)
@@ -75,7 +75,7 @@ class SequenceSampler:
 
         # Each position but the first is what followed a step, which may be an episode's last observation.
         taken = np.minimum(first[:, None] + np.arange(self.burn_in + self.length + n_step - 1), last[:, None])
-        loaded = self._single_steps.load((taken * log.streams + streams[:, None]).ravel())
+        loaded = self._single_steps.load((taken * log.streams + streams[:, None]).ravel(), upcoming=upcoming)
 
         def by_sequence(values: np.ndarray) -> np.ndarray:
             return values.reshape(*taken.shape, *values.shape[1:])

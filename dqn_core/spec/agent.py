@@ -49,6 +49,21 @@ class Sac(Section):
     """The entropy to aim for, in nats, for actions scaled to −1..1. Unset, minus the number of an action's elements."""
 
 
+class Ppo(Section):
+    epochs: Annotated[int, Field(ge=1, le=1000), PER_PHASE] = 10
+    """Passes over each rollout, in minibatches of `train.batch_size`."""
+    clip: Annotated[PositiveFloat, PER_PHASE] = 0.2
+    """The objective gains nothing from changing an action's probability by more than this share."""
+    gae_lambda: Annotated[Probability, PER_PHASE] = 0.95
+    """λ of generalised advantage estimation. At 0 advantages rest on the critic, and at 1 on the rewards alone."""
+    entropy_weight: Annotated[NonNegativeFloat, PER_PHASE] = 0.0
+    """The weight of the policy's entropy in the objective, which keeps it exploring."""
+    value_weight: Annotated[NonNegativeFloat, PER_PHASE] = 0.5
+    """The weight of the critic's squared error in the objective."""
+    initial_std: PositiveFloat = 0.6
+    """For a Box: the first standard deviation of the Gaussian, before tanh squashes it into the bounds."""
+
+
 class Munchausen(Section):
     alpha: Probability = 0.9
     """The weight of the taken action's log-probability, which is added to the reward."""
@@ -67,8 +82,8 @@ class Iqn(Section):
 
 class AgentSpec(Section):
     kind: Literal[*KINDS] | Annotated[str, Field(pattern=":")] = "dqn"  # type: ignore[valid-type]
-    """`dqn` for discrete actions, `ddpg`, `td3` or `sac` for Box actions, or your own class as `module:Class`.
-    Unset, it is `dqn` or `sac`, whichever suits the actions."""
+    """`dqn` for discrete actions, `ddpg`, `td3` or `sac` for Box actions, `ppo` for both, or your own class as
+    `module:Class`. Unset, it is `dqn` or `sac`, whichever suits the actions."""
     options: Annotated[dict[str, Any], PER_PHASE] = Field(default_factory=dict)
     """The settings of your own class."""
     gamma: Annotated[Probability, PER_PHASE] = 0.99
@@ -116,6 +131,8 @@ class AgentSpec(Section):
     """What `td3` adds to `ddpg`, beside a second critic."""
     sac: Sac = Sac()
     """The temperature of `sac`."""
+    ppo: Ppo = Ppo()
+    """The settings of `ppo`. Its rollout is `train.round_steps`."""
 
     @field_validator("kind", mode="before")
     @classmethod

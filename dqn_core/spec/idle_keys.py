@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
 from dqn_core.errors import InputError
-from dqn_core.spec.kinds import KINDS, kind_of, readers_of
+from dqn_core.spec.kinds import KINDS, kind_of, names_of, readers_of
 from dqn_core.spec.model import Spec
 
 
@@ -50,6 +50,9 @@ def unmet_conditions(spec: Spec) -> dict[str, str]:
         "optimizer.decay": (has_rmsprop, "optimizer.kind is rmsprop"),
     }
     if kind := kind_of(agent.kind):
-        for key in ("agent.epsilon", "agent.noise", "agent.td3", "agent.sac"):
+        for key in ("agent.epsilon", "agent.noise", "agent.td3", "agent.sac", "agent.ppo"):
             needs[key] = (key in kind.keys, f"agent.kind is {readers_of(key)}")
+        for key in ("train.steps_per_update", "agent.loss", "agent.target.period", "agent.target.tau"):
+            if kind.on_policy:
+                needs[key] = (False, f"agent.kind is {names_of(lambda kind: not kind.on_policy)}")
     return {key: condition for key, (applies, condition) in needs.items() if not applies}

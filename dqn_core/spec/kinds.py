@@ -16,6 +16,8 @@ class Kind(NamedTuple):
     """The keys that it reads and that some other kind does not."""
     defaults: tuple[str, ...] = ()
     """Its files in `spec/defaults`, most basic first. They fill what a new spec leaves unset."""
+    on_policy: bool = False
+    """Whether it learns from the round just collected, and from nothing older."""
 
 
 _OF_ACTOR_CRITICS = ("controller", "actor_optimizer", "agent.critics", "network.critic_hidden")
@@ -28,6 +30,7 @@ _OF_DQN = (
     "network.dueling",
     "network.noisy",
 )
+_OF_PPO = ("agent.ppo", "network.critic_hidden")
 _OF_SAC = (*_OF_ACTOR_CRITICS, "agent.sac", "agent.behavior_cloning")
 
 
@@ -45,6 +48,9 @@ KINDS = {
         _off_policy_files("actor-critic", "ddpg", "td3"),
     ),
     "sac": Kind("dqn_core.algorithms.sac:SAC", ("box",), _OF_SAC, _off_policy_files("actor-critic", "sac")),
+    "ppo": Kind(
+        "dqn_core.algorithms.ppo:PPO", ("discrete", "box"), _OF_PPO, ("scaling", "images", "ppo"), on_policy=True
+    ),
 }
 
 

@@ -162,10 +162,32 @@ class Spec(Section):
             if (value := attrgetter(key)(self)) and key not in kind.keys:
                 off = "false" if value is True else "null"
                 raise ValueError(f"{key} is for {readers_of(key)}, not {name}. Set it to {off}")
-        if "discrete" not in kind.actions and self.agent.loss not in ("huber", "squared"):
+        if kind.on_policy:
+            self.check_on_policy()
+        if "box" in kind.actions and self.agent.loss not in ("huber", "squared"):
             raise ValueError(f"agent.loss '{self.agent.loss}' is for dqn, not {name}")
         if "discrete" not in kind.actions and self.network.module and not self.network.of_critic.hidden:
             raise ValueError("network.hidden cannot be empty here: a critic must mix features and actions")
+
+    def check_on_policy(self) -> None:
+        """Raise ValueError for a key that makes no sense for an algorithm that learns from the round just collected."""
+        own = "learns from its own newest steps alone, never from recorded ones"
+        conflicts = {
+            "init.offline": (self.init.offline, f"{own}. Leave agent.kind out to learn from a log"),
+            "init.replay": (self.init.replay, f"{own}. Set it to null"),
+            **{f"pipeline.{name}": (stage.imports, f"{own}. Remove it") for name, stage in self.pipeline.items()},
+            "replay.prioritized": (self.replay.prioritized, "learns from every step of a round alike. Set it to null"),
+            "replay.hindsight": (self.replay.hindsight, "learns only of the goals that it pursued. Set it to null"),
+            "replay.capacity": (
+                self.replay.capacity < self.round_steps,
+                f"reads whole rounds. Raise it to {self.round_steps:,}",
+            ),
+            "agent.n_step": (self.agent.n_step > 1, "gets whole rounds of train.round_steps steps. Set it to 1"),
+            "train.overlap": (self.train.overlap, "must act with its newest weights, which would lag. Set it to false"),
+        }
+        for key, (is_set, cause) in conflicts.items():
+            if is_set:
+                raise ValueError(f"{key} does not suit {self.agent.kind}, which {cause}")
 
     def _check_rules(self) -> None:
         graph = self.graph

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +40,7 @@ class Learner:
         self._counts: dict[str, int] = {}
         self._averages: dict[str, float] = {}
 
-    def learn(self, batches: list[Transitions], step: int, reward_unit: float = 1.0) -> Errors | None:
+    def learn(self, batches: Iterable[Transitions], step: int, reward_unit: float = 1.0) -> Errors | None:
         """Learn from batches whose rewards were divided by `reward_unit`."""
         if not batches:
             return None

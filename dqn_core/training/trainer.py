@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from dqn_core.algorithms.build import experience_class
 from dqn_core.algorithms.protocol import Algorithm, Setup
+from dqn_core.algorithms.rollout import Rollout
 from dqn_core.envs.actor import Actor
 from dqn_core.envs.pool import Environments
 from dqn_core.networks.base import PolicyNetwork
@@ -68,6 +69,8 @@ class Trainer:
         collector, count = self.collector, self.spec.env.count
         while self.step < until:
             if self.step % self._round_steps == 0 and self._round_begun_at != self.step:
+                if isinstance(self.experience, Rollout):  # its steps are new, and the first have no scale yet
+                    self._normalizer.catch_up()
                 batches = self.clock.timed("sampling", self.experience.batches)
                 unit = self.network.preprocess.reward_unit  # that of these batches
                 learn = partial(self.clock.timed, "update", self.learner.learn, batches, self.step, unit)

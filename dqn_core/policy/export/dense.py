@@ -11,14 +11,16 @@ from torch import nn
 from dqn_core.algorithms.sac import GaussianActorCritic
 from dqn_core.envs.actions import combinations
 from dqn_core.envs.masks import flags_of
-from dqn_core.envs.spaces import Part, Spaces
+from dqn_core.envs.spaces import Part, Space, Spaces, action_elements
 from dqn_core.errors import InputError
 from dqn_core.networks.actor_critic import ActorCritic
+from dqn_core.networks.distributions import Categoricals, SquashedGaussian
 from dqn_core.networks.encoders import Encoder
 from dqn_core.networks.layers import Dense, LayerNorm, NoisyDense
 from dqn_core.networks.memory import GRU
 from dqn_core.networks.preprocess import OneHot, Preprocess
 from dqn_core.networks.q_network import QNetwork
+from dqn_core.networks.stochastic_actor_critic import StochasticActorCritic
 from dqn_core.networks.tensors import to_array
 from dqn_core.networks.tower import ImplicitQuantileTower, Tower
 from dqn_core.policy.policy import Policy
@@ -54,7 +56,8 @@ class DensePolicy:
     layers: list[Layer]
     head: dict[str, np.ndarray]
     """The output layer's `weight` and `bias`. For a Box there are also `centre`, `radius`, `low` and `high`. Otherwise
-    there are `choices`, the actions, with `flags` for a mask, `atoms` for C51 and `embedding` for IQN."""
+    there are `choices`, the actions, with `flags` for a mask, `atoms` for C51 and `embedding` for IQN.
+    PPO's discrete head has instead each element's `first` value and `count`, and an output for each of these values."""
     quantile_layers: list[Layer] = field(default_factory=list)
     """The layers that IQN runs for each row of `embedding`, on its product with the output of `layers`."""
     gru: dict[str, np.ndarray] = field(default_factory=dict)
@@ -99,10 +102,12 @@ def _gru(policy: Policy) -> dict[str, np.ndarray]:
 
 def _without_gru(policy: Policy) -> DensePolicy:
     network = policy.network
-    _require(network, QNetwork, ActorCritic, GaussianActorCritic)
+    _require(network, QNetwork, ActorCritic, GaussianActorCritic, StochasticActorCritic)
+    if isinstance(network, StochasticActorCritic):
+        return DensePolicy(_inputs(policy), _layers(network.actor), _stochastic_head(network, policy.spaces.action))
     if isinstance(network, ActorCritic):
-        assert isinstance(policy.spaces.action, Box)
-        return DensePolicy(_inputs(policy), _layers(network.actor), _actor_head(network, policy.spaces.action))
+        head = _box_head(network.actor.head, network, policy.spaces.action)
+        return DensePolicy(_inputs(policy), _layers(network.actor), head)
     assert isinstance(network, QNetwork)
     if not isinstance(network.q, ImplicitQuantileTower):
         return DensePolicy(_inputs(policy), _layers(network.q), _q_head(network, network.q.head, policy))
@@ -156,15 +161,25 @@ def _layers(tower: Tower) -> list[Layer]:
     return [layer(module) for module in tower.hidden]
 
 
-def _actor_head(network: ActorCritic, space: Box) -> dict[str, np.ndarray]:
-    size, head = network.centre.numel(), network.actor.head
+def _stochastic_head(network: StochasticActorCritic, space: Space) -> dict[str, np.ndarray]:
+    head, distribution = network.actor.head, network.distribution
+    _require(distribution, Categoricals, SquashedGaussian)
+    if isinstance(distribution, SquashedGaussian):
+        return _box_head(head, distribution, space)
+    first, count = map(np.array, action_elements(space))
+    return {"weight": to_array(head.weight), "bias": to_array(head.bias), "first": first, "count": count}
+
+
+def _box_head(head: Dense, scaling: ActorCritic | SquashedGaussian, space: Space) -> dict[str, np.ndarray]:
+    assert isinstance(space, Box)
+    size = scaling.centre.numel()
     # The bounds are rounded inwards, so that the action lies within those of a float64 space too.
     low, high = space.low.astype(np.float32), space.high.astype(np.float32)
     return {
         "weight": to_array(head.weight[:size]),  # SAC's further rows give the spread
         "bias": to_array(head.bias[:size]),
-        "centre": to_array(network.centre),
-        "radius": to_array(network.radius),
+        "centre": to_array(scaling.centre),
+        "radius": to_array(scaling.radius),
         "low": np.where(low < space.low, np.nextafter(low, high), low),
         "high": np.where(high > space.high, np.nextafter(high, low), high),
     }

@@ -40,6 +40,8 @@ class Problem:
     """Whether that picture comes straight from a simulator, and is large enough to be worth shrinking."""
     atari: bool = False
     """Whether the simulator is an Atari game."""
+    copies: bool = False
+    """Whether any number of copies is known to run side by side, unlike hardware or a vector of a fixed size."""
 
 
 def suitable_kind(problem: Problem) -> str:

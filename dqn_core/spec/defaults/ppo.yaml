@@ -1,0 +1,28 @@
+- set:
+    agent:
+      target: {kind: none}
+    optimizer:
+      lr: 1.0e-3
+      lr_scale: {end: 0.05, steps: {share: 1.0}}
+      eps: 1.0e-5
+      max_grad_norm: 0.5
+    replay: {prefill: 0, capacity: 16_384}  # only the newest round is read
+    train: {round_steps: 2_048, batch_size: 128}
+- when: {copies: true}
+  unless: {atari: true}
+  set:
+    env: {count: 8}
+- when: {actions: discrete}
+  set:
+    agent:
+      ppo: {entropy_weight: 0.01}
+- unless: {images: true}
+  set:
+    network: {hidden: [64, 64], activation: tanh}
+- when: {images: true}
+  set:
+    agent:
+      ppo: {epochs: 4}
+    optimizer: {lr: 5.0e-4}
+    replay: {capacity: 4_096}
+    train: {round_steps: 1_024}
