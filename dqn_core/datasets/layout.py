@@ -58,7 +58,7 @@ class ColumnLayout:
         episode = ["episode"] if "episode" in columns and (self.implied or "terminated" not in columns) else []
         self.roles = columns.select([*self.parts, *self.unobserved, *episode])
         actions = columns.select(signals_for("action", inputs) or ["action"])
-        self._check_units(self.roles | actions)
+        check_units(table, plant, self.roles | actions)
         self.roles["action"] = actions.get("action") or Selection(tuple(names_in(actions)))
         self.parts["action"] = Part((), spaces.action)
         if not plant and not columns.is_mentioned("terminated"):
@@ -97,23 +97,6 @@ class ColumnLayout:
             )
         return clocks
 
-    def _check_units(self, roles: dict[str, Selection]) -> None:
-        for role, selection in roles.items():
-            signal, name = role.removeprefix(SIGNAL), selection.names[0]
-            if self.plant and role.startswith(SIGNAL) and (wanted := self.plant.unit_of(signal)):
-                if name in self.table.percentages and is_same_unit(wanted, "%"):
-                    raise InputError(
-                        f"{self.table.label}: the column '{name}' is formatted as percentages, so its 50% is 0.5, but "
-                        f"env.plant.units has '{signal}' in %. Multiply it by 100, and format it as numbers."
-                    )
-                for unit in self.table.units_of(name):
-                    if not is_same_unit(unit, wanted):
-                        raise InputError(
-                            f"{self.table.label}: the {self.table.noun} '{name}' is in {unit}, but env.plant.units "
-                            f"has '{signal}' in {wanted}. Convert the {self.table.noun}. If the two are one unit, "
-                            "spell them alike."
-                        )
-
     def values(self, rows: Rows, role: str) -> np.ndarray:
         """A role's values in these rows, in the shape of its space."""
         values, wanted = gather(rows, self.roles[role]), self.parts.get(role, _NUMBER).field.shape
@@ -127,14 +110,33 @@ class ColumnLayout:
             )
         return values.reshape(-1, *wanted)
 
-    def time_unit(self, times: np.ndarray) -> float | None:
-        """The seconds in one unit of the time column, or None until a time shows it."""
-        if self.clocks["time"].is_dates:
-            return 1.0
-        name = self.roles["time"].names[0]
-        if stated := next(filter(None, map(seconds_in, [*self.table.units_of(name), name])), None):
-            return stated
-        for time in times[np.isfinite(times)][:1]:
-            # Nothing but a time since 1970 is this large, so its size shows its unit.
-            return next((unit for unit in (1e-3, 1e-6, 1e-9) if 1e9 <= time * unit < 4e9), 1.0)
-        return None
+
+def check_units(table: DataTable, plant: Plant | None, roles: dict[str, Selection]) -> None:
+    """Refuse a column that states another unit than `env.plant.units` has for its signal."""
+    for role, selection in roles.items():
+        signal, name = role.removeprefix(SIGNAL), selection.names[0]
+        if plant and role.startswith(SIGNAL) and (wanted := plant.unit_of(signal)):
+            if name in table.percentages and is_same_unit(wanted, "%"):
+                raise InputError(
+                    f"{table.label}: the column '{name}' is formatted as percentages, so its 50% is 0.5, but "
+                    f"env.plant.units has '{signal}' in %. Multiply it by 100, and format it as numbers."
+                )
+            for unit in table.units_of(name):
+                if not is_same_unit(unit, wanted):
+                    raise InputError(
+                        f"{table.label}: the {table.noun} '{name}' is in {unit}, but env.plant.units "
+                        f"has '{signal}' in {wanted}. Convert the {table.noun}. If the two are one unit, "
+                        "spell them alike."
+                    )
+
+
+def time_unit(table: DataTable, name: str, times: np.ndarray) -> float | None:
+    """The seconds in one unit of the time column `name`, or None until one of its `times` shows it."""
+    if table.dtypes[name].kind in "mM":
+        return 1.0
+    if stated := next(filter(None, map(seconds_in, [*table.units_of(name), name])), None):
+        return stated
+    for time in times[np.isfinite(times)][:1]:
+        # Nothing but a time since 1970 is this large, so its size shows its unit.
+        return next((unit for unit in (1e-3, 1e-6, 1e-9) if 1e9 <= time * unit < 4e9), 1.0)
+    return None

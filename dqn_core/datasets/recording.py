@@ -13,7 +13,7 @@ from dqn_core.datasets.columns import SIGNAL, Columns
 from dqn_core.datasets.episodes import with_episode_starts, with_next_observations
 from dqn_core.datasets.gaps import Gaps, refusing_unfilled_end
 from dqn_core.datasets.inference import infer_spaces
-from dqn_core.datasets.layout import FLAG, REWARD, ColumnLayout
+from dqn_core.datasets.layout import FLAG, REWARD, ColumnLayout, time_unit
 from dqn_core.datasets.table import NEXT, Block, DataTable, rows_of
 from dqn_core.envs.masks import flags_of, has_legal_action
 from dqn_core.envs.spaces import MASK, MASK_KEY, Part, Space, Spaces, one_line
@@ -150,7 +150,7 @@ class _Pass:
             block = {role: layout.values(rows, role) for role in layout.roles}
             block |= {ROW: rows.numbers, STREAM: np.full(len(rows.numbers), rows.stream)}
             if "time" in layout.clocks:
-                seconds = seconds or layout.time_unit(block["time"])
+                seconds = seconds or time_unit(self._table, layout.roles["time"].names[0], block["time"])
                 block["time"] = block["time"].astype(float) * (seconds or 1)
             # An episode's last row may hold nothing but its observation. Its flags are then 0, and not missing.
             block[IDLE] = np.asarray(np.isnan(block["action"]).reshape(len(block[ROW]), -1).all(1))

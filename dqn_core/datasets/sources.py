@@ -1,6 +1,7 @@
 """The transitions that a new run can start from: another run's replay, or recorded data. Sources are only read."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 
 from dqn_core.control.plants.logs import loggable_names
@@ -44,7 +45,7 @@ def open_source(given: ImportData, env: EnvSpec, runs: Path, key: str = "init.re
     if given.file.startswith(MINARI):
         table: DataTable = MinariTable(given.file)
     elif suffix in _SUFFIXES and (path.exists() or not (runs / path.name).is_dir()):
-        table = _open_file(path, given, _plant_of(env))
+        table = open_table(path, given, loggable_names(plant) if (plant := _plant_of(env)) else ())
     elif not (runs / path.name).is_dir() and (path.is_file() or suffix[1:2].isalpha()):
         why = "Loading a pickle can run any code, so none is read." if suffix in _PICKLES else "Its format is not read."
         raise InputError(
@@ -62,11 +63,13 @@ def open_source(given: ImportData, env: EnvSpec, runs: Path, key: str = "init.re
     return RecordedData(table, given.columns, f"{section}.columns", _plant_of(env))
 
 
-def _open_file(path: Path, given: ImportData, plant: Plant | None) -> DataTable:
-    suffix = path.suffix.lower()
+def open_table(path: Path, given: ImportData, signals: Iterable[str]) -> DataTable:
+    """Open a file by its suffix. A sheet's header is the row that names the most of `signals` and of the roles."""
+    if (suffix := path.suffix.lower()) not in _SUFFIXES:
+        raise InputError(f"{path} is in no format that is read. Save it as one of these: {', '.join(_SUFFIXES)}.")
     if suffix in (*_TEXTS, ".xlsx"):
         sheets = text_sheets(path) if suffix in _TEXTS else workbook_sheets(path)
-        return SheetTable(path, sheets, name_test(given.columns, loggable_names(plant) if plant else ()), given.decimal)
+        return SheetTable(path, sheets, name_test(given.columns, signals), given.decimal)
     return MatTable(path) if suffix == ".mat" else ArrayTable(path, open_npz if suffix == ".npz" else open_hdf5)
 
 

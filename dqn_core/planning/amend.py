@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import CorruptError, InputError, suggest
 from dqn_core.planning.code_checks import check_own_code, check_tasks
+from dqn_core.planning.fitting import with_fitted_parameters
 from dqn_core.planning.recorded import spaces_after_change
 from dqn_core.planning.simulator_checks import check_hindsight, check_simulators
 from dqn_core.planning.sizes import refuse_what_cannot_fit
@@ -49,6 +51,8 @@ def amend(run: Run, overrides: Mapping[str, Any]) -> Checkpoint | None:
     with pinned(spec):
         check_stages(spec, before)
         check_own_code(spec)
+        asked, spec = spec, with_fitted_parameters(spec, Path())
+        changed = changed if spec is asked else differing_keys(before.to_json(), spec.to_json())
         _check_spaces(run, spec, stored)
         if changed:
             check_simulators(spec, spaces, before)
@@ -59,7 +63,7 @@ def amend(run: Run, overrides: Mapping[str, Any]) -> Checkpoint | None:
         refuse_what_cannot_fit(spec, spaces)
         checkpoint = choose_checkpoint(run)
         if checkpoint:
-            _check_begun_phases(before, spec, checkpoint.manifest["state"]["schedule"]["phase"])
+            _check_begun_phases(before, asked, checkpoint.manifest["state"]["schedule"]["phase"])
         change = {"time": now(), "step": checkpoint.step if checkpoint else 0, "keys": changed}
         record |= {"spec": spec.to_json(), "spaces": spaces.to_json(), "changes": [*record["changes"], change]}
     write_document(run.record_path, record)

@@ -11,6 +11,7 @@ from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.sharing import refuse_shared_state
 from dqn_core.envs.spaces import Spaces
 from dqn_core.planning.code_checks import check_own_code, check_tasks
+from dqn_core.planning.fitting import with_fitted_parameters
 from dqn_core.planning.memory_limits import in_mb, memory_limit
 from dqn_core.planning.network_size import count_weights
 from dqn_core.planning.recorded import keeps_all_imports, sources_of, spaces_and_rows
@@ -30,7 +31,8 @@ from dqn_core.training.provenance import pinned
 @dataclass(frozen=True)
 class Plan:
     spec: Spec
-    """The spec as it will be stored: paths are absolute, and an offline run's capacity holds all its data."""
+    """The spec as it will be stored: with absolute paths, fitted parameters, and room for all of an offline run's
+    data."""
     spaces: Spaces
     machine: Machine
     parameters: int
@@ -64,7 +66,7 @@ def make_plan(spec: Spec, workspace: Workspace, folder: Path | None = None) -> P
 def _make_plan(spec: Spec, workspace: Workspace, folder: Path | None) -> Plan:
     check_stages(spec)
     check_own_code(spec)
-    spec = with_absolute_paths(spec, folder or Path())
+    spec = with_fitted_parameters(with_absolute_paths(spec, folder or Path()), folder or Path())
     spaces, imported = spaces_and_rows(spec, workspace)
     check_simulators(spec, spaces)
     findings = check_hindsight(spec)

@@ -21,6 +21,7 @@ def check_stages(spec: Spec, before: Spec | None = None) -> None:
             f"pipeline.{min(clashing)}: this stage logs under its own name, but '{min(clashing)}/' holds built-in "
             "metrics. Give the stage another name."
         )
+    _check_fits(graph)
     known = set(_edge_problems(before)) if before else set()  # a stored run goes on, and meets these when they are due
     if problems := [problem for problem in _edge_problems(spec) if problem not in known]:
         raise InputError("\n".join(problems))
@@ -29,6 +30,17 @@ def check_stages(spec: Spec, before: Spec | None = None) -> None:
             raise InputError(f"pipeline.{name}.with.checkpoint names a step, but no rule of `save` keeps any.")
     for name, phase in phase_specs(spec).items():
         _check_phase(graph, name, phase)
+
+
+def _check_fits(graph: Graph) -> None:
+    for number, name in enumerate(name for name, stage in graph.stages.items() if stage.fits):
+        if number:
+            raise InputError(f"pipeline.{name}: a run has one fit. Put all logs in one file, with an 'episode' column.")
+        if graph.needs[name]:
+            raise InputError(
+                f"pipeline.{name}: the fit is made before the run is created, so it cannot wait for "
+                f"'{graph.needs[name][0]}' or read its outputs. Make the log first."
+            )
 
 
 def _edge_problems(spec: Spec) -> Iterator[str]:

@@ -149,6 +149,10 @@ class Stage(Section):
         return self.row.role == "imports"
 
     @property
+    def fits(self) -> bool:
+        return self.row.role == "fits"
+
+    @property
     def fills_replay(self) -> bool:
         return self.trains or self.imports
 

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
+from dqn_core.spec.fit import FIT_OUTPUTS, FitArguments, outputs_by_parameter
 from dqn_core.spec.init import ImportData
 from dqn_core.spec.metric_names import EVALUATION_FIGURES
 from dqn_core.spec.section import Section
@@ -26,9 +27,9 @@ class TaskRow:
     """The keys that `when`, `${STAGE.KEY}` and a sweep's score may read."""
     more_outputs: Callable[[Mapping[str, Any], int], Sequence[str] | None] = lambda arguments, combinations: ()
     """Further keys, from a stage's `with` and its number of combinations. None if only running the stage can tell."""
-    role: Literal["trains", "imports", "plays", "ships", "reports", "user"] = "reports"
+    role: Literal["trains", "imports", "fits", "plays", "ships", "reports", "user"] = "reports"
     """`trains` and `imports` fill replay, so they cannot be retried. `plays` runs a simulator, and takes `set` and
-    `for_each`. `ships` hands out the policy that its gates tested."""
+    `for_each`. `ships` hands out the policy that its gates tested. `fits` sets parameters of the plant."""
     arguments: type[Section] | None = None
     """The model of `with`. A task that takes a policy needs a `PolicyArguments`."""
     section: Literal["eval", "gif"] | None = None
@@ -81,6 +82,10 @@ TASKS = {
     "import_data": TaskRow(
         "dqn_tasks.import_data:import_data", ("transitions",),
         role="imports", arguments=ImportData, process="training", timing="once",
+    ),
+    "fit": TaskRow(
+        "dqn_tasks.fit:fit", (*FIT_OUTPUTS, "file"),
+        more_outputs=outputs_by_parameter, role="fits", arguments=FitArguments, timing="start", logs_metrics=True,
     ),
     "train_epoch": TaskRow(
         "dqn_tasks.train_epoch:train_epoch", ("first_step", "last_step", "steps", "episodes", "average_return"),

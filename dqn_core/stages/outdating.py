@@ -68,7 +68,8 @@ def _is_outdated(state: PipelineState, name: str, record: Record, dropped: set[s
     if stage.fills_replay and record.state != "skipped":
         return False
     if graph.timing[name] == "start" and record.step != now.step:
-        return _is_a_judge(graph, name) and not ((fingerprint and fingerprint.policies) or is_current(name, record))
+        matters = stage.fits or _is_a_judge(graph, name)
+        return matters and not ((fingerprint and fingerprint.policies) or is_current(name, record))
     if (record.step, record.phase_number) != (now.step, now.phase_number):
         return False
     upstream = state.upstream_of(name)

@@ -14,16 +14,18 @@ def gates_of(graph: Graph, name: str) -> list[Condition]:
 def judges_of(graph: Graph, name: str) -> list[str]:
     """The stages whose outputs a stage's gates read, and all that these were worked out from.
 
-    A stage that ran before training, or between phases, counts only if it can be run again: a user's, at the start.
+    A stage that ran before training, or between phases, counts only if it can be run again: a fit, or a user's
+    at the start.
     """
     read = {gate.stage for gate in gates_of(graph, name) if not graph.stages[gate.stage].fills_replay}
     found = read.union(*(graph.sources[other] for other in read))
     timings = ("loop", "end", graph.timing[name])
+    repeatable = {other for other in found if graph.stages[other].is_users or graph.stages[other].fits}
     return [
         other
         for other in graph.order
         if other in found
-        and (graph.timing[other] in timings or (graph.timing[other] == "start" and graph.stages[other].is_users))
+        and (graph.timing[other] in timings or (graph.timing[other] == "start" and other in repeatable))
     ]
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from dqn_core.errors import DqnflowError, InputError
-from dqnflow.cli import policies, runs, serve, simulate, specs, sweeps, tools, training
+from dqnflow.cli import fit, policies, runs, serve, simulate, specs, sweeps, tools, training
 from dqnflow.cli.common import Home
 from dqnflow.display import print_error, showing_notices
 
@@ -20,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for module in (training, specs, runs, policies, simulate, tools, serve, sweeps):
+for module in (training, specs, runs, policies, simulate, fit, tools, serve, sweeps):
     app.add_typer(module.app)
 
 

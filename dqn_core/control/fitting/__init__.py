@@ -1,0 +1,1 @@
+"""Fitting the parameters of a plant's model to a log."""
