@@ -13,7 +13,8 @@ FOLDER = ROOT / "examples" / "algorithms"
 
 
 @pytest.mark.parametrize(
-    ("name", "steps", "bar", "metric"), [("mellowmax", 10_000, 150, "gap_to_max"), ("naf", 18_000, -400, "loss")]
+    ("name", "steps", "bar", "metric"),
+    [("mellowmax", 10_000, 150, "gap_to_max"), ("a2c", 12_000, 150, "entropy"), ("naf", 18_000, -400, "loss")],
 )
 def test_each_example_learns_logs_and_exports(workspace, monkeypatch, tmp_path, name, steps, bar, metric):
     """Random play scores about 22 and −1,200."""

@@ -17,6 +17,7 @@ class Counterpart(NamedTuple):
 
 
 _ACTOR_CRITICS = "ddpg td3 sac"
+_OFF_POLICY = "dqn ddpg td3 sac"
 _SIGMA = "agent.noise.sigma.start agent.noise.sigma.end"
 _TEMPERATURE = "agent.sac.initial_temperature agent.sac.learn_temperature"
 _TARGET_PERIOD = (
@@ -60,7 +61,8 @@ COUNTERPARTS = (
     Counterpart("algo algorithm", "agent.kind"),
     Counterpart("gamma discount discount_factor", "agent.gamma"),
     Counterpart("estimation_step NumStepsToLookAhead", "agent.n_step"),
-    Counterpart("n_steps", "agent.n_step", "That is for n-step returns, not for the rollout of PPO or A2C."),
+    Counterpart("n_steps", "agent.n_step", kinds=_OFF_POLICY),
+    Counterpart("n_steps num_steps ExperienceHorizon", "train.round_steps", "It is that times env.count.", "ppo"),
     Counterpart("double_q is_double UseDoubleDQN", "agent.double", kinds="dqn"),
     Counterpart("n_atoms num_atoms", "agent.atoms agent.loss", "Set the loss to c51.", "dqn"),
     Counterpart("n_quantiles num_quantiles", "agent.atoms agent.loss", "Set the loss to quantile.", "dqn"),
@@ -142,7 +144,9 @@ COUNTERPARTS = (
     Counterpart("prioritized_replay_beta", "replay.prioritized.beta.start", "It rises to replay.prioritized.beta.end."),
     Counterpart("optimize_memory_usage", "", "Leave it out: replay stores each observation once."),
     Counterpart("handle_timeout_termination", "", "Leave it out: a time limit is never taken for a terminal state."),
-    Counterpart("train_batch_size MiniBatchSize", "train.batch_size"),
+    Counterpart("MiniBatchSize", "train.batch_size"),
+    Counterpart("train_batch_size", "train.batch_size", kinds=_OFF_POLICY),
+    Counterpart("train_batch_size", "train.round_steps", kinds="ppo"),
     Counterpart("train_frequency", "train.steps_per_update"),
     Counterpart(
         "train_freq gradient_steps",
@@ -175,9 +179,19 @@ COUNTERPARTS = (
     Counterpart("exp_name wandb_project_name", "tracking.experiment"),
     Counterpart("tensorboard_log", "", "Leave it out: every run logs to MLflow, which `dqnflow up` shows."),
     Counterpart("callback", "pipeline", "A stage can be a function of yours."),
-    Counterpart("gae_lambda clip_range clip_coef n_epochs vf_coef", "", "It is for PPO or A2C, which dqnflow lacks."),
+    Counterpart("n_epochs update_epochs num_epochs num_sgd_iter NumEpoch", "agent.ppo.epochs", kinds="ppo"),
+    Counterpart("clip_range clip_coef clip_param eps_clip ClipFactor", "agent.ppo.clip", "It is constant.", "ppo"),
+    Counterpart("gae_lambda lambda GAEFactor", "agent.ppo.gae_lambda", kinds="ppo"),
+    Counterpart("ent_coef entropy_coeff EntropyLossWeight", "agent.ppo.entropy_weight", kinds="ppo"),
+    Counterpart("vf_coef vf_loss_coeff", "agent.ppo.value_weight", kinds="ppo"),
+    Counterpart("log_std_init", "agent.ppo.initial_std", "It is e to that power, before tanh squashes it.", "ppo"),
+    Counterpart("minibatch_size sgd_minibatch_size", "train.batch_size"),
+    Counterpart("num_minibatches", "train.batch_size", "It is train.round_steps / num_minibatches.", "ppo"),
     Counterpart(
-        "use_sde use_sde_at_warmup sde_sample_freq log_std_init replay_buffer_class",
+        "normalize_advantage norm_adv", "", "Leave it out: each minibatch's advantages are standardised.", "ppo"
+    ),
+    Counterpart(
+        "use_sde use_sde_at_warmup sde_sample_freq target_kl clip_range_vf clip_vloss ortho_init replay_buffer_class",
         "",
         "No key does the same.",
     ),

@@ -1,12 +1,12 @@
 """What an unknown key is told, above all one of another library."""
 
 import re
-from operator import attrgetter
 
 import pytest
 
 from dqn_core.errors import InputError
 from dqn_core.spec.kinds import KINDS
+from dqn_core.spec.reading.key_hints import annotation_at
 from dqn_core.spec.reading.load import load_spec, parse_overrides
 from dqn_core.spec.reading.peer_names import COUNTERPARTS, counterparts
 from dqnflow.presets import PRESETS
@@ -71,6 +71,14 @@ def test_a_hint_names_the_keys_that_do_the_same_for_this_algorithm(preset, assig
     assert suggested(refusal(preset, assignment)) == keys.split()
 
 
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("n_steps", "train.round_steps"), ("ent_coef", "agent.ppo.entropy_weight"), ("clip_range", "agent.ppo.clip")],
+)
+def test_with_ppo_a_hint_names_its_keys(name, key):
+    assert suggested(refusal({"env": {"id": "Any-v0"}, "agent": {"kind": "ppo"}}, f"{name}=1")) == [key]
+
+
 def test_a_setting_that_the_algorithm_lacks_is_said_to_be_anothers():
     assert "With agent.kind sac there is no such setting. For dqn:" in refusal("pendulum-sac", "exploration_fraction=1")
 
@@ -85,11 +93,11 @@ def test_each_setting_of_a_zoo_file_is_translated_once(tmp_path):
         ("learning_rate", {"optimizer.lr", "optimizer.lr_scale"}),
         ("batch_size", {"train.batch_size"}),
         ("tau", {"agent.target.tau", "agent.target.kind"}),
-        ("ent_coef", {"agent.sac.initial_temperature", "agent.sac.learn_temperature"}),
+        ("ent_coef", {"agent.sac.initial_temperature", "agent.sac.learn_temperature", "agent.ppo.entropy_weight"}),
         ("gradient_steps", {"train.steps_per_update", "train.round_steps"}),
         ("normalize", {"network.normalize"}),
         ("use_sde", set()),
-        ("log_std_init", set()),
+        ("log_std_init", {"agent.ppo.initial_std"}),
         ("net_arch", {"network.hidden"}),
         ("learning_starts", {"replay.prefill"}),
     ]
@@ -98,13 +106,11 @@ def test_each_setting_of_a_zoo_file_is_translated_once(tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_name_has_one_meaning_for_an_algorithm_whose_keys_it_reads(kind):
-    own = {"actor_optimizer": {}} if kind != "dqn" else {}
-    spec = load_spec({"env": {"id": "Any-v0"}, "agent": {"kind": kind}, "replay": {"prioritized": {}}, **own})
     unread = tuple({key for other in KINDS.values() for key in other.keys} - set(KINDS[kind].keys))
     holding = [each for each in COUNTERPARTS if kind in (each.kinds or kind).split()]
     for each in holding:
         for key in each.keys.split():
-            attrgetter(key)(spec)
+            assert annotation_at(tuple(key.split(".")))
             assert not key.startswith(unread)
         for name in each.names.split():
             assert [other for other in counterparts(name) if other in holding] == [each]
