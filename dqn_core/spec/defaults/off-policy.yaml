@@ -5,3 +5,8 @@
 - unless: {imports: true}  # replay then grows to hold them
   set:
     replay: {capacity: {share: 1.0, min: 100_000, max: 1_000_000}}
+- when: {replay.prioritized: true}
+  set:
+    replay:
+      prioritized:
+        beta: {steps: {share: 1.0, min: 10_000}}

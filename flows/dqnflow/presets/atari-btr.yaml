@@ -37,7 +37,7 @@ optimizer:
 replay:
   capacity: 1_048_576
   prefill: 200_000
-  prioritized: {alpha: 0.2, beta: {start: 0.45, end: 0.45}}
+  prioritized: {alpha: 0.2, beta: {start: 0.45, end: 0.45, steps: 100_000}}
 train: {batch_size: 256, steps_per_update: 64, round_steps: 64, overlap: true, epoch_steps: 250_000}
 eval: {episodes: 10, epsilon: 0.01, max_episode_steps: 27_000, q_states: 3_200}
 gif: {stride: 2, fps: 20}
