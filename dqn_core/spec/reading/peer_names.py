@@ -144,7 +144,7 @@ COUNTERPARTS = (
     Counterpart("prioritized_replay_beta", "replay.prioritized.beta.start", "It rises to replay.prioritized.beta.end."),
     Counterpart("optimize_memory_usage", "", "Leave it out: replay stores each observation once."),
     Counterpart("handle_timeout_termination", "", "Leave it out: a time limit is never taken for a terminal state."),
-    Counterpart("MiniBatchSize", "train.batch_size"),
+    Counterpart("sgd_minibatch_size MiniBatchSize", "train.batch_size"),
     Counterpart("train_batch_size", "train.batch_size", kinds=_OFF_POLICY),
     Counterpart("train_batch_size", "train.round_steps", kinds="ppo"),
     Counterpart("train_frequency", "train.steps_per_update"),
@@ -185,7 +185,6 @@ COUNTERPARTS = (
     Counterpart("ent_coef entropy_coeff EntropyLossWeight", "agent.ppo.entropy_weight", kinds="ppo"),
     Counterpart("vf_coef vf_loss_coeff", "agent.ppo.value_weight", kinds="ppo"),
     Counterpart("log_std_init", "agent.ppo.initial_std", "It is e to that power, before tanh squashes it.", "ppo"),
-    Counterpart("minibatch_size sgd_minibatch_size", "train.batch_size"),
     Counterpart("num_minibatches", "train.batch_size", "It is train.round_steps / num_minibatches.", "ppo"),
     Counterpart(
         "normalize_advantage norm_adv", "", "Leave it out: each minibatch's advantages are standardised.", "ppo"
