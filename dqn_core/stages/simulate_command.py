@@ -35,6 +35,7 @@ class Simulation:
         """Return the outputs of a stage, but with whole paths. `output` is a folder, or one of the files."""
         import torch
 
+        from dqn_core.control.trials.baselines import tunes_itself, with_tuned_gains
         from dqn_core.control.trials.figures import summarize
         from dqn_core.control.trials.plot import plot_name
         from dqn_core.control.trials.report import REPORT, write_report
@@ -48,6 +49,12 @@ class Simulation:
         folder = self.default_folder if report or all_signals or not output else output
         if folder.exists() and not folder.is_dir():
             raise InputError(f"--output must name a folder or an .html, .csv or .mat file, but is '{output}'.")
+        tuned = {
+            name: with_tuned_gains(baseline, self.nominal, f"baselines.{name}")
+            for name, baseline in options.baselines.items()
+            if tunes_itself(baseline)
+        }
+        options = options.model_copy(update={"baselines": options.baselines | tuned})  # once, for all scenarios
         with signal_file(all_signals) as write_all:
             for number, (settings, spec) in enumerate(self.scenarios):
                 policy = self.policy and Policy.with_spec(self.policy, spec)

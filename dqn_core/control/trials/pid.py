@@ -16,6 +16,11 @@ from dqn_core.spec.simulation import Pid
 
 Limits = tuple[float, float] | None
 
+NEEDS_GAINS = (
+    "a PID needs its gains here, such as {kp: 2, ki: 0.5}. Only on an env.plant without wrappers does it tune itself, "
+    "or take `loops`."
+)
+
 
 class PidLaw(Law):
     """Adds the loops' terms, times their gains, to the inputs with which the episode began."""
@@ -44,10 +49,7 @@ def pid_controller(plant: Plant, loops: Sequence[Loop], limits: Limits = None) -
 def pid_on_signals(options: Pid, space: Space, key: str) -> Controller:
     """One loop on a simulator that is no plant. Its sample time is 1, until whoever plays it knows better."""
     if options.loops or not options.has_gains:
-        raise InputError(
-            f"{key}: a PID needs its gains here, such as {{kp: 2, ki: 0.5}}. Only on an env.plant does it tune itself, "
-            "or take `loops`."
-        )
+        raise InputError(f"{key}: {NEEDS_GAINS}")
     if not (isinstance(space, Box) and space.low.size == 1):
         raise InputError(f"{key}: a PID drives one continuous input, but the actions are {space}.")
     low, high = space.low.item(), space.high.item()

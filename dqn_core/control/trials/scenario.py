@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import Discrete
 
+from dqn_core.control.plants.batch import PlantBatch
+from dqn_core.control.plants.columns import Status
 from dqn_core.control.plants.env import PlantEnv
 from dqn_core.control.trials import figures
-from dqn_core.control.trials.baselines import built_in_controller
+from dqn_core.control.trials.baselines import built_in_controller, tunes_itself, tuning_problem
 from dqn_core.control.trials.controllers import (
     ControllerError,
     Reading,
@@ -23,6 +25,7 @@ from dqn_core.control.trials.controllers import (
     stepping,
 )
 from dqn_core.control.trials.plot import SignalPlot, plot_name, scenario_title
+from dqn_core.control.trials.side_by_side import play_side_by_side
 from dqn_core.control.trials.signal_files import Origin, WriteSignals
 from dqn_core.control.trials.signals import TIME, SignalRecorder, Signals, look_up
 from dqn_core.control.trials.step_response import StepInfo, final_error, measured_part, step_responses, was_held_before
@@ -91,7 +94,22 @@ class Player(NamedTuple):
     ) -> Iterator[PlayedEpisode]:
         """Play an episode for each seed, with `controller`, or else with the user's own baseline of that name."""
         start = self.starting(controller, f"baselines.{name}") if controller else self.baseline(name)
-        return (self.play(start, seed, max_steps) for seed in seeds)
+        if not (controller and (batch := self._compiled_batch(controller))):
+            yield from (self.play(start, seed, max_steps) for seed in seeds)
+            return
+        played = play_side_by_side(batch, controller, seeds, max_steps, self.on_progress)
+        for seed, (signals, total, status) in zip(seeds, played, strict=True):
+            if status == Status.BROKEN:  # alone, it says what went wrong
+                yield self.play(start, seed, max_steps)
+            else:
+                yield self._judged(signals, total, len(signals[TIME]) - 1, status == Status.FAILED)
+
+    def _compiled_batch(self, controller: Controller) -> PlantBatch | None:
+        """The simulator for many episodes at once, if it is a compiled plant that gives all that `controller` reads."""
+        env = self.env
+        if not (isinstance(env, PlantEnv) and controller.conditioning and not env.batch.obstacle):
+            return None
+        return env.batch if set(controller.measured_names) <= set(env.plant.measured) else None
 
     def play(self, start: StartController, seed: int, max_steps: int) -> PlayedEpisode:
         env, recorder, total, length = self.env, SignalRecorder(self.env, self.spaces), 0.0, 0
@@ -110,7 +128,10 @@ class Player(NamedTuple):
                 recorder.observe(observation, info := info or {})
             total, length = total + reward, length + 1
             self.on_progress()
-        episode = PlayedEpisode(recorder.signals(), figures.episode_figures(total, length, bool(terminated)), [])
+        return self._judged(recorder.signals(), total, length, bool(terminated))
+
+    def _judged(self, signals: Signals, total: float, length: int, terminated: bool) -> PlayedEpisode:
+        episode, env = PlayedEpisode(signals, figures.episode_figures(total, length, terminated), []), self.env
         plant = env.unwrapped.plant if isinstance(env.unwrapped, PlantEnv) else None
         return _with_step_figures(episode, self.options.step_response, plant) if self.options.step_response else episode
 
@@ -188,8 +209,12 @@ def check_scenario(player: Player) -> None:
         action = random_actions(spaces.action, 1, rng, reading.mask[None] if spaces.masked else None)[0]
         return int(action) if isinstance(spaces.action, Discrete) else action
 
+    for name, baseline in options.baselines.items():
+        if tunes_itself(baseline):
+            tuning_problem(baseline, player.nominal, f"baselines.{name}")
+    ready = [name for name, baseline in options.baselines.items() if not tunes_itself(baseline)]
     try:
-        for start in [lambda: any_action, *map(player.baseline, options.baselines)]:
+        for start in [lambda: any_action, *map(player.baseline, ready)]:
             with SilenceWatch(player.name) as watch, watch.calling("reset or step"):
                 signals = player.play(start, 0, 2).signals
             for signal in options.plot:

@@ -12,7 +12,7 @@ STATEFUL = {"env.stack": 3, "network.recurrent": {"size": 4}, "env.plant.inputs.
 READINGS = np.random.default_rng(0).normal(size=(12, 3, 3))
 
 
-@pytest.mark.parametrize("changes", [{}, STATEFUL])
+@pytest.mark.parametrize("changes", [{}, STATEFUL, STATEFUL | PID | {"controller.tune": True}])
 def test_from_readings_alone_it_moves_the_plant_as_the_policy_does(changes):
     policy = random_policy(changes)
     env, is_over = policy.make_env(), False
