@@ -50,12 +50,13 @@ def _needs_of_training(spec: Spec, spaces: Spaces, stored: float, weights: int, 
     chunks = spec.env.count * sum(layout.chunk_bytes for layout in replay_layouts(spec, spaces).values())
     cache = min(spec.replay.cache_mb * MB, stored * (frame + spaces.action_field.nbytes + 9))
     priorities = stored * Priorities.BYTES_PER_STEP if spec.replay.prioritized else 0
+    gru_key = "network.recurrent.size, " if spec.network.recurrent else ""
     phases = (_needs_of_phase(phase, spaces, frame, activations) for phase in phase_specs(spec).values())
     return [
         _Need(
             _WEIGHT_COPIES * weights * FLOAT_BYTES,
             f"the network's {weights:,} weights, with their copies and the optimiser",
-            "network.hidden, or the size of the network's inputs or outputs",
+            f"network.hidden, {gru_key}or the size of the network's inputs or outputs",
         ),
         _Need(2 * priorities, "replay's priorities, with a checkpoint's copy", "replay.capacity"),
         _Need(max(cache, chunks), "replay's cache", "replay.cache_mb" if cache > chunks else "env.count"),
