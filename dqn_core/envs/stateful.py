@@ -18,7 +18,7 @@ from dqn_core.errors import InputError
 from dqn_core.own_code.values import GENERATORS, Description, attributes_of
 
 SCALE_OBSERVATIONS = "To scale observations, set network.normalize to running, which becomes part of the policy."
-_SCALE_REWARDS = "To scale rewards, multiply them by a constant in the simulator."
+_SCALE_REWARDS = "To scale rewards, use agent.return_scale, which leaves the reported scores as they are."
 _STATISTICS = {"obs_rms": SCALE_OBSERVATIONS, "return_rms": _SCALE_REWARDS, "ret_rms": _SCALE_REWARDS}
 """The attributes in which Gymnasium, Gym, Stable-Baselines3 and their imitators keep running statistics."""
 _TRIAL_STEPS = 16

@@ -34,8 +34,9 @@ _STARTER_KEYS = {
 }
 _INTRODUCTION = """# Spec reference
 
-Every key of a spec, generated from the model by `python -m dqnflow.reference docs`. Presets change many of
-these defaults; `dqnflow presets NAME` prints one in full. [Writing specs](specs.md) explains the file itself.
+Every key of a spec, generated from the model by `python -m dqnflow.reference docs`. A value here holds
+unless [the algorithm's defaults](defaults.md) or a preset give another; `dqnflow presets NAME` prints one in full.
+[Writing specs](specs.md) explains the file itself.
 """
 
 
