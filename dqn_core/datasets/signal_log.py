@@ -131,6 +131,8 @@ def _with_seconds(rows: Block, locator: Locator, plant: Plant) -> Block:
 def _check_limits(rows: Block, locator: Locator, plant: Plant) -> None:
     for name, actuator in plant.inputs.items():
         values, slack = rows[SIGNAL + name], _INPUT_NOISE * (actuator.max - actuator.min)
+        if len(values) and np.isnan(values).all():
+            locator.refuse(rows, 0, SIGNAL + name, "is empty, and so is the rest of that column")
         if (outside := (values < actuator.min - slack) | (values > actuator.max + slack)).any():
             cause = (
                 f"is {values[outside][0]:g}, outside the {actuator.min:g} to {actuator.max:g} of env.plant.inputs."

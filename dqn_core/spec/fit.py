@@ -27,6 +27,8 @@ class FitResult(Section):
     confounded: list[list[str]]
     """The groups of parameters that the log cannot tell apart."""
     start: Start
+    piece_rows: int | None = None
+    """The length of the pieces into which the log was cut, if the model is unstable."""
     initial_states: list[float]
     """The estimated initial states, one stretch after another."""
     log_digest: str | None = None

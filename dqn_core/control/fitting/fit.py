@@ -4,16 +4,17 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
+from typing import get_args
 
 import numpy as np
 
-from dqn_core.control.fitting.replay import LogReplay, usable_part
+from dqn_core.control.fitting.replay import LogReplay, in_pieces, usable_part
 from dqn_core.control.fitting.search import LeastSquares
 from dqn_core.control.fitting.uncertainty import Separation, independent_errors, separation, standard_errors
 from dqn_core.datasets.signal_log import SignalLog, read_signal_log
 from dqn_core.errors import InputError, suggest
 from dqn_core.spec.env import EnvSpec
-from dqn_core.spec.fit import FitArguments, FitResult
+from dqn_core.spec.fit import FitArguments, FitResult, Start
 from dqn_core.spec.plant import Plant
 
 logger = logging.getLogger(__name__)
@@ -21,6 +22,10 @@ logger = logging.getLogger(__name__)
 _INITIAL_STATES = "the initial states"
 _FOLDS, _BLOCKS = 3, 12
 _POOR_PERCENT = 50
+_RUNAWAY = 10  # times an output's spread
+_MIN_PIECE_ROWS = 12
+
+_Solution = tuple[LeastSquares, np.ndarray]
 
 
 def plant_to_fit(env: EnvSpec, names: list[str]) -> Plant:
@@ -45,7 +50,15 @@ def fit_parameters(plant: Plant, log: SignalLog, names: Sequence[str]) -> FitRes
     for notice in log.notices:
         logger.warning("%s: %s", log.label, notice)
     with ExitStack() as stack:
-        problem, point = _best_way_to_start(plant, log, names, stack)
+        best, piece_rows = _best_way_to_start(plant, log, names, stack), None
+        if (not best or _is_poor(best[0])) and (unstable := _fit_in_pieces(plant, log, names, stack)):
+            best, piece_rows = unstable
+        if not best:
+            raise InputError(
+                f"'{plant.name}' runs away or fails on the inputs of {log.label}, whatever values are tried. Check "
+                "its equations, the units and the first guesses."
+            )
+        problem, point = best
         point, free = _hold_unfelt(problem, point)
         unfelt = [name for name, is_free in zip(names, free, strict=False) if not is_free]
         separations, errors = _uncertainty(problem, point, free)
@@ -62,6 +75,7 @@ def fit_parameters(plant: Plant, log: SignalLog, names: Sequence[str]) -> FitRes
         unfelt=unfelt,
         confounded=_confounded(names, separations, errors > np.abs(point[: len(names)]) / 2),
         start=problem.replay.start,
+        piece_rows=piece_rows,
         initial_states=point[len(names) :].tolist(),
     )
     for warning in _warnings(result, problem.guess):
@@ -70,11 +84,11 @@ def fit_parameters(plant: Plant, log: SignalLog, names: Sequence[str]) -> FitRes
 
 
 def _best_way_to_start(
-    plant: Plant, log: SignalLog, names: Sequence[str], stack: ExitStack
-) -> tuple[LeastSquares, np.ndarray]:
+    plant: Plant, log: SignalLog, names: Sequence[str], stack: ExitStack, starts: Sequence[Start] = get_args(Start)
+) -> _Solution | None:
     """Fit with the spec's initial states, and with estimated ones. The simplest that is not clearly worse counts."""
-    best: tuple[LeastSquares, np.ndarray] | None = None
-    for start in ("spec", "rest", "estimated"):
+    best: _Solution | None = None
+    for start in starts:
         replay = stack.enter_context(closing(LogReplay(plant, log, names, start)))
         if not replay.is_worth_trying:
             continue
@@ -84,12 +98,37 @@ def _best_way_to_start(
             point = problem.polish(point)
             if not best or _is_clearly_better(problem, point, best[0]):
                 best = problem, point
-    if not best:
-        raise InputError(
-            f"'{plant.name}' runs away or fails on the inputs of {log.label}, whatever values are tried. Give better "
-            "first guesses. The log of an unstable plant needs an 'episode' column that cuts it into short pieces."
-        )
     return best
+
+
+def _is_poor(problem: LeastSquares) -> bool:
+    return bool((problem.noise > (1 - _POOR_PERCENT / 100) * np.nanstd(problem.readings, axis=0)).any())
+
+
+def _fit_in_pieces(
+    plant: Plant, log: SignalLog, names: Sequence[str], stack: ExitStack
+) -> tuple[_Solution, int] | None:
+    """Fit an unstable model to pieces of the log that end before it runs away. Return their length too.
+
+    Short pieces flatter any model, so the result counts only if it does run away from the whole log.
+    """
+    whole = stack.enter_context(closing(LogReplay(plant, log, names, "estimated")))
+    guess = whole.first_guess()
+
+    def rows_until_runaway(values: np.ndarray) -> int | None:
+        errors = np.abs(whole.predict(np.concatenate([values, guess[len(names) :]])[None])[0] - log.readings)
+        is_lost = (~(errors < _RUNAWAY * np.nanstd(log.readings, axis=0)) & np.isfinite(log.readings)).any(1)
+        lost = [
+            int(part.argmax())
+            for number in range(len(log.stretches))
+            if (part := is_lost[whole.clock[:, 0] == number]).any()
+        ]
+        return max(min(lost), _MIN_PIECE_ROWS) if lost else None
+
+    if not (rows := rows_until_runaway(guess[: len(names)])):
+        return None
+    best = _best_way_to_start(plant, in_pieces(log, plant, names, rows), names, stack, ["estimated"])
+    return (best, rows) if best and not _is_poor(best[0]) and rows_until_runaway(best[1][: len(names)]) else None
 
 
 def _is_clearly_better(problem: LeastSquares, point: np.ndarray, simpler: LeastSquares) -> bool:
@@ -165,5 +204,7 @@ def _warnings(result: FitResult, guess: np.ndarray) -> Iterator[str]:
     for (name, value), first in zip(result.parameters.items(), guess, strict=False):
         if value * first < 0:
             yield f"'{name}' is {value:.4g}, of the other sign than its first guess."
+    if result.piece_rows:
+        yield f"the model is unstable, so it is fitted and judged on pieces of {result.piece_rows} rows."
     if result.fit_percent < _POOR_PERCENT:
         yield f"the model fits only {result.fit_percent:.0f}%. Check its equations, the units and the first guesses."

@@ -1,5 +1,6 @@
 """A plant's bare dynamics, driven by given inputs: without instruments, references, reward or failure."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -71,13 +72,14 @@ class LinearLoop:
         model = model_builder(plant)()
         assert isinstance(model, LinearModel)
         self._plant, self._model, self._states = plant, model, states
+        self._sampled_with = functools.lru_cache(256)(model.sampled_with)  # every stretch of a log asks again
 
     def close(self) -> None:
         self._model.close()
 
     def usual_states(self, p: Parameters, before: np.ndarray) -> dict[str, float]:
         """The states with which the spec begins an episode, after the inputs `before`."""
-        return self._usual_states(self._model.sampled_with(p).system, p, before)
+        return self._usual_states(self._sampled_with(p).system, p, before)
 
     def play(self, parameters: list[Parameters], before: np.ndarray, states: np.ndarray, u: np.ndarray) -> np.ndarray:
         outputs = np.full((len(u) + 1, len(parameters), len(self._plant.sensors)), np.nan)
@@ -92,7 +94,7 @@ class LinearLoop:
 
     def _response(self, p: Parameters, states: np.ndarray, u: np.ndarray) -> np.ndarray:
         """The outputs at each sample. `u[k]` is held up to sample k, so its first row is from before the start."""
-        system, lags, sample, *_ = self._model.sampled_with(p)
+        system, lags, sample, *_ = self._sampled_with(p)
         ages = np.arange(len(u))[:, None] - lags
         v, older = (u[np.maximum(ages - extra, 0), system.sources] for extra in (0, 1))
         x, power = v @ sample.B.T + (older - v) @ sample.B_older.T, sample.A

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dqn_core.control.fitting.replay import LogReplay
+from dqn_core.control.fitting.replay import LogReplay, in_pieces
 from dqn_core.control.trials.plot import thinned
 from dqn_core.datasets.signal_log import SignalLog
 from dqn_core.runs.files import atomic_file
@@ -21,6 +21,7 @@ def draw_fit(path: Path, plant: Plant, log: SignalLog, result: FitResult) -> Non
     import matplotlib
     from matplotlib.figure import Figure
 
+    log = in_pieces(log, plant, list(result.parameters), result.piece_rows)
     with closing(LogReplay(plant, log, list(result.parameters), result.start)) as replay:
         predicted = replay.predict(np.array([[*result.parameters.values(), *result.initial_states]]))[0]
     outputs, inputs = log.output_names[:_MAX_SIGNALS], list(log.stretches[0].inputs)[:_MAX_SIGNALS]

@@ -34,9 +34,9 @@ def usable_part(log: SignalLog, plant: Plant, names: Sequence[str]) -> SignalLog
         )
         if ratio > _MAX_STEPS_A_ROW:
             raise InputError(f"{log.label}: {notices[-1]}")
-    if len(log.stretches) > (most := max(1, _MAX_INITIAL_STATES // max(1, len(_free_states(plant, names))))):
-        notices.append(f"the fit takes {most} of its {len(log.stretches):,} episodes, evenly spread.")
-        log = log._replace(stretches=[log.stretches[n * len(log.stretches) // most] for n in range(most)])
+    if len((fewer := in_pieces(log, plant, names, None)).stretches) < len(log.stretches):
+        notices.append(f"the fit takes {len(fewer.stretches)} of its {len(log.stretches):,} episodes, evenly spread.")
+        log = fewer
     least, kept = max(_MIN_READINGS, _READINGS_PER_VALUE * len(names)), []
     for column, (name, readings) in enumerate(zip(log.output_names, log.readings.T, strict=True)):
         if len(readings := readings[np.isfinite(readings)]) >= least and np.ptp(readings):
@@ -51,6 +51,19 @@ def usable_part(log: SignalLog, plant: Plant, names: Sequence[str]) -> SignalLog
             notices.append(f"it has no '{name}', so that disturbance keeps the value that it has at time 0.")
     stretches = [stretch._replace(outputs=stretch.outputs[:, kept]) for stretch in log.stretches]
     return SignalLog(log.label, [log.output_names[column] for column in kept], stretches, notices)
+
+
+def in_pieces(log: SignalLog, plant: Plant, names: Sequence[str], rows: int | None) -> SignalLog:
+    """The log in stretches of at least `rows` rows, and of those as many as can get initial states."""
+    stretches = [
+        Stretch(
+            each.times[part] - each.times[part[0]], {k: v[part] for k, v in each.inputs.items()}, each.outputs[part]
+        )
+        for each in log.stretches
+        for part in np.array_split(np.arange(len(each.times)), max(1, len(each.times) // rows) if rows else 1)
+    ]
+    count = min(len(stretches), max(1, _MAX_INITIAL_STATES // max(1, len(_free_states(plant, names)))))
+    return log._replace(stretches=[stretches[number * len(stretches) // count] for number in range(count)])
 
 
 class LogReplay:

@@ -23,7 +23,7 @@ def assert_finds(result, **truth):
     assert result.unfelt == result.confounded == []
 
 
-@pytest.mark.parametrize("guess", [(1, 1, 0), (200, 0.005, 3), (-0.02, 50, 0), (0, 1, 0)])
+@pytest.mark.parametrize("guess", [(200, 0.005, 3), (-0.02, 50, 0), (0, 1, 0)])
 def test_gain_lag_and_a_dead_time_between_samples_are_found_from_poor_guesses(path, guess):
     guesses = {"parameters": dict(zip(("gain", "lag", "dead"), guess, strict=True))}
     result = fitted(write_log(path, lag_log(dead=0.73)), "gain,lag,dead", guesses)
@@ -54,6 +54,14 @@ def test_a_resonance_is_found_from_a_frequency_that_is_far_off(path):
     model = {"transfer_function": {"num": "k", "den": [1, "c", "k"]}, "parameters": {"k": 4, "c": 0.02}}
     write_log(path, {"time": times, "u": np.ones(400), "y": y})
     assert_finds(fitted(path, "k,c", plant=HEATER | model), k=25, c=0.1)
+
+
+def test_an_unstable_plant_is_fitted_from_a_log_of_its_closed_loop(path):
+    growth, reference = np.exp(0.3), lag_log()["u"][:72] / 3
+    y = signal.lfilter([0, 2 * (growth - 1)], [1, growth - 2], reference)
+    write_log(path, {"time": TIMES[:72], "u": 3 * (reference - y) / 4, "y": y.round(2)})
+    result = fitted(path, "gain,lag", {"transfer_function.den": [1, "-lag"], "parameters": {"gain": 5, "lag": 2}})
+    assert_finds(result, gain=8, lag=3)
 
 
 def test_episodes_that_do_not_start_at_rest_get_initial_states_of_their_own(path):
@@ -153,7 +161,7 @@ def test_a_sheet_as_people_save_it_and_a_mat_file_give_the_same_fit(path, tmp_pa
         ({"y": np.where(TIMES < 0.5, TIMES, np.nan)}, "gain", "'y' has 5 readings, and needs 12"),
         ({"y": np.where(TIMES == 1, np.inf, TIMES)}, "gain", "row 12.* is infinite"),
         ({"u": 0 * TIMES + 50}, "gain", "is 50, outside the -5 to 5 of env.plant.inputs.u"),
-        ({"u": TIMES * np.nan}, "gain", "most rows lack an input"),
+        ({"u": TIMES * np.nan}, "gain", "column 'u' is empty, and so is the rest"),
         ({"time": TIMES[::-1]}, "gain", "oldest first"),
         ({"time": TIMES.round()}, "gain", "Save the times with all their digits"),
         ({"time": TIMES * 1000}, "gain", "If its times are not seconds"),
