@@ -47,12 +47,12 @@ ROWS = {
     #
     "ppo-cartpole": Row("CartPole-v1", 475, 100_000, "ppo"),
     "ppo-acrobot": Row("Acrobot-v1", -100, 100_000, "ppo"),
-    "ppo-pendulum": Row("Pendulum-v1", -200, 300_000, "ppo"),
-    "ppo-lunarlander": Row("LunarLander-v3", 200, 1_000_000, "ppo"),
+    "ppo-pendulum": Row("Pendulum-v1", -200, 100_000, "ppo"),
+    "ppo-lunarlander": Row("LunarLander-v3", 200, 300_000, "ppo"),
     "ppo-hopper": Row("Hopper-v5", 2000, 1_000_000, "ppo", mujoco=True),
     #
     "repeat-first-dqn": Row(REPEAT_FIRST, 0.9, 50_000, "dqn", "network.recurrent"),
-    "repeat-first-ppo": Row(REPEAT_FIRST, 0.9, 300_000, "ppo", "network.recurrent"),
+    "repeat-first-ppo": Row(REPEAT_FIRST, 0.9, 100_000, "ppo", "network.recurrent"),
     "blind-pendulum": Row(BLIND_PENDULUM, -250, 20_000, "sac", "network.recurrent"),
     #
     "bit-flip": Row(BIT_FLIP, 0.9, 50_000, section="replay.hindsight"),

@@ -16,6 +16,11 @@
   set:
     agent:
       ppo: {entropy_weight: 0.01}
+- when: {actions: box}
+  set:
+    agent:
+      ppo: {entropy_weight: 0.005, initial_std: 1.0}  # with less noise, Hopper settles for a dive forwards
+    train: {batch_size: 64}
 - unless: {images: true}
   set:
     network: {hidden: [64, 64], activation: tanh}
