@@ -94,7 +94,8 @@ class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
         self.log_metric("entropy", -log_density)
         cost = self.temperature * log_density - self.online.q_values(batch.inputs, actions).amin(0)
         if weight := self.spec.agent.behavior_cloning:
-            return losses.behavior_cloning(-cost, self.online.unit_actions(batch.inputs), batch.action, weight)
+            own = self.online.for_critics(batch.inputs, self.online.unit_actions(batch.inputs))
+            return losses.behavior_cloning(-cost, own, self.online.for_critics(batch.inputs, batch.action), weight)
         return cost.mean()
 
     def update(self, batch: Transitions, step: int) -> Update:

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from dqn_core.envs.spaces import MASK, Space, action_elements
 from dqn_core.networks.preprocess import Tensors
 
 _FORBIDDEN = -1e9  # −∞ would turn into NaN where a probability of 0 multiplies it
 _SATURATED = 1 - 1e-5  # beyond it, float32 no longer tells what tanh was given
+_PROBIT_SLOPE = 1.702  # the logistic function with this slope is within 0.01 of the normal distribution's
 
 
 class Categoricals(nn.Module):
@@ -96,3 +98,20 @@ class SquashedGaussian(nn.Module):
         log_densities = -0.5 * scores.square() - self.log_std - 0.5 * math.log(2 * math.pi)
         entropy = (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
         return torch.where(is_known, log_densities, 0.0).sum(1), entropy.expand(len(outputs))
+
+
+class ClippedGaussian(SquashedGaussian):
+    """A Gaussian in unit actions that the bounds cut off, for a mean that is a PID's output and so is not squashed."""
+
+    def greedy(self, outputs: Tensor, inputs: Tensors) -> Tensor:
+        return self.centre + self.radius * outputs.clamp(-1, 1)
+
+    def encode(self, actions: Tensor) -> Tensor:
+        return (actions.float() - self.centre) / self.radius
+
+    def evaluate(self, outputs: Tensor, inputs: Tensors, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """An element on a bound has the probability of all that lies beyond it (Fujita and Maeda 2018)."""
+        is_inside = draws.abs() < _SATURATED
+        log_densities, entropy = super().evaluate(outputs, inputs, torch.where(is_inside, draws, math.inf))
+        log_tails = -F.softplus(_PROBIT_SLOPE * draws * (draws - outputs) * torch.exp(-self.log_std))
+        return log_densities + torch.where(is_inside, 0.0, log_tails).sum(1), entropy

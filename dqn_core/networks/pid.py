@@ -50,18 +50,22 @@ class PidLayer(nn.Module):
 
     def forward(self, inputs: Tensors, correction: Tensor) -> Tensor:
         """The unit actions, for the network's `correction` in −1..1."""
-        return self._unit_actions(inputs, self.present_gains(), self.reach * correction)
+        return self.unlimited(inputs, correction).clamp(-1, 1)
+
+    def unlimited(self, inputs: Tensors, correction: Tensor) -> Tensor:
+        """As `forward`, before the inputs' limits."""
+        return self._output(inputs, self.present_gains()) + self.reach * correction
 
     def explore(self, inputs: Tensors, correction: Tensor) -> Tensor:
         """The unit actions for a random `correction`, which counts even where the network has no authority."""
-        return self._unit_actions(inputs, self.present_gains(), self.spread * correction)
+        return (self._output(inputs, self.present_gains()) + self.spread * correction).clamp(-1, 1)
 
     def departure(self, inputs: Tensors, unit_actions: Tensor) -> Tensor:
         """How far actions are from those of the spec's own gains, in spreads: the form in which critics take them."""
-        return (unit_actions - self._unit_actions(inputs, self.gains, 0.0)) / self.spread
+        return (unit_actions - self._output(inputs, self.gains).clamp(-1, 1)) / self.spread
 
-    def _unit_actions(self, inputs: Tensors, gains: Tensor, added: Tensor | float) -> Tensor:
-        return (torch.addmm(self.bias, inputs[PID_TERMS] * gains, self.routing) + added).clamp(-1, 1)
+    def _output(self, inputs: Tensors, gains: Tensor) -> Tensor:
+        return torch.addmm(self.bias, inputs[PID_TERMS] * gains, self.routing)
 
     def tuned_gains(self) -> dict[str, Tensor]:
         """The gains that training changes, as metrics."""
