@@ -55,8 +55,8 @@ ROWS = {
     "repeat-first-ppo": Row(REPEAT_FIRST, 0.9, 100_000, "ppo", "network.recurrent"),
     "blind-pendulum": Row(BLIND_PENDULUM, -250, 20_000, "sac", "network.recurrent"),
     #
-    "bit-flip": Row(BIT_FLIP, 0.9, 50_000, section="replay.hindsight"),
-    "fetch-reach": Row(FETCH_REACH, 0.9, 20_000, section="replay.hindsight", mujoco=True),
+    "bit-flip": Row(BIT_FLIP, 0.9, 30_000, section="replay.hindsight"),
+    "fetch-reach": Row(FETCH_REACH, 0.9, 10_000, section="replay.hindsight", mujoco=True),
     #
     "offline-cartpole": Row("CartPole-v1", None, log="cartpole"),
     "offline-pendulum": Row("Pendulum-v1", None, log="pendulum"),

@@ -25,9 +25,8 @@ from dqnflow.launch import create_run
 class Problem(NamedTuple):
     env_id: str
     controller: Callable
-    plain: dict
     key: str
-    values: list[float]
+    """The key that makes the agent cautious."""
 
 
 def balance(observation, rng):
@@ -44,19 +43,14 @@ def swing_up(observation, rng):
 
 
 PROBLEMS = {
-    "cartpole": Problem("CartPole-v1", balance, {"agent.double": True}, "agent.conservative", [1.0]),
-    "pendulum": Problem(
-        "Pendulum-v1", swing_up, {"agent.kind": "td3", "network.layer_norm": True}, "agent.behavior_cloning", [2.5, 0.1]
-    ),
+    "cartpole": Problem("CartPole-v1", balance, "agent.conservative"),
+    "pendulum": Problem("Pendulum-v1", swing_up, "agent.behavior_cloning"),
 }
 LOGGED_STEPS = 10_000
 SETTINGS = {
     "device": "cpu",
     "init.offline": True,
-    "network.hidden": [64, 64],
-    "optimizer.lr": 1e-3,
-    "agent.target": {"kind": "soft", "tau": 0.02},
-    "train": {"batch_size": 128, "steps_per_update": 1, "threads": 1},
+    "train": {"steps_per_update": 1, "threads": 1},
     "pipeline": {"train": {"task": "train_epoch"}},
 }
 
@@ -85,12 +79,11 @@ def learn(folder, spec, settings, episodes):
 
 
 def compare(problem, seed, folder, *, rows=LOGGED_STEPS, updates=5_000, episodes=20):
-    """The mean returns of the logged controller, of the plain agent, and with each value of the problem's key."""
+    """The mean returns of the logged controller, of the defaults, and of those without the problem's key."""
     scores = {"the log": record(problem.env_id, problem.controller, rows, seed, folder / "log.npz")}
-    settings = problem.plain | {"seed": seed, "init.replay": str(folder / "log.npz"), "stop.steps": updates}
-    for value in (None, *problem.values):
-        score = learn(folder, {"env": {"id": problem.env_id}}, settings | {problem.key: value}, episodes)
-        scores[f"{problem.key}={value}" if value else "plain"] = score
+    settings = {"seed": seed, "init.replay": str(folder / "log.npz"), "stop.steps": updates}
+    for name, changes in (("cautious", {}), ("plain", {problem.key: None})):
+        scores[name] = learn(folder, {"env": {"id": problem.env_id}}, settings | changes, episodes)
     return scores
 
 

@@ -22,6 +22,7 @@ from dqn_core.spec.kinds import KINDS
 from dqn_core.spec.model import Spec
 
 _LOG_STD_BOUNDS = (-20, 2)
+_SPREAD_WEIGHT = 0.01  # beside the cloning of the mean, with which the spread shares its layers
 
 
 class GaussianActorCritic(ActorCritic):
@@ -89,14 +90,24 @@ class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
         return losses.td_target(batch.reward, batch.discount, soft_value)
 
     def actor_loss(self, batch: Transitions) -> Tensor:
-        """α ln π(a|s) − min Q(s, a), with a drawn from the present policy. `behavior_cloning` pulls on its mean."""
+        """α ln π(a|s) − min Q(s, a), with a drawn from the present policy"""
+        if weight := self.spec.agent.behavior_cloning:
+            return self._cloning_loss(batch, weight)
         actions, log_density = self.online.sample(batch.inputs, batch.extra["noise"])
         self.log_metric("entropy", -log_density)
-        cost = self.temperature * log_density - self.online.q_values(batch.inputs, actions).amin(0)
-        if weight := self.spec.agent.behavior_cloning:
-            own = self.online.for_critics(batch.inputs, self.online.unit_actions(batch.inputs))
-            return losses.behavior_cloning(-cost, own, self.online.for_critics(batch.inputs, batch.action), weight)
-        return cost.mean()
+        return (self.temperature * log_density - self.online.q_values(batch.inputs, actions).amin(0)).mean()
+
+    def _cloning_loss(self, batch: Transitions, weight: float) -> Tensor:
+        """TD3+BC's loss for the Gaussian's mean, while its spread is held at that of the target entropy.
+
+        A spread that climbed the critics would reach actions that the data lacks, where their values are fantasy.
+        """
+        mean, log_std = self.online.actor(batch.inputs).chunk(2, 1)
+        actions = self.online.on_pid(batch.inputs, torch.tanh(mean))
+        own, logged = (self.online.for_critics(batch.inputs, each) for each in (actions, batch.action))
+        target_log_std = self._target_entropy / self._size - math.log(2 * math.pi * math.e) / 2
+        cloning = losses.behavior_cloning(self.online.q_values(batch.inputs, actions).amin(0), own, logged, weight)
+        return cloning + _SPREAD_WEIGHT * (log_std - target_log_std).square().mean()
 
     def update(self, batch: Transitions, step: int) -> Update:
         self.updates += 1
@@ -106,7 +117,7 @@ class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
     def _learn(self, batch: Transitions) -> Update:
         update = self._update_critics(batch)
         update = update.adding(self._update_actor(batch).metrics).adding({"temperature": self.temperature})
-        if self.spec.agent.sac.learn_temperature:
+        if self.spec.agent.sac.learn_temperature and not self.spec.agent.behavior_cloning:
             if type(self).actor_loss is SAC.actor_loss:
                 entropy = update.metrics["entropy"]
             else:

@@ -7,3 +7,6 @@
   unless: {agent.behavior_cloning: true}
   set:
     agent: {behavior_cloning: 0.1, cautious_online: false}
+- when: {init.offline: true, actions: box}
+  set:
+    stop: {steps: 25_000}  # as many updates as DQN's default makes
