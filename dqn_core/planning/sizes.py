@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from dqn_core.algorithms.build import learns_from_rollouts
 from dqn_core.algorithms.prefetcher import history_share
 from dqn_core.envs.spaces import Observation, Spaces
 from dqn_core.errors import InputError
@@ -17,6 +18,8 @@ from dqn_core.replay.layout import Layout
 from dqn_core.replay.shards import ChunkCodec
 from dqn_core.spec.model import Spec
 from dqn_core.spec.stage_specs import is_always_offline, phase_specs
+
+_STEPS_PER_SECOND = 1000  # a high guess for images. Other observations take little disk at any speed
 
 
 def refuse_what_cannot_fit(spec: Spec, spaces: Spaces, free_disk_bytes: float = math.inf) -> None:
@@ -51,10 +54,18 @@ def estimate(
     ram += sum(min(stored, spec.env.count * layouts[name].shard_rows) * size for name, size in sizes.items())
 
     # Shards outlive the window by up to a quarter. A third checkpoint exists while it is written.
-    replay = 1.25 * stored * (sum(sizes.values()) + spaces.action_field.nbytes + 4)
+    replay = (1.25 * stored + _awaiting_deletion(spec, stored)) * (sum(sizes.values()) + spaces.action_field.nbytes + 4)
     probe = min(spec.eval.q_states, stored) * (history_share(spec) or 1) * spec.env.stack * sum(sizes.values())
     priorities = stored * FLOAT_BYTES if spec.replay.prioritized else 0
     return int(ram), int(replay + probe + 3 * (priorities + _checkpoint_bytes(weights)) + 2 * weights * FLOAT_BYTES)
+
+
+def _awaiting_deletion(spec: Spec, stored: float) -> float:
+    """The steps that only the two checkpoints still need. They count beside the small window of rollouts alone."""
+    if not learns_from_rollouts(spec):
+        return 0
+    between = min(spec.epoch_steps, spec.train.checkpoint_seconds * _STEPS_PER_SECOND)
+    return min(2 * between, (spec.max_steps or math.inf) - stored)
 
 
 def _checkpoint_bytes(weights: int) -> int:
