@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 
+from dqn_core.control.plants.env import PlantEnv
 from dqn_core.envs.actions import refuse_huge_bounds
 from dqn_core.envs.simulator import UNUSED_MASK, Simulator, blaming_simulator
 from dqn_core.envs.stateful import refuse_memory, refuse_running_statistics
@@ -17,6 +18,8 @@ def notices_of(simulator: Simulator) -> list[str]:
         layer = layer.env
     simulator.start(0)
     found = [f"'{simulator.name}': {UNUSED_MASK}"] if simulator.has_unused_mask else []
+    if isinstance(layer, PlantEnv) and layer.plant.compile and not layer.plant.fmu and layer.batch.obstacle:
+        found.append(f"'{simulator.name}' cannot be compiled, so it runs in Python, slowly. {layer.batch.obstacle}.")
     masked = simulator.spaces.masked or simulator.has_unused_mask
     with blaming_simulator(simulator.name, "step"):
         refuse_running_statistics(env, masked)

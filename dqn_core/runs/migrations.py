@@ -50,6 +50,8 @@ def migrate_manifest(manifest: Json) -> Json:
     if "verdicts" not in state:
         state = _with_verdicts(state, record["spec"]["pipeline"])
     state = {"simulator_restarts": 0} | state
+    state["scores"] = {"sums": {}} | state["scores"]
+    state["phase"] = state["phase"] | {"scores": {"sums": {}} | state["phase"]["scores"]}
     state["trainer"] = {"round_begun_at": -1} | state["trainer"]
     state["saved_policies"] = {"best_is_outdated": False} | state["saved_policies"]
     machine = {"code": {}, "changed": [], "kernels": "torch"} | manifest["machine"]

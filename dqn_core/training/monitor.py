@@ -14,6 +14,7 @@ from dqn_core.training.trainer import Trainer
 Record = Callable[[int, Mapping[str, float]], object]
 """Takes a step and the metrics that belong to it."""
 
+_SUMMARY_SHARE = 1000
 _MEMORY_SECONDS = 0.25  # listing child processes takes a millisecond or two
 
 
@@ -46,18 +47,21 @@ class Monitor:
         self._rss = (-math.inf, Resident(0, 0))
 
     def log_episodes(self, episodes: Sequence[EndedEpisode], of_the_phase: Scores) -> None:
-        """Score and record the episodes that one step ended."""
+        """Score and record the episodes that one step ended.
+
+        A point is the mean of all that ended at its step. On a plant, which can play millions, it is the mean of at
+        least a thousandth of those so far.
+        """
         for number, episode in enumerate(episodes):
             for scores in (self._scores, of_the_phase):
                 scores.add_episode(episode.total_reward, episode.length, with_previous=number > 0)
-            metrics = {
-                "episode/return": episode.total_reward,
-                "episode/length": episode.length,
-                "episode/return_avg": self._scores.average_return or 0.0,
-                "episode/q0": episode.first_value,
-                **{f"episode/{key}": value for key, value in episode.logged.items()},
-            }
-            self._record(episode.step, metrics)
+            own = {"return": episode.total_reward, "length": episode.length}
+            own |= {} if math.isnan(episode.first_value) else {"q0": episode.first_value}  # NaN without a critic
+            count = self._scores.add_to_summary(own | dict(episode.logged))
+            is_due = not self._trainer.spec.env.plant or count >= self._scores.episodes // _SUMMARY_SHARE
+            if is_due and (number + 1 == len(episodes) or episodes[number + 1].step != episode.step):
+                metrics = {"return_avg": self._scores.average_return or 0.0} | self._scores.take_summary()
+                self._record(episode.step, {f"episode/{key}": value for key, value in metrics.items()})
 
     def log_if_due(self) -> None:
         """Record a point for each multiple of `train.log_every` that has passed, wherever the round was paused."""

@@ -1,6 +1,7 @@
 """The scores so far, which the stop and save rules and the progress bar read."""
 
 from collections import deque
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
@@ -12,6 +13,7 @@ class Scores:
         self.episode_return: float | None = None
         """The return of the latest episode; the best, if several ended together."""
         self.eval_return: float | None = None
+        self._sums: dict[str, list[float]] = {}
         self._returns: deque[float] = deque(maxlen=window)
         self._lengths: deque[int] = deque(maxlen=window)
 
@@ -21,6 +23,18 @@ class Scores:
         self.episode_return = max(total, previous) if with_previous and previous is not None else total
         self._returns.append(total)
         self._lengths.append(length)
+
+    def add_to_summary(self, figures: Mapping[str, float]) -> int:
+        """Add an episode's figures to those that are not yet logged. Return how many episodes those are."""
+        for key, value in figures.items():
+            total, count = self._sums.get(key, (0.0, 0))
+            self._sums[key] = [total + value, count + 1]
+        return int(max(count for _, count in self._sums.values()))
+
+    def take_summary(self) -> dict[str, float]:
+        """The means of the figures that are not yet logged."""
+        sums, self._sums = self._sums, {}
+        return {key: total / count for key, (total, count) in sums.items()}
 
     def add_evaluation(self, mean: float) -> None:
         self.evaluations += 1
@@ -49,6 +63,7 @@ class Scores:
             "eval_return": self.eval_return,
             "returns": list(self._returns),
             "lengths": list(self._lengths),
+            "sums": dict(self._sums),
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
@@ -56,3 +71,4 @@ class Scores:
         self.episode_return, self.eval_return = state["episode_return"], state["eval_return"]
         self._returns.extend(state["returns"])
         self._lengths.extend(state["lengths"])
+        self._sums = dict(state["sums"])

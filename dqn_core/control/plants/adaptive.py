@@ -13,8 +13,8 @@ import functools
 import math
 from typing import Any
 
-import numba
 import numpy as np
+from numba import carray  # type: ignore[attr-defined]
 
 from dqn_core.control.plants.kernels import (
     DXDT,
@@ -30,10 +30,9 @@ from dqn_core.control.plants.kernels import (
     WIDTH,
     call,
     copy,
-    inner,
 )
 from dqn_core.control.plants.ode import MAX_SOLVER_STEPS
-from dqn_core.control.plants.tracing.routines import SIGNATURE
+from dqn_core.control.plants.tracing.routines import inner, routine
 
 
 def _padded(*rows: list[float]) -> np.ndarray:
@@ -74,6 +73,14 @@ _D = np.array([0.25, -0.1043, 0.1035, -0.0362, 0, 0])
 _GAMMA = 0.25
 _TIMES = _padded([0, 1 / 5, 3 / 10, 4 / 5, 8 / 9, 1, 1], [0, 0.386, 0.21, 0.63, 1, 1])
 _ERRORS = _padded([71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40], [0, 0, 0, 0, 0, 1])
+
+_BULGE = np.array(
+    [
+        *(-12715105075 / 11282082432, 0, 87487479700 / 32700410799, -10690763975 / 1880347072),
+        *(701980252875 / 199316789632, -1453857185 / 822651844, 69997945 / 29380423),
+    ]
+)
+"""The weights of the fourth-order term of the explicit method's dense output."""
 
 _SMALL = 1e-3  # the size below which a state's error is absolute
 _DIFFERENCE = 1.5e-8
@@ -168,18 +175,40 @@ def _attempt(program: np.ndarray, row: np.ndarray, time: float, h: float, is_sti
 
 
 @inner
+def _watch_within(program: np.ndarray, row: np.ndarray, time: float, h: float, work: np.ndarray) -> None:
+    """Look for a failure at even points within an explicit step, by its dense output."""
+    order, model = program[ORDER], program[MODEL]
+    parts = math.ceil(h / row[program[SOLVER] + 1] - 1e-6)
+    for n in range(order):
+        work[_SPARE, n] = 0.0
+        for stage in range(7):
+            work[_SPARE, n] += _BULGE[stage] * work[_K + stage, n]
+    for part in range(1, parts):
+        share = part / parts
+        for n in range(order):
+            rise = work[_RESULT, n] - work[_X, n]
+            lead = work[_K, n] - rise
+            bend = lead + share * (rise - work[_K + 6, n] - lead + (1 - share) * work[_SPARE, n])
+            row[model + n] = work[_X, n] + share * (rise + (1 - share) * bend)
+        row[program[POINT]] = time + share * h
+        call(program, WATCH, row, row)
+    for n in range(order):
+        row[model + n] = work[_RESULT, n]
+
+
+@inner
 def _solve(program: np.ndarray, row: np.ndarray, work: np.ndarray, steps: np.ndarray) -> int:
     """Solve a sample, and return its number of steps. `steps` gets the time, length, method and x of those that fit.
 
-    A sample that cannot be solved leaves NaN.
+    Without room in `steps`, it looks for a failure on the way. A sample that cannot be solved leaves NaN.
     """
     order, model, solver = program[ORDER], program[MODEL], program[SOLVER]
     h, longest, seconds = row[solver], row[solver + 1], row[solver + 3]
-    done, count, is_stiff = 0.0, 0, 0
+    done, count, is_stiff, watches = 0.0, 0, 0, program[WATCH] and not len(steps)
     for n in range(order):
         work[_X, n] = row[model + n]
     for attempt in range(MAX_SOLVER_STEPS):
-        time, wanted = row[program[TIME]] + done, min(h, longest)
+        time, wanted = row[program[TIME]] + done, min(h, longest) if is_stiff else h
         is_last = done + 1.001 * wanted >= seconds
         h = seconds - done if is_last else wanted
         error = _attempt(program, row, time, h, is_stiff, work)
@@ -190,6 +219,8 @@ def _solve(program: np.ndarray, row: np.ndarray, work: np.ndarray, steps: np.nda
                 copy(work[_X], steps[count], 3)
             if not count:  # the next sample begins with a jump of its inputs too
                 row[solver] = h * factor
+            if watches and not is_stiff:
+                _watch_within(program, row, time, h, work)
             done, count = done + h, count + 1
             if is_last:
                 return count
@@ -200,7 +231,7 @@ def _solve(program: np.ndarray, row: np.ndarray, work: np.ndarray, steps: np.nda
                 work[_X, n] = work[_RESULT, n]
             if (rise > run and h < min((seconds - done) / 20, longest)) or 4 * attempt > MAX_SOLVER_STEPS:
                 is_stiff = 1
-            if program[WATCH]:
+            if watches:
                 row[program[POINT]] = time + h
                 call(program, WATCH, row, row)
         h *= factor
@@ -211,20 +242,21 @@ def _solve(program: np.ndarray, row: np.ndarray, work: np.ndarray, steps: np.nda
 
 
 def _forward(row_data: Any, gradient_data: Any, program_data: Any) -> None:
-    program = numba.carray(program_data, PROGRAM_SIZE)
+    program = carray(program_data, PROGRAM_SIZE)
     work = np.zeros((_M + 2 * program[ORDER], program[ORDER]))
-    _solve(program, numba.carray(row_data, program[WIDTH]), work, work[:0])
+    _solve(program, carray(row_data, program[WIDTH]), work, work[:0])
 
 
 def _backward(row_data: Any, gradient_data: Any, program_data: Any) -> None:
     """Solve the sample again, and go back through its steps, whose lengths and M count as constants."""
-    program = numba.carray(program_data, PROGRAM_SIZE)
+    program = carray(program_data, PROGRAM_SIZE)
     order, model, rates = program[ORDER], program[MODEL], program[DXDT]
-    held, gradient = numba.carray(row_data, program[WIDTH]), numba.carray(gradient_data, program[WIDTH])
-    row, work, by = np.zeros(len(held)), np.zeros((_M + 2 * order, order)), np.zeros((_POINTS, order))
+    held, gradient = carray(row_data, program[WIDTH]), carray(gradient_data, program[WIDTH])
+    row, work = np.empty(len(held)), np.zeros((_M + 2 * order + _POINTS, order))
+    by = work[_M + 2 * order :]
     steps, count = work[:0], 16
     while count > len(steps):
-        steps = np.zeros((count, 3 + order))
+        steps = np.empty((count, 3 + order))
         copy(held, row, 0)
         count = _solve(program, row, work, steps)
     for n in range(order):
@@ -235,7 +267,8 @@ def _backward(row_data: Any, gradient_data: Any, program_data: Any) -> None:
             work[_X, n] = steps[number, 3 + n]
             for stage in range(6):
                 by[_K + stage, n] = _A[is_stiff, 6, stage] * by[_X, n]
-        _attempt(program, row, time, h, is_stiff, work)
+        if number < count - 1:  # the last step's stages are still there
+            _attempt(program, row, time, h, is_stiff, work)
         for stage in range(5, -1, -1):
             for n in range(order):
                 value = h * by[_K + stage, n]
@@ -258,4 +291,4 @@ def _backward(row_data: Any, gradient_data: Any, program_data: Any) -> None:
 @functools.cache
 def solver_routine(*, backward: bool) -> Any:
     """The solver or its derivative, compiled or loaded from Numba's cache."""
-    return numba.cfunc(SIGNATURE, cache=True, error_model="numpy")(_backward if backward else _forward)
+    return routine(_backward if backward else _forward)

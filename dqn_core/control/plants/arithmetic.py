@@ -11,6 +11,8 @@ from dqn_core.control.plants.tracing.symbols import Symbol, apply, as_number
 
 
 def where(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    if condition is True or condition is False:
+        return chosen if condition else otherwise
     if isinstance(condition, Symbol):
         return apply("where", condition, chosen, otherwise)
     if isinstance(condition, np.ndarray):

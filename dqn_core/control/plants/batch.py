@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dqn_core.control.plants.columns import Columns, Status
+from dqn_core.control.plants.columns import BROKEN, RUNNING, PlantColumns
 from dqn_core.control.plants.conditioning import conditioning_of
 from dqn_core.control.plants.fmu import fmu_builder
 from dqn_core.control.plants.instruments import sensors_of
@@ -58,7 +58,7 @@ class PlantBatch:
         self._scorer = scorer or Scorer(plant)
         self.model = model or model_builder(plant)()
         try:
-            self.columns = c = Columns(plant, self.model, len(self._scorer.bounds))
+            self.columns = c = PlantColumns(plant, self.model, len(self._scorer.bounds))
             sensors_of(plant, Parameters(plant.parameters))
         except InputError:
             self.close()
@@ -101,7 +101,7 @@ class PlantBatch:
         if compiled := self.compiled:
             compiled.start(rows)
         for row in rows:
-            if not compiled or row[self.columns.status] == Status.BROKEN:
+            if not compiled or row[self.columns.status] == BROKEN:
                 self._in_python(PlantStep.start, row, strict)
         return rows
 
@@ -116,7 +116,7 @@ class PlantBatch:
             return
         for number, row in enumerate(rows):
             # Python takes again a step that the compiled plant could not, to get past it or to say what is wrong.
-            if statuses[number] == Status.RUNNING and (not compiled or row[c.status] == Status.BROKEN):
+            if statuses[number] == RUNNING and (not compiled or row[c.status] == BROKEN):
                 row[c.action], row[c.noise] = actions[number], noise[number]
                 self._in_python(PlantStep.step, row, strict)
 
@@ -157,8 +157,8 @@ class PlantBatch:
         except Exception as error:
             if strict or isinstance(error, InputError) or not isinstance(error, _NUMERICAL):
                 raise
-            numbers[status] = Status.BROKEN
-        if strict or numbers[status] != Status.BROKEN:
+            numbers[status] = BROKEN
+        if strict or numbers[status] != BROKEN:
             row[:] = numbers
         row[status] = numbers[status]
 

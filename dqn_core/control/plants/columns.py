@@ -19,7 +19,11 @@ class Status(IntEnum):
     """A step ran away, or could not be solved. The row is otherwise as it was before that step."""
 
 
-class Columns:
+RUNNING, FINISHED, FAILED, BROKEN = map(float, Status)
+"""The statuses as a row has them."""
+
+
+class PlantColumns:
     """A plant's row. A slice is a block of numbers, and an integer is one number."""
 
     def __init__(self, plant: Plant, model: PlantModel, bounds: int) -> None:
@@ -60,9 +64,11 @@ class Columns:
         self.point, self.substep, self.substeps = range(self.width, self._block(3).stop)
         """The time within a sample that the solver has reached, and how many fixed steps it has taken and takes."""
         self.solver = self._block(4)
-        """The adaptive solver's first step, its longest one, its tolerance, and the sample time."""
+        """The adaptive solver's first step, how often it looks for a failure, its tolerance, and the sample time."""
 
         self.time = self.signals.start
+        first = self.time + 1 + len(of_model) + len(plant.reference_signals) + len(plant.inputs)
+        self.disturbances = slice(first, first + len(plant.disturbances))
         self.measured = slice(self.values.start, self.values.start + len(plant.measured))
         self.observation = self.values.start + np.array(conditioning.observed)
         self.commands = slice(*(self.conditioning.start + end for end in conditioning.commands.indices(self.width)[:2]))

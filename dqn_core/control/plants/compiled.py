@@ -7,7 +7,7 @@ import numpy as np
 
 from dqn_core.control.plants import kernels
 from dqn_core.control.plants.adaptive import solver_routine
-from dqn_core.control.plants.columns import Columns
+from dqn_core.control.plants.columns import PlantColumns
 from dqn_core.control.plants.model import Numbers
 from dqn_core.control.plants.step import PlantStep
 from dqn_core.control.plants.tracing.branches import NotCompiled
@@ -28,7 +28,7 @@ _SLOTS = {
 class CompiledStep:
     """Compiles `stages`, which has for each stage the row that it makes of the first half of `symbols`."""
 
-    def __init__(self, columns: Columns, symbols: Numbers, stages: dict[str, Numbers]) -> None:
+    def __init__(self, columns: PlantColumns, symbols: Numbers, stages: dict[str, Numbers]) -> None:
         self._columns, self._symbols, self._stages = c, _, _ = columns, symbols, stages
         self._routines: list[Any] = []
         self.program = np.zeros(kernels.PROGRAM_SIZE, np.int64)
@@ -88,11 +88,11 @@ class CompiledStep:
                     wanted[:] = numbers
                 except Exception:  # a plant need not be defined everywhere
                     wanted[:] = result
-            is_defined = np.isfinite(expected).all(axis=1) & np.isfinite(found).all(axis=1)
-            rows[is_defined] = expected[is_defined]
-            sizes = np.abs(expected[is_defined])
-            slack = 1e-7 * sizes + 1e-9 * (np.median(sizes, axis=0) + 1e-3 if len(sizes) else 0)
-            if (np.abs(found - expected)[is_defined] > slack).any():
+            is_defined = np.isfinite(expected).all(axis=1)
+            rows[is_defined] = expected = expected[is_defined]
+            typical = np.median(np.abs(expected), axis=0) if len(expected) else 0
+            # A function may round to float32, which the compiled one does not.
+            if not np.allclose(found[is_defined], expected, 1e-5, 1e-6 * typical + 1e-12):
                 raise NotCompiled("compiled, it gives other numbers than in Python. Its functions may not be pure")
 
     def _link(self, slot: int, routine: Any) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from dqn_core.control.plants.batch import PlantBatch, model_builder
+from dqn_core.control.plants.columns import RUNNING
 from dqn_core.control.plants.conditioning import conditioning_of
 from dqn_core.control.plants.episodes import noise_generator
 from dqn_core.control.plants.model import Matrices, PlantModel
@@ -85,7 +86,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         c, rows = self._columns, self._rows
-        rows[0, c.status] = 0.0  # running, since a caller may go on past an episode's end
+        rows[0, c.status] = RUNNING  # a caller may go on past an episode's end
         self.batch.step(rows, np.asarray(action).reshape(1, -1), self._next_noise(), strict=True)
         row = rows[0].tolist()
         return self._observation(), row[c.reward], row[c.failures] > 0, row[c.steps] >= self._last_step, self._info(row)
@@ -149,7 +150,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         return self._noise.standard_normal((1, len(self.output_names)))
 
     def _observation(self) -> np.ndarray:
-        return self._rows.take(self._columns.observation).astype(np.float32)
+        return np.array(self._rows.take(self._columns.observation), np.float32)
 
     def _info(self, row: list[float]) -> dict[str, Any]:
         c = self._columns

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dqn_core.control.plants.batch import PlantBatch
-from dqn_core.control.plants.columns import Status
+from dqn_core.control.plants.columns import RUNNING
 
 _NOISE_STEPS = 128  # drawn at a time
 
@@ -101,7 +101,7 @@ class Episodes:
 
     @property
     def running(self) -> np.ndarray:
-        return np.asarray(self.rows[:, self._columns.status] == Status.RUNNING.value)
+        return np.asarray(self.rows[:, self._columns.status] == RUNNING)
 
     def _next_noise(self) -> np.ndarray:
         if self._samples == len(self._noise):

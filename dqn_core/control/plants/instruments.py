@@ -35,7 +35,10 @@ class Delay:
     def push(self, line: Numbers, value: Any, p: Parameters) -> tuple[Numbers, Any]:
         """The line with a new value in it, and the value that comes out."""
         values = [value, *line]
-        return values[:-1], take(values[self._shortest :], round(p[self._seconds] / self._sample_time) - self._shortest)
+        if self._shortest == self.longest:
+            return values[:-1], values[-1]
+        samples = round(p[self._seconds] / self._sample_time)
+        return values[:-1], take(values[self._shortest :], samples - self._shortest)
 
 
 class SimulatedSensor(NamedTuple):

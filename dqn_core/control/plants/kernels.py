@@ -8,7 +8,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from dqn_core.control.plants.columns import Status
+from dqn_core.control.plants.columns import BROKEN, RUNNING
+from dqn_core.control.plants.tracing.routines import inner
 
 # A program is an array of integers. It has the addresses of a plant's routines and of their derivatives, or 0,
 START, ACTUATE, SUBSTEP, RATES, SOLVE, WATCH, SENSE = range(7)
@@ -17,13 +18,10 @@ ACTUATE_BACK, SUBSTEP_BACK, RATES_BACK, SOLVE_BACK, SENSE_BACK = range(7, 12)
 WIDTH, ORDER, ACTION, NOISE, STATUS, STEPS, REWARD, MARGINS, MODEL, DXDT = range(12, 22)
 TIME, POINT, NUMBER, SUBSTEPS, SOLVER, PROGRAM_SIZE = range(22, 28)
 
-_RUNNING, _BROKEN = float(Status.RUNNING), float(Status.BROKEN)
-_kernel = numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
-inner = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
+_kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
 
 
-@intrinsic
-def call(typing: Any, program: Any, slot: Any, row: Any, gradient: Any) -> Any:
+def _call(typing: Any, program: Any, slot: Any, row: Any, gradient: Any) -> Any:
     """Call the routine whose address is `program[slot]`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -34,6 +32,9 @@ def call(typing: Any, program: Any, slot: Any, row: Any, gradient: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(program, types.int64, row, gradient), generate
+
+
+call: Any = intrinsic(_call)
 
 
 @inner
@@ -56,7 +57,7 @@ def step(program: np.ndarray, rows: np.ndarray, actions: np.ndarray, noise: np.n
     before, broken = np.empty(rows.shape[1]), 0
     for number in range(len(rows)):
         row = rows[number]
-        if row[program[STATUS]] != _RUNNING:
+        if row[program[STATUS]] != RUNNING:
             continue
         copy(actions[number], row, program[ACTION])
         copy(noise[number], row, program[NOISE])
@@ -70,9 +71,9 @@ def step(program: np.ndarray, rows: np.ndarray, actions: np.ndarray, noise: np.n
             row[program[NUMBER]] = substep
             call(program, SUBSTEP, row, row)
         call(program, SENSE, row, row)
-        if row[program[STATUS]] == _BROKEN:
+        if row[program[STATUS]] == BROKEN:
             copy(before, row, 0)
-            row[program[STATUS]] = _BROKEN
+            row[program[STATUS]] = BROKEN
             broken += 1
     return broken
 

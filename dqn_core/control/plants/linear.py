@@ -48,7 +48,7 @@ class SampledSystem(NamedTuple):
     sample: Stride
     substep: Stride
     """One of a sample's equal parts. Its `B_older` is for the part in which a dead time ends."""
-    count: int
+    parts: int
     """The number of those parts, after each of which limits are checked. A plant that cannot fail has one."""
 
 
@@ -101,7 +101,7 @@ class _Constants(NamedTuple):
     substep_B_older: np.ndarray
     fractions: np.ndarray
     """For each column, the number of a sample's substeps that still get the older input."""
-    count: np.ndarray
+    parts: np.ndarray
 
 
 class LinearModel(PlantModel):
@@ -178,7 +178,7 @@ class LinearModel(PlantModel):
         return state
 
     def substeps(self, state: Numbers) -> Any:
-        return self._matrices(state).count.item()
+        return self._matrices(state).parts.item()
 
     def substep(self, time: Any, number: Any, state: Numbers, u: Numbers, p: Parameters) -> SolverPoint:
         state, matrices, count = list(state), self._matrices(state), self.substeps(state)

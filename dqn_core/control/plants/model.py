@@ -62,7 +62,7 @@ class PlantModel(Protocol):
 
     def substep(self, time: Any, number: Any, state: Numbers, u: Numbers, p: Parameters) -> SolverPoint:
         """Take one of the fixed steps, counted from 0, of the sample that begins at `time`."""
-        raise NotImplementedError
+        return SolverPoint(time, state)
 
     def advance(self, time: float, state: Numbers, u: Numbers, p: Parameters) -> Iterator[SolverPoint]:
         """The points of the sample that begins at `time`: those at which a plant may fail, and last its end."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dqn_core.control.plants.model import Initial, Matrices, Numbers, PlantModel, SolverPoint, vector, zero_order_hold
+from dqn_core.control.plants.model import Initial, Matrices, Numbers, PlantModel, SolverPoint, zero_order_hold
 from dqn_core.control.plants.parameters import Named, Parameters
 from dqn_core.control.plants.slopes import slopes
 from dqn_core.control.plants.tracing.branches import record
@@ -60,7 +60,7 @@ class OdeModel(PlantModel):
 
     def substep(self, time: Any, number: Any, state: Numbers, u: Numbers, p: Parameters) -> SolverPoint:
         """Take a step of the classical Runge-Kutta method."""
-        h, x = self._plant.sample_time / self._substeps, vector(state)
+        h, x = self._plant.sample_time / self._substeps, np.array(state)
         t = time + number * h
         k1 = self.rates(t, x, u, p)
         k2 = self.rates(t + h / 2, x + h / 2 * k1, u, p)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from dqn_core.control.plants.model import Matrices
+from dqn_core.control.plants.tracing.symbols import TURNS
 from dqn_core.errors import InputError
 from dqn_core.spec.plant import Plant
 
 _WIDER = (3 + math.sqrt(5)) / 2  # irrational, so that two differences over a staircase do not agree by chance
 _NEAREST = 1e-4  # as a part of the step: a jump that is nearer than this is at the operating point
 _FARTHEST = 1000.0  # as a multiple of a variable's size: how far to look for the next count of a coarse sensor
-_TURNS = (math.tau, 360.0)
 
 Line = Callable[[float], float]
 """One result of a function, by the distance of one variable from the operating point."""
@@ -103,7 +103,7 @@ def _stairs(f: Line, jumps: list[_Jump], smooth: float, size: float) -> _Stairs 
     if abs(run) < size / 100:  # fine stairs blur `smooth`, and their secant is too short to bend
         smooth = (f(second.distance) - f(first.distance) - rise) / run
     ratio, is_coarse = smooth * run / rise, abs(run) > 0.1
-    is_turn = any(math.isclose(abs(run), turn, rel_tol=1e-4) for turn in _TURNS)
+    is_turn = any(math.isclose(abs(run), turn, rel_tol=1e-4) for turn in TURNS)
     if (is_turn and abs(ratio) > 1e-3) or (is_coarse and abs(ratio + 1) < 1e-3):
         return None
     return _Stairs(smooth + rise / run, abs(run), is_coarse and -100 < ratio < -1e-3)

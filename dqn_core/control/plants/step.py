@@ -5,10 +5,11 @@ branch on a value.
 """
 
 import math
+import operator
 from typing import Any
 
 from dqn_core.control.plants.arithmetic import where
-from dqn_core.control.plants.columns import Columns, Status
+from dqn_core.control.plants.columns import BROKEN, FAILED, FINISHED, RUNNING, PlantColumns
 from dqn_core.control.plants.conditioning import conditioning_of
 from dqn_core.control.plants.instruments import sensors_of
 from dqn_core.control.plants.model import Numbers, PlantModel
@@ -30,10 +31,12 @@ class PlantStep:
     A step is `actuate`, then the model's steps with a `watch` between any two, then `sense`.
     """
 
-    def __init__(self, plant: Plant, model: PlantModel, scorer: Scorer, columns: Columns, p: Parameters) -> None:
+    def __init__(self, plant: Plant, model: PlantModel, scorer: Scorer, columns: PlantColumns, p: Parameters) -> None:
         self._plant, self._model, self._scorer, self._columns, self._p = plant, model, scorer, columns, p
         self._conditioning, self._sensors = conditioning_of(plant, p), sensors_of(plant, p)
         self._output_names, self._measured_names = list(plant.sensors), plant.measured
+        self._input_names, self._last_step = list(plant.inputs), plant.steps
+        self._held_names = [*plant.inputs, *plant.disturbances]
         self._change_names, self._integral_names = list(plant.changes), list(plant.integrals)
 
     def start(self, row: Numbers) -> None:
@@ -50,7 +53,7 @@ class PlantStep:
         row[c.substeps], row[c.changes] = self._model.substeps(row[c.model]), [0.0] * len(plant.inputs)
         signals, is_sound = self._sample(row, 0.0, first=True)
         row[c.margins] = self._scorer.margins(Named(**signals | self._asked(row)), p)
-        row[c.status] = where(is_sound, Status.RUNNING, Status.BROKEN)
+        row[c.status] = where(is_sound, RUNNING, BROKEN)
 
     def step(self, row: Numbers) -> None:
         """Take a whole step in Python, with the action and the noise that the row has."""
@@ -65,16 +68,15 @@ class PlantStep:
 
     def actuate(self, row: Numbers) -> None:
         """Pass the action through its limits and delays, and hold what arrives."""
-        plant, c = self._plant, self._columns
-        last, state, u = self._asked(row), row[c.conditioning], []
+        c = self._columns
+        last, state, u = self._commands(row), row[c.conditioning], []
         positions = self._conditioning.actuate(state, row[c.action])
         row[c.conditioning] = state
         for delay, line, position in zip(c.input_delays, c.input_lines, positions, strict=True):
             row[line], arrived = delay.push(row[line], position, self._p)
             u.append(arrived)
-        asked, signals = self._asked(row), self._signals(row)
-        row[c.changes] = [asked[name] - last[name] for name in plant.inputs]
-        row[c.u] = u + [signals[name] for name in plant.disturbances]
+        row[c.changes] = map(operator.sub, self._commands(row), last)
+        row[c.u] = u + row[c.disturbances]
         row[c.model] = self._model.hold(row[c.model], row[c.u])
         row[c.failures] = 0.0
 
@@ -103,14 +105,14 @@ class PlantStep:
         sampled, is_sound = self._sample(row, round(row[c.steps] * plant.sample_time, 12), first=False)
         signals = Named(**sampled | self._asked(row))
         row[c.running_reward] = row[c.reward] = scorer.reward(signals, p)
-        status = where(row[c.steps] >= plant.steps, Status.FINISHED, Status.RUNNING)
+        status = where(row[c.steps] >= self._last_step, FINISHED, RUNNING)
         if plant.fail:
             row[c.margins] = scorer.margins(signals, p)
             row[c.failures] += scorer.failures(signals, p)
             row[c.reward] += where(row[c.failures] > 0, p[plant.fail.reward], 0.0)
-            status = where(row[c.failures] > 0, Status.FAILED, status)
+            status = where(row[c.failures] > 0, FAILED, status)
         is_scored = abs(row[c.reward] + row[c.failures]) < math.inf
-        row[c.status] = where(is_sound & is_scored, status, Status.BROKEN)
+        row[c.status] = where(is_sound & is_scored, status, BROKEN)
 
     def _sample(self, row: Numbers, time: Any, *, first: bool) -> tuple[Signals, Any]:
         """Write a sample's signals and readings. Return the signals, and whether the plant has not run away."""
@@ -118,8 +120,8 @@ class PlantStep:
         signals, total = self._true_values(row, time)
         if (is_sound := abs(total) < _LARGEST) is False:
             raise SimulatorError(self._runaway_message(signals))
-        held = dict(zip(plant.inputs, row[c.u], strict=False))
-        signals |= self._rounded(held | {name: value_at(time, each, p) for name, each in plant.disturbances.items()})
+        held = row[c.u][: len(self._input_names)] + [value_at(time, each, p) for each in plant.disturbances.values()]
+        signals |= zip(self._held_names, self._rounded(self._held_names, held), strict=True)
         readings = {}
         sensors = self._output_names, self._sensors, c.output_delays, c.output_lines, row[c.noise]
         for name, sensor, delay, line, draw in zip(*sensors, strict=True):
@@ -143,15 +145,19 @@ class PlantStep:
     def _signals(self, row: Numbers) -> Signals:
         return dict(zip(self._columns.signal_names, row[self._columns.signals], strict=True))
 
+    def _commands(self, row: Numbers) -> Numbers:
+        return self._rounded(self._input_names, row[self._columns.commands])
+
     def _asked(self, row: Numbers) -> Signals:
         """The inputs as a reward sees them: the last action within its limits, and its change."""
-        asked = self._rounded(dict(zip(self._plant.inputs, row[self._columns.commands], strict=True)))
-        return asked | dict(zip(self._change_names, row[self._columns.changes], strict=True))
+        values = self._commands(row) + row[self._columns.changes]
+        return dict(zip(self._input_names + self._change_names, values, strict=True))
 
-    def _rounded(self, values: Signals) -> Signals:
+    def _rounded(self, names: list[str], values: Numbers) -> Numbers:
         """Round those inputs or disturbances that are Boolean or whole in the model."""
-        rounding = self._model.rounding
-        return values | {name: rounding[name](values[name]) for name in rounding if name in values}
+        if not (rounding := self._model.rounding):
+            return values
+        return [rounding.get(name, float)(value) for name, value in zip(names, values, strict=True)]
 
     def _runaway_message(self, signals: Signals) -> str:
         names = self._model.state_names + self._output_names

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from dqn_core.control.plants.batch import PlantBatch
-from dqn_core.control.plants.columns import Status
+from dqn_core.control.plants.columns import FAILED, FINISHED
 from dqn_core.errors import InputError
 
 
@@ -22,9 +22,9 @@ class Tape:
         self._batch, self._columns, self._compiled = batch, batch.columns, batch.compiled
         self._step_back = batch.compiled.differentiate()
         self._history = np.zeros((length + 1, count, batch.columns.width))
-        self._history[0, :, batch.columns.status] = Status.FINISHED
+        self._history[0, :, batch.columns.status] = FINISHED
         self._position = 0
-        self._rows = self._history[0].copy()
+        self._rows: np.ndarray = self._history[0].copy()
         self._noise = np.zeros((count, len(batch.plant.sensors)))
         self._action_shape = count, len(batch.plant.inputs)
         self._margin_shape = self._rows[:, batch.columns.margins].shape
@@ -41,6 +41,10 @@ class Tape:
     def status(self) -> np.ndarray:
         return self._rows[:, self._columns.status].astype(int)
 
+    @property
+    def lengths(self) -> np.ndarray:
+        return self._rows[:, self._columns.steps].astype(int)
+
     def reset(self, seed: int, which: np.ndarray | None = None) -> np.ndarray:
         """Begin the episodes that `which` marks anew, or all, and rewind. Return every episode's observation."""
         self._rng = rng = np.random.default_rng(seed)
@@ -49,7 +53,7 @@ class Tape:
             drawn = self._batch.draw(rng, count)
             self._rows[which] = self._batch.start(drawn, rng.standard_normal((count, self._noise.shape[1])))
         self.rewind()
-        return self._rows.take(self._columns.observation, axis=1)
+        return np.asarray(self._rows.take(self._columns.observation, axis=1))
 
     def rewind(self) -> None:
         """Forget the steps so far and their gradient. The episodes stay where they are."""
@@ -62,7 +66,7 @@ class Tape:
         self._compiled.step(rows, _shaped(actions, self._action_shape), self._rng.standard_normal(out=self._noise))
         after[:], self._position = rows, self._position + 1
         rewards = rows[:, c.reward] * (rows[:, c.steps] - before[:, c.steps])
-        return rows.take(c.observation, axis=1), rewards, rows[:, c.status] >= _FAILED, after[:, c.margins]
+        return rows.take(c.observation, axis=1), rewards, rows[:, c.status] >= FAILED, after[:, c.margins]
 
     def back(self, by_observation: np.ndarray, by_reward: np.ndarray, by_margin: np.ndarray) -> np.ndarray:
         """Go back through the newest step left, from the gradients by its results to those by its actions."""
@@ -88,9 +92,6 @@ class Tape:
     def load_state(self, state: dict[str, Any]) -> None:
         self._rows[:], self._rng.bit_generator.state = state["rows"], state["rng"]
         self.rewind()
-
-
-_FAILED = float(Status.FAILED)
 
 
 def _shaped(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -3,11 +3,12 @@
 import builtins
 import dis
 import functools
+import itertools
 import numbers
 import sys
 from collections.abc import Callable
 from enum import Enum
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -52,7 +53,9 @@ class _AdaptedModule:
 class Adapter:
     """Copies a function with its helpers and constants. In the copy, libraries take symbols and nothing can change."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, wrap: Callable[[FunctionType], Any]) -> None:
+        """`wrap` is applied to the copy of each function."""
+        self._wrap = wrap
         self._package = str(getattr(function, "__module__", "")).partition(".")[0]
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._builtins = vars(builtins) | BUILTINS | {"__import__": lambda *each: self.adapt(__import__(*each))}
@@ -119,22 +122,21 @@ class Adapter:
         code, scope = function.__code__, {"__builtins__": self._builtins}
         self.files.add(code.co_filename)
         closure = tuple(CellType() for _ in code.co_freevars)
-        copy = self._keep(function, FunctionType(code, scope, function.__name__, None, closure))
+        copy = FunctionType(code, scope, function.__name__, None, closure)
+        wrapped = self._keep(function, self._wrap(copy))
         for inner in code_objects(code):
-            for each in dis.get_instructions(inner):
-                if each.opname == "STORE_GLOBAL" or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars):
-                    place = code.co_filename, each.positions and each.positions.lineno
-                    return functools.partial(_refuse_at, place)
+            if found := _first_obstacle(inner, code.co_freevars):
+                return functools.partial(_refuse, *found)
             names = {*inner.co_names, "__name__", "__package__"} & function.__globals__.keys()
             scope |= {name: self.adapt(function.__globals__[name]) for name in names}
         for cell, original in zip(closure, function.__closure__ or (), strict=True):
             cell.cell_contents = self.adapt(original.cell_contents)
         copy.__defaults__ = self.adapt(function.__defaults__)
         copy.__kwdefaults__ = self.adapt(function.__kwdefaults__)
-        return copy
+        return wrapped
 
     def _copy_class(self, kind: type) -> Any:
-        if kind in (float, int, np.float64):
+        if kind in (float, int, np.float64, np.float32, np.dtype, np.finfo):
             return BUILTINS.get(kind.__name__, LibraryCall(kind))
         if not self._is_users(kind) or issubclass(kind, Enum | BaseException):
             is_pure = kind.__module__.partition(".")[0] in {*_PURE_PACKAGES, "types"} or issubclass(kind, Exception)
@@ -166,5 +168,18 @@ def _frozen(kind: type) -> Any:
     return type(kind.__name__, (kind,), dict.fromkeys(changing, refuse_change))
 
 
-def _refuse_at(place: tuple[str, int | None], *arguments: Any, **options: Any) -> NoReturn:
-    raise Untraceable(KEEPS_STATE, place)
+def _first_obstacle(code: CodeType, outer_names: tuple[str, ...]) -> tuple[str, tuple[str, int | None]] | None:
+    """What a run on symbols would not notice, and its file and line."""
+    for each, following in itertools.pairwise(dis.get_instructions(code)):
+        place = code.co_filename, following.positions and following.positions.lineno
+        if following.opname == "STORE_GLOBAL" or (
+            following.opname == "STORE_DEREF" and following.argval in outer_names
+        ):
+            return KEEPS_STATE, place
+        if each.opname == "PUSH_EXC_INFO" and following.opname != "WITH_EXCEPT_START":
+            return "it catches errors, which compiled code does not raise. Test with an if", place
+    return None
+
+
+def _refuse(cause: str, place: tuple[str, int | None], *arguments: Any, **options: Any) -> NoReturn:
+    raise Untraceable(cause, place)

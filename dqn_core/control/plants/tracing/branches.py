@@ -4,15 +4,20 @@ import dis
 import linecache
 import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
+
 from dqn_core.control.plants.tracing.adapting import Adapter
-from dqn_core.control.plants.tracing.symbols import Symbol, Untraceable, apply, decide
+from dqn_core.control.plants.tracing.symbols import Symbol, Untraceable, apply, decide, refuse_change
 
 _MAX_PATHS = 1024
 _MAX_CONDITIONS = 200  # on one path
+
+_NUMBERS = (Symbol, int, float, np.number, np.bool_)
 
 Results = list[Any] | None
 """The numbers that a path returns, or None for one that raises an error or cannot be reached."""
@@ -24,7 +29,7 @@ class NotCompiled(Exception):
 
 def record(function: Any, name: str, call: Callable[[Any], Results]) -> list[Any]:
     """The results of `call(function)` for all values of its symbols. They are NaN where it raises an error."""
-    adapter = Adapter(function)
+    adapter = Adapter(function, _joining_paths)
     try:
         results = _Paths(call, adapter.adapt(function)).follow([])
         if results is None:
@@ -36,18 +41,18 @@ def record(function: Any, name: str, call: Callable[[Any], Results]) -> list[Any
 
 class _Paths:
     def __init__(self, call: Callable[[Any], Results], function: Any) -> None:
-        self._call, self._function, self._count = call, function, 0
+        self._call, self._function, self.count = call, function, 0
 
     def follow(self, answers: list[bool]) -> Results:
         """The results on all paths whose first conditions get these answers."""
         met: dict[int, tuple[Symbol, bool]] = {}
-        self._count += 1
+        self.count += 1
 
         def answer(condition: Symbol) -> bool:
             if len(met) > _MAX_CONDITIONS:
                 raise Untraceable("the length of a loop depends on a number that changes")
-            if self._count > _MAX_PATHS:
-                raise Untraceable(f"its conditions make over {_MAX_PATHS:,} paths. max, min and np.where make none")
+            if self.count > _MAX_PATHS:
+                raise Untraceable(f"one function has over {_MAX_PATHS:,} paths. Move some conditions into helpers")
             return met.setdefault(id(condition), (condition, len(met) >= len(answers) or answers[len(met)]))[1]
 
         results = self._run(answer)
@@ -70,6 +75,63 @@ class _Paths:
             raise
         finally:
             decide.reset(token)
+
+
+class _CannotJoin(BaseException):
+    """A helper does more than return numbers, so its caller must follow each of its paths."""
+
+
+def _joining_paths(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Join a helper's paths where it returns, so that they add to its caller's and do not multiply them."""
+
+    def joined(*arguments: Any, **options: Any) -> Any:
+        returned: list[Any] = []
+
+        def call(function: Callable[..., Any]) -> Results:
+            copies = [each.copy() if _is_writable(each) else each for each in arguments]
+            returned.append(result := function(*copies, **options))
+            if result is None or _form(result) != _form(returned[0]) or _elements(copies) != _elements(arguments):
+                raise _CannotJoin
+            return list(np.array(result, object).ravel())
+
+        with suppress(_CannotJoin):
+            if all(map(_is_known, arguments)) and all(isinstance(each, _NUMBERS) for each in options.values()):
+                paths = _Paths(call, function)
+                results = paths.follow([])
+                if results and paths.count == 1:
+                    return returned[0]
+                if results and not all(isinstance(each, int) for each in returned):  # those may be indices
+                    kind, shape = _form(returned[0])
+                    array = np.array(results, object).reshape(shape)
+                    return array if kind is np.ndarray else kind(array.tolist()) if shape else array.item()
+        return function(*arguments, **options)
+
+    return joined
+
+
+def _is_writable(value: Any) -> bool:
+    return type(value) is list or (isinstance(value, np.ndarray) and value.flags.writeable)
+
+
+def _is_known(value: Any) -> bool:
+    """Whether an argument cannot be changed, or is one whose change would be noticed."""
+    if type(value) in (list, tuple):
+        return all(isinstance(each, _NUMBERS) for each in value)
+    return isinstance(value, (*_NUMBERS, str, np.ndarray)) or type(value).__setattr__ is refuse_change
+
+
+def _elements(values: Iterable[Any]) -> list[Any]:
+    numbers = (each for value in values if _is_writable(value) for each in np.array(value, object).ravel())
+    return [id(each) if isinstance(each, Symbol) else each for each in numbers]
+
+
+def _form(result: Any) -> tuple[Any, tuple[int, ...]]:
+    """The type and the shape of a number, an array, or a list or tuple of numbers."""
+    if isinstance(result, _NUMBERS):
+        return float, ()
+    if type(result) not in (list, tuple, np.ndarray) or not _is_known(result):
+        raise _CannotJoin
+    return type(result), np.shape(result)
 
 
 def _is_raised_on_purpose(error: Exception) -> bool:

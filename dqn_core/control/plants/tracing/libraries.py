@@ -19,6 +19,8 @@ class LibraryCall:
 
     def __init__(self, function: Function) -> None:
         self.function = function
+        self.dtype = np.dtype(int if function is int else object)
+        """What NumPy makes of this as an array's type, as in `x.astype(float)`."""
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if not _has_symbols([arguments, list(options.values())]):
@@ -183,6 +185,7 @@ _STAND_INS: dict[Any, Function] = {
     math.remainder: lambda a, b: a - b * round(a / b),
     math.fsum: sum,
     np.float64: _array,
+    np.float32: _array,
     np.array: _array,
     np.asarray: lambda values, dtype=None: np.asarray(values, object),
     np.full: lambda shape, value: np.full(shape, value, object),

@@ -5,39 +5,52 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba import types
 
 from dqn_core.control.plants.tracing.symbols import OPERATIONS, Symbol, as_number, in_order
 from dqn_core.errors import StorageError
 from dqn_core.runs.files import cache_folder, write_atomic
 
-SIGNATURE = types.void(types.CPointer(types.float64), types.CPointer(types.float64), types.CPointer(types.int64))
+_SIGNATURE = "void(CPointer(float64), CPointer(float64), CPointer(int64))"
 """A routine takes a row, the gradient by that row, and a table of integers. Only a solver reads the table."""
 
 _LONGEST_EXPRESSION = 200  # characters. Numba compiles nested expressions faster than one assignment for each
 _SHORTEST_LOOP = 4
 
-_helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-@_helper
+def inner(function: Function) -> Function:
+    """Compile a function that only compiled code calls. It gets no entry for Python, which halves the time."""
+    options: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(function, error_model="numpy", **options))
+
+
+def routine(function: Callable[..., None]) -> Any:
+    """Compile a routine, through Numba's cache if that works. The code at its `address` lives as long as the result."""
+    try:
+        return numba.cfunc(_SIGNATURE, cache=True, error_model="numpy")(function)
+    except Exception:  # the cache is damaged, or has no place
+        return numba.cfunc(_SIGNATURE, error_model="numpy")(function)
+
+
+@inner
 def where(condition: bool, chosen: float, otherwise: float) -> float:
     return chosen if condition else otherwise
 
 
-@_helper
+@inner
 def chain(gradient: float, slope: float) -> float:
     return gradient * slope if abs(slope) < math.inf else 0.0
 
 
-@_helper
+@inner
 def search(table: np.ndarray, value: float) -> float:
     low, high = 0, len(table)
     while low < high:
@@ -46,7 +59,7 @@ def search(table: np.ndarray, value: float) -> float:
     return float(low)
 
 
-@_helper
+@inner
 def take(table: np.ndarray, index: float) -> Any:
     return table[int(index) if 0 <= index < len(table) else 0]
 
@@ -60,7 +73,7 @@ def source_of(before: Sequence[Symbol], after: Sequence[Any], width: int) -> str
     uses.update(2 * [id(each) for each in changed.values()])  # a result needs a name, to be stored after every load
     texts: dict[int, str] = {}
     tables: dict[tuple[float, ...], str] = {}
-    lines = []
+    lines: list[str] = []
 
     def text_of(value: Any) -> str:
         if isinstance(value, tuple):
@@ -78,7 +91,7 @@ def source_of(before: Sequence[Symbol], after: Sequence[Any], width: int) -> str
         texts[id(symbol)] = f"({text})"
     lines += loops + [f"{_cell(place, width)} = {text_of(value)}" for place, value in changed.items()]
     head = "".join(f"{name} = np.array({list(table)})\n" for table, name in tables.items())
-    return head + "def routine(row, gradient, table):\n" + "".join(f"    {line}\n" for line in [*lines, "return"])
+    return head + "def recorded(row, gradient, table):\n" + "".join(f"    {line}\n" for line in [*lines, "return"])
 
 
 def _cell(place: int, width: int) -> str:
@@ -104,17 +117,17 @@ def _shifts(before: Sequence[Symbol], changed: dict[int, Any], width: int) -> li
 
 @functools.lru_cache(256)
 def compiled(source: str) -> Any:
-    """Compile a routine's source, or load it from the cache. The code at its `address` lives as long as the result."""
+    """Compile a routine's source, or load it from the cache."""
     source = f"# {_version()}\n{source}"
-    file = None
+    file = "<plant>"
     with suppress(OSError, StorageError, RuntimeError):  # the last, for a user without a home
         path = cache_folder() / "plants" / f"{hashlib.sha256(source.encode()).hexdigest()[:32]}.py"
         if not path.exists():  # Numba keeps compiled code beside the file that a function comes from
             write_atomic(path, source.encode(), durable=False)
         file = str(path)
-    scope = globals() | {"inf": math.inf, "nan": math.nan}
-    exec(compile(source, file or "<plant>", "exec"), scope)
-    return numba.cfunc(SIGNATURE, cache=bool(file), error_model="numpy")(scope["routine"])
+    scope: dict[str, Any] = globals() | {"inf": math.inf, "nan": math.nan}
+    exec(compile(source, file, "exec"), scope)
+    return routine(scope["recorded"])
 
 
 @functools.cache

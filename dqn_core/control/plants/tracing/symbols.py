@@ -110,30 +110,35 @@ def _function(name: str, slope: Callable[[Any, Any], Any]) -> Operation:
 
 
 def _rounding(name: str) -> Operation:
-    """Rounding passes a derivative straight through, unless it counts the turns of an angle that is being wrapped."""
-    return Operation(f"np.{name}({{}})", getattr(np, name), lambda _, a: [0.0 if _counts_turns(a) else 1.0])
+    """Rounding passes a derivative straight through."""
+    return Operation(f"np.{name}({{}})", getattr(np, name), lambda _, a: [1.0])
 
 
 def _comparison(sign: str, evaluate: Callable[..., Any]) -> Operation:
     return Operation(f"{{}} {sign} {{}}", evaluate, is_condition=True)
 
 
-def _counts_turns(value: Any) -> bool:
-    """Whether a value is an angle divided by a whole turn, perhaps with an offset."""
+def _slope_of_term(term: Any) -> float:
+    """1, or 0 for the whole turns that are taken off an angle to wrap it, which would otherwise lose its slope."""
     factor = 1.0
-    while constants := [each for each in value.operands if isinstance(each, float)]:
-        if value.name == "multiply" or (value.name == "divide" and isinstance(value.operands[0], Symbol)):
-            factor *= constants[0] if value.name == "multiply" else 1 / constants[0]
-        elif value.name not in ("add", "subtract"):
+    while isinstance(term, Symbol) and term.name in ("multiply", "divide"):
+        a, b = term.operands
+        if isinstance(b, float):
+            term, factor = a, factor * b if term.name == "multiply" else factor / (b or math.inf)
+        elif isinstance(a, float) and term.name == "multiply":
+            term, factor = b, factor * a
+        else:
             break
-        value = next(each for each in value.operands if isinstance(each, Symbol))
-    is_turn = any(math.isclose(abs(factor) * turn, 1, rel_tol=1e-4) for turn in (math.tau, 360))
-    return is_turn and value.name not in ("multiply", "divide")
+    is_whole = isinstance(term, Symbol) and term.name in (*_ROUNDINGS, "floor_divide")
+    return 0.0 if is_whole and any(math.isclose(abs(factor), turn, rel_tol=1e-4) for turn in TURNS) else 1.0
 
+
+TURNS = (math.tau, 360.0)
+_ROUNDINGS = ("floor", "ceil", "trunc", "rint")
 
 OPERATIONS = {
-    "add": Operation("{} + {}", operator.add, lambda _, a, b: [1.0, 1.0]),
-    "subtract": Operation("{} - {}", operator.sub, lambda _, a, b: [1.0, -1.0]),
+    "add": Operation("{} + {}", operator.add, lambda _, a, b: [_slope_of_term(a), _slope_of_term(b)]),
+    "subtract": Operation("{} - {}", operator.sub, lambda _, a, b: [_slope_of_term(a), -_slope_of_term(b)]),
     "multiply": Operation("{} * {}", operator.mul, lambda _, a, b: [b, a]),
     "divide": Operation("{} / {}", np.divide, lambda result, a, b: [apply("divide", 1.0, b), -result / b]),
     "remainder": Operation("{} % {}", np.remainder, lambda result, a, b: [1.0, (result - a) / b]),
@@ -165,12 +170,8 @@ OPERATIONS = {
     "arctanh": _function("atanh", lambda _, a: 1 / (1 - a * a)),
     "erf": _function("erf", lambda _, a: 2 / math.sqrt(math.pi) * apply("exp", -a * a)),
     "erfc": _function("erfc", lambda _, a: -2 / math.sqrt(math.pi) * apply("exp", -a * a)),
-    **{name: _rounding(name) for name in ("floor", "ceil", "trunc", "rint")},
-    "floor_divide": Operation(
-        "{} // {}",
-        np.floor_divide,
-        lambda y, a, b: [0.0, 0.0] if _counts_turns(a / b) else [apply("divide", 1.0, b), -y / b],
-    ),
+    **{name: _rounding(name) for name in _ROUNDINGS},
+    "floor_divide": Operation("{} // {}", np.floor_divide, lambda y, a, b: [apply("divide", 1.0, b), -y / b]),
     "less": _comparison("<", operator.lt),
     "less_equal": _comparison("<=", operator.le),
     "equal": _comparison("==", operator.eq),
