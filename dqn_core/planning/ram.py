@@ -23,6 +23,7 @@ _ACCURACY = 0.2  # a run is refused only if it would not fit although the estima
 # Measured with `bench plan`.
 _BASE_MB = 950  # Python with torch and Prefect, Prefect's server, the MLflow tracker, and a stage's process
 _WORKER_MB = 45
+_NUMBA_MB = 70  # in each process that plays a compiled plant
 _WEIGHT_COPIES = 14  # online, acting and target networks, gradients and moments, and a checkpoint as it is written
 _ACTIVATION_COPIES = 2  # the forward pass, and its gradients
 
@@ -103,7 +104,9 @@ def _needs_of_processes(spec: Spec) -> list[_Need]:
     workers = max(phase.env.workers for phase in phase_specs(spec).values())
     if any(stage.row.evaluates for stage in spec.pipeline.values()):  # it starts workers of its own
         workers += min(workers, spec.eval.episodes)
+    is_compiled = bool((plant := spec.env.plant) and plant.compile and not plant.fmu)
     return [
+        _Need(is_compiled * (2 + workers) * _NUMBA_MB * MB, "compiled plants", "env.workers" if workers else ""),
         _Need(_BASE_MB * MB, "Python with torch, Prefect and MLflow", ""),
         _Need(workers * _WORKER_MB * MB, "the worker processes", "env.workers"),
     ]
