@@ -149,6 +149,7 @@ for simulator in (
     NoReward,
 ):
     gym.register(f"Goal{simulator.__name__}-v0", simulator)
+gym.register("GoalVector-v0", lambda **kwargs: gym.vector.SyncVectorEnv([lambda: Walk(**kwargs)] * 2))
 
 
 def walk(kind="Walk", wrappers=(), **kwargs):

@@ -70,6 +70,7 @@ ENDS = for_each_future(lambda t, away: (0, 0, 1) if away == 1 else (-1, 0.5, 1))
         (walk(goal=2, wrappers=["Doubled"]), for_each_future(lambda t, away: (-2 * (away > 1), 0.5, 1))),
         (walk(goal=2, crash_at=4), GOES_ON | {(3, 1): (-5, 0, 1)}),
         (walk("WithTerminated", ends=True, crash_at=4), ENDS | {(3, 1): (-5, 0, 1)}),
+        (walk("Vector", ends=True), ENDS),
         (walk("MovingGoal"), for_each_future(lambda t, away: (-(away > 1) - (t + 1) / 8, 0.5, 1))),
     ],
 )
@@ -171,6 +172,11 @@ def test_a_phase_relabels_all_of_replay_by_its_own_simulator(workspace):
         assert outcomes(session.trainer.experience.batches()[-1]) == ENDS
 
 
+def test_an_offline_run_relabels_the_replay_of_another(workspace):
+    first = train(workspace, {"env": walk(ends=True)}, BY_HAND | {"replay.hindsight": None, "stop.steps": 40})
+    assert outcomes(batch_of(workspace, walk(ends=True), {"init": {"replay": first.name, "offline": True}}, 16)) == ENDS
+
+
 class OwnTarget(DQN):
     def td_target(self, batch):
         self.log_metric("hits", (batch.reward == 0).float())
@@ -240,12 +246,13 @@ class OtherExperience(DQN):
         (walk("Faulty", fault="overrides"), {}, r"info\['crashed'\] changes what a goal is worth"),
         (walk("Faulty", fault="reads success"), {}, "is true only of the real goal"),
         (walk(), {"agent.kind": f"{__name__}:OtherExperience"}, "learns from other experience"),
+        (walk(), {"agent.kind": "ppo"}, "does not suit ppo"),
         (walk(), {"network.recurrent": {}}, "network.recurrent"),
     ],
 )
 def test_what_relabelling_would_falsify_is_refused(workspace, env, overrides, message):
     with pytest.raises(InputError, match=message) as refusal:
-        plan_run(workspace, {"env": env}, HINDSIGHT | overrides)
+        plan_run(workspace, {"env": env}, {"replay.hindsight": {}} | overrides)
     assert "replay.hindsight" in str(refusal.value)
 
 
