@@ -4,6 +4,7 @@ The names here are public, for users' own algorithms: see docs/algorithms.md.
 """
 
 from dqn_core.algorithms.base import BaseAlgorithm
+from dqn_core.algorithms.bptt import BPTT
 from dqn_core.algorithms.ddpg import DDPG
 from dqn_core.algorithms.dqn import DQN
 from dqn_core.algorithms.exploration import epsilon_greedy
@@ -21,6 +22,7 @@ from dqn_core.networks.stochastic_actor_critic import StochasticActorCritic
 from dqn_core.networks.tower import Tower
 
 __all__ = [
+    "BPTT",
     "DDPG",
     "DQN",
     "PPO",

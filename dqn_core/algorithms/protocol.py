@@ -218,6 +218,10 @@ class Experience(Protocol):
     def reprioritize(self, steps: np.ndarray, errors: Tensor) -> None:
         """Take note of the `Update.priorities` of the transitions with these step numbers."""
 
+    def take_episodes(self) -> list[tuple[float, int]]:
+        """The return and the length of each episode since the last call, if this experience plays them itself."""
+        return []
+
     def bounded_bytes(self) -> float:
         """The RAM that grows with replay until that is full, which the warning about leaks leaves out."""
         return 0

@@ -10,6 +10,7 @@ from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.pixels import is_channels_first
 from dqn_core.envs.spaces import Spaces
 from dqn_core.networks.preprocess import Preprocess
+from dqn_core.planning.closed_loop import defaults_from_plant, suits_bptt
 from dqn_core.planning.plan import with_absolute_paths
 from dqn_core.planning.recorded import sources_of, spaces_of_data
 from dqn_core.runs.workspace import Workspace
@@ -37,8 +38,10 @@ class DefaultsFinder:
             inherited = self._inherited(spec)
             name = spec.agent.kind if is_stated(written, "agent.kind") else inherited.get("agent.kind")
             problem = self._problem(spec, name)
-            name = name or suitable_kind(problem)
+            name = name or ("bptt" if suits_bptt(spec, written) else suitable_kind(problem))
             defaults = defaults_of(kind, problem, spec, written) if (kind := kind_of(name)) else {}
+            if kind and kind.simulates and spec.env.plant:
+                defaults |= defaults_from_plant(spec, written)
         if inherited:  # its null for a section stands for all of that section's keys
             defaults = {key: value for key, value in defaults.items() if key.rpartition(".")[0] not in inherited}
         return defaults | inherited | {"agent.kind": name}

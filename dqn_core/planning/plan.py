@@ -10,6 +10,7 @@ from dqn_core.datasets.sources import is_file_reference
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.sharing import refuse_shared_state
 from dqn_core.envs.spaces import Spaces
+from dqn_core.planning.closed_loop import check_closed_loop
 from dqn_core.planning.code_checks import check_own_code, check_tasks
 from dqn_core.planning.fitting import with_fitted_parameters
 from dqn_core.planning.memory_limits import in_mb, memory_limit
@@ -69,7 +70,7 @@ def _make_plan(spec: Spec, workspace: Workspace, folder: Path | None) -> Plan:
     spec = with_fitted_parameters(with_absolute_paths(spec, folder or Path()), folder or Path())
     spaces, imported = spaces_and_rows(spec, workspace)
     check_simulators(spec, spaces)
-    findings = check_hindsight(spec)
+    findings = check_hindsight(spec) + check_closed_loop(spec)
     if spec.env.name:
         EnvFactory(spec.env).check_count()
     if keeps_all_imports(spec):

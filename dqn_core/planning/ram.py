@@ -8,6 +8,8 @@ import torch
 
 from dqn_core.algorithms.build import capabilities_of
 from dqn_core.algorithms.prefetcher import batches_per_load, history_share
+from dqn_core.control.plants.batch import PlantBatch
+from dqn_core.control.plants.probing import plant_of
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
 from dqn_core.planning.memory_limits import MB, Limit, address_space_left, in_mb, memory_limit
@@ -26,6 +28,7 @@ _WORKER_MB = 45
 _NUMBA_MB = 70  # in each process that plays a compiled plant
 _WEIGHT_COPIES = 14  # online, acting and target networks, gradients and moments, and a checkpoint as it is written
 _ACTIVATION_COPIES = 2  # the forward pass, and its gradients
+_CONTROLLER_COPIES = 5  # of each step's stack in a closed loop, with those that its scales are taken from
 
 
 class _Need(NamedTuple):
@@ -66,6 +69,10 @@ def _needs_of_training(spec: Spec, spaces: Spaces, stored: float, weights: int, 
 
 
 def _needs_of_phase(spec: Spec, spaces: Spaces, frame: int, activations: int) -> list[_Need]:
+    if spec.simulates:
+        row = PlantBatch(plant_of(spec.env)).columns.width * np.dtype(float).itemsize
+        steps = spec.round_steps * (row + _CONTROLLER_COPIES * frame * spec.env.stack)
+        return [_Need(steps, "the steps that a gradient goes back through", "env.count or env.stack")]
     agent, batch, count, raw = spec.agent, spec.train.batch_size, spec.env.count, frame * spec.env.stack
     # `inputs` and `outputs` are the bytes of one observation. A GPU holds them in its own memory.
     float_bytes = 0 if spec.device != "cpu" and torch.cuda.is_available() else FLOAT_BYTES
@@ -123,7 +130,7 @@ def _require_within(limit: Limit, needs: list[_Need]) -> None:
 
 
 def _batches(spec: Spec) -> int:
-    return math.ceil(spec.round_steps / spec.train.steps_per_update)
+    return 0 if spec.simulates else math.ceil(spec.round_steps / spec.train.steps_per_update)
 
 
 def refuse_huge_round(spec: Spec, spaces: Spaces) -> None:

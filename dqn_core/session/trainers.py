@@ -56,7 +56,7 @@ class Trainers:
         setup = replace(setup, goal_rules=self._goal_rules)
         algorithm = build_algorithm(self._network, setup)
         seed = derive_seed(spec.seed, "restart", restarts) if restarts else spec.seed
-        if not spec.init.offline and not self.environments:
+        if not (spec.init.offline or spec.simulates or self.environments):
             seeds = [derive_seed(seed, "env", index) for index in range(spec.env.count)]
             self.environments = EnvPool(EnvFactory(spec.env), seeds, spec.env.workers, on_silence=self._on_silence)
         # Two threads on MPS abort the process.

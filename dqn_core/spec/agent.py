@@ -82,8 +82,8 @@ class Iqn(Section):
 
 class AgentSpec(Section):
     kind: Literal[*KINDS] | Annotated[str, Field(pattern=":")] = "dqn"  # type: ignore[valid-type]
-    """`dqn` for discrete actions, `ddpg`, `td3` or `sac` for Box actions, `ppo` for both, or your own class as
-    `module:Class`. Unset, it is `dqn` or `sac`, whichever suits the actions."""
+    """`dqn` for discrete actions, `ddpg`, `td3` or `sac` for Box actions, `ppo` for both, `bptt` for a plant, or
+    your own class as `module:Class`. Unset, it is `bptt` for a plant with a gradient, and else `dqn` or `sac`."""
     options: Annotated[dict[str, Any], PER_PHASE] = Field(default_factory=dict)
     """The settings of your own class."""
     gamma: Annotated[Probability, PER_PHASE] = 0.99

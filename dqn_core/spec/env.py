@@ -1,5 +1,6 @@
 """The `env` section of a spec."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -12,6 +13,7 @@ from dqn_core.spec.traits import CHANGEABLE, INCIDENTAL, PER_PHASE, PER_STAGE
 
 HUGE_BOUND = 1e9
 """The size from which a bound is no real limit. No actuator reaches it in SI units, and float32 has steps of 64."""
+_LONGEST_HORIZON = 2_000
 
 
 def is_auto(value: Any) -> bool:
@@ -153,6 +155,17 @@ class EnvSpec(Section):
     def name(self) -> str | None:
         """What to call the simulator, or None if the spec has none."""
         return self.plant.name if self.plant else self.functions.step if self.functions else self.id
+
+    @property
+    def episode_steps(self) -> int:
+        """The length of a plant's episode that does not fail."""
+        assert self.plant
+        return min(self.plant.steps, self.max_episode_steps or self.plant.steps)
+
+    @property
+    def horizon(self) -> int:
+        """How many steps of a plant a gradient goes back through: an episode, or an equal part of a long one."""
+        return math.ceil(self.episode_steps / math.ceil(self.episode_steps / _LONGEST_HORIZON))
 
     @property
     def references(self) -> list[str]:

@@ -6,6 +6,17 @@ from operator import attrgetter
 from dqn_core.errors import InputError
 from dqn_core.spec.kinds import KINDS, kind_of, names_of, readers_of
 from dqn_core.spec.model import Spec
+from dqn_core.spec.reading.merging import flatten
+
+_NOT_OF_THE_CLOSED_LOOP = (
+    *(f"agent.{key}" for key in ("gamma", "n_step", "loss", "clip_rewards", "return_scale", "behavior_cloning")),
+    "network.normalize",
+)
+_OF_CLONING = ("train.batch_size", "train.steps_per_update", "train.round_steps")
+
+
+def _has_offline_phase(spec: Spec) -> bool:
+    return spec.init.offline or any(flatten(stage.settings).get("init.offline") for stage in spec.pipeline.values())
 
 
 def idle_keys(spec: Spec) -> Iterator[str]:
@@ -55,4 +66,7 @@ def unmet_conditions(spec: Spec) -> dict[str, str]:
         for key in ("train.steps_per_update", "agent.loss", "agent.target.period", "agent.target.tau"):
             if kind.on_policy:
                 needs[key] = (False, f"agent.kind is {names_of(lambda kind: not kind.on_policy)}")
+        if kind.simulates:
+            needs |= dict.fromkeys(_NOT_OF_THE_CLOSED_LOOP, (False, "agent.kind is not bptt"))
+            needs |= dict.fromkeys(_OF_CLONING, (_has_offline_phase(spec), "a phase of bptt is offline"))
     return {key: condition for key, (applies, condition) in needs.items() if not applies}

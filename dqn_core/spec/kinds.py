@@ -18,6 +18,8 @@ class Kind(NamedTuple):
     """Its files in `spec/defaults`, most basic first. They fill what a new spec leaves unset."""
     on_policy: bool = False
     """Whether it learns from the round just collected, and from nothing older."""
+    simulates: bool = False
+    """Whether its experience plays a plant by itself, so that a run has no environments and stores no steps."""
 
 
 _OF_ACTOR_CRITICS = ("controller", "actor_optimizer", "agent.critics", "network.critic_hidden")
@@ -31,6 +33,7 @@ _OF_DQN = (
     "network.noisy",
 )
 _OF_PPO = ("agent.ppo", "network.critic_hidden")
+_OF_BPTT = ("controller", "agent.behavior_cloning")
 _OF_SAC = (*_OF_ACTOR_CRITICS, "agent.sac", "agent.behavior_cloning")
 
 
@@ -51,6 +54,7 @@ KINDS = {
     "ppo": Kind(
         "dqn_core.algorithms.ppo:PPO", ("discrete", "box"), _OF_PPO, ("scaling", "images", "ppo"), on_policy=True
     ),
+    "bptt": Kind("dqn_core.algorithms.bptt:BPTT", ("box",), _OF_BPTT, ("bptt",), simulates=True),
 }
 
 

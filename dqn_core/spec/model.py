@@ -16,7 +16,7 @@ from dqn_core.spec.env import EnvSpec
 from dqn_core.spec.evaluation import EvalSpec, GifSpec
 from dqn_core.spec.graph import Graph
 from dqn_core.spec.init import InitSpec
-from dqn_core.spec.kinds import KINDS, Kind, readers_of
+from dqn_core.spec.kinds import KINDS, Kind, kind_of, readers_of
 from dqn_core.spec.network import NetworkSpec
 from dqn_core.spec.optimizer import OptimizerSpec
 from dqn_core.spec.pipeline import DEFAULT_PIPELINE, Stage
@@ -164,9 +164,15 @@ class Spec(Section):
                 raise ValueError(f"{key} is for {readers_of(key)}, not {name}. Set it to {off}")
         if kind.on_policy:
             self.check_on_policy()
+        if kind.simulates:
+            self._check_closed_loop()
         if "box" in kind.actions and self.agent.loss not in ("huber", "squared"):
             raise ValueError(f"agent.loss '{self.agent.loss}' is for dqn, not {name}")
-        if "discrete" not in kind.actions and self.network.module and not self.network.of_critic.hidden:
+        if (
+            "discrete" not in kind.actions
+            and self.network.module
+            and not (self.network.of_critic.hidden or kind.simulates)
+        ):
             raise ValueError("network.hidden cannot be empty here: a critic must mix features and actions")
 
     def check_on_policy(self) -> None:
@@ -184,6 +190,20 @@ class Spec(Section):
             ),
             "agent.n_step": (self.agent.n_step > 1, "gets whole rounds of train.round_steps steps. Set it to 1"),
             "train.overlap": (self.train.overlap, "must act with its newest weights, which would lag. Set it to false"),
+        }
+        for key, (is_set, cause) in conflicts.items():
+            if is_set:
+                raise ValueError(f"{key} does not suit {self.agent.kind}, which {cause}")
+
+    def _check_closed_loop(self) -> None:
+        """Raise ValueError for a key that makes no sense for an algorithm that learns through the plant."""
+        conflicts = {
+            "env": (not self.env.plant, "needs the equations of an env.plant. Leave agent.kind out"),
+            "env.wrappers": (self.env.wrappers, "cannot take a wrapper's derivative. Use sac"),
+            "env.log_info": (self.env.log_info, "plays the plant without its info. Set it to []"),
+            "device": (self.device not in ("auto", "cpu"), "runs beside the compiled plant. Set it to cpu"),
+            "replay.prioritized": (self.replay.prioritized, "stores no steps. Set it to null"),
+            "train.overlap": (self.train.overlap, "plays its episodes within each update. Set it to false"),
         }
         for key, (is_set, cause) in conflicts.items():
             if is_set:
@@ -238,7 +258,22 @@ class Spec(Section):
         return Graph(self.pipeline)
 
     @property
+    def learns_through_plant(self) -> bool:
+        return bool(self.env.plant and (kind := kind_of(self.agent.kind)) and kind.simulates)
+
+    @property
+    def simulates(self) -> bool:
+        """Whether the algorithm's experience now plays the plant by itself, in place of the loop's environments."""
+        return not self.init.offline and self.learns_through_plant
+
+    @property
+    def has_weights_to_learn(self) -> bool:
+        return not self.controller or self.controller.tune or self.controller.authority > 0
+
+    @property
     def round_steps(self) -> int:
+        if self.simulates:
+            return self.env.count * self.env.horizon
         return -(-self.train.round_steps // self.env.count) * self.env.count
 
     @property

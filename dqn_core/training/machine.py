@@ -61,12 +61,16 @@ class Machine:
 
 def probe_machine(spec: Spec, network: PolicyNetwork, recorded: Json | None = None) -> Machine:
     """Choose the device, precision, threads and kernels. On the same hardware, the `recorded` choices stand."""
-    return _machine(spec, network, pick_device(spec.device), recorded)
+    return _machine(spec, network, pick_device(_wanted_device(spec)), recorded)
 
 
 def expected_machine(spec: Spec, network: PolicyNetwork) -> Machine:
     """What `probe_machine` chooses for a new run unless the card is taken. No CUDA context is opened."""
-    return _machine(spec, network, expected_device(spec.device), None)
+    return _machine(spec, network, expected_device(_wanted_device(spec)), None)
+
+
+def _wanted_device(spec: Spec) -> str:
+    return "cpu" if spec.learns_through_plant else spec.device
 
 
 def _machine(spec: Spec, network: PolicyNetwork, device: str, recorded: Json | None) -> Machine:

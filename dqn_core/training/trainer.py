@@ -1,5 +1,6 @@
 """The one training loop."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -47,7 +48,7 @@ class Trainer:
         seed: int,
         parallel: bool,
     ) -> None:
-        """Without `environments`, the trainer learns from `log` alone. `seed` seeds exploration."""
+        """Without `environments`, the trainer collects nothing. `seed` seeds exploration."""
         self.algorithm, self.network, self.log = algorithm, network, log
         self.spec, self.prefill = setup.spec, setup.prefill
         self.step = 0
@@ -59,7 +60,7 @@ class Trainer:
             algorithm, actor, network.preprocess, setup, environments, log, clock, seed
         )
         self._normalizer = Normalizer(network.preprocess, log, self.spec.agent, setup.goal_rules)
-        self._round_steps = self.spec.round_steps
+        self._round_steps, self._simulates = self.spec.round_steps, self.spec.simulates
         self._round_begun_at = -1
         """The step at which the last round began. It keeps a retried first step from beginning the round twice."""
         self._overlap: Overlap[Errors | None] = Overlap(setup.device, parallel=parallel)
@@ -82,12 +83,18 @@ class Trainer:
                     self._reprioritize(learn())
                     self._begin_round()
                 self.clock.timed("sampling", self.experience.prefetch, 0.0)
-            episodes = collector.collect(self.step, meanwhile=self._load_a_share) if collector else ()
-            self.step += count
+            episodes = collector.collect(self.step, meanwhile=self._load_a_share) if collector else []
+            self.step += self._steps_left(until) if self._simulates else count
             if ends_round := self.step % self._round_steps == 0:
+                episodes += [EndedEpisode(self.step, *each, math.nan, {}) for each in self.experience.take_episodes()]
                 self.clock.timed("sampling", self.experience.prefetch, 1.0)
                 self.finish_updates()
             yield Event(self.step, episodes, ends_round)
+
+    def _steps_left(self, until: int) -> int:
+        """The steps to `until` or the round's end. An experience that simulates has played them at its start."""
+        count = self.spec.env.count
+        return min(self._round_steps - self.step % self._round_steps, -(-(until - self.step) // count) * count)
 
     def finish_updates(self) -> None:
         """Wait for overlapped updates. Call it between two events, before reading the weights or their averages."""

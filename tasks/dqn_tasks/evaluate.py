@@ -22,7 +22,8 @@ def evaluate(call: Call) -> Result:
         except CorruptError as error:
             logger.warning("%s There will be no avg_max_q.", error)
     if call.spec.env.name:
-        seed = derive_seed(call.spec.seed, "eval", call.step)
+        # A plant's episodes differ more than bptt's policies do, so only equal ones show which is the best.
+        seed = derive_seed(call.spec.seed, "eval", 0 if call.spec.learns_through_plant else call.step)
         if call.stage.checkpoint:  # on the episodes that chose it, the best policy would score too well
             seed = derive_seed(seed, "test")
         result = evaluation.evaluate(policy, options, seed, lambda _: call.on_progress())

@@ -70,6 +70,9 @@ def _source(dense: DensePolicy, stack: int) -> dict[str, Any]:
     if gru:
         gru |= {"size": gru["weight_hh"].shape[1], "code": len(gru["elements"])}
     buffers = {"input": width + gru.get("size", 0)}
+    if dense.feedback:
+        buffers = {"scaled": width, "linear": len(dense.head["bias"])} | buffers
+        arrays |= {f"feedback_{name}": array for name, array in dense.feedback.items()}
 
     def steps(layers: list[Layer], target: str) -> Iterator[dict[str, Any]]:
         """Yield the templates' view of each layer. A dense one writes to a new buffer, and others work in place."""
@@ -106,6 +109,7 @@ def _source(dense: DensePolicy, stack: int) -> dict[str, Any]:
         "head": dense.head,
         "stack": stack,
         "gru": gru,
+        "feedback": bool(dense.feedback),
         "width": width,
         "buffers": buffers,
         "features": features,

@@ -16,6 +16,7 @@ from dqn_core.errors import InputError
 from dqn_core.networks.actor_critic import ActorCritic
 from dqn_core.networks.distributions import Categoricals, SquashedGaussian
 from dqn_core.networks.encoders import Encoder
+from dqn_core.networks.feedback import FeedbackNetwork
 from dqn_core.networks.layers import Dense, LayerNorm, NoisyDense
 from dqn_core.networks.memory import GRU
 from dqn_core.networks.preprocess import OneHot, Preprocess
@@ -63,6 +64,9 @@ class DensePolicy:
     gru: dict[str, np.ndarray] = field(default_factory=dict)
     """A recurrent network's `weight_ih`, `weight_hh`, `bias_ih` and `bias_hh`, as torch's GRU has them, and the buffers
     of `PreviousAction`. The GRU reads the inputs and the action's code, and `layers` read the inputs and its state."""
+    feedback: dict[str, np.ndarray] = field(default_factory=dict)
+    """Of a `FeedbackNetwork`: `mixing`, the matrix that turns the inputs into what all else reads in their place, and
+    `linear`, the weights by which those add to the head's output. Without a PID, the head has no `radius` or tanh."""
 
 
 def check_dense(spec: Spec, spaces: Spaces) -> None:
@@ -102,7 +106,9 @@ def _gru(policy: Policy) -> dict[str, np.ndarray]:
 
 def _without_gru(policy: Policy) -> DensePolicy:
     network = policy.network
-    _require(network, QNetwork, ActorCritic, GaussianActorCritic, StochasticActorCritic)
+    _require(network, QNetwork, ActorCritic, GaussianActorCritic, StochasticActorCritic, FeedbackNetwork)
+    if isinstance(network, FeedbackNetwork):
+        return _feedback_policy(network, policy.spaces)
     if isinstance(network, StochasticActorCritic):
         return DensePolicy(_inputs(policy), _layers(network.actor), _stochastic_head(network, policy.spaces.action))
     if isinstance(network, ActorCritic):
@@ -117,6 +123,25 @@ def _without_gru(policy: Policy) -> DensePolicy:
     head["embedding"] = to_array(network.q.embedding(torch.cos(network.levels.T * network.q.frequencies)).relu())
     second = next((index for index, layer in enumerate(layers) if index and layer.kind == "dense"), len(layers))
     return DensePolicy(_inputs(policy), layers[:second], head, layers[second:])
+
+
+def _feedback_policy(network: FeedbackNetwork, spaces: Spaces) -> DensePolicy:
+    assert isinstance(spaces.action, Box)
+    ((name, part),) = spaces.observation_parts.items()
+    inputs = Input(name, part, "scale", {"centre": to_array(network.centre), "radius": to_array(network.divisor)})
+    gain, last, low, high = network.gain, network.tower.head, spaces.action.low, spaces.action.high
+    head = {
+        "weight": to_array(gain[:, None] * last.weight),
+        "bias": to_array(gain * last.bias),
+        "low": low,
+        "high": high,
+    }
+    if network.pid is None:
+        head["centre"] = to_array(network.rest)
+    else:
+        head |= {"centre": (high + low) / 2, "radius": (high - low) / 2}
+    feedback = {"mixing": to_array(network.mixing.T), "linear": to_array(gain[:, None] * network.linear.weight)}
+    return DensePolicy([inputs], _layers(network.tower), head, feedback=feedback)
 
 
 def _require(module: nn.Module, *classes: type) -> None:
