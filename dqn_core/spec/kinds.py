@@ -32,13 +32,13 @@ _OF_DQN = (
     "network.dueling",
     "network.noisy",
 )
-_OF_PPO = ("agent.ppo", "network.critic_hidden")
+_OF_PPO = ("controller", "agent.ppo", "network.critic_hidden")
 _OF_BPTT = ("controller", "agent.behavior_cloning")
 _OF_SAC = (*_OF_ACTOR_CRITICS, "agent.sac", "agent.behavior_cloning")
 
 
 def _off_policy_files(*own: str) -> tuple[str, ...]:
-    return ("scaling", "off-policy", "images", *own, "recurrent", "hindsight", "offline")
+    return ("scaling", "off-policy", "images", *own, "recurrent", "hindsight", "offline", "controller")
 
 
 KINDS = {
@@ -52,7 +52,11 @@ KINDS = {
     ),
     "sac": Kind("dqn_core.algorithms.sac:SAC", ("box",), _OF_SAC, _off_policy_files("actor-critic", "sac")),
     "ppo": Kind(
-        "dqn_core.algorithms.ppo:PPO", ("discrete", "box"), _OF_PPO, ("scaling", "images", "ppo"), on_policy=True
+        "dqn_core.algorithms.ppo:PPO",
+        ("discrete", "box"),
+        _OF_PPO,
+        ("scaling", "images", "ppo", "controller"),
+        on_policy=True,
     ),
     "bptt": Kind("dqn_core.algorithms.bptt:BPTT", ("box",), _OF_BPTT, ("bptt",), simulates=True),
 }
