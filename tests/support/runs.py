@@ -34,6 +34,12 @@ TINY = {
 }
 """Overrides that shrink any preset to a fraction of a second, with a window that moves."""
 
+UNSCALED = {"network.normalize": False, "agent.return_scale": None}
+"""Overrides under which a network sees the simulator's own numbers, and holds no running statistics."""
+
+PLAIN = UNSCALED | {"network.layer_norm": False, "network.dueling": False, "agent.n_step": 1, "agent.double": False}
+"""Overrides that leave the textbook algorithm, whose values can be worked out by hand."""
+
 MACHINE_METRICS = ("perf/", "system/", "time/", "replay/bytes")
 
 

@@ -42,6 +42,8 @@ class Problem:
     """Whether the simulator is an Atari game."""
     copies: bool = False
     """Whether any number of copies is known to run side by side, unlike hardware or a vector of a fixed size."""
+    tabular: bool = False
+    """Whether the observation is only the number of a state."""
 
 
 def suitable_kind(problem: Problem) -> str:

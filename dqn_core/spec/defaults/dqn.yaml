@@ -10,6 +10,12 @@
       lr: 1.5e-3
       lr_scale: {end: 0.05, steps: {share: 1.0, min: 10_000}}
     train: {batch_size: 64, round_steps: 64}
+- when: {tabular: true}  # numbered states share nothing, and hidden layers would only mix their values up
+  unless: {network.hidden: true, network.recurrent: true, network.module: true, agent.loss: iqn, env.stack: true}
+  set:
+    network: {hidden: [], dueling: false}
+    agent: {n_step: 1}
+    optimizer: {lr: 5.0e-3}
 - when: {images: true}
   set:
     optimizer: {lr: 5.0e-4, eps: 1.5e-5}

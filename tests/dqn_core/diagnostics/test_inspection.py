@@ -65,7 +65,8 @@ def test_continuous_rewards_and_actions_get_histograms(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["channels_last", "channels_first"])
 def test_frames_are_shown_in_order_after_the_networks_own_scaling(workspace, name):
-    run = train(workspace, noise_spec(name, stack=2), {**SHORT, "network.pixel_offset": 87, "stop.steps": 8})
+    scaling = {"pixel_offset": 87, "pixel_scale": 255, "motion_scale": None}
+    run = train(workspace, noise_spec(name, stack=2), {**SHORT, "network": scaling, "stop.steps": 8})
     policy, batch = Policy.load(run.policy_path()), stored(run, stack=2)
     frames = batch.observation["observation"]
     frames = frames if name == "channels_last" else np.moveaxis(frames, 2, -1)

@@ -18,6 +18,7 @@ from tests.support.runs import TINY, train
 CARTPOLE, PENDULUM, PONG, DOT = (
     {"env": {"id": name}} for name in ("CartPole-v1", "Pendulum-v1", "PongNoFrameskip-v4", "MovingDot-v0")
 )
+LAKE = {"env": {"id": "FrozenLake-v1"}}
 PAPERS = ["atari-2013", "atari-2015", "atari-double", "atari-rainbow", "atari-zoo", "atari-btr"]
 
 
@@ -85,6 +86,9 @@ def test_pictures_get_a_recipe_for_pictures(new_spec):
         (CARTPOLE, {"agent.return_scale": None}, "agent.return_scale", None),
         (CARTPOLE, {"replay.capacity": 2}, "agent.n_step", 1),
         (CARTPOLE, {"network.module": "torch.nn:Flatten"}, "network.normalize", False),
+        (LAKE, {}, "network.hidden", []),
+        (LAKE, {"agent.loss": "iqn"}, "network.hidden", [128, 128]),
+        (LAKE, {"network.hidden": [64]}, "agent.n_step", 3),
         (PENDULUM, {"agent.sac.initial_temperature": 0.2}, "agent.return_scale", None),
         (PENDULUM, {"agent.target.kind": "hard"}, "agent.target.tau", 0.005),
         (PONG, {"agent.double": True}, "agent.munchausen", None),
@@ -106,6 +110,11 @@ def test_defaults_give_way_to_what_is_stated(new_spec, source, stated, key, valu
 def test_a_preset_that_copies_a_paper_takes_no_default(new_spec, preset, simulator):
     overrides = {"env.id": simulator, "stop.steps": 30_000}
     assert new_spec(preset, overrides) == load_spec(preset, overrides, presets=PRESETS)
+
+
+@pytest.mark.parametrize("preset", [name for name in PRESETS if name not in (*PAPERS, "lunarlander")])
+def test_a_preset_is_printed_as_it_is_trained(new_spec, preset):
+    assert read_spec(preset) == new_spec(preset)
 
 
 def test_first_weights_bring_their_network_and_algorithm(workspace):

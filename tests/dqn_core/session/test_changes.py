@@ -6,6 +6,7 @@ import pytest
 
 from dqn_core.errors import InputError
 from dqn_core.planning.amend import amend
+from dqn_core.policy.policy import Policy
 from dqn_core.runs.documents import read_document, write_document
 from dqn_core.runs.run import Run
 from tests.support.children import contents, copy_of, outcome_of
@@ -37,12 +38,15 @@ def test_resuming_a_finished_run_does_nothing(run):
 
 
 def test_a_new_learning_rate_takes_effect(run, tmp_path):
+    def learned(run):  # the running statistics move at any rate
+        return [weight.tolist() for weight in Policy.load(run.policy_path("last")).network.parameters()]
+
     same = finish(copy_of(run, tmp_path / "same"), {"stop.steps": 600})
-    before = run.status()["weights_sha256"]
-    assert same.status()["weights_sha256"] != before
+    before = learned(run)
+    assert learned(same) != before
     finish(run, {"stop.steps": 600, "optimizer.lr": 1e-300})
     assert run.status()["updates"] == same.status()["updates"]
-    assert run.status()["weights_sha256"] == before
+    assert learned(run) == before
 
 
 def test_evaluation_and_the_pipeline_can_change_without_changing_a_weight(run, tmp_path):

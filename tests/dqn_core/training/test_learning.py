@@ -4,7 +4,7 @@ import torch
 
 from dqn_core.policy.policy import Policy
 from tests.support.own_networks import stored
-from tests.support.runs import NO_REPORTS, history, train
+from tests.support.runs import NO_REPORTS, PLAIN, history, train
 from tests.support.toys import AGENTS, GAMBLE, RECALL, is_continuous
 
 
@@ -40,10 +40,10 @@ def trained_on_the_gamble(workspace, agent, continuous=False):
         "agent": agent,
         "optimizer": {"lr": 1e-2, "lr_scale": {"after": 1000, "steps": 3000, "end": 0.02}},
         "replay": {"prefill": 400},
-        "train": {"batch_size": 128, "epoch_steps": 4000},
+        "train": {"batch_size": 128, "steps_per_update": 4, "round_steps": 32, "epoch_steps": 4000},
         "stop": {"steps": 4000},
     }
-    run = train(workspace, spec, NO_REPORTS)
+    run = train(workspace, spec, NO_REPORTS | PLAIN)
     return run, Policy.load(run.policy_path("last")).network, {"observation": torch.ones(1, 1)}
 
 
