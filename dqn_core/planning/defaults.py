@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.pixels import is_channels_first
@@ -71,6 +72,7 @@ class DefaultsFinder:
             frames=has_images and bool(spec.env.name) and not spec.env.pixels and side > min(Pixels().size),
             atari=is_atari,
             copies=copies,
+            tabular=isinstance(spaces.observation, Discrete),
         )
 
 

@@ -12,7 +12,7 @@ from tests.support.children import outcome_of
 from tests.support.hooks import HOOKS, calls_of
 from tests.support.own_networks import stored
 from tests.support.plants import LEVEL, ONE_ENGINE
-from tests.support.runs import TINY, finish, history, interrupted, train
+from tests.support.runs import TINY, UNSCALED, finish, history, interrupted, train
 
 BASE = {key: value for key, value in TINY.items() if not key.startswith("pipeline.")}
 BASE |= {"stop.steps": 10_000, "replay.prefill": 60, "replay.capacity": 1000}
@@ -92,11 +92,11 @@ def test_until_counts_from_the_start_of_its_phase(workspace, until, end):
 def test_rates_hold_for_one_phase_and_a_schedule_counts_from_its_start(workspace):
     frozen = {"optimizer.lr": 1e-300, "agent.epsilon": {"start": 0.5, "end": 0, "steps": 100}, "train.batch_size": 5}
     spec = spec_of(a=phase(steps=208), b=phase("a", steps=192, set=frozen), c=phase("b", steps=100))
-    run = train(workspace, spec, BASE | {"save.steps": 16, "save.keep": 100})
+    run = train(workspace, spec, BASE | UNSCALED | {"save.steps": 16, "save.keep": 100})
     weights = [read_policy_file(run.policy_path(str(step))).sha256 for step in (192, 208, 400, 496)]
     assert weights[0] != weights[1] == weights[2] != weights[3]
     epsilon = dict(history(run, "train/epsilon"))
-    assert [epsilon[step] for step in (250, 400, 450)] == pytest.approx([0.5 * (1 - 42 / 100), 0, 0.05])
+    assert [epsilon[step] for step in (250, 400, 450)] == pytest.approx([0.5 * (1 - 42 / 100), 0, 0.03])
 
 
 def test_offline_then_online_and_a_later_import(workspace, data):
