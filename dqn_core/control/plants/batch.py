@@ -31,6 +31,8 @@ MAX_OPERATIONS = 10_000
 
 _CAPACITY = 256
 _CHECKED_EPISODES = 12
+_NUMERICAL = (SimulatorError, ArithmeticError, ValueError, AssertionError, RuntimeError)
+"""The errors by which a plant says that it has left the range where it is defined."""
 
 
 def model_builder(plant: Plant) -> Callable[[], PlantModel]:
@@ -209,12 +211,3 @@ class PlantBatch:
         rows[:, c.time] = rows[:, c.point] = rows[:, c.steps] * plant.sample_time
         x = rows[:, c.model.start : c.model.start + len(self.model.state_names)]
         x += (np.abs(x) + 1) * rng.standard_normal(x.shape) * 10 ** rng.uniform(-2, 0.5, (count, 1))
-
-
-_NUMERICAL = (SimulatorError, ArithmeticError, ValueError, AssertionError, RuntimeError)
-"""The errors by which a plant says that it has left the range where it is defined."""
-
-
-def obstacle_of(plant: Plant) -> str | None:
-    """Why a plant cannot be compiled, or None. It is compiled and checked to find that out."""
-    return "it is an FMU" if plant.fmu else PlantBatch(plant).obstacle

@@ -44,5 +44,6 @@ def test_the_record_of_an_earlier_release_is_still_the_same_spec():
     record = spec.to_json()
     record["env"]["plant"] |= {"substeps": 1, "tolerance": 1e-6}
     assert load_spec(migrate_spec(record)).env.plant.substeps == 1
-    del record["env"]["plant"]["units"]
+    del record["env"]["plant"]["units"], record["env"]["plant"]["compile"]
     assert load_spec(migrate_spec(record)) == spec
+    assert not spec.env.plant.compile  # its open episodes are repeated to the bit, which takes the same solver
