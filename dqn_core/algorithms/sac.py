@@ -107,7 +107,7 @@ class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
         own, logged = (self.online.for_critics(batch.inputs, each) for each in (actions, batch.action))
         target_log_std = self._target_entropy / self._size - math.log(2 * math.pi * math.e) / 2
         cloning = losses.behavior_cloning(self.online.q_values(batch.inputs, actions).amin(0), own, logged, weight)
-        return cloning + _SPREAD_WEIGHT * (log_std - target_log_std).square().mean()
+        return cloning + _SPREAD_WEIGHT * torch.square(log_std - target_log_std).mean()
 
     def update(self, batch: Transitions, step: int) -> Update:
         self.updates += 1

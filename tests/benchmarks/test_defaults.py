@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from benchmarks import defaults
 from benchmarks.default_rows import ROWS
 
@@ -34,3 +36,10 @@ def test_mujoco_is_judged_by_its_mean_and_others_by_their_seeds():
     results = [{"score": score, "goal": 950} for score in (1000, 1000, 820)]
     assert defaults.verdict(ROWS["inverted-pendulum"], results) == "no, mean 940"
     assert defaults.verdict(ROWS["cartpole"], results) == "2 of 3"
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize("row", ["bit-flip", "offline-cartpole", "offline-pendulum"])
+def test_hindsight_and_offline_defaults_reach_their_goals(row):
+    result = defaults.measure(defaults.trial_of(row, "dqnflow", 0, {}))
+    assert result["score"] >= result["goal"]
