@@ -1,10 +1,11 @@
 """Checking a spec against its simulator and this machine, and estimating its cost, without creating anything."""
 
+import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from dqn_core.algorithms.build import build_network, is_built_in, with_all_options
+from dqn_core.algorithms.build import build_network, is_built_in, learns_from_rollouts, with_all_options
 from dqn_core.algorithms.trial import try_algorithm
 from dqn_core.datasets.sources import is_file_reference
 from dqn_core.envs.factory import EnvFactory
@@ -55,6 +56,13 @@ class Plan:
             found.append(f"This run will need about {in_mb(self.ram_bytes)} of RAM, of {in_mb(total)}.")
         if self.spec.stop.steps and self.spec.stop.steps <= self.spec.replay.prefill and not sources_of(self.spec):
             found.append("stop.steps is not above replay.prefill, so this run will stop before it learns anything.")
+        elif learns_from_rollouts(self.spec) and (steps := self.spec.max_steps):
+            size = self.spec.round_steps
+            if steps <= (first := size * (math.ceil(self.spec.replay.prefill / size) + 1)):
+                found.append(
+                    f"stop.steps is not above {first:,}, where the first rollout ends, so this run will stop before "
+                    "it learns anything. Raise it, or lower train.round_steps."
+                )
         return found
 
 

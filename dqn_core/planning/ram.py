@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from dqn_core.algorithms.build import capabilities_of
+from dqn_core.algorithms.build import capabilities_of, learns_from_rollouts
 from dqn_core.algorithms.prefetcher import batches_per_load, history_share
+from dqn_core.algorithms.rollout import ROWS_AT_ONCE
 from dqn_core.control.plants.batch import PlantBatch
 from dqn_core.control.plants.probing import plant_of
 from dqn_core.envs.spaces import Spaces
@@ -90,7 +91,10 @@ def _needs_of_phase(spec: Spec, spaces: Spaces, frame: int, activations: int) ->
     history = history_share(spec)
     marks = 2 * spec.history_length * float_bytes if history else 0  # of each row's two positions in its history
     held = rounds * _batches(spec) * batch * (inputs * (history + (1 if drops_next else 2)) + marks)
-    loading = min(_batches(spec), batches_per_load(spec, frame)) * batch
+    loading = preparing = min(_batches(spec), batches_per_load(spec, frame)) * batch
+    if learns_from_rollouts(spec):  # it is loaded whole, and its minibatches are gathered from it in turn
+        held, loading, preparing = batch * inputs * (1 + history), spec.round_steps, ROWS_AT_ONCE
+        batch = min(batch, spec.round_steps)
     smaller, shorter = "env.stack or the size of an observation", "train.burn_in, " if history else ""
     return [
         _Need(
@@ -99,7 +103,7 @@ def _needs_of_phase(spec: Spec, spaces: Spaces, frame: int, activations: int) ->
             f"train.batch_size, {shorter}train.round_steps, {smaller}",
         ),
         _Need(
-            max(_ACTIVATION_COPIES * batch * (outputs + pairs * float_bytes), loading * outputs),
+            max(_ACTIVATION_COPIES * batch * (outputs + pairs * float_bytes), preparing * outputs),
             "an update's activations",
             f"train.batch_size, {shorter}or the width of the network or of its distribution",
         ),
@@ -135,6 +139,8 @@ def _batches(spec: Spec) -> int:
 
 def refuse_huge_round(spec: Spec, spaces: Spaces) -> None:
     elements = sum(math.prod(field.shape) for field in spaces.fields.values()) * spec.env.stack
+    if learns_from_rollouts(spec):  # its size is the user's own choice, which `require_ram` holds to the machine's
+        return
     batches = _batches(spec)
     size = batches * spec.train.batch_size * elements * (2 + history_share(spec)) * FLOAT_BYTES
     if size > _ROUND_LIMIT_MB * MB and batches > 1:

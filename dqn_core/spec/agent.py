@@ -60,7 +60,7 @@ class Ppo(Section):
     """The weight of the policy's entropy in the objective, which keeps it exploring."""
     value_weight: Annotated[NonNegativeFloat, PER_PHASE] = 0.5
     """The weight of the critic's squared error in the objective."""
-    initial_std: PositiveFloat = 0.6
+    initial_std: PositiveFloat = 1.0
     """For a Box: the first standard deviation of the Gaussian, before tanh squashes it into the bounds."""
 
 

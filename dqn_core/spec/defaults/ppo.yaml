@@ -19,7 +19,7 @@
 - when: {actions: box}
   set:
     agent:
-      ppo: {entropy_weight: 0.005, initial_std: 1.0}  # with less noise, Hopper settles for a dive forwards
+      ppo: {entropy_weight: 0.005}  # with less noise, Hopper settles for a dive forwards
     train: {batch_size: 64}
 - unless: {images: true}
   set:

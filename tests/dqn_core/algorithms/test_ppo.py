@@ -334,6 +334,22 @@ def test_what_makes_no_sense_with_it_is_refused_by_name(workspace, kind, overrid
         plan_run(workspace, CARTPOLE, SMALL | {"agent.kind": kind} | overrides)
 
 
+def test_only_simulators_that_are_known_to_bear_it_get_several_copies(workspace):
+    ppo = {"agent.kind": "ppo", "train.kernels": "torch"}
+    assert plan_run(workspace, CARTPOLE, ppo).spec.env.count == 8
+    assert plan_run(workspace, {"env": {"id": COUNTER}}, ppo).spec.env.count == 1
+
+
+def test_a_rollout_of_images_takes_memory_for_its_steps_and_not_for_its_epochs(workspace):
+    def ram(overrides):
+        settings = {"agent.kind": "ppo", "device": "cpu", "train.kernels": "torch", "env.pixels.size": [68, 68]}
+        return plan_run(workspace, {"env": {"id": "MovingDot-v0"}}, settings | overrides).ram_bytes
+
+    plain, observation = ram({}), 68 * 68 * 4 * 4  # four grey frames, as floats
+    assert ram({"agent.ppo.epochs": 100}) == plain
+    assert 2 < (ram({"train.round_steps": 2048}) - plain) / (1024 * observation) < 4
+
+
 def test_the_plan_warns_of_keys_without_effect_and_of_a_run_that_ends_before_it_learns(workspace):
     assert plan_run(workspace, CARTPOLE, SMALL).warnings == []
     more = {"train.steps_per_update": 2, "agent.target.period": 5, "stop.steps": 32}
