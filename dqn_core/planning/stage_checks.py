@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from dqn_core.errors import InputError, suggest
-from dqn_core.spec.edges import referenced_stages, references
+from dqn_core.spec.edges import TrialPassed, referenced_stages, references
 from dqn_core.spec.graph import Graph
 from dqn_core.spec.metric_names import BUILT_IN_PREFIXES
 from dqn_core.spec.model import Spec
 from dqn_core.spec.rules import EPISODE_RULES
 from dqn_core.spec.stage_specs import phase_specs
-from dqn_core.spec.task_arguments import STEP_FIGURES
+from dqn_core.spec.task_arguments import PASS_FIGURES, STEP_FIGURES
 from dqn_core.stages.shipping import gates_of, testers_of
 
 
@@ -48,11 +48,15 @@ def _edge_problems(spec: Spec) -> Iterator[str]:
     for name, stage in spec.pipeline.items():
         if referenced_stages([stage.settings, stage.for_each], spec.pipeline):
             yield f"pipeline.{name}: ${{…}} is filled in only in 'with', not in 'set' or 'for_each'."
+        if stage.simulates and "pass_rate" in stage.arguments and not stage.has_requirements:
+            yield f"pipeline.{name}.with.pass_rate needs requirements, such as ['speed.overshoot < 5']."
         for condition in stage.conditions:
             if (keys := spec.pipeline[condition.stage].output_keys(spec.env.log_info)) and condition.key not in keys:
                 hint = suggest(condition.key, keys)
                 if condition.key in STEP_FIGURES and spec.pipeline[condition.stage].simulates:
                     hint = " Give it `with: {step_response: {signal: ..., reference: ...}}`."
+                if condition.key in PASS_FIGURES and spec.pipeline[condition.stage].simulates:
+                    hint = " Give it `with: {requirements: [...]}`."
                 yield f"pipeline.{name}.when: '{condition.stage}' has no output '{condition.key}'.{hint}"
     yield from _untested_shipments(spec.graph)
 
@@ -60,6 +64,11 @@ def _edge_problems(spec: Spec) -> Iterator[str]:
 def _untested_shipments(graph: Graph) -> Iterator[str]:
     """One message for each way in which a stage would ship another policy than its gates judged."""
     for name in (name for name in graph.order if graph.stages[name].ships):
+        for trial in (trial for trial in graph.deciding_trials if TrialPassed.of(trial) not in gates_of(graph, name)):
+            yield (
+                f"pipeline.{name}: it would ship a policy whether or not that meets the requirements of '{trial}'. "
+                f"Give both stages `at: end`, or let both repeat and '{name}' need '{trial}'."
+            )
         for gate in gates_of(graph, name):
             if graph.stages[gate.stage].is_phase and gate.key == "average_return":
                 yield (

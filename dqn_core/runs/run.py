@@ -16,6 +16,7 @@ from dqn_core.runs.checkpoints import Checkpoint, Checkpoints
 from dqn_core.runs.documents import Json, read_document, write_document
 from dqn_core.runs.files import TEMPORARY_SUFFIX, writing
 from dqn_core.runs.migrations import migrate_run_record
+from dqn_core.runs.signoff import run_verdict
 
 State = Literal["running", "stopped", "finished", "failed", "crashed"]
 
@@ -172,10 +173,13 @@ class Run:
         stages = {name: recorded.get(name, {"state": "waiting", "outputs": {}}) for name in record["spec"]["pipeline"]}
         if state == "failed" and (failed := _read_if_intact(self._status_path).get("stage")) in stages:
             stages[failed] = {"state": "failed", "outputs": {}, "reason": reason}
+        passed, verdict = run_verdict(stages) if state == "finished" else (None, None)
         return {
             "name": self.name,
             "state": state,
             "reason": reason,
+            "passed": passed,
+            "verdict": verdict,
             "env": _simulator_name(env),
             "created": record["created"],
             "stop_steps": record["spec"]["stop"]["steps"],

@@ -13,7 +13,7 @@ _OUTPUT = r"(\w[\w-]*)\.(\w[\w./-]*)"
 _REFERENCE = re.compile(rf"\$\{{{_OUTPUT}\}}")
 _CONDITION = re.compile(rf"""{_OUTPUT}\s*(<=|>=|==|!=|<|>)\s*('[^']*'|"[^"]*"|[\w.+-]+)""")
 _WORDS = {"true": True, "false": False, "null": None}
-_ORDERINGS: dict[str, Callable[[Any, Any], bool]] = {
+ORDERINGS: dict[str, Callable[[Any, Any], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
     ">": operator.gt,
@@ -86,7 +86,7 @@ class Condition(NamedTuple):
         stage, key, comparison, word = match.groups()
         value: Any = parse_number(word)
         if value is None:
-            if comparison in _ORDERINGS:
+            if comparison in ORDERINGS:
                 raise ValueError(f"in '{text}', {comparison} must be followed by a number")
             if re.fullmatch(_OUTPUT, word):
                 raise ValueError(f"in '{text}', an output can only be compared with a constant. For text, add quotes")
@@ -97,10 +97,10 @@ class Condition(NamedTuple):
         """Why the condition fails, or None if it holds for every combination. No ordering holds for null."""
         found, fans_out = look_up(outputs, self.stage, self.key), isinstance(outputs[self.stage], list)
         for index, value in enumerate(found if fans_out else [found]):
-            if self.comparison not in _ORDERINGS:
+            if self.comparison not in ORDERINGS:
                 holds = (value == self.value) == (self.comparison == "==")
             elif isinstance(value, int | float | None):
-                holds = value is not None and _ORDERINGS[self.comparison](value, self.value)
+                holds = value is not None and ORDERINGS[self.comparison](value, self.value)
             else:
                 raise RunError(f"{self.stage}.{self.key} is {value!r:.60}, which is not a number.")
             if not holds:
@@ -108,3 +108,25 @@ class Condition(NamedTuple):
                 where = f" in combination {index}" if fans_out else ""
                 return f"'{self.text}' is false: {self.key} is {shown}{where}"
         return None
+
+    def check(self, outputs: Outputs) -> dict[str, Any]:
+        """The condition with its value and its result, as a run keeps them. An output that is missing fails it."""
+        try:
+            value, passed = look_up(outputs, self.stage, self.key), not self.why_false(outputs)
+        except RunError:
+            value, passed = None, False
+        return {"condition": self.text, "value": value, "passed": passed}
+
+
+class TrialPassed(Condition):
+    """The condition that a trial with requirements puts on the stages that need it."""
+
+    @classmethod
+    def of(cls, trial: str) -> "TrialPassed":
+        return cls(f"{trial}.passed == true", trial, "passed", "==", True)
+
+    def why_false(self, outputs: Outputs) -> str | None:
+        found = outputs.get(self.stage, {})
+        if "passed" not in found:
+            return f"'{self.stage}' has not judged the requirements"
+        return None if found["passed"] else f"'{self.stage}' failed: {found['verdict']}"

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Literal
 
 from dqn_core.errors import suggest
-from dqn_core.spec.edges import referenced_stages
+from dqn_core.spec.edges import Condition, TrialPassed, referenced_stages
 from dqn_core.spec.pipeline import Stage
 
 Timing = Literal["start", "between", "loop", "end"]
@@ -18,8 +18,14 @@ class Graph:
 
     def __init__(self, stages: Mapping[str, Stage]) -> None:
         self.stages = stages
+        trials = [name for name, stage in stages.items() if stage.has_requirements]
+        self.deciding_trials = [name for name in trials if stages[name].at == "end"] or trials
+        """The trials whose requirements decide whether the run has passed: those at the end, or else all."""
         self.needs = {name: self._needs_of(name) for name in stages}
-        """The stages that each stage names in its `needs`, its `when` and its `with`."""
+        """The stages that each stage names in its `needs`, its `when` and its `with`. One that ships at the end also
+        needs the deciding trials there."""
+        self.conditions = {name: self._conditions_of(name) for name in stages}
+        """Each stage's gate: that the trials which it needs have met their requirements, and its `when`."""
         self.ancestors: dict[str, set[str]] = {}
         self.sources: dict[str, set[str]] = {}
         """The ancestors that are reached without passing through a stage that fills replay, and do not fill it."""
@@ -54,7 +60,17 @@ class Graph:
                 if other not in self.stages:
                     hint = suggest(other, self.stages)
                     raise ValueError(f"stage '{name}' {relation} the unknown stage '{other}'.{hint}")
-        return list(dict.fromkeys([*stage.needs, *gates, *referenced_stages(stage.arguments, self.stages)]))
+        trials = [trial for trial in self.deciding_trials if stage.ships and stage.at == self.stages[trial].at == "end"]
+        return list(dict.fromkeys([*stage.needs, *gates, *referenced_stages(stage.arguments, self.stages), *trials]))
+
+    def _conditions_of(self, name: str) -> list[Condition]:
+        """A stage that ships nothing may ask for a trial's failure instead, with a `when` about its `passed`."""
+        stage = self.stages[name]
+        stated = stage.conditions
+        asked = set() if stage.ships else {each.stage for each in stated if each.key == "passed"}
+        trials = [need for need in self.needs[name] if self.stages[need].has_requirements and need not in asked]
+        implied = list(map(TrialPassed.of, trials))
+        return [*implied, *(each for each in stated if each not in implied)]
 
     def _main_evaluation(self) -> str | None:
         """The first stage that scores the present policy. One that a phase needs gives way to one that repeats."""

@@ -170,6 +170,10 @@ class Stage(Section):
         return self.row.arguments is Simulate
 
     @property
+    def has_requirements(self) -> bool:
+        return self.simulates and bool(self.arguments.get("requirements"))
+
+    @property
     def takes_a_policy(self) -> bool:
         """Whether the task is built in and reads a policy."""
         return self.row.checkpoint is not None

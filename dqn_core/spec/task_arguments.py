@@ -1,10 +1,11 @@
 """The `checkpoint` of every task that takes a policy, and the arguments and outputs of `simulate`."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 
+from dqn_core.spec.requirements import Requirement
 from dqn_core.spec.section import Section
 from dqn_core.spec.simulation import Baseline, Feedback, StepResponse, parse, parse_baseline
 
@@ -18,6 +19,8 @@ STEP_FIGURES = (
     "steady_state_error_max",
 )
 """The further outputs of a `simulate` stage that has `step_response`, beside the count `step_responses`."""
+PASS_FIGURES = ("passed", "pass_rate", "episodes_passed")
+"""The figures of a `simulate` stage that has `requirements`."""
 
 
 def checkpoint_name(value: object) -> str:
@@ -44,6 +47,10 @@ class Simulate(PolicyArguments):
     max_episode_steps: PositiveInt | None = None
     """Unset, a plant's whole duration, or else `eval.max_episode_steps`."""
     step_response: StepResponse | None = None
+    requirements: list[Requirement] = Field(default_factory=list)
+    """What must hold in each episode, such as `speed.overshoot < 5`."""
+    pass_rate: Annotated[float, Field(gt=0)] = 1.0
+    """The share of each scenario's episodes that must meet all requirements."""
     baselines: dict[str, Baseline] = Field(default_factory=dict)
     plot: list[str] = Field(default_factory=list)
     """The signals to plot. Unset, the first ten."""
@@ -54,6 +61,19 @@ class Simulate(PolicyArguments):
     @classmethod
     def _response(cls, given: Any) -> StepResponse | None:
         return None if given is None else parse(StepResponse, given)
+
+    @field_validator("requirements", mode="plain")
+    @classmethod
+    def _requirements(cls, given: Any) -> list[Requirement]:
+        texts = [] if given is None else given if isinstance(given, list) else [given]
+        return list(dict.fromkeys(map(Requirement.parse, texts)))
+
+    @field_validator("pass_rate")
+    @classmethod
+    def _is_a_share(cls, rate: float) -> float:
+        if rate > 1:
+            raise ValueError(f"is a share of at most 1, such as 0.99 for 99%, but is {rate:g}")
+        return rate
 
     @field_validator("baselines", mode="plain")
     @classmethod
@@ -71,5 +91,6 @@ def simulation_outputs(arguments: Mapping[str, Any], scenarios: int) -> list[str
     if not isinstance(baselines := arguments.get("baselines") or {}, dict):
         return None
     figures = [*SCENARIO_FIGURES, *((*STEP_FIGURES, "step_responses") if arguments.get("step_response") else ())]
+    figures += PASS_FIGURES if arguments.get("requirements") else ()
     figures += [f"baselines.{name}.{key}" for name in baselines for key in (*figures, "policy_advantage")]
     return [*figures, *(f"scenarios.{number}.{key}" for number in range(scenarios) for key in figures)]

@@ -114,8 +114,9 @@ class Driver:
         with training.clock.charging("stages"):
             self._queue.wait_until(lambda: not any(other.name in ancestors for other in state.jobs))
         try:
-            if reason := state.gates.skip_reason(job.name, state.upstream_of(job.name), training.position()):
-                return self._skip(replace(job, skip_reason=reason))
+            state.gates.decide(gated := replace(job, upstream=state.upstream_of(job.name)), training.position())
+            if gated.skip_reason:
+                return self._skip(gated)
             with training.clock.charging("stages"):
                 state.begin_phase()
                 if scoring_of(training.spec, job.phase_number) != scoring_of(training.spec, job.phase_number + 1):

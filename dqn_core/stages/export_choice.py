@@ -8,6 +8,7 @@ from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.runs.checkpoints import Checkpoint
 from dqn_core.runs.migrations import UNKNOWN_TERMS
 from dqn_core.runs.run import Run
+from dqn_core.runs.signoff import trial_verdict
 from dqn_core.runs.verdicts import Verdict
 from dqn_core.spec.graph import Graph
 from dqn_core.spec.model import Spec
@@ -18,9 +19,11 @@ def choose_export(run: Run, which: str | None, *, force: bool) -> tuple[str, str
     """The checkpoint, by default the one that the gates judged last, and the caution that its file must carry."""
     graph, checkpoint = Spec.model_validate(run.record()["spec"]).graph, run.checkpoints.latest()
     gated = [name for name in graph.order if graph.stages[name].ships and gates_of(graph, name)]
-    if not (gated and checkpoint):
+    trials = [] if gated else graph.deciding_trials  # a stage that ships is gated on them
+    if not ((gated or trials) and checkpoint):
         return which or "best", None
     verdicts = [Verdict(**stored) for stored in checkpoint.state()["verdicts"] if stored["stage"] in gated]
+    verdicts += _of_trials(trials, checkpoint)
     choices = [which] if which else ["best", "last", *map(str, checkpoint.manifest["saved"])]
     policies = {choice: read_policy_file(run.policy_path(choice, checkpoint)) for choice in choices}
     judged = (c for verdict in reversed(verdicts) for c in choices if policies[c].sha256 == verdict.weights_sha256)
@@ -32,12 +35,21 @@ def choose_export(run: Run, which: str | None, *, force: bool) -> tuple[str, str
     anew = _decided_anew(graph, gated, checkpoint, policies[which])
     own = own or [verdict for verdict in anew if verdict.refusal or not _refusal(verdicts)]
     if not (failed := _refusal(own or verdicts)):
-        return which, None if own else f"{subject} was not tested by the gate of stage '{gated[0]}'."
+        return which, None if own else f"{subject} was not tested by the gate of stage '{(gated or trials)[0]}'."
     what = "failed" if own else "was not tested, and the run failed"
     objection = f"{subject} {what} the gate of stage '{failed.stage}': {failed.refusal}."
     if not force:
         raise InputError(f"{objection} Nothing was written. --force writes it all the same, and the file then says so.")
     return which, objection
+
+
+def _of_trials(trials: Sequence[str], checkpoint: Checkpoint) -> Iterator[Verdict]:
+    """What the trials that have ended say of their policies, in a run that has no stage to ship one."""
+    for name in trials:
+        if (stage := checkpoint.manifest["summary"]["stages"].get(name)) and stage["state"] != "waiting":
+            passed, sentence = trial_verdict(name, stage)
+            weights = stage["outputs"].get("weights_sha256")
+            yield Verdict(name, checkpoint.step, 0, weights, None, refusal=None if passed else sentence)
 
 
 def _decided_anew(graph: Graph, gated: Sequence[str], checkpoint: Checkpoint, policy: PolicyFile) -> Iterator[Verdict]:

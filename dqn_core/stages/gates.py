@@ -1,26 +1,44 @@
 """Where a gate is decided: whether a stage that is due may run, or why it is skipped.
 
-A `when` is parsed and compared by `Condition` in `spec/edges.py`, and `shipping.py` says which stages a gate rests on.
+A gate is a stage's `when`, and the requirements of the trials that it needs. `Condition` in `spec/edges.py` compares
+them, and `shipping.py` says which stages a gate rests on.
 """
 
+import logging
 from collections.abc import Mapping
 
 from dqn_core.errors import RunError
+from dqn_core.runs.documents import Json
+from dqn_core.runs.signoff import condition_line
 from dqn_core.session.phase import Position
 from dqn_core.spec.graph import Graph
 from dqn_core.stages.fingerprints import Fingerprints
-from dqn_core.stages.job import Record, outputs_of
+from dqn_core.stages.job import Job, Record, outputs_of
 from dqn_core.stages.shipping import gates_of, judges_of
+
+logger = logging.getLogger(__name__)
 
 
 class Gates:
     def __init__(self, graph: Graph, fingerprints: Fingerprints) -> None:
         self._graph, self._fingerprints = graph, fingerprints
 
+    def decide(self, job: Job, now: Position) -> None:
+        """Give the job its conditions' values, and the reason for skipping it if there is one."""
+        job.conditions = self.conditions(job.name, job.upstream)
+        job.skip_reason = self.skip_reason(job.name, job.upstream, now)
+        if job.conditions and not job.skip_reason:
+            lines = "; ".join(map(condition_line, job.conditions))
+            logger.info("Step %s: stage '%s' passes its gate. %s.", f"{job.step:,}", job.name, lines)
+
     def skip_reason(self, name: str, upstream: Mapping[str, Record], now: Position) -> str | None:
         """Why the stage may not run, or None if it may. Raises `RunError` if a `when` names a missing output."""
         reason = self.why_not_reached(name, now) or self._why_unmet(name, upstream)
         return reason or (self._why_not_shipped(name, upstream, now) if self._graph.stages[name].ships else None)
+
+    def conditions(self, name: str, upstream: Mapping[str, Record]) -> list[Json]:
+        """Each condition of the stage's gate, with its value and its result."""
+        return [condition.check(outputs_of(upstream)) for condition in self._graph.conditions[name]]
 
     def why_not_reached(self, name: str, now: Position) -> str | None:
         """Why training does not get to a later phase, or to a stage that prepares one."""
@@ -43,7 +61,7 @@ class Gates:
                 return f"it needs '{need}', which has not run"
             if upstream[need].state == "skipped":
                 return f"it needs '{need}', which was skipped"
-        for condition in graph.stages[name].conditions:
+        for condition in graph.conditions[name]:
             try:
                 if reason := condition.why_false(outputs_of(upstream)):
                     return reason

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from dqn_core.errors import CorruptError, DqnflowError
 from dqn_core.policy.file import read_policy_file
+from dqn_core.runs.documents import Json
 from dqn_core.stages.calls import Call, Result
 
 STORED_FIELDS = ("name", "step", "phase_number", "has_probe", "saved", "metrics", "upstream")
@@ -46,9 +47,12 @@ class Record:
     phase_number: int = 0
     fingerprint: Fingerprint | None = None
     """None for a phase, for a stage that was skipped, and in a run of format 3 or earlier."""
+    conditions: list[Json] = field(default_factory=list)
+    """Each condition of the stage's gate, with its value and its result."""
 
     def to_status(self) -> dict[str, Any]:
-        return {"state": self.state, "outputs": self.outputs} | ({"reason": self.reason} if self.reason else {})
+        optional = {"reason": self.reason, "conditions": self.conditions}
+        return {"state": self.state, "outputs": self.outputs} | {key: value for key, value in optional.items() if value}
 
 
 @dataclass(eq=False)
@@ -64,6 +68,8 @@ class Job:
     """`metrics` and `upstream` are what the stage would see if all stages ran in turn: as they were when it was due,
     and then updated with the results of the jobs before it."""
     skip_reason: str | None = None
+    conditions: list[Json] = field(default_factory=list)
+    """What the job's gate found, once it is decided."""
     start_error: DqnflowError | None = None
     calls: list[Call] = field(default_factory=list)
     """One call for each combination of `for_each`, once the job's gate has let it through."""

@@ -60,6 +60,15 @@ def drop_outdated_results(state: PipelineState) -> None:
         if is_outdated:
             dropped.add(name)
             state.make_due_again(name)
+        elif record and record.step == step and not graph.stages[name].fills_replay:
+            _restate_conditions(state, name, record)
+
+
+def _restate_conditions(state: PipelineState, name: str, record: Record) -> None:
+    """Show the present gate on a result that stands under it."""
+    if [each["condition"] for each in record.conditions] != [each.text for each in state.graph.conditions[name]]:
+        record.conditions = state.gates.conditions(name, state.upstream_of(name))
+        state.has_uncommitted_results = True
 
 
 def _is_outdated(state: PipelineState, name: str, record: Record, dropped: set[str]) -> bool:

@@ -96,6 +96,7 @@ class JobQueue:
                 self._training.add_evaluation(job.step, result.metrics["eval/return_mean"])
             fingerprint, metrics = state.fingerprints.of(job, job.results), result.metrics
             record = Record("done", job.step, result.outputs, None, job.phase_number, fingerprint)
+        record.conditions = job.conditions
         # A stage that training did not reach was never queued, and has no verdict.
         if stage.ships and job in state.jobs:
             state.shipments.add(job, record, policies_of(self._training, job))
@@ -148,7 +149,7 @@ class JobQueue:
         """Ask the job's gate. If it may run, give it its calls, and the results that they saved before a kill."""
         state, stage = self._state, self._graph.stages[job.name]
         try:
-            job.skip_reason = state.gates.skip_reason(job.name, job.upstream, self._training.position())
+            state.gates.decide(job, self._training.position())
             calls = [] if job.skip_reason else calls_of(self._training, self._graph, job)
             if calls and stage.row.sets_alias:
                 shipped = calls[0].policy_file(calls[0].checkpoint)

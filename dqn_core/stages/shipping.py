@@ -8,7 +8,7 @@ def gates_of(graph: Graph, name: str) -> list[Condition]:
     """The conditions of a stage and of those that it needs, leaving out the ones that only let training go on."""
     path = [other for other in graph.order if other == name or other in graph.sources[name]]
     timings = ("loop", "end", graph.timing[name])
-    return [gate for other in path if graph.timing[other] in timings for gate in graph.stages[other].conditions]
+    return [gate for other in path if graph.timing[other] in timings for gate in graph.conditions[other]]
 
 
 def judges_of(graph: Graph, name: str) -> list[str]:

@@ -57,15 +57,15 @@ class Simulation:
         options = options.model_copy(update={"baselines": options.baselines | tuned})  # once, for all scenarios
         with signal_file(all_signals) as write_all:
             for number, (settings, spec) in enumerate(self.scenarios):
-                policy = self.policy and Policy.with_spec(self.policy, spec)
+                policy = Policy.with_spec(self.policy, spec) if self.policy else None
                 signals = all_signals or (options.format and folder / f"scenario-{number}.{options.format}")
                 with nullcontext(write_all) if all_signals else signal_file(signals) as write:
                     figures = simulate_scenario(spec, policy, self.nominal, options, number, settings, folder, write)
                 files = {"plot": str(folder / plot_name(number)), "signals": signals and str(signals)}
                 found.append(figures | files)
         summary, report, file = summarize(found), report or folder / REPORT, self.policy
-        write_report(report, self.name, file.step if file else None, summary, folder)
         about = {"checkpoint": options.checkpoint, "step": file.step, "weights_sha256": file.sha256} if file else {}
+        write_report(report, self.name, about | summary, folder)
         return about | {"file": str(report)} | summary
 
 
@@ -131,7 +131,10 @@ def _with_arguments(
         raise InputError(f"{min(twice)} is both in the grid and set to one value. Leave it out of one.")
     of_pipeline = {key: value for key, value in overrides.items() if key.partition(".")[0] == "pipeline"}
     settings = {key: value for key, value in overrides.items() if key not in of_pipeline}
-    return load_spec(data, of_pipeline | {f"pipeline.{name}.with": arguments}), settings
+    found = load_spec(data, of_pipeline | {f"pipeline.{name}.with": arguments})
+    if "pass_rate" in arguments and not found.pipeline[name].has_requirements:
+        raise InputError("--pass-rate needs requirements, such as --requirement 'speed.overshoot < 5'.")
+    return found, settings
 
 
 def _choose_stage(owner: str, spec: Spec, wanted: str | None) -> str:

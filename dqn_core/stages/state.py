@@ -56,11 +56,18 @@ class PipelineState:
             schedule=self.schedule.state(),
             records=json.dumps({"records": self.records, "jobs": jobs, "outdated": self.outdated}, default=asdict),
             verdicts=self.shipments.state(),
-            statuses={name: record.to_status() for name, record in self.records.items()},
+            statuses=self._statuses(),
             pending_steps=self._pending_steps(),
             saved_steps=sorted({step for job in self.jobs for step in job.saved}),
         )
         self.training.keep_stage_state(state)
+
+    def _statuses(self) -> dict[str, Any]:
+        """What `status` shows of each stage. The trials that decide the run are marked, whether or not they ran."""
+        statuses = {name: record.to_status() for name, record in self.records.items()}
+        for name in self.graph.deciding_trials:
+            statuses[name] = statuses.get(name, Record("waiting", 0).to_status()) | {"signs_off": True}
+        return statuses
 
     def commit(self) -> None:
         """Take a checkpoint, and delete the saved results of the jobs that it holds as closed."""

@@ -20,6 +20,7 @@ Curve = list[float | None]
 """A run's score at each of a study's milestones that it has passed. The last milestone stands for the run's end."""
 
 _NOT_NUMBERS = ("file", "name", "uri", "weights_sha256", "baselines", "scenarios")
+_NOT_METRICS = ("step", "passed", "episodes_passed")
 
 
 class NoScore(RunError):
@@ -125,7 +126,7 @@ def _stage_names(spec: Spec) -> Iterator[str]:
     for name, stage in spec.pipeline.items():
         keys = _output_names(spec, name)
         yield from (f"{name}.{key}" for key in keys)
-        keys = [key for key in keys if key != "step" and not key.startswith("scenarios.")]
+        keys = [key for key in keys if key.rpartition(".")[2] not in _NOT_METRICS and not key.startswith("scenarios.")]
         if stage.simulates:
             yield from (f"{name}/{key.removeprefix('baselines.').replace('.', '/')}" for key in keys)
         elif stage.row.logs_metrics:

@@ -18,6 +18,7 @@ from dqn_core.mirror.store import MirrorError, Store
 from dqn_core.runs.documents import Json
 from dqn_core.runs.journal import Entry, read_journal
 from dqn_core.runs.run import CRASH_REASON, Run
+from dqn_core.runs.signoff import run_verdict
 from dqn_core.runs.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,11 @@ class RunStatus:
     @property
     def step(self) -> int:
         return int(self.summary.get("step", 0))
+
+    @property
+    def verdict(self) -> tuple[bool | None, str | None]:
+        """Whether the run has met its requirements, and why. Both are None unless it has some, and has finished."""
+        return run_verdict(self.summary["stages"]) if self.state == "finished" else (None, None)
 
 
 class RunStatuses:

@@ -34,6 +34,10 @@ class RunResult:
     weights_sha256: str | None
     mlflow_run_id: str | None
     path: Path
+    passed: bool | None = None
+    """Whether the finished run has met the requirements of its trials. None if it has none, or is not finished."""
+    verdict: str | None = None
+    """A sentence on why it has passed or failed."""
 
 
 def _result(run: Run) -> RunResult:

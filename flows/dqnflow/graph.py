@@ -32,15 +32,18 @@ def _timing(name: str, spec: Spec, graph: Graph) -> str:
     return f"after each {' and '.join(repeating) or 'epoch'}"
 
 
-def _details(name: str, spec: Spec) -> list[str]:
+def _details(name: str, spec: Spec, graph: Graph) -> list[str]:
     stage, lines = spec.pipeline[name], []
     if stage.settings:
         lines.append("set " + ", ".join(f"{key}={json.dumps(v)}" for key, v in flatten(stage.settings).items()))
     if stage.until:
         rules = stage.until.model_dump(exclude_none=True, exclude={"window"})
         lines.append("until " + " or ".join(f"{rule} {value:,.10g}" for rule, value in rules.items()))
-    if stage.when:
-        lines.append("when " + " and ".join(stage.when))
+    if stage.has_requirements:
+        stated = stage.arguments["requirements"]
+        lines += (f"requires {each}" for each in (stated if isinstance(stated, list) else [stated]))
+    if conditions := graph.conditions[name]:
+        lines.append("when " + " and ".join(each.text for each in conditions))
     if stage.for_each:
         grid = " × ".join(f"{len(values)} {key}" for key, values in stage.for_each.items())
         lines.append(f"for each of {len(stage.combinations)}: {grid}")
@@ -59,7 +62,7 @@ def as_text(spec: Spec) -> str:
     for name in graph.order:
         needs = f"{', '.join(graph.needs[name])} ->" if graph.needs[name] else ""
         rows.append((needs, name, spec.pipeline[name].task, _timing(name, spec, graph)))
-        rows += [("", "", "", line) for line in _details(name, spec)]
+        rows += [("", "", "", line) for line in _details(name, spec, graph)]
     left, names, tasks = (max(len(row[column]) for row in rows) for column in range(3))
     return "\n".join(f"  {a:>{left}} {b:<{names}}  {c:<{tasks}}  {d}" for a, b, c, d in rows)
 
@@ -72,8 +75,8 @@ def as_mermaid(spec: Spec) -> str:
     nodes = []
     for name, node in ids.items():
         stage = spec.pipeline[name]
-        left, right = ("{{", "}}") if stage.when else ("[[", "]]") if stage.for_each else ("[", "]")
-        lines = (_as_label(line) for line in (name, _timing(name, spec, graph), *_details(name, spec)))
+        left, right = ("{{", "}}") if graph.conditions[name] else ("[[", "]]") if stage.for_each else ("[", "]")
+        lines = (_as_label(line) for line in (name, _timing(name, spec, graph), *_details(name, spec, graph)))
         nodes.append(f'  {node}{left}"{"<br/>".join(lines)}"{right}')
     edges = [f"  {ids[need]} --> {node}" for name, node in ids.items() for need in graph.needs[name]]
     return "\n".join(["flowchart LR", *nodes, *edges])

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 from dqn_core.control.trials.figures import summarize
 from dqn_core.control.trials.plot import plot_name
-from dqn_core.control.trials.report import REPORT, gain_lines, write_report
+from dqn_core.control.trials.report import REPORT, write_report
 from dqn_core.control.trials.scenario import Player, check_scenario, simulate_scenario
 from dqn_core.control.trials.signal_files import signal_file
+from dqn_core.control.trials.tables import gain_lines
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces
 from dqn_core.runs.documents import Json
+from dqn_core.runs.signoff import result_word
 from dqn_core.spec.edges import referenced_stages
 from dqn_core.spec.model import Spec
 from dqn_core.spec.stage_specs import stage_spec
@@ -18,18 +20,22 @@ from dqn_core.stages.calls import Call, Result
 
 logger = logging.getLogger(__name__)
 
+_NUMBERED = ("episodes", "stepinfo", "bode")
+
 
 def _folder(call: Call) -> str:
     return f"simulations/{call.name}-{call.policy_step:09d}"
 
 
 def check_first_scenario(spec: Spec, name: str, spaces: Spaces) -> None:
-    """Refuse signals and baselines that do not fit the simulator, unless another stage has yet to supply some."""
+    """Refuse signals, requirements and baselines that do not fit the simulator, leaving out those that another stage
+    has yet to supply."""
     stage = spec.pipeline[name]
-    if not referenced_stages(stage.arguments, spec.pipeline):
+    known = {key: value for key, value in stage.arguments.items() if not referenced_stages(value, spec.pipeline)}
+    if "step_response" in known or "step_response" not in stage.arguments:  # baselines and requirements rest on it
         played = stage_spec(spec, spec.graph.phases[-1], name, stage.combinations[0]).env
         with EnvFactory(played).opened(raw=True) as env:
-            check_scenario(Player(env, str(played.name), spec.env, spaces, spec.arguments_of(name, stage.arguments)))
+            check_scenario(Player(env, str(played.name), spec.env, spaces, spec.arguments_of(name, known)))
 
 
 def simulate(call: Call) -> Result:
@@ -56,25 +62,30 @@ def simulate(call: Call) -> Result:
 
 def merge_scenarios(call: Call, results: Sequence[Result]) -> Result:
     """Merge the scenarios' results into one, and write the report. `call` may be any scenario's."""
-    summary = summarize([result.outputs for result in results])
     policy = call.policy_file(call.checked_arguments().checkpoint)
+    summary = summarize([result.outputs for result in results])
+    summary |= {"file": f"{_folder(call)}/{REPORT}", "step": policy.step, "weights_sha256": policy.sha256}
     folder = call.run.artifacts_path / _folder(call)
     written = {result.outputs[key] for result in results for key in ("plot", "signals")}
-    for path in folder.glob("scenario-*"):  # the stage may have run before, with other scenarios
-        if f"{_folder(call)}/{path.name}" not in written:
+    for path in folder.glob("*-*.*"):  # the stage may have run before, with other scenarios
+        kind, _, number = path.stem.partition("-")
+        is_unwritten = kind == "scenario" and f"{_folder(call)}/{path.name}" not in written
+        if is_unwritten or (kind in _NUMBERED and number.isdecimal() and int(number) >= len(results)):
             path.unlink(missing_ok=True)
-    write_report(folder / REPORT, call.run.name, policy.step, summary, folder)
+    write_report(folder / REPORT, call.run.name, summary, folder)
     logger.info(
         "Step %s: %s scored %.2f. See %s.", f"{call.step:,}", call.name, summary["return_mean"], folder / REPORT
     )
+    if "passed" in summary:
+        logger.info("Stage '%s' %s: %s.", call.name, result_word(summary["passed"]), summary["verdict"])
     for line in gain_lines(summary):
         logger.info("%s", line)
     metrics = _metrics(call.name, summary)
     for name, figures in summary["baselines"].items():
         metrics |= _metrics(f"{call.name}/{name}", figures)
-    outputs = {"file": f"{_folder(call)}/{REPORT}", "step": policy.step, "weights_sha256": policy.sha256}
-    return Result(summary | outputs, metrics)
+    return Result(summary, metrics)
 
 
 def _metrics(prefix: str, figures: Json) -> dict[str, float]:
-    return {f"{prefix}/{key}": value for key, value in figures.items() if isinstance(value, float)}
+    measured = {key: value for key, value in figures.items() if key != "required_pass_rate"}
+    return {f"{prefix}/{key}": value for key, value in measured.items() if isinstance(value, float)}

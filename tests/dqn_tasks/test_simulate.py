@@ -66,7 +66,7 @@ def run(home, processes):
 
 def test_the_outputs_are_one_mapping_over_all_scenarios_for_the_policy_alone(run):
     found = outputs(run)
-    assert found.keys() == {*TASKS["simulate"].outputs, *STEP_FIGURES, "step_responses"}
+    assert found.keys() == {*TASKS["simulate"].outputs, *STEP_FIGURES, "step_responses", "responses"}
     scenarios, best = found["scenarios"], read_policy_file(run.policy_path("best"))
     assert [each["settings"]["env.kwargs.load"] for each in scenarios] == [0, 0.5]
     assert (found["step"], found["weights_sha256"], found["episodes"]) == (best.step, best.sha256, 4)
@@ -95,8 +95,8 @@ def test_there_is_one_report_and_it_holds_the_plots(run):
     page = report.read_text()
     assert report == run.artifacts_path / outputs(run)["file"]
     assert page.count('src="data:image/png;base64,iVBOR') == page.count("src=") == 2
-    assert "env.kwargs.load=0.5" in page
-    assert "<td>never</td>" in page
+    assert "Scenario 1: load = 0.5, noise = 0.01" in page
+    assert "<td>reached in 0 of 4</td>" in page
     assert len(pd.read_csv(report.with_name("stepinfo-1.csv"))) == 6
 
 
@@ -130,7 +130,7 @@ def test_the_command_takes_a_grid_and_controllers_of_any_form(run, in_process, t
     bang = pd.read_csv(tmp_path / "scenario-0.csv").query("controller == 'bang'").set_index("time").action
     assert (bang[0], bang[1]) == (4, 0)
     text = in_process(*arguments, "--set", "env.kwargs.signals_at_reset=false", "--baseline=bang=null")
-    assert "Scenario 1: env.kwargs.damping=0.3" in text
+    assert "Scenario 1: damping = 0.3" in text
     assert str(tmp_path / "report.html") in text
     assert pd.read_csv(tmp_path / "scenario-0.csv").time[0] == DT
 
@@ -218,7 +218,9 @@ def test_memory_does_not_grow_with_the_episodes(run, tmp_path):
     policy.act = lambda *_: np.zeros(1, np.float32)
 
     def peak(episodes):
-        options = Simulate.model_validate({"episodes": episodes, "step_response": SPEED})
+        options = Simulate.model_validate(
+            {"episodes": episodes, "step_response": SPEED, "requirements": "speed.max > 9"}
+        )
         tracemalloc.start()
         with signal_file(tmp_path / "signals.mat") as write:
             simulate_scenario(policy.spec, policy, policy.spec.env, options, 0, {}, tmp_path, write)

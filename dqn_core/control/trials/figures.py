@@ -4,10 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from dqn_core.control.trials.judging import judge_scenarios
 from dqn_core.control.trials.step_response import StepInfo
 from dqn_core.runs.documents import Json
 from dqn_core.spec.simulation import POLICY
 from dqn_core.spec.task_arguments import STEP_FIGURES
+
+SUMMARY_FIGURES = ("overshoot", "undershoot", "rise_time", "settling_time", "steady_state_error", "recovery_time")
+"""The figures of each response that a trial's outputs and tables show."""
 
 
 def worst(values: Sequence[float | None]) -> float | None:
@@ -47,6 +51,10 @@ def combine(parts: Sequence[Json]) -> Json:
         "episodes": episodes,
         "terminated": sum(each("terminated")),
     }
+    if "responses" in parts[0]:
+        responses = each("responses")
+        shared = (name for name in responses[0] if all(name in other for other in responses))
+        found["responses"] = {name: _combine_responses([other[name] for other in responses]) for name in shared}
     if "step_responses" in parts[0]:
         # An episode with no step has no figures, but one that was terminated may have failed before its step.
         stepped = [part for part in parts if part["step_responses"] or part["terminated"]]
@@ -56,10 +64,22 @@ def combine(parts: Sequence[Json]) -> Json:
     return found
 
 
+def _combine_responses(parts: Sequence[Json]) -> Json:
+    """For each figure of one signal's response, how many episodes reach it, and the worst value among those."""
+    found: Json = {"steps": sum(part["steps"] for part in parts)}
+    for figure in (figure for figure in SUMMARY_FIGURES if all(figure in part for part in parts)):
+        reached = [part[figure] for part in parts if part[figure]["episodes"]]
+        greatest, episodes = worst([each["worst"] for each in reached]), sum(each["episodes"] for each in reached)
+        found[figure] = parts[0][figure] | {"worst": greatest, "episodes": episodes}
+    return found
+
+
 def with_baselines(policy: Json, baselines: dict[str, Json]) -> Json:
-    """The policy's figures, which are empty if the baselines played alone, with the others' under `baselines`."""
+    """The policy's figures, which are empty if the baselines played alone, with the others' under `baselines`.
+    Baselines that play alone have passed if all of them have."""
     if not policy:
-        return {"baselines": baselines}
+        results = [figures["passed"] for figures in baselines.values() if "passed" in figures]
+        return ({"passed": all(results)} if results else {}) | {"baselines": baselines}
     others = {
         name: figures | {"policy_advantage": policy["return_mean"] - figures["return_mean"]}
         for name, figures in baselines.items()
@@ -77,5 +97,6 @@ def summarize(scenarios: Sequence[Json]) -> Json:
     played = [by_controller(scenario) for scenario in scenarios]
     found = {name: combine([each[name] for each in played]) for name in played[0]}
     for name, figures in played[0].items():
+        found[name] |= judge_scenarios([each[name] for each in played])
         found[name] |= {"loops": figures["loops"]} if "loops" in figures else {}
     return with_baselines(found.pop(POLICY, {}), found) | {"scenarios": list(scenarios)}

@@ -1,78 +1,139 @@
-"""A simulation's figures as tables, and as one HTML page that holds its plots."""
+"""A trial as one HTML page: the verdict first, then the episodes that fail, the figures and the plots."""
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from html import escape
 from pathlib import Path
 
-import yaml
-
 from dqn_core.control.trials.figures import by_controller
-from dqn_core.control.trials.plot import plot_name, scenario_title
+from dqn_core.control.trials.plot import bode_name, plot_name
+from dqn_core.control.trials.tables import figure_name, figure_rows, gain_lines, scenario_title
 from dqn_core.runs.documents import Json
 from dqn_core.runs.files import atomic_file
-from dqn_core.text.html_page import html_image, html_page, html_table
+from dqn_core.runs.signoff import limit_text, met_text, number, percent, quantity, result_word, worst_text
+from dqn_core.spec.simulation import POLICY
+from dqn_core.text.html_page import Cell, html_image, html_page, html_table
 
 REPORT = "report.html"
 
-_COLUMNS = {
-    "return_mean": "mean return",
-    "return_min": "least return",
-    "overshoot_max": "overshoot %",
-    "undershoot_max": "undershoot %",
-    "rise_time_max": "rise time",
-    "settling_time_max": "settling time",
-    "steady_state_error_max": "steady-state error",
-    "terminated": "terminated",
-    "episodes": "episodes",
-}
 
-
-def figure_rows(figures: Json) -> list[list[str]]:
-    """The figures as a table of text: a header, and a row for each controller."""
-
-    def cell(found: Json, key: str) -> str:
-        if found[key] is None:
-            return "never" if found["step_responses"] else "no step"
-        return f"{found[key]:.4g}" if abs(found[key]) < 1000 else f"{found[key]:,.0f}"
-
-    controllers = by_controller(figures)
-    keys = [key for key in _COLUMNS if key in next(iter(controllers.values()))]
-    rows = [[name, *(cell(found, key) for key in keys)] for name, found in controllers.items()]
-    titles = dict(_COLUMNS)
-    if unit := figures.get("scenarios", [figures])[0].get("unit"):
-        titles["steady_state_error_max"] += f" ({unit})"
-    return [["controller", *(titles[key] for key in keys)], *rows]
-
-
-def gain_lines(figures: Json) -> list[str]:
-    """A line for each controller that has PID loops, with its gains as a spec takes them."""
-    loops = {name: found["loops"] for name, found in by_controller(figures).items() if "loops" in found}
-    as_yaml = partial(yaml.safe_dump, default_flow_style=True, sort_keys=False, allow_unicode=True, width=2**30)
-    return [f"The loops of {name}: {as_yaml(written).strip()}" for name, written in loops.items()]
-
-
-def write_report(path: Path, name: str, step: int | None, summary: Json, plots: Path) -> None:
+def write_report(path: Path, name: str, summary: Json, plots: Path) -> None:
     """Write the page, with the scenarios' PNGs from the folder `plots`. One of them is in memory at a time."""
     with atomic_file(path) as file:
-        title = f"Baselines of {name}" if step is None else f"Simulation of {name}, at step {step:,}"
+        title = f"Trial of {name}" if "step" in summary else f"Baselines of {name}"
         file.writelines(html_page(title, _body(summary, plots)))
 
 
 def _body(summary: Json, plots: Path) -> Iterator[str]:
-    yield "<p>All controllers and scenarios played episodes with the same seeds."
-    first, figures = next(iter(by_controller(summary).items()))
-    if "step_responses" in figures:
-        yield "Each step-response figure is the worst of all steps and episodes. The grey band is that of settling."
-    yield from (f"<p>{escape(line)}" for line in gain_lines(summary))
+    controllers, scenarios = by_controller(summary), summary["scenarios"]
+    judged = {POLICY: summary} if POLICY in controllers else controllers
+    if "passed" in summary:
+        for name, found in judged.items():
+            yield _banner(name, found)
+        yield html_table(_requirement_rows(controllers))
+    else:
+        yield '<p class="verdict"><b>No verdict.</b> This trial states no requirements.</p>'
+    yield f'<p class="note">{escape(_method(summary))}</p>'
+    if "passed" in summary and len(scenarios) > 1:
+        yield f"<h2>Pass rate by scenario</h2>\n{html_table(_scenario_rows(scenarios))}"
+    for name, found in judged.items():
+        yield from _failures(name, found, len(scenarios))
+    yield f"<h2>Figures{f' over all {len(scenarios)} scenarios' if len(scenarios) > 1 else ''}</h2>"
+    yield html_table(figure_rows(summary))
+    if next(iter(controllers.values())).get("responses"):
+        yield '<p class="note">Each figure of a response is the worst of all steps and episodes that reach it.</p>'
+    yield from (f'<p class="note">{escape(line)}</p>' for line in gain_lines(summary))
+    for place, scenario in enumerate(scenarios):
+        yield from _scenario(place, scenario, plots, has_table=len(scenarios) > 1)
+
+
+def _banner(name: str, found: Json) -> str:
+    subject = "The policy" if name == POLICY else f"'{name}'"
+    total, missed = len(found["requirements"]), sum(not each["passed"] for each in found["requirements"])
+    if found["passed"] or not missed:
+        sentence = f"{subject}: {found['verdict']}."
+    else:
+        sentence = f"{subject} misses {missed} of {total} requirement{'s' * (total > 1)}."
+    word = result_word(found["passed"])
+    return f'<p class="verdict {word.lower()}"><b>{word}</b> {escape(sentence)}</p>'
+
+
+def _judged_cell(text: str, passed: bool, note: str = "") -> Cell:
+    """A result, with a mark that survives a print in black and white."""
+    return Cell(f"{text} {'✓' if passed else '✗'}", note, result_word(passed).lower())
+
+
+def _requirement_rows(controllers: dict[str, Json]) -> list[list[str | Cell]]:
+    """A row for each requirement, with its limit and each controller's worst value, and one for the pass rate."""
+    played = list(controllers.values())
+    rows: list[list[str | Cell]] = [["requirement", "limit", *(Cell(name, "worst value") for name in controllers)]]
+    for results in zip(*(found["requirements"] for found in played), strict=True):
+        rows.append([figure_name(results[0]["figure"]), limit_text(results[0]).replace("<=", "≤").replace(">=", "≥")])
+        for each in results:
+            worst, _, missing = worst_text(each).partition("; no value")
+            notes = [f"met in {met_text(each)}" * (each["met"] < each["judged"]), missing and f"no value{missing}"]
+            rows[-1].append(_judged_cell(worst, each["passed"], "; ".join(filter(None, notes))))
+    rows.append([Cell("pass rate", "95% confidence"), f"≥ {percent(played[0]['required_pass_rate'])}"])
+    for found in played:
+        interval = " to ".join(map(percent, found["pass_rate_interval"]))
+        rows[-1].append(_judged_cell(percent(found["pass_rate"]), found["passed"], interval))
+    return rows
+
+
+def _method(summary: Json) -> str:
     scenarios = summary["scenarios"]
-    titles = [scenario_title(number, scenario["settings"]) for number, scenario in enumerate(scenarios)]
+    count = next(iter(by_controller(scenarios[0]).values()))["episodes"]
+    text = f"Every controller played the same {count:,} episode{'s' * (count > 1)}"
     if len(scenarios) > 1:
-        yield f"<h2>All {len(scenarios)} scenarios</h2>\n{html_table(overall := figure_rows(summary))}"
-        rows = [[name, *figure_rows(scenario)[1][1:]] for name, scenario in zip(titles, scenarios, strict=True)]
-        yield f"<h2>{escape(first)}, by scenario</h2>\n{html_table([['scenario', *overall[0][1:]], *rows])}"
-    for number, scenario in enumerate(scenarios):
-        yield f"<h2>{escape(titles[number])}</h2>\n{html_table(figure_rows(scenario))}"
+        text += f" in each of {len(scenarios)} scenarios" + ", and must pass in each" * ("passed" in summary)
+    if "step" in summary:
+        text += f". The policy is that of step {summary['step']:,}, with weights {summary['weights_sha256'][:12]}"
+    return f"{text}."
+
+
+def _scenario_rows(scenarios: list[Json]) -> list[list[str | Cell]]:
+    rows: list[list[str | Cell]] = [["scenario", *by_controller(scenarios[0])]]
+    for place, scenario in enumerate(scenarios):
+        rows.append([scenario_title(place, scenario["settings"]).removeprefix("Scenario ")])
+        for found in by_controller(scenario).values():
+            rows[-1].append(_judged_cell(f"{found['episodes_passed']:,} of {found['episodes']:,}", found["passed"]))
+    return rows
+
+
+def _failures(name: str, found: Json, scenarios: int) -> Iterator[str]:
+    """The worst episodes that miss a requirement, with what they drew, and where in each range failures lie."""
+    if not (failures := found.get("failures")):
+        return
+    yield f"<h2>Episodes in which {'the policy' if name == POLICY else escape(name)} fails</h2>"
+    results = {each["requirement"]: each for each in found["requirements"]}
+    rows: list[list[str | Cell]] = [["episode", "misses", "drawn parameters"]]
+    for failure in failures:
+        misses = (
+            f"{figure_name(results[text]['figure'])}: {quantity(value, results[text]['unit'], results[text]['limit'])}"
+            for text, value in failure["missed"].items()
+        )
+        episode = Cell(str(failure["episode"]), f"scenario {failure['scenario']}" * (scenarios > 1))
+        drawn = ", ".join(f"{key}\xa0=\xa0{number(value)}" for key, value in failure["parameters"].items())
+        rows.append([episode, "the plant failed" if failure["plant_failed"] else "\n".join(misses), drawn or "none"])
+    yield html_table(rows, words=True)
+    yield '<p class="note">These are the worst. The files episodes-N.csv list every episode of each scenario.</p>'
+    ranges = [
+        [key, *(" to ".join(map(number, dict.fromkeys(each[part] or ()))) or "none" for part in ("drawn", "failing"))]
+        for key, each in found["parameter_ranges"].items()
+    ]
+    if ranges:
+        yield html_table([["parameter", "in all episodes", "in those that fail"], *ranges])
+
+
+def _scenario(place: int, scenario: Json, plots: Path, *, has_table: bool) -> Iterator[str]:
+    title = scenario_title(place, scenario["settings"]) if has_table or scenario["settings"] else "Signals"
+    yield f"<section>\n<h2>{escape(title)}</h2>"
+    for name, subject in ((plot_name(place), "signals"), (bode_name(place), "Bode plot")):
         with suppress(FileNotFoundError):  # artifacts are the user's to delete, also between a stop and a resume
-            yield html_image((plots / plot_name(number)).read_bytes(), f"The signals of scenario {number}")
+            yield html_image((plots / name).read_bytes(), f"The {subject} of scenario {place}")
+    if has_table:
+        yield html_table(figure_rows(scenario))
+    for name, found in by_controller(scenario).items():
+        if reason := (found.get("margins") or {}).get("reason"):
+            yield f'<p class="note">The margins of {escape(name)}: {escape(reason)}</p>'
+    yield "</section>"

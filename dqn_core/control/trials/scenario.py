@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,11 +23,15 @@ from dqn_core.control.trials.controllers import (
     policy_controller,
     stepping,
 )
-from dqn_core.control.trials.plot import SignalPlot, plot_name, scenario_title
+from dqn_core.control.trials.judging import Tally
+from dqn_core.control.trials.measures import check_requirements
+from dqn_core.control.trials.played import PlayedEpisode, measure_episode
+from dqn_core.control.trials.plot import plot_name
+from dqn_core.control.trials.scenario_log import scenario_log
 from dqn_core.control.trials.side_by_side import play_side_by_side
 from dqn_core.control.trials.signal_files import Origin, WriteSignals
 from dqn_core.control.trials.signals import TIME, SignalRecorder, Signals, look_up
-from dqn_core.control.trials.step_response import StepInfo, final_error, measured_part, step_responses, was_held_before
+from dqn_core.control.trials.tables import scenario_title
 from dqn_core.envs.actions import random_actions
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.silence import SilenceWatch
@@ -38,23 +41,15 @@ from dqn_core.errors import InputError, SimulatorError
 from dqn_core.policy.controller import Controller
 from dqn_core.policy.policy import Policy
 from dqn_core.runs.documents import Json
-from dqn_core.runs.files import atomic_file
 from dqn_core.seeds import derive_seed
 from dqn_core.spec.controller import loops_as_written
 from dqn_core.spec.env import EnvSpec
 from dqn_core.spec.model import Spec
 from dqn_core.spec.plant import Plant
-from dqn_core.spec.simulation import POLICY, OwnController, StepResponse
-from dqn_core.spec.task_arguments import STEP_FIGURES, Simulate
-from dqn_core.text.csv_cells import write_csv_rows
+from dqn_core.spec.simulation import POLICY, OwnController
+from dqn_core.spec.task_arguments import Simulate
 
 logger = logging.getLogger(__name__)
-
-
-class PlayedEpisode(NamedTuple):
-    signals: Signals
-    figures: Json
-    steps: list[StepInfo]
 
 
 class Player(NamedTuple):
@@ -67,6 +62,10 @@ class Player(NamedTuple):
     spaces: Spaces
     options: Simulate
     on_progress: Callable[[], None] = lambda: None
+
+    @property
+    def plant(self) -> Plant | None:
+        return self.env.unwrapped.plant if isinstance(self.env.unwrapped, PlantEnv) else None
 
     def baseline(self, name: str) -> StartController:
         baseline, key = self.options.baselines[name], f"baselines.{name}"
@@ -98,11 +97,14 @@ class Player(NamedTuple):
             yield from (self.play(start, seed, max_steps) for seed in seeds)
             return
         played = play_side_by_side(batch, controller, seeds, max_steps, self.on_progress)
-        for seed, (signals, total, status) in zip(seeds, played, strict=True):
-            if status == Status.BROKEN:  # alone, it says what went wrong
-                yield self.play(start, seed, max_steps)
+        is_explained = False
+        for seed, (signals, total, status, parameters) in zip(seeds, played, strict=True):
+            if status == Status.BROKEN and not is_explained:  # alone, it says what went wrong
+                yield (episode := self.play(start, seed, max_steps))
+                is_explained = bool(episode.breakdown)
             else:
-                yield self._judged(signals, total, len(signals[TIME]) - 1, status == Status.FAILED)
+                has_failed = status in (Status.FAILED, Status.BROKEN)
+                yield self._measured(signals, total, len(signals[TIME]) - 1, has_failed, parameters)
 
     def _compiled_batch(self, controller: Controller) -> PlantBatch | None:
         """The simulator for many episodes at once, if it is a compiled plant that gives all that `controller` reads."""
@@ -112,44 +114,42 @@ class Player(NamedTuple):
         return env.batch if set(controller.measured_names) <= set(env.plant.measured) else None
 
     def play(self, start: StartController, seed: int, max_steps: int) -> PlayedEpisode:
+        """Play one episode. Under requirements, a plant that runs away fails the episode, and not the trial."""
         env, recorder, total, length = self.env, SignalRecorder(self.env, self.spaces), 0.0, 0
         with blaming_simulator(self.name, "reset"):
             observation, info = env.reset(seed=seed)
             recorder.observe(observation, info := info or {})
         control, terminated, truncated = start(), False, False
+        parameters = info.get("parameters", {}) if self.plant else {}
         while not (terminated or truncated or length >= max_steps):
             measured = info.get("measured", recorder.latest)
             action = control(Reading(observation, measured, recorder.latest[TIME], info.get(MASK_KEY), info))
-            with blaming_simulator(self.name, "step"):
-                observation, returned, terminated, truncated, info = env.step(action)
-                if not math.isfinite(reward := float(as_array(returned).item())):
-                    raise SimulatorError(f"The simulator's reward is {reward}.")
-                recorder.note_step(action, reward)
-                recorder.observe(observation, info := info or {})
+            try:
+                with blaming_simulator(self.name, "step"):
+                    observation, returned, terminated, truncated, info = env.step(action)
+                    if not math.isfinite(reward := float(as_array(returned).item())):
+                        raise SimulatorError(f"The simulator's reward is {reward}.")
+                    recorder.note_step(action, reward)
+                    recorder.observe(observation, info := info or {})
+            except SimulatorError as error:
+                if not (self.plant and self.options.requirements):
+                    raise
+                failed = self._measured(recorder.signals(), total, length, True, parameters)
+                return failed._replace(breakdown=str(error))
             total, length = total + reward, length + 1
             self.on_progress()
-        return self._judged(recorder.signals(), total, length, bool(terminated))
+        return self._measured(recorder.signals(), total, length, bool(terminated), parameters)
 
-    def _judged(self, signals: Signals, total: float, length: int, terminated: bool) -> PlayedEpisode:
-        episode, env = PlayedEpisode(signals, figures.episode_figures(total, length, terminated), []), self.env
-        plant = env.unwrapped.plant if isinstance(env.unwrapped, PlantEnv) else None
-        return _with_step_figures(episode, self.options.step_response, plant) if self.options.step_response else episode
+    def _measured(
+        self, signals: Signals, total: float, length: int, terminated: bool, parameters: dict[str, float]
+    ) -> PlayedEpisode:
+        found = figures.episode_figures(total, length, terminated)
+        return measure_episode(signals, found, parameters, self.options, self.plant)
 
 
-def _with_step_figures(episode: PlayedEpisode, options: StepResponse, plant: Plant | None) -> PlayedEpisode:
-    time, y, reference = measured_part(episode.signals, options)
-    steps = step_responses(time, y, reference, options)
-    if steps and steps[0].time == time[0] and was_held_before(episode.signals, options):
-        del steps[0]
-    found = episode.figures | figures.step_figures(steps)
-    if len(y):
-        since = time >= (steps[-1].time if steps and (reference[-2:] == steps[-1].final).all() else time[0])
-        rows = np.isin(episode.signals[TIME], time[since])
-        disturbances = [episode.signals[name][rows] for name in (plant.disturbances if plant else ())]
-        last = final_error(y[since], reference[since], disturbances)
-        found["steady_state_error_max"] = figures.worst([*(step.steady_state_error for step in steps), last])
-    has_failed = plant and episode.figures["terminated"]
-    return PlayedEpisode(episode.signals, found | dict.fromkeys(STEP_FIGURES if has_failed else ()), steps)
+def episode_seed(seed: int, episode: int) -> int:
+    """The seed of an episode, which is the same for every controller and in every scenario with this `seed`."""
+    return derive_seed(seed, "simulate", episode)
 
 
 def simulate_scenario(
@@ -170,30 +170,28 @@ def simulate_scenario(
     """
     plant, factory = spec.env.plant, policy.env_factory if policy else EnvFactory(spec.env)
     spaces, names = policy.spaces if policy else factory.spaces(), [*([POLICY] if policy else []), *options.baselines]
-    plot = SignalPlot(options, plant)
     found: dict[str, Json] = {}
-    seeds = [derive_seed(spec.seed, "simulate", index) for index in range(options.episodes or spec.eval.episodes)]
+    seeds = [episode_seed(spec.seed, index) for index in range(options.episodes or spec.eval.episodes)]
     max_steps = options.max_episode_steps or (plant.steps if plant else spec.eval.max_episode_steps)
-    with atomic_file(folder / f"stepinfo-{number}.csv") if options.step_response else nullcontext() as table:
-        if table:
-            write_csv_rows(table, [(*Origin._fields, *StepInfo._fields)])
+    played = plant and plant.with_parameters(spec.env.kwargs)
+    with scenario_log(folder, number, options, played, write) as log:
         for name in names:
             with factory.opened(raw=True) as env:
                 player = Player(env, str(spec.env.name), nominal, spaces, options, on_progress)
-                episodes = player.episodes(name, controller := player.controller(name, policy), seeds, max_steps)
-                for index in range(len(seeds)):
+                controller = player.controller(name, policy)
+                margins = None
+                episodes, tally = player.episodes(name, controller, seeds, max_steps), Tally(options, played, margins)
+                for index, seed in enumerate(seeds):
                     try:
                         episode = next(episodes)
                     except SimulatorError as error:
                         raise SimulatorError(f"Scenario {number}, {name}, episode {index}: {error}") from error
-                    write(origin := Origin(name, number, index), episode.signals)
-                    if table:
-                        write_csv_rows(table, ((*origin, *step) for step in episode.steps))
-                    plot.offer(origin, episode.signals, episode.figures, episode.steps)
+                    log.add(Origin(name, number, index), seed, episode, tally)
                     found[name] = figures.combine([found[name], episode.figures]) if index else episode.figures
+                found[name] = found[name] | tally.figures()
                 if plant and controller and controller.loops and controller.input_names == list(plant.inputs):
-                    found[name] = found[name] | {"loops": loops_as_written(controller.loops, plant.errors)}
-    plot.draw(folder / plot_name(number), scenario_title(number, settings))
+                    found[name] |= {"loops": loops_as_written(controller.loops, plant.errors)}
+    log.plot.draw(folder / plot_name(number), scenario_title(number, settings))
     if found[names[0]].get("step_responses") == 0:
         logger.warning("%s has no step to measure: its reference moves to no level.", scenario_title(number, settings))
     unit = plant.unit_of(options.step_response.signal) if plant and options.step_response else None
@@ -219,6 +217,7 @@ def check_scenario(player: Player) -> None:
                 signals = player.play(start, 0, 2).signals
             for signal in options.plot:
                 look_up(signals, signal, "plot")
+            check_requirements(options, player.plant, signals)
     except ControllerError as error:
         raise InputError(str(error)) from error
     except SimulatorError:

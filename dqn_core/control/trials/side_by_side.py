@@ -19,6 +19,7 @@ class Recorded(NamedTuple):
     """The columns that `SignalRecorder` would give."""
     total_reward: float
     status: Status
+    parameters: dict[str, float]
 
 
 def play_side_by_side(
@@ -55,4 +56,5 @@ def _play_group(
                 signals[f"{name}_applied"] = signals[name][following]
             signals[name] = asked[following, number, place]
         signals["reward"] = np.append(rewards[1 : length + 1, number], np.nan)
-        yield Recorded(signals, float(episodes.returns[number]), Status(status))
+        parameters = dict(zip(plant.parameters, episodes.parameters[number].tolist(), strict=True))
+        yield Recorded(signals, float(episodes.returns[number]), Status(status), parameters)

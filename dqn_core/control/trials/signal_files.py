@@ -1,6 +1,6 @@
 """Writing signals as CSV or `.mat`, one episode at a time."""
 
-import math
+import io
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -48,12 +48,14 @@ class _CsvWriter:
     def __call__(self, origin: Origin, signals: Signals) -> None:
         self._names |= dict.fromkeys(signals)
         missing = np.full(len(next(iter(signals.values()))), np.nan)
-        rows = zip(*(signals.get(name, missing).data for name in self._names), strict=True)
-        write_csv_rows(self._rows, ((*origin, *("" if math.isnan(value) else value for value in row)) for row in rows))
+        write_csv_rows(first := io.BytesIO(), [origin])
+        table, start = np.column_stack([signals.get(name, missing) for name in self._names]), first.getvalue().rstrip()
+        for row in table:  # numbers need no quotes, and this takes half the time of a CSV writer
+            self._rows.write(b"%s,%s\r\n" % (start, ",".join(map(repr, row.tolist())).replace("nan", "").encode()))
 
     def copy_to(self, file: BinaryIO) -> None:
         """Write the header and the rows, with empty cells for the signals that came after a row."""
-        header = _distinct([*Origin._fields, *self._names])
+        header = distinct([*Origin._fields, *self._names])
         write_csv_rows(file, [header])
         self._rows.seek(0)
         for line in self._rows:  # a row holds only numbers and a controller's name, so no cell is quoted
@@ -80,10 +82,11 @@ class _MatWriter:
 
 def _identifiers(names: Iterable[str]) -> list[str]:
     """The names as distinct identifiers that MATLAB allows."""
-    return _distinct(re.sub(r"^(?![A-Za-z])", "x", re.sub(r"\W", "_", name, flags=re.ASCII))[:48] for name in names)
+    return distinct(re.sub(r"^(?![A-Za-z])", "x", re.sub(r"\W", "_", name, flags=re.ASCII))[:48] for name in names)
 
 
-def _distinct(names: Iterable[str]) -> list[str]:
+def distinct(names: Iterable[str]) -> list[str]:
+    """The names, with underscores after those that came before."""
     found: list[str] = []
     for name in names:
         while name in found:

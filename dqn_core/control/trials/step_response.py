@@ -70,6 +70,36 @@ def final_error(y: np.ndarray, reference: np.ndarray, disturbances: Iterable[np.
     return _mean_absolute((reference - y)[-max(_tail_length(y), min(swing, len(y) // 2)) :])
 
 
+def onsets(signal: np.ndarray) -> list[int]:
+    """The samples at which a signal that stood still begins to move."""
+    moves = np.concatenate([[False, False], signal[1:] != signal[:-1]])
+    return np.flatnonzero(moves[1:] & ~moves[:-1]).tolist()
+
+
+def recovery_times(
+    time: np.ndarray, y: np.ndarray, reference: np.ndarray, starts: list[int], steps: list[StepInfo], threshold: float
+) -> list[float | None]:
+    """For a disturbance at each of the samples `starts`, how long it takes the error to stay within the settling band.
+
+    The band is that of the last step before, or else a part of the greatest error that follows. The error must stay
+    there until the reference or a disturbance next moves, or else its time runs on through that.
+    """
+    error, ends, found = reference - y, sorted({*starts, *onsets(reference), len(time)}), list[float | None]()
+    for start in starts:
+        size = next((abs(step.final - step.initial) for step in reversed(steps) if step.time <= time[start]), None)
+        parts = (slice(start, end) for end in ends if end >= start + _MIN_HOLD)
+        times = (_time_to_enter(time[part] - time[start], error[part], threshold, size) for part in parts)
+        found.append(next((each for each in times if each is not None), None))
+    return found
+
+
+def _time_to_enter(time: np.ndarray, error: np.ndarray, threshold: float, size: float | None) -> float | None:
+    if not np.isfinite(peak := np.abs(error).max()):
+        return None
+    band = threshold * (size or peak)
+    return _last_crossing(time, error, band) if peak > band else 0.0
+
+
 def _last_swing(signal: np.ndarray) -> int:
     """The samples in a signal's last period, or 0 if it ends on a level or a ramp."""
     moving = signal[max((level.stop for level in _levels(signal)), default=0) :]

@@ -58,9 +58,21 @@ def reporting(as_json: bool) -> Iterator[Callable[[Any, str], None]]:
     print(*results, sep="\n")
 
 
+def exit_if_failed(result: Mapping[str, Any]) -> None:
+    """End the command with exit code 3 if requirements were judged, and not met."""
+    if result.get("passed") is False:
+        raise typer.Exit(3)
+
+
+def state_of(status: Mapping[str, Any]) -> str:
+    """A run's state, with the result of its requirements if they were judged."""
+    results = {True: ", requirements PASSED", False: ", requirements FAILED", None: ""}
+    return f"{status['state']}{results[status.get('passed')]}"
+
+
 def headline(status: Mapping[str, Any]) -> str:
     """The name of a run or a sweep, its state, and the reason for that."""
-    return f"{status['name']}: {status['state']}" + (f" ({status['reason']})" if status["reason"] else "")
+    return f"{status['name']}: {state_of(status)}" + (f" ({status['reason']})" if status["reason"] else "")
 
 
 def size(number: float) -> str:

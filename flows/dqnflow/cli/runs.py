@@ -10,8 +10,10 @@ import typer
 from dqn_core.errors import DqnflowError, RunError
 from dqn_core.retrying import wait_for
 from dqn_core.runs.documents import Json
+from dqn_core.runs.signoff import condition_line, pass_rate_line, requirement_rows, result_word, trial_verdict
 from dqn_core.runs.workspace import Workspace
-from dqnflow.cli.common import AsJson, Home, Name, headline, reporting, size, table
+from dqn_core.text.safe_text import printable
+from dqnflow.cli.common import AsJson, Home, Name, headline, reporting, size, state_of, table
 
 app = typer.Typer()
 
@@ -31,11 +33,24 @@ def _describe_stages(status: Json) -> list[str]:
             detail = f"{len(outputs)} combinations"
         elif "weights_sha256" in outputs:
             detail = str(outputs.get("uri", outputs.get("file", "")))
-        is_worth_telling |= bool(detail)
+        is_worth_telling |= bool(detail or stage.get("conditions"))
         if isinstance(outputs, dict) and outputs.keys() >= {"first_step", "last_step"}:
             phases, detail = phases + 1, f"steps {outputs['first_step']} to {outputs['last_step']}"
         rows.append(("", name, "under way" if detail and stage["state"] == "waiting" else stage["state"], detail))
+        rows += [("", "", "", condition_line(each)) for each in stage.get("conditions", ())]
     return ["Stages:", table(rows)] if is_worth_telling or phases > 1 else []
+
+
+def _describe_requirements(status: Json) -> list[str]:
+    """For each trial with requirements, every one of them with its worst value and its result."""
+    lines = []
+    for name, stage in status["stages"].items():
+        if isinstance(outputs := stage["outputs"], dict) and outputs.keys() >= {"requirements", "pass_rate_interval"}:
+            lines.append(f"Requirements of '{name}', at step {outputs['step']:,}: {result_word(outputs['passed'])}")
+            lines += [table([("", *row) for row in requirement_rows(outputs)]), f"  {pass_rate_line(outputs)}"]
+        elif stage.get("signs_off") and status["passed"] is False:
+            lines.append(printable(trial_verdict(name, stage)[1]))
+    return lines
 
 
 def describe_status(status: Json) -> str:
@@ -58,7 +73,7 @@ def describe_status(status: Json) -> str:
     }
     lines = [headline(status)]
     lines.append(table([("", key, value) for key, value in rows.items() if value is not None]))
-    lines += _describe_stages(status)
+    lines += [*_describe_stages(status), *_describe_requirements(status)]
     if status["state"] in ("stopped", "crashed", "failed"):
         lines.append(f"Go on with `dqnflow resume {status['name']}`.")
     return "\n".join(lines)
@@ -82,7 +97,7 @@ def ls(as_json: AsJson = False, home: Home = None) -> None:
         except DqnflowError as error:
             typer.echo(f"Warning: {error}", err=True)
     rows = [
-        (s["name"], s["state"], s["env"], f"{s['step']:,}", _score(s["best"] and s["best"]["return_mean"]))
+        (s["name"], state_of(s), s["env"], f"{s['step']:,}", _score(s["best"] and s["best"]["return_mean"]))
         for s in found
     ]
     with reporting(as_json) as report:

@@ -7,9 +7,10 @@ import typer
 
 from dqn_core.errors import InputError
 from dqn_core.runs.documents import Json
+from dqn_core.runs.signoff import pass_rate_line, requirement_rows, result_word
 from dqn_core.runs.workspace import Workspace
 from dqn_core.text.safe_text import printable
-from dqnflow.cli.common import AsJson, Assignments, Home, overrides_from, reporting, table
+from dqnflow.cli.common import AsJson, Assignments, Home, exit_if_failed, overrides_from, reporting, table
 from dqnflow.presets import PRESETS
 
 if TYPE_CHECKING:
@@ -78,6 +79,15 @@ def simulate(
     step_response: Annotated[
         str | None, typer.Option(metavar="SIGNAL:REFERENCE", help="Measure how a signal follows its reference.")
     ] = None,
+    requirements: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--requirement",
+            metavar="'SIGNAL.FIGURE OP NUMBER'",
+            help="What must hold in each episode, in place of the stage's requirements. Repeat it for several.",
+        ),
+    ] = None,
+    pass_rate: Annotated[float | None, typer.Option(help="The share of episodes that must meet them all.")] = None,
     episodes: Annotated[int | None, typer.Option(help="For each controller and scenario.")] = None,
     checkpoint: Annotated[
         str | None, typer.Option(help="best, last, or a saved step. Default: the stage's, or best.")
@@ -99,12 +109,17 @@ def simulate(
     as_json: AsJson = False,
     home: Home = None,
 ) -> None:
-    """Play a run's policy and baseline controllers through scenarios: plots, step responses and signals."""
+    """Play a run's policy and baseline controllers through scenarios: plots, step responses and signals.
+
+    It exits with 3 if the policy, or a baseline that plays without one, fails the requirements.
+    """
     from dqn_core.sweeps.grid import parse_grid
 
     given = {
         "baselines": _baselines(baselines) if baselines else None,
         "step_response": None if step_response is None else _step_response(step_response),
+        "requirements": [text for text in requirements if not _is_null(text)] if requirements else None,
+        "pass_rate": pass_rate,
         "episodes": episodes,
         "checkpoint": checkpoint,
         "format": signal_format,
@@ -114,14 +129,24 @@ def simulate(
     with reporting(as_json) as report:
         simulation = _plan(Workspace(home), name, stage, parse_grid(grid or []), arguments, overrides)
         found = simulation.run(output)
-        from dqn_core.control.trials.plot import scenario_title
-        from dqn_core.control.trials.report import figure_rows, gain_lines
+        report({"name": name, **found}, _describe(name, found))
+    exit_if_failed(found)
 
-        scenarios = found["scenarios"]
-        parts = [(scenario_title(n, each["settings"]), each) for n, each in enumerate(scenarios)]
-        if len(scenarios) > 1:
-            parts.append((f"All {len(scenarios)} scenarios", found))
-        tables = (f"{title}\n{table(figure_rows(figures))}" for title, figures in parts)
-        played = f"{found['checkpoint']}, step {found['step']:,}" if simulation.policy else "baselines alone"
-        ending = [*map(printable, gain_lines(found)), f"{name} ({played}). The report is {found['file']}."]
-        report({"name": name, **found}, "\n\n".join([*tables, "\n".join(ending)]))
+
+def _describe(name: str, found: Json) -> str:
+    """The figures of each scenario and of all together, and last the requirements of those who are judged."""
+    from dqn_core.control.trials.tables import figure_rows, gain_lines, scenario_title
+
+    scenarios, has_policy = found["scenarios"], "step" in found
+    tables = [(scenario_title(n, each["settings"]), each) for n, each in enumerate(scenarios)]
+    if len(scenarios) > 1:
+        tables.append((f"All {len(scenarios)} scenarios", found))
+    parts = [f"{printable(title)}\n{table(figure_rows(figures))}" for title, figures in tables]
+    judged = {"the policy": found} if has_policy else found["baselines"]
+    for whose, figures in judged.items() if "passed" in found else ():
+        title = f"Requirements of {whose}: {result_word(figures['passed'])}"
+        rate = pass_rate_line(figures | {"scenarios": scenarios})
+        parts.append("\n".join([title, table(requirement_rows(figures)), rate]))
+    played = f"{found['checkpoint']}, step {found['step']:,}" if has_policy else "baselines alone"
+    ending = [*map(printable, gain_lines(found)), f"{name} ({played}). The report is {found['file']}."]
+    return "\n\n".join([*parts, "\n".join(ending)])

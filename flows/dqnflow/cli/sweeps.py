@@ -17,6 +17,7 @@ from dqnflow.cli.common import (
     headline,
     overrides_from,
     reporting,
+    state_of,
     table,
 )
 
@@ -63,7 +64,7 @@ def sweep(
     with reporting(as_json) as report:
         result = run_sweep(Workspace(home), request)
         rows = [
-            (run["name"], run["state"], f"{run['step']:,}", run["best"] and f"{run['best']['return_mean']:,.2f}")
+            (run["name"], state_of(run), f"{run['step']:,}", run["best"] and f"{run['best']['return_mean']:,.2f}")
             for run in result["runs"]
         ]
         report(result, _describe(result, table([("NAME", "STATE", "STEP", "BEST"), *rows])))
@@ -150,7 +151,7 @@ def _describe_study(result: Json) -> str:
     from dqn_core.sweeps.grid import describe
 
     rows = [
-        (trial["number"], trial["state"], trial["score"] and f"{trial['score']:,.6g}", describe(trial["values"]))
+        (trial["number"], state_of(trial), trial["score"] and f"{trial['score']:,.6g}", describe(trial["values"]))
         for trial in result["trials"]
     ]
     lines = [table([("TRIAL", "STATE", "SCORE", "VALUES"), *rows])]

@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dqn_core.runs.workspace import Workspace
-from dqnflow.cli.common import AsJson, Assignments, Budget, Home, Name, SpecArgument, overrides_from, reporting
+from dqnflow.cli.common import (
+    AsJson,
+    Assignments,
+    Budget,
+    Home,
+    Name,
+    SpecArgument,
+    exit_if_failed,
+    overrides_from,
+    reporting,
+)
 from dqnflow.cli.runs import describe_status
 from dqnflow.display import showing_progress
 
@@ -30,7 +40,7 @@ def train(
     as_json: AsJson = False,
     home: Home = None,
 ) -> None:
-    """Train a new run."""
+    """Train a new run. It exits with 3 if the run fails its requirements."""
     from dqnflow.launch import find_or_create_run
 
     overrides, workspace = overrides_from(assignments), Workspace(home)
@@ -38,6 +48,7 @@ def train(
         found = find_or_create_run(workspace, spec, name, overrides, resume_if_exists=resume_if_exists)
         status = launcher.run(*found).status()
         report(status, describe_status(status))
+    exit_if_failed(status)
 
 
 @app.command()
@@ -56,6 +67,7 @@ def resume(
     with reporting(as_json) as report, _launcher(Workspace(home), budget_seconds) as launcher:
         status = launcher.resume(name, overrides, mirror=mirror).status()
         report(status, describe_status(status))
+    exit_if_failed(status)
 
 
 @contextmanager

@@ -206,12 +206,15 @@ def _report(workspace: Workspace, members: list[Member], failures: dict[str, str
         elif state == "finished" and not replace(member, status=status).is_done:
             state, reason = "waiting", None  # to be extended
         summary = status.summary if status else {}
+        passed, verdict = status.verdict if status and state == "finished" else (None, None)
         runs.append(
             {
                 "name": member.name,
                 "values": member.values,
                 "state": state,
                 "reason": reason,
+                "passed": passed,
+                "verdict": verdict,
                 "step": summary.get("step", 0),
                 **{key: summary.get(key) for key in ("eval_return", "best", "weights_sha256")},
             }

@@ -1,7 +1,7 @@
 """`dqnflow tune`: checking a study, running it as a sweep, and reporting on it."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from dqn_core.spec.model import Spec
 from dqn_core.sweeps.grid import MAX_RUNS, canonical
 from dqn_core.sweeps.objective import StudyObjective
 from dqn_core.sweeps.ranges import Range, check_keys, try_extremes, with_integer_keys
+from dqn_core.sweeps.run_status import RunStatus, RunStatuses
 from dqn_core.sweeps.study import Strategy, Study, Trial, require_optuna
 from dqnflow.sweeps.driver import SweepStop, make_executor, save_record, supervise
 from dqnflow.sweeps.members import Member, Request, open_sweep, plan_runs, read_specs, warn_of_costs
@@ -90,6 +91,9 @@ def run_tune(workspace: Workspace, request: TuneRequest) -> Json:
         raise queue.error
     known = sweep.record()["runs"]
     trials = [_report(study, trial, queue, known) for trial in study.trials]
+    statuses = RunStatuses(workspace)
+    for trial in trials:
+        trial["passed"] = _have_passed(statuses.of(name, study.spec.storage.mirror) for name in trial["runs"])
     best = study.best and trials[study.best.number] | {"file": str((request.output or sweep.best_path).resolve())}
     return {
         "name": sweep.name,
@@ -124,6 +128,12 @@ def _outcome(study: Study, queue: TrialQueue, total: int, stop: SweepStop) -> tu
     if study.running or len(study.trials) < total:
         return "stopped", stop.first_reason or "one of its runs was stopped"
     return ("finished", None) if study.best else ("failed", "no trial has a score")
+
+
+def _have_passed(runs: Iterable[RunStatus | None]) -> bool | None:
+    """Whether all of a trial's runs have met their requirements. None if none has failed, and some were not judged."""
+    results = {run.verdict[0] if run else None for run in runs}
+    return False if False in results else True if results == {True} else None
 
 
 def _report(study: Study, trial: Trial, queue: TrialQueue, known: Json) -> Json:

@@ -64,7 +64,8 @@ def test_a_false_gate_skips_all_that_need_it_and_a_resume_can_lower_the_bar(work
         run = train(workspace, "cartpole", stages)
     why = "'trial.score > 5' is false: score is 3"
     assert run.status()["state"] == "finished"
-    assert run.status()["stages"]["ship"] == {"state": "skipped", "outputs": {}, "reason": why}
+    gate = [{"condition": f"trial.score > {bar}", "value": 3, "passed": bar < 3} for bar in (1, 5)]
+    assert run.status()["stages"]["ship"] == {"state": "skipped", "outputs": {}, "reason": why, "conditions": gate}
     assert why in caplog.text
     assert why in describe_status(run.status())
     assert [states(run)[name] for name in ("tell", "other")] == ["skipped", "done"]

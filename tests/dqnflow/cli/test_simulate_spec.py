@@ -17,9 +17,9 @@ def test_the_baselines_of_a_spec_play_without_a_run(tmp_path):
     pipeline = {"trial": {"task": "simulate", "at": "end", "with": given}}
     (tmp_path / "lag.yaml").write_text(json.dumps({"env": {"plant": LOADED}, "pipeline": pipeline}))
     lines = Cli(tmp_path)("simulate", "lag.yaml", "--baseline", "lqr", "--step-response", "y:r").stdout.splitlines()
-    assert [line.split()[0] for line in lines[1:4]] == ["controller", "pid", "lqr"]
-    assert yaml.safe_load(lines[5].removeprefix("The loops of pid:")) == {"u": {"error": "e", "kp": 0.5, "ki": 1}}
-    assert lines[5] in (tmp_path / "simulations/lag/report.html").read_text()
+    assert lines[1].split() == ["figure", "pid", "lqr"]
+    assert yaml.safe_load(lines[-2].removeprefix("The loops of pid:")) == {"u": {"error": "e", "kp": 0.5, "ki": 1}}
+    assert lines[-2] in (tmp_path / "simulations/lag/report.html").read_text()
     assert not (tmp_path / "runs").exists()
 
 

@@ -44,12 +44,17 @@ def test_a_plant_plays_to_its_end_and_its_names_and_units_stay_text(tmp_path, mo
     monkeypatch.setattr(Figure, "savefig", lambda figure, *a, **k: drawn.append(figure) or save(figure, *a, **k))
     with signal_file(tmp_path / "signals.csv") as write:
         found = simulate_scenario(policy.spec, policy, spec.env, options, 0, {}, tmp_path, write)
-    write_report(tmp_path / "report.html", "run", 0, summarize([found]), tmp_path)
+    write_report(tmp_path / "report.html", "run", summarize([found]), tmp_path)
 
     assert found["length_mean"] == 20
     assert "'=1+1" in rows_of(tmp_path / "signals.csv")[0]
-    assert "steady-state error (&lt;b&gt;m&lt;/b&gt;)" in (tmp_path / "report.html").read_text()
+    assert "y steady-state error (&lt;b&gt;m&lt;/b&gt;)" in (tmp_path / "report.html").read_text()
     (figure,) = drawn
     assert {"y (<b>m</b>)", "$x^$"} < {axes.get_ylabel() for axes in figure.axes}
     assert figure.axes[-1].get_xlabel() == "time (s)"
-    assert [text.get_text().strip() for text in figure.legends[0].get_texts()] == ["policy", "_old", "reference"]
+    assert [text.get_text().strip() for text in figure.legends[0].get_texts()] == [
+        "policy",
+        "_old",
+        "reference",
+        "settling band",
+    ]
