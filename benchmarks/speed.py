@@ -13,8 +13,8 @@ from benchmarks.contestants import ours, peer, started
 from dqn_core.training.machine import has_bf16
 
 _ZOO_CARTPOLE = {
-    "network": {"hidden": [256, 256], "layer_norm": False},
-    "agent": {"double": False, "loss": "huber", "n_step": 1, "target": {"period": 256}},
+    "network": {"hidden": [256, 256], "layer_norm": False, "dueling": False, "normalize": False},
+    "agent": {"double": False, "loss": "huber", "n_step": 1, "return_scale": None, "target": {"period": 256}},
     "optimizer": {"lr": 2.3e-3, "max_grad_norm": 10, "lr_scale": {"end": 1}},
     "train": {"batch_size": 64, "steps_per_update": 2, "round_steps": 256},
 }
@@ -39,8 +39,8 @@ def _small(task, preset, recipe, envs):
 def pendulum(task):
     kind, _, large = task.partition("-")
     recipe = {
-        "network": {"hidden": [256, 256] if large else [64, 64], "normalize": False},
-        "agent": {"n_step": 1, "target": {"tau": 0.005}},
+        "network": {"hidden": [256, 256] if large else [64, 64], "layer_norm": False, "normalize": False},
+        "agent": {"n_step": 1, "return_scale": None, "target": {"tau": 0.005}},
         "optimizer": {"lr": 1e-3, "lr_scale": {"end": 1}},
         "train": {"batch_size": 256 if large else 128, "steps_per_update": 1, "round_steps": 64},
     }

@@ -95,8 +95,8 @@ def test_a_subclass_inherits_its_parents_default_target():
         ("ReturnsAModule", {}, "must return a PolicyNetwork"),
         ("Penalised", {"agent.options.wieght": 1}, "agent.options.wieght: unknown key. Did you mean 'weight'"),
         ("Penalised", {"agent.options.weight": "much"}, "agent.options.weight: must be a valid number"),
-        ("GreedyTd3", {}, "agent.double is for dqn"),
-        ("GreedyTd3", {"agent.double": False}, "cannot take the actions Discrete"),
+        ("GreedyTd3", {"agent.double": True}, "agent.double is for dqn"),
+        ("GreedyTd3", {}, "cannot take the actions Discrete"),
     ],
 )
 def test_a_faulty_class_is_refused_by_name_before_a_run_exists(workspace, name, more, message):
@@ -190,7 +190,7 @@ def test_a_fixed_temperature_is_not_taken_from_a_warm_start(workspace):
 @pytest.mark.parametrize(
     ("preset", "overrides", "message"),
     [
-        ("cartpole", {"agent.munchausen": {}}, "munchausen averages over all of them"),
+        ("cartpole", {"agent": {"munchausen": {}, "double": True}}, "munchausen averages over all of them"),
         ("cartpole", {"agent.options.weight": 1}, "agent.options is for your own class"),
         ("cartpole", {"agent.kind": "sca"}, "Did you mean 'sac'"),
         ("pendulum-sac", {"agent.munchausen": {}}, "agent.munchausen is for dqn, not sac"),

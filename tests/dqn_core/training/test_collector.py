@@ -2,12 +2,12 @@ import numpy as np
 
 from dqn_core.algorithms.prefetcher import make_sampler
 from dqnflow.launch import create_run
-from tests.support.runs import TINY, history, opened, train
+from tests.support.runs import PLAIN, TINY, history, opened, train
 from tests.support.toys import COUNTER
 
 
 def everything_stored(workspace, overrides):
-    run = create_run(workspace, {"env": {"id": COUNTER}}, None, {**TINY, **overrides})
+    run = create_run(workspace, {"env": {"id": COUNTER}}, None, {**TINY, **PLAIN, **overrides})
     with opened(run) as session:
         session.train_until(60)
         session.checkpoint()
@@ -32,7 +32,7 @@ def test_the_learner_sees_clipped_lives_and_the_log_sees_whole_games(workspace):
 
 
 def test_the_actor_sees_the_stacks_that_are_sampled_later(workspace):
-    overrides = {**TINY, "env": {"count": 2, "stack": 4, "kwargs": {"lengths": [3, 5]}}, "replay.prefill": 0}
+    overrides = {**TINY, **PLAIN, "env": {"count": 2, "stack": 4, "kwargs": {"lengths": [3, 5]}}, "replay.prefill": 0}
     run = create_run(workspace, {"env": {"id": COUNTER}, "agent": {"epsilon": {"start": 0, "end": 0}}}, None, overrides)
     with opened(run) as session:
         agent, act, seen = session.trainer.algorithm, session.trainer.algorithm.act, []
