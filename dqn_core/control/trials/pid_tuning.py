@@ -34,7 +34,7 @@ _COMPILED, _IN_PYTHON = Effort(768, 32, 8, 50), Effort(128, 12, 3, 30)
 _SETTLED = 2e-3  # the search ends when a generation's median candidate is this near to its best
 
 
-class Scores(NamedTuple):
+class Ranking(NamedTuple):
     """How candidates have done. One that fails less is better, whatever its cost, so that none gains by failing."""
 
     lost: np.ndarray
@@ -96,7 +96,7 @@ class PidTuner:
         sample, duration = self._plant.sample_time, self._plant.duration
 
         def between(low: float, high: float) -> np.ndarray:
-            return np.exp(rng.uniform(*np.sort(np.log([low, high])), count))
+            return np.asarray(low * (high / low) ** rng.random(count))
 
         columns = []
         for loop in loops:
@@ -128,9 +128,8 @@ class PidTuner:
             scores = self._play(loops, gains_at(search.ask()), self._fresh(effort.episodes))
             search.tell(order := scores.order)
             best, median = order[0], order[len(order) // 2]
-            has_settled = scores.lost[median] == scores.lost[best] and np.isclose(
-                *scores.cost[[median, best]], _SETTLED, 0
-            )
+            gap = scores.cost[median] - scores.cost[best]
+            has_settled = scores.lost[median] == scores.lost[best] and gap <= _SETTLED * abs(scores.cost[best])
             calm = calm + 1 if has_settled else 0
             if calm == 3:
                 break
@@ -139,14 +138,14 @@ class PidTuner:
     def _fresh(self, count: int) -> list[int]:
         return list(itertools.islice(self._seeds, count))
 
-    def _play(self, loops: list[Loop], candidates: np.ndarray, seeds: list[int]) -> Scores:
+    def _play(self, loops: list[Loop], candidates: np.ndarray, seeds: list[int]) -> Ranking:
         """Play each of the `candidates`, shaped (candidates, loops, 4), on the episodes of all `seeds`."""
         gains, all_seeds, size = candidates.repeat(len(seeds), 0), seeds * len(candidates), self._batch.capacity
         parts = [
             self._play_together(loops, gains[at : at + size], all_seeds[at : at + size])
             for at in range(0, len(gains), size)
         ]
-        return Scores(*np.hstack(parts).reshape(2, len(candidates), len(seeds)).mean(2))
+        return Ranking(*np.hstack(parts).reshape(2, len(candidates), len(seeds)).mean(2))
 
     def _play_together(self, loops: list[Loop], gains: np.ndarray, seeds: list[int]) -> np.ndarray:
         """Each episode's lost share and cost, under its own row of `gains`."""
