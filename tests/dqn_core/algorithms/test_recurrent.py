@@ -1,6 +1,7 @@
 """`network.recurrent` in training: the GRU, its state while acting and learning, and resuming."""
 
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -16,9 +17,10 @@ from dqn_core.errors import InputError
 from dqn_core.networks.memory import GRU
 from dqn_core.replay.sequences import SequenceSampler
 from dqnflow.launch import create_run, plan_run
-from tests.support.children import copy_of
+from tests.support.children import KILLED, Child, copy_of, outcome_of
 from tests.support.cli import ROOT
 from tests.support.cues import CUE
+from tests.support.faults import FAULTY, fault
 from tests.support.runs import TINY, finish, history, interrupted, opened, train
 
 NATIVE = "native" if jit.processor() else "torch"
@@ -105,6 +107,16 @@ def test_a_resume_is_exact_wherever_it_cuts_a_round(workspace, tmp_path, name):
     first, second = ((finish(run).status()["weights_sha256"], history(run)) for run in (broken, unbroken))
     assert first == second
     assert history(broken, "train/loss")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends POSIX signals")
+def test_a_killed_process_goes_on_with_the_memory_of_its_open_episodes(workspace, tmp_path):
+    overrides = SMALL | FAULTY | {"train.epoch_steps": 134}
+    killed = create_run(workspace, SPEC, None, overrides)
+    unbroken = finish(copy_of(killed, tmp_path / "unbroken"))
+    Child(killed, env=fault("kill", within="train_epoch", after=60)).wait(KILLED)
+    assert killed.checkpoints.latest().step == 134
+    assert outcome_of(finish(killed)) == outcome_of(unbroken)
 
 
 class InOrder(DQN):
