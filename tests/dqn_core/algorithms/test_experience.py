@@ -9,7 +9,7 @@ from dqn_core.errors import InputError
 from dqn_core.replay import Batch, Outcome
 from dqnflow.launch import create_run
 from tests.support.children import copy_of
-from tests.support.runs import TINY, finish, history, opened, train
+from tests.support.runs import TINY, UNSCALED, finish, history, opened, train
 from tests.support.toys import COUNTER
 
 
@@ -59,7 +59,7 @@ class OnPolicy(DQN):
         return super().update(batch, step)
 
 
-ON_POLICY = TINY | {"agent.kind": f"{__name__}:OnPolicy", "env.count": 2, "stop.steps": 300}
+ON_POLICY = TINY | UNSCALED | {"agent.kind": f"{__name__}:OnPolicy", "env.count": 2, "stop.steps": 300}
 
 
 def test_a_class_learns_from_the_round_just_collected(workspace):
