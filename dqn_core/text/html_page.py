@@ -15,8 +15,9 @@ h2 { font-size: 1.1em; margin: 1.6em 0 0.4em; break-after: avoid }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; width: 100% }
 th, td { padding: 0.25em 0.5em; text-align: right; vertical-align: top; border-bottom: 1px solid #ddd }
 th:first-child, td:first-child, .words th, .words td { text-align: left }
-.words td { white-space: pre-line }
-small { display: block; font-weight: normal; color: #555 }
+.words td, small { white-space: pre-line }
+td.passed, td.failed, td.limit { white-space: nowrap }
+small { display: block; font-size: 0.78em; font-weight: normal; color: #555 }
 img { display: block; max-width: 100%; margin: 0.6em auto }
 .note { color: #555; font-size: 0.9em; margin: 0.4em 0 }
 .verdict { margin: 0.4em 0; padding: 0.5em 0.8em; border-left: 6px solid #888; background: #f1f1f1 }
@@ -28,9 +29,9 @@ td.failed, .failed b { color: #b3261e; font-weight: bold }
 @page { margin: 15mm }
 @media print {
   body { font-size: 9.5pt; max-width: none; margin: 0; padding: 0 }
-  tr, img, .table { break-inside: avoid }
+  tr, img { break-inside: avoid }
   .table { overflow: visible }
-  th, td { overflow-wrap: anywhere }
+  th, td { overflow-wrap: anywhere; min-width: 5em }
   img { max-height: 230mm }
 }
 """

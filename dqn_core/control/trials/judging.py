@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from dqn_core.control.trials.measures import Measures, unit_of
@@ -14,6 +14,10 @@ from dqn_core.spec.task_arguments import Simulate
 
 _LISTED_FAILURES = 10
 _TAIL = 0.025  # on each side of the confidence interval
+_ALL, _PLANT = "all episodes", "the plant failed"
+
+Ranges = dict[str, list[float]]
+"""The least and the greatest draw of each parameter."""
 
 
 class Judgement(NamedTuple):
@@ -33,8 +37,8 @@ class Tally:
         self._worst: dict[Requirement, float | None] = dict.fromkeys(options.requirements)
         self._met, self._missing = dict.fromkeys(self._worst, 0), dict.fromkeys(self._worst, 0)
         self._episodes = self._passed = 0
-        self._failures: list[tuple[float, Json]] = []
-        self._ranges: dict[str, Json] = {}
+        self._failures: dict[str, list[tuple[float, Json]]] = {}
+        self._ranges: dict[str, Ranges] = {}
 
     def add(self, measures: Measures, parameters: Mapping[str, float], has_failed: bool) -> Judgement:
         """Judge the next episode, which drew `parameters`. `has_failed` says that its plant did."""
@@ -48,14 +52,16 @@ class Tally:
                 missed[requirement] = value
             if not requirement.is_on_margins:
                 excess = max(excess, requirement.excess(value))
-        own = {requirement.text: value for requirement, value in missed.items() if not requirement.is_on_margins}
-        if is_failure := bool(own) or has_failed:
-            failure = {"episode": self._episodes, "parameters": dict(parameters), "plant_failed": has_failed}
-            ranked = sorted([*self._failures, (excess, failure | {"missed": own})], key=lambda each: -each[0])
-            self._failures = ranked[:_LISTED_FAILURES]
-        for name, value in parameters.items():
-            ranges = {"drawn": [value, value], "failing": [value, value] if is_failure else None}
-            self._ranges[name] = _joined([self._ranges.get(name, ranges), ranges])
+        own = {requirement: value for requirement, value in missed.items() if not requirement.is_on_margins}
+        causes = {_PLANT: math.inf} if has_failed else {each.text: each.excess(value) for each, value in own.items()}
+        failure = {"episode": self._episodes, "parameters": dict(parameters), "plant_failed": has_failed}
+        for cause, size in causes.items():
+            entry = size, failure | {"missed": {requirement.text: value for requirement, value in own.items()}}
+            ranked = sorted([*self._failures.get(cause, ()), entry], key=lambda each: -each[0])
+            self._failures[cause] = ranked[:_LISTED_FAILURES]
+        point = {name: [value, value] for name, value in parameters.items()}
+        for group in (_ALL, *causes):
+            self._ranges[group] = _joined([self._ranges.get(group, {}), point])
         self._episodes += 1
         self._passed += (passed := not (missed or has_failed))
         return Judgement(passed, [requirement.text for requirement in missed], math.inf if has_failed else excess)
@@ -74,7 +80,8 @@ class Tally:
         required, count = self._options.pass_rate, self._episodes
         found |= {"passed": self._passed / count >= required, "episodes": count, "episodes_passed": self._passed}
         found |= {"required_pass_rate": required, "requirements": list(map(self._result, self._worst))}
-        found |= {"failures": [failure for _, failure in self._failures], "parameter_ranges": self._ranges}
+        failures = _in_turn([failure for _, failure in ranked] for ranked in self._failures.values())
+        found |= {"failures": failures, "parameter_ranges": self._ranges}
         return _concluded(found, count, [])
 
     def _result(self, requirement: Requirement) -> Json:
@@ -105,11 +112,10 @@ def judge_scenarios(scenarios: Sequence[Json]) -> Json:
     found["required_pass_rate"] = scenarios[0]["required_pass_rate"]
     found["requirements"] = list(map(_over_scenarios, zip(*(each["requirements"] for each in scenarios), strict=True)))
     listed = ([{"scenario": n} | failure for failure in each["failures"]] for n, each in enumerate(scenarios))
-    in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*listed)))
-    found["failures"] = list(itertools.islice(in_turn, _LISTED_FAILURES))
+    found["failures"] = _in_turn(listed)
     ranges = [each["parameter_ranges"] for each in scenarios]
-    names = dict.fromkeys(itertools.chain(*ranges))
-    found["parameter_ranges"] = {name: _joined([each[name] for each in ranges if name in each]) for name in names}
+    groups = dict.fromkeys(itertools.chain(*ranges))
+    found["parameter_ranges"] = {group: _joined([each.get(group, {}) for each in ranges]) for group in groups}
     # Scenarios play the same seeds, so their episodes are no independent draws.
     return _concluded(found, min(each["episodes"] for each in scenarios), [each["pass_rate"] for each in scenarios])
 
@@ -135,7 +141,12 @@ def _over_scenarios(results: Sequence[Json]) -> Json:
     return results[0] | counts | {"worst": worst, "passed": all(each["passed"] for each in results)}
 
 
-def _joined(parts: Sequence[Json]) -> Json:
-    """Join ranges of a parameter: those of all its draws, and those of the draws that failed."""
-    ends = {key: [end for part in parts for end in part[key] or ()] for key in ("drawn", "failing")}
-    return {key: [min(values), max(values)] if values else None for key, values in ends.items()}
+def _in_turn(lists: Iterable[list[Json]]) -> list[Json]:
+    """The first failure of each list, then the second, and so on, so that one cause does not crowd out another."""
+    merged = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*lists)))
+    return list({(each.get("scenario"), each["episode"]): each for each in merged}.values())[:_LISTED_FAILURES]
+
+
+def _joined(parts: Sequence[Ranges]) -> Ranges:
+    ends = {name: [end for part in parts for end in part.get(name, ())] for name in itertools.chain(*parts)}
+    return {name: [min(values), max(values)] for name, values in ends.items()}

@@ -1,5 +1,6 @@
 """Drawing requirements' limits on the plot of a signal."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -29,19 +30,20 @@ def draw_limits(
 ) -> None:
     """Draw each limit as a level or a time, with its name. `disturbed` are the times of the disturbances. A limit
     that has no place on the plot, as that on an RMS, is only named."""
-    unplaced = []
+    unplaced, heights = [], itertools.count(0, 0.08)
     levels = [(each, list(_levels(each, float(time[0]), float(time[-1]), spans))) for each in requirements]
     for _, lines in levels:
         for start, end, level in lines:
             axes.plot((start, end), (level, level), ":", color=_COLOUR, lw=1.4, label=" limit", zorder=4)
-    axes.margins(y=0.2 if requirements else 0.05)
+    axes.margins(y=0.25 if requirements else 0.05)
     for requirement, lines in levels:
         figure = requirement.figure
         starts = disturbed if figure == "recovery_time" else [step.time for step, _ in spans if figure in _FROM_A_STEP]
         if deadlines := [start + requirement.limit for start in starts if start + requirement.limit <= time[-1]]:
             for deadline in deadlines:
                 axes.axvline(deadline, ls=":", color=_COLOUR, lw=1.4, label=" limit")
-            _name(axes, [requirement], (deadlines[0], 0), axes.get_xaxis_transform(), "left", "bottom", rotation=90)
+            side = "left" if deadlines[0] < (time[0] + time[-1]) / 2 else "right"
+            _name(axes, [requirement], (deadlines[0], next(heights)), axes.get_xaxis_transform(), side, "bottom")
         elif lines:
             (start, end, level), at_end = lines[-1], figure in ("final", "steady_state_error")
             is_below = figure in ("steady_state_error", "undershoot") or not requirement.is_upper_limit
@@ -70,15 +72,7 @@ def _levels(requirement: Requirement, first: float, last: float, spans: Sequence
             yield from ((end - _END * (end - step.time), end, step.final + side * limit) for side in (1, -1))
 
 
-def _name(
-    axes: "Axes",
-    named: Sequence[Requirement],
-    place: tuple[float, float],
-    frame: Any,
-    ha: str,
-    va: str,
-    rotation: int = 0,
-) -> None:
+def _name(axes: "Axes", named: Sequence[Requirement], place: tuple[float, float], frame: Any, ha: str, va: str) -> None:
     axes.annotate(
         ", ".join(f"{figure_words(each.figure)} {each.comparison} {each.limit:g}" for each in named),
         place,
@@ -87,7 +81,6 @@ def _name(
         textcoords="offset points",
         ha=ha,
         va=va,
-        rotation=rotation,
         color=_COLOUR,
         fontsize=8,
         in_layout=False,

@@ -95,7 +95,7 @@ class SignalPlot:
         import matplotlib
         from matplotlib.figure import Figure
 
-        heights = [2.0 if name in self._responses or not row else 1.0 for row, name in enumerate(self._rows)]
+        heights = [2.4 if name in self._responses or not row else 1.2 for row, name in enumerate(self._rows)]
         settings: Any = {"text.parse_math": False, "text.usetex": False, "font.size": 9}
         with matplotlib.rc_context(settings), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph")

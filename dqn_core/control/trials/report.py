@@ -10,7 +10,7 @@ from dqn_core.control.trials.plot import bode_name, plot_name
 from dqn_core.control.trials.tables import figure_name, figure_rows, gain_lines, scenario_title
 from dqn_core.runs.documents import Json
 from dqn_core.runs.files import atomic_file
-from dqn_core.runs.signoff import limit_text, met_text, number, percent, quantity, result_word, worst_text
+from dqn_core.runs.signoff import limit_text, met_text, number, percent, quantity, result_word
 from dqn_core.spec.simulation import POLICY
 from dqn_core.text.html_page import Cell, html_image, html_page, html_table
 
@@ -39,7 +39,7 @@ def _body(summary: Json, plots: Path) -> Iterator[str]:
     for name, found in judged.items():
         yield from _failures(name, found, len(scenarios))
     yield f"<h2>Figures{f' over all {len(scenarios)} scenarios' if len(scenarios) > 1 else ''}</h2>"
-    yield html_table(figure_rows(summary))
+    yield _figure_table(summary)
     if next(iter(controllers.values())).get("responses"):
         yield '<p class="note">Each figure of a response is the worst of all steps and episodes that reach it.</p>'
     yield from (f'<p class="note">{escape(line)}</p>' for line in gain_lines(summary))
@@ -68,12 +68,16 @@ def _requirement_rows(controllers: dict[str, Json]) -> list[list[str | Cell]]:
     played = list(controllers.values())
     rows: list[list[str | Cell]] = [["requirement", "limit", *(Cell(name, "worst value") for name in controllers)]]
     for results in zip(*(found["requirements"] for found in played), strict=True):
-        rows.append([figure_name(results[0]["figure"]), limit_text(results[0]).replace("<=", "≤").replace(">=", "≥")])
+        limit = limit_text(results[0]).replace("<=", "≤").replace(">=", "≥").removeprefix("== ")
+        rows.append([figure_name(results[0]["figure"]), Cell(limit, style="limit")])
         for each in results:
-            worst, _, missing = worst_text(each).partition("; no value")
-            notes = [f"met in {met_text(each)}" * (each["met"] < each["judged"]), missing and f"no value{missing}"]
-            rows[-1].append(_judged_cell(worst, each["passed"], "; ".join(filter(None, notes))))
-    rows.append([Cell("pass rate", "95% confidence"), f"≥ {percent(played[0]['required_pass_rate'])}"])
+            notes = [f"met in {met_text(each).removesuffix(' episodes')}"] * (each["met"] < each["judged"])
+            notes += [f"no value in {each['missing']:,}"] * (0 < each["missing"] < each["judged"])
+            worst = quantity(each["worst"], each["unit"], each["limit"])
+            rows[-1].append(_judged_cell(worst, each["passed"], "\n".join(notes)))
+    rows.append(
+        [Cell("pass rate", "95% confidence"), Cell(f"≥ {percent(played[0]['required_pass_rate'])}", style="limit")]
+    )
     for found in played:
         interval = " to ".join(map(percent, found["pass_rate_interval"]))
         rows[-1].append(_judged_cell(percent(found["pass_rate"]), found["passed"], interval))
@@ -113,16 +117,33 @@ def _failures(name: str, found: Json, scenarios: int) -> Iterator[str]:
             for text, value in failure["missed"].items()
         )
         episode = Cell(str(failure["episode"]), f"scenario {failure['scenario']}" * (scenarios > 1))
-        drawn = ", ".join(f"{key}\xa0=\xa0{number(value)}" for key, value in failure["parameters"].items())
+        drawn = ", ".join(_unbroken(f"{key} = {number(value)}") for key, value in failure["parameters"].items())
         rows.append([episode, "the plant failed" if failure["plant_failed"] else "\n".join(misses), drawn or "none"])
     yield html_table(rows, words=True)
-    yield '<p class="note">These are the worst. The files episodes-N.csv list every episode of each scenario.</p>'
+    yield '<p class="note">These are the worst of each kind. The files episodes-N.csv list every episode.</p>'
     ranges = [
-        [key, *(" to ".join(map(number, dict.fromkeys(each[part] or ()))) or "none" for part in ("drawn", "failing"))]
-        for key, each in found["parameter_ranges"].items()
+        [f"{figure_name(results[group]['figure'])} missed" if group in results else group, _ranges_text(drawn)]
+        for group, drawn in found["parameter_ranges"].items()
+        if drawn
     ]
     if ranges:
-        yield html_table([["parameter", "in all episodes", "in those that fail"], *ranges])
+        yield html_table([["episodes", "range of their parameters"], *ranges], words=True)
+
+
+def _ranges_text(ranges: Json) -> str:
+    return ", ".join(
+        _unbroken(f"{name} = {' to '.join(map(number, dict.fromkeys(ends)))}") for name, ends in ranges.items()
+    )
+
+
+def _unbroken(text: str) -> str:
+    return text.replace(" ", "\N{NO-BREAK SPACE}")
+
+
+def _figure_table(figures: Json) -> str:
+    """The table of figures, with the count of episodes that reach one in small print."""
+    rows = [[name, *(Cell(*cell.removesuffix(")").split(" (")) for cell in row)] for name, *row in figure_rows(figures)]
+    return html_table(rows)
 
 
 def _scenario(place: int, scenario: Json, plots: Path, *, has_table: bool) -> Iterator[str]:
@@ -132,7 +153,7 @@ def _scenario(place: int, scenario: Json, plots: Path, *, has_table: bool) -> It
         with suppress(FileNotFoundError):  # artifacts are the user's to delete, also between a stop and a resume
             yield html_image((plots / name).read_bytes(), f"The {subject} of scenario {place}")
     if has_table:
-        yield html_table(figure_rows(scenario))
+        yield _figure_table(scenario)
     for name, found in by_controller(scenario).items():
         if reason := (found.get("margins") or {}).get("reason"):
             yield f'<p class="note">The margins of {escape(name)}: {escape(reason)}</p>'

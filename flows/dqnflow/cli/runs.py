@@ -27,8 +27,11 @@ def _score(value: float | None) -> str | None:
 def _describe_stages(status: Json) -> list[str]:
     """A table of the run's stages, or nothing unless there are phases, gates or a shipped policy to tell of."""
     rows, phases, is_worth_telling = [], 0, False
+    verdicts = [trial_verdict(name, stage)[1] for name, stage in status["stages"].items() if stage.get("signs_off")]
     for name, stage in status["stages"].items():
         outputs, detail = stage["outputs"], " ".join(stage.get("reason", "").split())
+        if detail in verdicts:  # the table of requirements says the rest
+            detail = f"{detail.split()[0]} has not passed"
         if isinstance(outputs, list):
             detail = f"{len(outputs)} combinations"
         elif "weights_sha256" in outputs:

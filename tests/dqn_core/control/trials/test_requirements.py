@@ -98,7 +98,7 @@ def test_each_episode_is_judged_and_the_files_and_the_report_say_what_it_drew(tm
     assert (found["passed"], found["pass_rate"]) == (False, good / 40)
     assert found["pass_rate_interval"] == pytest.approx(binomtest(good, 40).proportion_ci())
     failing = rows.tau[rows.passed == 0]
-    assert found["parameter_ranges"]["tau"]["failing"] == pytest.approx([failing.min(), failing.max()])
+    assert found["parameter_ranges"]["y.settling_time < 1.5"]["tau"] == pytest.approx([failing.min(), failing.max()])
     assert all(each["parameters"] == {"tau": pytest.approx(failing[each["episode"]])} for each in found["failures"])
 
     page = (tmp_path / "report.html").read_text()
@@ -124,6 +124,15 @@ def test_the_pass_rate_must_hold_in_each_scenario_and_for_all_requirements_toget
     assert judged(0.98)["passed"]
     assert [each["passed"] for each in judged(0.99)["requirements"]] == [True, True]
     assert judged(0.99)["verdict"].startswith("the requirements hold together in 98 of 100 episodes")
+
+
+def test_a_common_failure_does_not_crowd_out_a_rare_one():
+    tally = Tally(Simulate(requirements=["a.max < 1", "b.max < 1"]), None, None)
+    for episode in range(50):
+        tally.add({"a.max": [episode], "b.max": [1.1 if episode == 0 else 0]}, {"p": episode}, False)
+    assert [each["episode"] for each in tally.figures()["failures"]] == [0, *range(49, 40, -1)]
+    ranges = {"all episodes": [0, 49], "a.max < 1": [1, 49], "b.max < 1": [0, 0]}
+    assert tally.figures()["parameter_ranges"] == {group: {"p": ends} for group, ends in ranges.items()}
 
 
 @pytest.mark.parametrize(
