@@ -1,6 +1,8 @@
 """PPO's arithmetic against values worked out by hand and against Stable-Baselines3, and PPO in whole runs."""
 
+import inspect
 import math
+import shutil
 
 import gymnasium as gym
 import numpy as np
@@ -308,6 +310,13 @@ def test_a_subclass_passes_the_trial_and_changes_the_loss(workspace, more):
     assert history(ours, "train/approx_kl")
     assert not history(own, "train/approx_kl")
     assert own.status()["weights_sha256"] != ours.status()["weights_sha256"]
+
+
+def test_a_copy_of_its_file_trains_to_the_same_weights(workspace, tmp_path, monkeypatch):
+    shutil.copy(inspect.getfile(PPO), tmp_path / "my_ppo.py")
+    monkeypatch.syspath_prepend(tmp_path)
+    ours, copied = (train(workspace, CARTPOLE, SMALL | {"agent.kind": kind}) for kind in ("ppo", "my_ppo:PPO"))
+    assert fingerprint(copied) == fingerprint(ours)
 
 
 @pytest.mark.parametrize("kind", ["ppo", f"{__name__}:Unclipped"])

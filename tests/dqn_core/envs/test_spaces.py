@@ -74,7 +74,7 @@ def test_unsupported_spaces_are_refused_by_name_before_a_run_exists(workspace, o
 
 
 @pytest.mark.parametrize(
-    ("action", "kind", "advice"), [("uneven", "dqn", "ddpg, td3 or sac"), ("discrete", "ddpg", "dqn")]
+    ("action", "kind", "advice"), [("uneven", "dqn", "ddpg, td3, sac"), ("discrete", "ddpg", "dqn")]
 )
 def test_an_agent_that_does_not_fit_the_actions_is_refused(workspace, action, kind, advice):
     with pytest.raises(InputError, match=f"Use {advice}"):
