@@ -19,7 +19,7 @@ from dqn_core.algorithms.protocol import Capabilities, Setup, Transitions, Updat
 from dqn_core.algorithms.unrolled import UnrolledController
 from dqn_core.control.plants.columns import Status
 from dqn_core.control.plants.parameters import Parameters
-from dqn_core.control.plants.probing import dead_time, plant_of, useful_sizes
+from dqn_core.control.plants.probing import dead_time, no_effect, plant_of, useful_sizes
 from dqn_core.networks.feedback import FeedbackNetwork
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import to_array
@@ -33,12 +33,13 @@ _FIRST_HORIZON = 8  # steps, beside the dead time
 _WARM_UP_SHARE, _WARM_UP_ROUNDS = 0.1, 40  # it takes the shorter of the two
 _CLONING_WARM_UP = 40  # updates
 _SCALES_FREEZE = 2.5  # warm-ups
-_SCALES_RATE = 0.05
-_DITHER = 0.5  # of an input's useful size, at the start of the warm-up
+_SCALES_RATE = 0.1
+_DITHER = 1.5  # of an input's useful size, at the start of the warm-up
 _TAIL_SHARE, _TAIL_WEIGHT = 0.1, 10.0
 _BARRIER_BAND = 0.05  # of the range that a limited signal covers
-_LONGEST_GRADIENT = 3.0  # times the median episode's
-_PATIENCE = 10  # updates without a useful gradient, before a warning
+_LONGEST_GRADIENT, _LONGEST_NEAR_A_LIMIT = 3.0, 100.0  # times the median episode's
+_GAINS_PACE = 8.0  # times the learning rate. Guessed gains may be out by a factor of ten or more
+_WATCH_PERIOD = 40  # updates
 
 
 def cost_weights(stretch: Stretch, episode_steps: int) -> np.ndarray:
@@ -66,11 +67,12 @@ def barrier_gradient(margins: np.ndarray, stake: float) -> np.ndarray:
     return gradient
 
 
-def episode_weights(lengths: np.ndarray) -> np.ndarray:
-    """Factors on the episodes' gradients, from their lengths, so that no single one decides the direction."""
+def episode_weights(lengths: np.ndarray, is_near_a_limit: np.ndarray) -> np.ndarray:
+    """Factors of up to 1 on the episodes' gradients, so that no single one decides the direction unless it may fail."""
     is_usable = np.isfinite(lengths) & (lengths > 0)
-    longest = _LONGEST_GRADIENT * np.median(lengths[is_usable]) if is_usable.any() else 1.0
-    return np.where(is_usable, 1 / np.fmax(lengths, longest), 0.0)
+    median, ninth_decile = np.quantile(lengths[is_usable], (0.5, 0.9)) if is_usable.any() else (1.0, 1.0)
+    longest = np.fmax(median * np.where(is_near_a_limit, _LONGEST_NEAR_A_LIMIT, _LONGEST_GRADIENT), ninth_decile)
+    return np.where(is_usable, longest / np.fmax(lengths, longest), 0.0)
 
 
 class BPTT(BaseAlgorithm[FeedbackNetwork]):
@@ -87,12 +89,16 @@ class BPTT(BaseAlgorithm[FeedbackNetwork]):
         spec = self.spec
         self._plant = plant = plant_of(spec.env)
         self._controller = UnrolledController(network, spec.env.count, spec.env.horizon, self.captured)
-        self.optimizers["controller"] = Optimizer(network.parameters(), spec.optimizer)
+        self.optimizers["controller"] = Optimizer([*network.tower.parameters(), network.linear.weight], spec.optimizer)
+        if network.pid is not None and network.pid.log_factors is not None:
+            faster = spec.optimizer.model_copy(update={"lr": _GAINS_PACE * spec.optimizer.lr})
+            self.optimizers["gains"] = Optimizer(network.pid.parameters(), faster)
+        self._parameters = [each for optimizer in self.optimizers.values() for each in optimizer.parameters]
         self._failure_cost = abs(Parameters(plant.parameters)[plant.fail.reward]) if plant.fail else 0.0
         self._first_horizon = min(_FIRST_HORIZON + dead_time(plant), spec.env.horizon)
         rounds = (spec.max_steps or math.inf) / spec.round_steps
         self._warm_up_rounds = min(_WARM_UP_SHARE * rounds, _WARM_UP_ROUNDS)
-        self._fruitless_updates = 0
+        self._has_warned = False
 
     # Learning from the plant
 
@@ -111,12 +117,11 @@ class BPTT(BaseAlgorithm[FeedbackNetwork]):
             else:
                 stretch = batch.play(self._controller)
             gradients, lengths = self.gradients(batch, stretch)
-            if 0 < (length := _length(gradients)) < math.inf:
-                self.optimizers["controller"].descend(torch._foreach_div(gradients, length), step)
+            self._descend(gradients, step)
             self._scale_features(stretch, maturity)
         network.maturity += 1 / self._warm_up_rounds
-        if maturity >= 1 and self.spec.has_weights_to_learn:
-            self._watch(stretch, lengths)
+        if maturity >= 1 and self.updates % _WATCH_PERIOD == 0 and not self._has_warned:
+            self._watch(batch, stretch, lengths)
         figures = {
             "horizon": horizon // pieces,
             "failed": np.mean(stretch.status >= Status.FAILED),
@@ -134,14 +139,23 @@ class BPTT(BaseAlgorithm[FeedbackNetwork]):
         loop.go_back(controller, -cost_weights(stretch, self._plant.steps) / units, by_margins / units[:, None])
         by_actions = controller.by_actions(steps) * to_array(self.online.sizes).astype(np.float64)
         lengths = units * np.sqrt(np.square(by_actions).sum((0, 2)))
-        parameters = self.optimizers["controller"].parameters
-        return controller.gradients(steps, units * episode_weights(lengths), parameters), lengths
+        weights = episode_weights(lengths, by_margins.sum((0, 2)) < 0)
+        weights *= units / (lengths[weights > 0] @ weights[weights > 0] or 1.0)
+        return controller.gradients(steps, weights, self._parameters), lengths
+
+    def _descend(self, gradients: list[Tensor], step: int) -> None:
+        """Step along the gradient's direction. Its length says little, since it spans many orders of magnitude."""
+        length = math.sqrt(sum(float(gradient.double().square().sum()) for gradient in gradients))
+        if 0 < length < math.inf:
+            directions = iter(torch._foreach_div(gradients, length))
+            for optimizer in self.optimizers.values():
+                optimizer.descend([next(directions) for _ in optimizer.parameters], step)
 
     def _dither(self) -> np.ndarray:
         """An offset for each episode's inputs. It makes every signal vary, and gets an input out of a dead band."""
         rng, sizes = np.random.default_rng(derive_seed(self.spec.seed, "dither", self.updates)), self.online.sizes
         shape = self.spec.env.count, len(sizes)
-        return _DITHER * to_array(sizes) * rng.standard_normal(shape) * 16 ** -rng.random(shape)
+        return np.asarray(_DITHER * to_array(sizes) * rng.standard_normal(shape) * 16 ** -rng.random(shape))
 
     def _scale_features(self, stretch: Stretch, maturity: float) -> None:
         """Follow the signals' scales until they freeze. After that, look now and then for a constant that varies."""
@@ -150,27 +164,23 @@ class BPTT(BaseAlgorithm[FeedbackNetwork]):
             stacks = self._controller.stacks(len(steps))[steps < np.maximum(stretch.lengths, 1)]
             self.online.scale_features(stacks, _SCALES_RATE if is_early else 0.0)
 
-    def _watch(self, stretch: Stretch, lengths: np.ndarray) -> None:
-        """Say so if whole episodes have given nothing to learn from for a while."""
-        inputs = " or ".join(f"'{name}'" for name in self._plant.inputs)
+    def _watch(self, loop: ClosedLoop, stretch: Stretch, lengths: np.ndarray) -> None:
+        """Say so, once, if whole episodes give nothing to learn from."""
         if np.mean((stretch.status == Status.BROKEN) | ~np.isfinite(lengths)) > 0.5:
-            cause = (
-                f"In most episodes the plant runs away, or the effect of a small change of {inputs} on the reward is "
-                "not finite. End such episodes with env.plant.fail, start them closer to rest, or give a "
-                "controller.pid that holds the plant"
+            logger.warning(
+                "The controller cannot learn: in most episodes the plant runs away, or the reward's gradient is not "
+                "finite. End such episodes with env.plant.fail, start them closer to rest, or give a controller.pid "
+                "that holds the plant."
             )
-        elif not lengths.any() and stretch.rewards.any():
-            cause = (
-                f"A small change of {inputs} changes the reward in no episode. The reward may be flat where the plant "
-                "now is, or the input held by a limit or a dead band. Add a smooth term to the reward, or set "
-                "agent.kind to sac, which needs no gradient"
+        elif stretch.rewards.any() and not loop.responds(self._controller):
+            logger.warning(
+                "The controller cannot learn: in its episodes, %s. The reward may be flat there, or an input held by "
+                "a dead band or a rate limit. Add a smooth term to the reward, or set agent.kind to sac.",
+                no_effect(self._plant),
             )
         else:
-            self._fruitless_updates = 0
             return
-        self._fruitless_updates += 1
-        if self._fruitless_updates == _PATIENCE:
-            logger.warning("The controller has stopped learning. %s.", cause)
+        self._has_warned = True
 
     # Learning from a log
 
@@ -203,12 +213,8 @@ class BPTT(BaseAlgorithm[FeedbackNetwork]):
         return to_array(self.online.act(inputs))
 
     def state(self) -> dict[str, Any]:
-        return {**super().state(), "fruitless_updates": self._fruitless_updates}
+        return {**super().state(), "has_warned": self._has_warned}
 
     def load_state(self, state: dict[str, Any]) -> None:
         super().load_state(state)
-        self._fruitless_updates = state["fruitless_updates"]
-
-
-def _length(tensors: list[Tensor]) -> float:
-    return math.sqrt(sum(float(tensor.double().square().sum()) for tensor in tensors))
+        self._has_warned = state["has_warned"]

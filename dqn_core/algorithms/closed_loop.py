@@ -11,7 +11,7 @@ from dqn_core.algorithms.protocol import Algorithm, Experience, Setup
 from dqn_core.algorithms.sequences import Sequences
 from dqn_core.algorithms.unrolled import UnrolledController
 from dqn_core.control.plants.columns import Status
-from dqn_core.control.plants.probing import tape_of
+from dqn_core.control.plants.probing import reaches_later_rewards, tape_of
 from dqn_core.envs.actor import Actor
 from dqn_core.networks.preprocess import Preprocess, Tensors
 from dqn_core.replay import ReplayLog
@@ -102,6 +102,11 @@ class ClosedLoop(Experience):
         with np.errstate(over="ignore"):  # such an episode is left out later
             for step in reversed(range(len(by_rewards))):
                 controller.back(step, self.tape.back(by_observation, by_rewards[step], by_margins[step]))
+
+    def responds(self, controller: UnrolledController) -> bool:
+        """Play a stretch, and find whether a small change of any of its actions would change a later reward."""
+        steps, *margins = self.play(controller).margins.shape
+        return reaches_later_rewards(self.tape, steps, controller.by_observation.shape, tuple(margins))
 
     def take_episodes(self) -> list[tuple[float, int]]:
         ended, self._ended = self._ended, self._ended[:0]

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 _STEPS_OF_AN_EPISODE = 60_000  # over all rounds, so that most plants take about as long
 _FEWEST_ROUNDS, _MOST_ROUNDS = 150, 500
 _IDLE_ROUNDS = 10  # of a PID that has nothing to learn
-_TOO_FEW_ROUNDS = 50
+_TOO_FEW_ROUNDS = 120
 _DEEPEST_STACK = 6
 _LOGGED_POINTS = 100
 

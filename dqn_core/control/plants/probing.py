@@ -62,25 +62,36 @@ def useful_sizes(tape: Tape, plant: Plant, shortest: int, longest: int) -> np.nd
 
 
 def why_no_gradient(env: EnvSpec) -> str | None:
-    """Why a plant's episodes give no gradient that is worth following, or None if they do.
-
-    Only what passes through the plant's state counts: a cost of the inputs alone would teach the controller to rest.
-    """
-    plant, rng, steps = plant_of(env), np.random.default_rng(0), env.horizon
+    """Why a plant's episodes give no gradient that is worth following, or None if they do."""
+    plant, rng = plant_of(env), np.random.default_rng(0)
     if plant.fmu:
         return "an FMU gives no derivatives"
     if obstacle := (batch := PlantBatch(plant)).obstacle:
         return f"the plant cannot be compiled ({obstacle})"
-    tape, (low, high, initial) = Tape(batch, _EPISODES, steps), _limits(plant)
-    shares = rng.uniform(-1, 1, (_EPISODES, len(low))) * np.geomspace(1, 1e-4, _EPISODES)[:, None]
+    tape, (low, high, initial) = Tape(batch, _EPISODES, env.horizon), _limits(plant)
+    # Half of the episodes take any input, and the others ever smaller ones, with which an unstable plant lasts.
+    shares = rng.uniform(-1, 1, (_EPISODES, len(low))) * np.geomspace(1e4, 1e-4, _EPISODES).clip(max=1)[:, None]
     actions = np.clip(initial + shares * (high - low), low, high)
-    by_observations = np.zeros_like(tape.reset(0))
-    for _ in range(steps):
-        by_margins = np.zeros_like(tape.step(actions)[3])
-    # A reward holds its own step's action and the one before. So each fourth counts, for the two actions before those.
+    tape.reset(0)
+    for _ in range(env.horizon):
+        observations, _, _, margins = tape.step(actions)
+    if reaches_later_rewards(tape, env.horizon, observations.shape, margins.shape):
+        return None
+    return f"{no_effect(plant)}, as when the reward only counts or the plant only switches"
+
+
+def reaches_later_rewards(tape: Tape, steps: int, observations: tuple[int, ...], margins: tuple[int, ...]) -> bool:
+    """Whether any action of the tape's `steps` has a gradient through the plant's state. The others are shapes.
+
+    A cost of the inputs alone would teach a controller to rest. A reward holds its own step's action and the one
+    before, so only each fourth reward is counted, for the two actions before those.
+    """
     for step in reversed(range(steps)):
-        by_actions = tape.back(by_observations, np.full(_EPISODES, step % 4 == 3 or steps < 4), by_margins)
-        if step % 4 < 2 and by_actions.any():
-            return None
-    inputs = " or ".join(f"'{name}'" for name in plant.inputs)
-    return f"a small change of {inputs} changes no later reward, as when the reward only counts or the plant switches"
+        by_rewards = np.full(observations[0], step % 4 == 3 or steps < 4)
+        if tape.back(np.zeros(observations), by_rewards, np.zeros(margins)).any() and step % 4 < 2:
+            return True
+    return False
+
+
+def no_effect(plant: Plant) -> str:
+    return f"a small change of {' or '.join(map(repr, plant.inputs))} changes no later reward"

@@ -9,7 +9,7 @@
       betas: [0.8, 0.95]
       lr_scale: {end: 0.01}
     replay: {prefill: 0}
-    eval: {episodes: 100, q_states: 0}
+    eval: {episodes: 32, q_states: 0}
 - when: {offline: true}
   set:
     train: {batch_size: 256, steps_per_update: 4}
