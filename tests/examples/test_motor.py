@@ -16,17 +16,23 @@ from tests.support.runs import train
 
 FOLDER = ROOT / "examples" / "motor"
 ONE_CORE = {"train.threads": 1, "pipeline.register": None}
-SHORT = ONE_CORE | {
+SHORT_TRIAL = ONE_CORE | {
+    "pipeline.evaluate": None,
+    "pipeline.trial.for_each": {"env.kwargs.load": [0.03], "env.kwargs.noise": [2]},
+    "pipeline.trial.with.episodes": 2,
+    "pipeline.trial.with.plot": ["speed"],
+}
+SHORT = SHORT_TRIAL | {"stop.steps": 50_000, "pipeline.gif": None, "pipeline.report": None}
+UNGATED = {"pipeline.export.when": "trial.episodes > 0"}
+WITH_TD3 = ROOT / "tests" / "fixtures" / "motor-td3.yaml"
+"""The example as it was released before `bptt`."""
+SHORT_WITH_TD3 = SHORT_TRIAL | {
     "network.hidden": [16, 16],
     "train.batch_size": 32,
     "env.count": 2,
     "pipeline.clone.until.steps": 800,
     "pipeline.easy.until.steps": 64,
     "pipeline.hard.until.steps": 64,
-    "pipeline.evaluate": None,
-    "pipeline.trial.for_each": {"env.kwargs.load": [0.03], "env.kwargs.noise": [2]},
-    "pipeline.trial.with.episodes": 2,
-    "pipeline.trial.with.plot": ["speed"],
 }
 
 MOTOR_FMU = """
@@ -78,12 +84,19 @@ def assert_the_c_code_gives_the_policys_response(run):
 
 
 def test_the_example_is_one_spec_and_a_few_lines():
-    assert len(list(FOLDER.glob("*.yaml"))) == 1
+    (spec,) = FOLDER.glob("*.yaml")
+    assert yaml.safe_load(spec.read_text("utf-8")).keys() == {"description", "env", "pipeline"}
     assert sum(len(path.read_text("utf-8").splitlines()) for path in FOLDER.glob("*.py")) <= 40
 
 
-def test_a_short_run_goes_from_the_log_to_c_code_that_gives_the_same_response(workspace):
-    run = train(workspace, "motor.yaml", SHORT | {"pipeline.export.when": "trial.overshoot_max < 1000"})
+def test_a_short_run_gives_c_code_with_the_same_response(workspace):
+    run = train(workspace, "motor.yaml", SHORT | UNGATED)
+    assert run.record()["spec"]["agent"]["kind"] == "bptt"
+    assert_the_c_code_gives_the_policys_response(run)
+
+
+def test_the_earlier_spec_still_goes_from_the_log_to_c_code(workspace):
+    run = train(workspace, WITH_TD3, SHORT_WITH_TD3 | UNGATED)
     stages = run.status()["stages"]
     assert {stage["state"] for stage in stages.values()} == {"done"}
     assert stages["log"]["outputs"]["transitions"] == 20 * 59
@@ -96,7 +109,8 @@ def test_a_short_run_goes_from_the_log_to_c_code_that_gives_the_same_response(wo
 def test_it_runs_from_an_fmu_as_from_the_ode(workspace, tmp_path):
     (tmp_path / "motor_slave.py").write_text(MOTOR_FMU)
     from_fmu = {"env.plant.ode": None, "env.plant.fmu": python_fmu(tmp_path / "motor_slave.py", tmp_path)}
-    run = train(workspace, "motor.yaml", SHORT | from_fmu | {"pipeline.clone.until.steps": 64})
+    run = train(workspace, "motor.yaml", SHORT | from_fmu | {"stop.steps": 64})
+    assert run.record()["spec"]["agent"]["kind"] == "sac"
     assert run.status()["stages"]["trial"]["state"] == "done"
 
     specs = load_spec("motor.yaml"), load_spec("motor.yaml", from_fmu)
@@ -114,9 +128,9 @@ def test_no_nearby_gains_make_a_better_pid():
 
 
 @pytest.mark.learning
-def test_four_seeds_of_five_pass_the_gate_and_cost_no_more_than_the_pid(workspace):
+def test_four_seeds_of_five_pass_the_gate_and_cost_a_fifth_less_than_the_pid(workspace):
     passed = 0
-    for seed in range(1, 6):
+    for seed in range(5):
         run = train(workspace, "motor.yaml", ONE_CORE | {"seed": seed})
         stages = run.status()["stages"]
         trial = stages["trial"]["outputs"]
@@ -124,7 +138,7 @@ def test_four_seeds_of_five_pass_the_gate_and_cost_no_more_than_the_pid(workspac
             print(f"seed {seed}, {name}: cost {-figures['return_mean']:.1f}, overshoot {figures['overshoot_max']:.1f}%")
         if stages["export"]["state"] == "done":
             assert_the_c_code_gives_the_policys_response(run)
-            passed += trial["baselines"]["pid"]["policy_advantage"] >= 0
+            passed += trial["return_mean"] >= 0.8 * trial["baselines"]["pid"]["return_mean"]
     assert passed >= 4
 
 
