@@ -79,7 +79,7 @@ def assert_the_c_code_gives_the_policys_response(run):
     expected = response(policy.make_env(), lambda observation, _: policy.act(observation), "speed")
     found = response(policy.make_env(), lambda _, readings: loop(readings), "speed")
     print(f"The C code's speed differs by at most {np.abs(found - expected).max():.1e} rad/s")
-    assert expected[-1] > 60
+    assert np.ptp(expected) > 60
     np.testing.assert_allclose(found, expected, atol=0.01)
 
 
