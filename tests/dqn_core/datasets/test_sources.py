@@ -17,7 +17,7 @@ from dqn_core.spec.reading.load import load_spec
 from tests.support.hooks import HOOKS
 from tests.support.own_code import COUNTER, SHORT, noise_spec
 from tests.support.own_networks import stored
-from tests.support.runs import finish, history, train
+from tests.support.runs import PLAIN, finish, history, train
 
 ROWS = 30
 
@@ -101,6 +101,7 @@ def test_it_learns_from_data_alone_and_resumes_exactly_without_the_file(offline,
     data = {"obs": states, "next_obs": states, "actions": actions, "dones": np.ones(90)}
     data["rewards"] = actions == 2 - states.argmax(1)
     longer = {"train.batch_size": 32, "optimizer.lr": 0.02, "stop.steps": 600, "replay.capacity": 10}
+    longer |= PLAIN | {"agent.conservative": 0}  # its penalty would shift the values
     whole, half = offline(data, overrides=longer), offline(data, overrides={**longer, "stop.steps": 301})
     (tmp_path / "data.npz").unlink()
     assert finish(half, {"stop.steps": 600}).status()["weights_sha256"] == whole.status()["weights_sha256"]
@@ -156,8 +157,8 @@ def test_dotted_names_make_a_nested_observation(offline):
         (with_value("rewards", 3, 1e300), {}, "row 3 of 'rewards' .* float32 cannot store"),
         (with_value("terminated", 2, 2), {}, "row 2 of 'terminated'"),
         (with_value("actions", 5, np.nan), {}, "row 5 of 'actions' holds NaN"),
-        (with_value("actions", 5, 0.5), {}, "no integers.*td3"),
-        (with_value("actions", 5, 1e17), {}, "too large actions, from 0 to 100,000,"),
+        (with_value("actions", 5, 0.5), {"agent": {"kind": "dqn"}}, "no integers.*td3"),
+        (with_value("actions", 5, 1e17), {"agent": {"kind": "dqn"}}, "too large actions, from 0 to 100,000,"),
         ({"actions": np.ones((ROWS, 2))}, noise_spec(), r"'actions' has shape \(2,\), but must have \(\)"),
         (with_value("actions", 5, 3), noise_spec(), r"row 5 of 'actions' holds a value outside Discrete\(3\)"),
         ({"actions": np.tile([5, 91, 2], (ROWS, 1))}, noise_spec(action="uneven"), "row 0 of 'actions' .* outside Box"),
