@@ -51,14 +51,17 @@ def compile_bytecode(*arguments: str) -> None:
 
 
 def install_programs() -> None:
-    """Put Chromium and SeaweedFS on PATH. What is missing comes from conda-forge, or Debian for Chromium."""
+    """Put Chromium, Octave and SeaweedFS on PATH. What is missing comes from Debian, or conda-forge for SeaweedFS."""
     os.environ["PATH"] += os.pathsep + str(TOOLS / "bin")
-    if not any(map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))):
+    programs = {"chromium": ("chromium", "chromium-browser", "google-chrome"), "octave": ("octave-cli",)}
+    if missing := [package for package, names in programs.items() if not any(map(shutil.which, names))]:
         if not shutil.which("apt-get"):
-            sys.exit("The system tests need Chromium on PATH.")
-        sudo = [] if os.geteuid() == 0 else ["sudo"]
-        subprocess.check_call([*sudo, "apt-get", "update", "-qq"])
-        subprocess.check_call([*sudo, "apt-get", "install", "-y", "-qq", "chromium"], stdout=subprocess.DEVNULL)
+            sys.exit(f"The system tests need {' and '.join(missing)} on PATH.")
+        apt = ["apt-get", "-qq"] if os.geteuid() == 0 else ["sudo", "apt-get", "-qq"]
+        subprocess.check_call([*apt, "update"])
+        for package in missing:
+            options = ["--no-install-recommends"] if package == "octave" else []
+            subprocess.check_call([*apt, "install", "-y", *options, package], stdout=subprocess.DEVNULL)
     if not shutil.which("weed"):
         conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
         if not conda:

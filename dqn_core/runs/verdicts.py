@@ -23,3 +23,5 @@ class Verdict:
     uri: str | None = None
     """The alias that `register` set."""
     version: int | None = None
+    written: list[str] = field(default_factory=list)
+    """All that `export` wrote, `file` included. Releases before format 4 noted `file` alone."""

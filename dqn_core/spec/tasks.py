@@ -7,9 +7,9 @@ is checked without importing torch.
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from dqn_core.spec.fit import FIT_OUTPUTS, FitArguments, outputs_by_parameter
 from dqn_core.spec.init import ImportData
@@ -53,8 +53,16 @@ class TaskRow:
     """A function that makes one `Result` of the combinations of `for_each`. Without it, the outputs are a list."""
 
 
+ExportFormat = Literal["pt2", "onnx", "c", "fmu", "m"]
+
+
 class Export(PolicyArguments):
-    format: Literal["pt2", "onnx", "c"] = "pt2"
+    format: ExportFormat | Annotated[list[ExportFormat], Field(min_length=1)] = "pt2"
+    """One format, or a list of them."""
+
+    @property
+    def formats(self) -> list[ExportFormat]:
+        return [self.format] if isinstance(self.format, str) else list(dict.fromkeys(self.format))
 
 
 class Register(PolicyArguments):
@@ -106,7 +114,7 @@ TASKS = {
     ),
     "report": TaskRow("dqn_tasks.report:report", ("file",), process="training", on_failure="continue"),
     "export": TaskRow(
-        "dqn_tasks.export:export", ("file", "step", "weights_sha256"),
+        "dqn_tasks.export:export", ("file", "files", "step", "weights_sha256"),
         role="ships", arguments=Export, checkpoint="best", check="dqn_tasks.export:check_format",
     ),
     "register": TaskRow(

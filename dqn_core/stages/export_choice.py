@@ -6,6 +6,7 @@ from contextlib import suppress
 from dqn_core.errors import InputError, RunError
 from dqn_core.policy.file import PolicyFile, read_policy_file
 from dqn_core.runs.checkpoints import Checkpoint
+from dqn_core.runs.documents import Json
 from dqn_core.runs.migrations import UNKNOWN_TERMS
 from dqn_core.runs.run import Run
 from dqn_core.runs.signoff import trial_verdict
@@ -41,6 +42,17 @@ def choose_export(run: Run, which: str | None, *, force: bool) -> tuple[str, str
     if not force:
         raise InputError(f"{objection} Nothing was written. --force writes it all the same, and the file then says so.")
     return which, objection
+
+
+def conditions_on(policy: PolicyFile, run: Run) -> list[Json]:
+    """The conditions, with their values, of the gates through which the run's stages have shipped this policy."""
+    graph, stages = Spec.model_validate(run.record()["spec"]).graph, run.status()["stages"]
+    return [
+        condition
+        for name, stage in stages.items()
+        if name in graph.stages and graph.stages[name].ships and stage["outputs"].get("weights_sha256") == policy.sha256
+        for condition in stage.get("conditions", ())
+    ]
 
 
 def _of_trials(trials: Sequence[str], checkpoint: Checkpoint) -> Iterator[Verdict]:

@@ -18,11 +18,11 @@ from dqn_core.spec.graph import Graph
 from dqn_core.stages.data_files import are_unchanged
 from dqn_core.stages.fingerprints import Fingerprints, digest
 from dqn_core.stages.job import Job, Record
-from dqn_core.stages.shipping import gates_of, judges_of, testers_of
+from dqn_core.stages.shipping import export_name, gates_of, judges_of, testers_of
 
 logger = logging.getLogger(__name__)
 
-_STAGES_FILE = re.compile(r"(?P<stage>.+)-\d{9,}\.(c|h|onnx|pt2)")
+_STAGES_FILE = re.compile(r"(?P<stage>.+)(-\d{9,}(\.(c|h|fmu|onnx|pt2)|_test\.c)|_\d{9,}\.m)")
 
 MoveAlias = Callable[[Run, str, int | None], None]
 """Points the alias in a URI at a version, or deletes it, unless another run has taken it over."""
@@ -55,6 +55,10 @@ def _tested_by(graph: Graph, job: Job, name: str) -> set[str]:
     return set().union(*(_tested_by(graph, job, other) for other in read))
 
 
+def _files_of(verdict: Verdict) -> list[str]:
+    return verdict.written or ([verdict.file] if verdict.file else [])
+
+
 class Shipments:
     def __init__(self, run: Run, graph: Graph, fingerprints: Fingerprints, state: list[Json]) -> None:
         """A stored verdict lapses with its stage, with its file, and with any change to its gates or what they read."""
@@ -82,6 +86,7 @@ class Shipments:
             files = {k: v for each in judges if each and each.fingerprint for k, v in each.fingerprint.files.items()}
             terms = self._terms(job.name, job.phase_number)
             shipped = {key: outputs.get(key) for key in ("file", "uri", "version")}
+            shipped["written"] = outputs.get("files", [])
             verdict = Verdict(job.name, job.step, job.phase_number, weights, terms, files, record.reason, **shipped)
             self._verdicts.append(verdict)
 
@@ -105,7 +110,7 @@ class Shipments:
 
     def _stands(self, verdict: Verdict) -> bool:
         stage = self._graph.stages.get(verdict.stage)
-        if not (stage and stage.ships) or (verdict.file and not (self._run.artifacts_path / verdict.file).exists()):
+        if not (stage and stage.ships) or not all((self._run.artifacts_path / f).exists() for f in _files_of(verdict)):
             return False
         terms = self._terms(verdict.stage, verdict.phase_number)
         return terms == verdict.terms and are_unchanged(verdict.files, self._run.home)
@@ -134,9 +139,10 @@ class Shipments:
         """Move the exports without a verdict aside. Files that are not named as a stage's are the user's, and stay.
         So do those of a repeating stage with no gate, for which earlier formats kept no verdicts."""
         graph, folder = self._graph, self._run.artifacts_path
-        standing = [Path(verdict.file) for verdict in self._verdicts if verdict.file]
+        standing = [Path(file) for verdict in self._verdicts for file in _files_of(verdict)]
         names = {file.name for file in standing} | {f"{file.stem}.h" for file in standing if file.suffix == ".c"}
         ungated = [name for name in graph.order if graph.timing[name] == "loop" and not gates_of(graph, name)]
+        ungated += [export_name(name, "m").removesuffix(".m") for name in ungated]
         for path in sorted((folder / EXPORTS).glob("*")):
             found, target = _STAGES_FILE.fullmatch(path.name), folder / WITHDRAWN / path.name
             with writing(target):

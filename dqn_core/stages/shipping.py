@@ -1,4 +1,6 @@
-"""Which conditions gate a stage that ships a policy, and which stages' figures they read."""
+"""Which conditions gate a stage that ships a policy, which stages' figures they read, and its files' names."""
+
+import re
 
 from dqn_core.spec.edges import Condition
 from dqn_core.spec.graph import Graph
@@ -44,3 +46,10 @@ def phase_followed(graph: Graph, name: str, phase_number: int) -> str:
     if is_final_test and any(name in judges_of(graph, other) for other in graph.order if graph.stages[other].ships):
         return graph.phases[-1]
     return graph.phases[max(0, phase_number)]
+
+
+def export_name(stem: str, format: str) -> str:
+    """The name of an export's file. MATLAB calls a function by that, so for `m` it is an identifier."""
+    if format == "m":
+        stem = re.sub(r"^(?=[^A-Za-z])", "x", re.sub(r"\W", "_", stem[-62:], flags=re.ASCII))
+    return f"{stem}.{format}"

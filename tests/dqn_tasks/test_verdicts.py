@@ -231,7 +231,8 @@ def test_a_stage_ships_the_policy_that_its_gate_read_in_a_file_named_for_it(work
     wanted = read_policy_file(run.policy_path(which))
     for name in ("export", "again"):
         file = f"exports/{name}-{wanted.step:09d}.c"
-        assert stages(run)[name]["outputs"] == {"file": file, "step": wanted.step, "weights_sha256": wanted.sha256}
+        shipped = {"file": file, "files": [file, f"{file[:-1]}h"], "step": wanted.step, "weights_sha256": wanted.sha256}
+        assert stages(run)[name]["outputs"] == shipped
 
 
 @pytest.mark.parametrize(

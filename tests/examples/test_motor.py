@@ -10,8 +10,8 @@ from dqn_core.spec.edges import Condition
 from dqn_core.spec.reading.load import load_spec
 from dqn_core.spec.task_arguments import Simulate
 from tests.support.cli import ROOT
+from tests.support.exported_loops import CompiledController, response, run_test_program
 from tests.support.fmus import python_fmu
-from tests.support.header_loop import HeaderLoop, response
 from tests.support.runs import train
 
 FOLDER = ROOT / "examples" / "motor"
@@ -75,9 +75,10 @@ def _in_the_examples_folder(monkeypatch):
 
 def assert_the_c_code_gives_the_policys_response(run):
     policy = Policy.load(run.policy_path("last"))
-    loop = HeaderLoop(run.artifacts_path / run.status()["stages"]["export"]["outputs"]["file"])
-    expected = response(policy.make_env(), lambda observation, _: policy.act(observation), "speed")
-    found = response(policy.make_env(), lambda _, readings: loop(readings), "speed")
+    source = run.artifacts_path / run.status()["stages"]["export"]["outputs"]["file"]
+    assert run_test_program(source).stdout.startswith("PASSED")
+    expected = response(policy.make_env(), policy.controller().step, ["speed"])[:, 0]
+    found = response(policy.make_env(), CompiledController(source), ["speed"])[:, 0]
     print(f"The C code's speed differs by at most {np.abs(found - expected).max():.1e} rad/s")
     assert np.ptp(expected) > 60
     np.testing.assert_allclose(found, expected, atol=0.01)

@@ -130,6 +130,20 @@ def value_names(plant: Plant) -> list[str]:
     return [*plant.measured, *plant.errors, *plant.integrals, *plant.inputs, *plant.pid_terms]
 
 
+def state_names(plant: Plant) -> list[tuple[str, str]]:
+    """For each number of a `Conditioning`'s state, an identifier for source code, and what it means."""
+    roles = {
+        "integral": [f"the integral of {name}" for name in plant.errors],
+        "command": [f"{name} before its rate limit" for name in plant.inputs],
+        "position": [f"{name} as it goes to the actuator" for name in plant.inputs],
+    }
+    return [(f"{role}{n}", meaning) for role, meanings in roles.items() for n, meaning in enumerate(meanings)] + [
+        (f"loop{n}_{term}", f"the {term} of the PID from {loop.signal} to {loop.input}")
+        for n, loop in enumerate(plant.loops)
+        for term in ("error", "integral", "derivative", "signal")
+    ]
+
+
 def conditioning_of(plant: Plant, p: Parameters | None = None) -> Conditioning:
     """A plant's conditioning in an episode with the parameters `p`, or else as a controller knows it.
 

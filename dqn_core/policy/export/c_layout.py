@@ -1,4 +1,4 @@
-"""Where each number lies in the flat arrays that the C functions take, for their header."""
+"""Where each number lies in the flat arrays that the exports as C, FMU and MATLAB take and give."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,57 +7,63 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from dqn_core.envs.spaces import Part, action_elements
-from dqn_core.policy.export.instructions import number, with_unit
+from dqn_core.policy.export.instructions import number
 from dqn_core.policy.named_inputs import column_names
+from dqn_core.policy.network_law import bare_plant
 from dqn_core.policy.policy import Policy
 from dqn_core.spec.plant import Plant
 
 _MAX_LINES = 64  # a part with more elements gets one line for all
 
 
-class _Span(NamedTuple):
+class Span(NamedTuple):
     """Numbers that lie side by side in a flat array, and share one line of the header."""
 
     size: int
     name: str
     meaning: str
+    unit: str | None = None
 
 
 def layout(policy: Policy) -> dict[str, Any]:
-    """The sizes of the arrays, and lines of text that describe them."""
+    """The sizes of the arrays, their spans, and lines of text that describe them in C and in MATLAB."""
     env, spaces = policy.spec.env, policy.spaces
     columns = {} if env.plant else column_names(policy.spec, spaces)
     parts = [_spans(name, part, columns.get(name, [])) for name, part in spaces.observation_parts.items()]
     action = _spans("action", Part((), spaces.action), [])
     if spaces.logged and not spaces.masked:
         values = (", ".join(map(str, sorted(set(element)))) for element in zip(*spaces.logged, strict=True))
-        action = [_Span(1, f"action[{at}]", f"one of the logged values {each}") for at, each in enumerate(values)]
-    plant = None if env.wrappers else env.plant  # a wrapper may have changed what the elements mean
-    if plant:
-        parts = [[_Span(1, with_unit(plant, name), _signal(plant, name)) for name in plant.observed]]
+        action = [Span(1, f"action[{at}]", f"one of the logged values {each}") for at, each in enumerate(values)]
+    measured = [span for part in parts for span in part]
+    if plant := bare_plant(env):
+        parts = [[Span(1, name, _signal(plant, name), plant.unit_of(name)) for name in plant.observed]]
+        measured = [Span(1, name, _signal(plant, name), plant.unit_of(name)) for name in plant.measured]
         action = [
-            _Span(1, with_unit(plant, name), f"{number(each.min)} to {number(each.max)}")
+            Span(1, name, f"{number(each.min)} to {number(each.max)}", plant.unit_of(name))
             for name, each in plant.inputs.items()
         ]
     frames = [f" at t-{age}" if age else " at t" for age in reversed(range(env.stack))] if env.stack > 1 else [""]
     observation = [span._replace(name=span.name + frame) for part in parts for frame in frames for span in part]
     elements = zip(*action_elements(spaces.action), strict=True) if spaces.masked else []
-    mask = [_Span(n, f"action[{at}]", f"the values {low} to {low + n - 1}") for at, (low, n) in enumerate(elements)]
+    mask = [Span(n, f"action[{at}]", f"the values {low} to {low + n - 1}") for at, (low, n) in enumerate(elements)]
     found: dict[str, Any] = {}
-    measured = [span for part in parts for span in part]
     for array, spans in {"observation": observation, "measured": measured, "action": action, "mask": mask}.items():
-        found |= {f"{array}_size": sum(span.size for span in spans), f"{array}_layout": _lines(array, spans)}
+        found |= {f"{array}_size": sum(span.size for span in spans), f"{array}_spans": spans}
+        found |= {
+            f"{array}_layout": _lines(array, spans, "[{}]", "..", 0),
+            f"{array}_in_m": _lines(array, spans, "({})", ":", 1),
+        }
     return found
 
 
-def _spans(name: str, part: Part, columns: list[str]) -> list[_Span]:
+def _spans(name: str, part: Part, columns: list[str]) -> list[Span]:
     shape = part.field.shape
     if len(columns) == math.prod(shape):
-        return [_Span(1, column, _range(part, index)) for column, index in zip(columns, np.ndindex(shape), strict=True)]
+        return [Span(1, column, _range(part, index)) for column, index in zip(columns, np.ndindex(shape), strict=True)]
     name += f" (from {', '.join(columns)})" if columns else ""
     if math.prod(shape) > _MAX_LINES:
-        return [_Span(math.prod(shape), f"{name}, shaped {shape}", _range(part, ...))]
-    return [_Span(1, f"{name}{list(index) or ''}", _range(part, index)) for index in np.ndindex(shape)]
+        return [Span(math.prod(shape), f"{name}, shaped {shape}", _range(part, ...))]
+    return [Span(1, f"{name}{list(index) or ''}", _range(part, index)) for index in np.ndindex(shape)]
 
 
 def _range(part: Part, index: Any) -> str:
@@ -70,22 +76,32 @@ def _range(part: Part, index: Any) -> str:
 
 
 def _signal(plant: Plant, name: str) -> str:
-    """What a signal of the observation is. The instructions say how to compute it."""
+    """What a signal of the readings or of the observation is."""
     if error := plant.errors.get(name):
         return f"{error.reference} - {error.output}"
     if name in plant.integrals:
-        return f"the integral of {plant.integrals[name]} over the earlier samples, as above"
+        return f"the integral of {plant.integrals[name]} over the earlier samples"
     if name in plant.inputs:
         return "the previous action, before any rate limit or delay"
+    if name in plant.pid_terms:
+        return "a term of the PID, without its gain"
     if name == "time":
         return "since the start"
-    return "the reference" if name in plant.reference_signals else "as measured"
+    if name in plant.sensors:
+        return "as measured, with no filter"
+    if name in plant.reference_signals:
+        return "the reference"
+    return "no output of the plant; training saw its true value, so measure or estimate it"
 
 
-def _lines(array: str, spans: list[_Span]) -> list[str]:
-    places, start = [], 0
+def _lines(array: str, spans: list[Span], brackets: str, to: str, start: int) -> list[str]:
+    """An indented line for each span, with indices that count from `start`."""
+    places = []
     for span in spans:
-        places.append(f"{array}[{start}{f'..{start + span.size - 1}' if span.size > 1 else ''}]")
+        places.append(array + brackets.format(f"{start}{to}{start + span.size - 1}" if span.size > 1 else start))
         start += span.size
     width = max(map(len, places), default=0)
-    return [f"{place:{width}}  {span.name}: {span.meaning}" for place, span in zip(places, spans, strict=True)]
+    return [
+        f"  {place:{width}}  {span.name}{f' [{span.unit}]' if span.unit else ''}: {span.meaning}"
+        for place, span in zip(places, spans, strict=True)
+    ]

@@ -1,65 +1,80 @@
-"""A dense policy as C99: a source file that needs only libm, and a header that documents its arguments."""
+"""A policy as C99: a source file that needs only libm, a header that documents it, and a program that tests it."""
 
 import math
-import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
-from dqn_core.errors import DivergedError, InputError
-from dqn_core.networks.tensors import weights_of
-from dqn_core.policy.export.c_layout import layout
+from dqn_core.errors import InputError
 from dqn_core.policy.export.dense import DensePolicy, Input, Layer, dense_policy
-from dqn_core.policy.export.program import describe
-from dqn_core.policy.file import weights_sha256
+from dqn_core.policy.export.formulas import CWriter, Formulas, c_float
+from dqn_core.policy.export.release import Release, TrialEpisode
+from dqn_core.policy.export.replay import replay_of
+from dqn_core.policy.export.source_text import BANNER, common_names, describe_source, render
 from dqn_core.policy.policy import Policy
 from dqn_core.runs.documents import Json
-from dqn_core.runs.files import atomic_file
-from dqn_core.text.safe_text import printable
+from dqn_core.runs.files import atomic_file, writing
 
-_BANNER = "A trained policy, written by `dqnflow export`."
 _INDICES = ("count", "flags", "elements")
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent),
-    trim_blocks=True,
-    keep_trailing_newline=True,
-)
 
 
-def write_c(policy: Policy, path: Path, notes: Json) -> Json:
-    """Write the source to `path` and the header beside it, and return their description."""
-    header = path.with_suffix(".h")
-    if header.is_file() and _BANNER.encode() not in header.read_bytes():
-        raise InputError(f"The header would replace {header}, which dqnflow did not write. Choose another name.")
-    names = _source(dense_policy(policy), policy.spec.env.stack) | layout(policy)
-    names |= {"banner": _BANNER, "sha256": weights_sha256(weights_of(policy.network)), **notes}
-    mask = {"mask": f"unsigned char[{names['mask_size']}]"} if policy.spaces.masked else {}
-    size = names["measured_size" if names["gru"] else "observation_size"]
-    description = describe(policy, policy.spaces.observation, f"float[{size}]", mask)
-    names |= {"instructions": description["instructions"], "wrapped": bool(policy.spec.env.wrappers)}
-    names["logged"] = len(policy.spaces.logged or ())
-    with atomic_file(header) as header_file, atomic_file(path) as source_file:
-        header_file.write(_TEMPLATES.get_template("policy.h.jinja").render(names).encode())
-        source_file.write(_TEMPLATES.get_template("policy.c.jinja").render(names).encode())
-    return notes | description | {"header": str(header)}
+def write_c(policy: Policy, path: Path, release: Release) -> Json:
+    """Write the source to `path`, with the header and any test program beside it, and return their description."""
+    header, test = path.with_suffix(".h"), path.with_name(f"{path.stem}_test.c")
+    for what, file in {"header": header, "test program": release.episode and test}.items():
+        if file and file.is_file() and not _is_ours(file):
+            raise InputError(f"The {what} would replace {file}, which dqnflow did not write. Choose another name.")
+    names = c_names(policy, release)
+    texts = {path: render("policy.c.jinja", names), header: render("policy.h.jinja", names)}
+    if release.episode:
+        texts[test] = render("test.c.jinja", names | _test_names(policy, release.episode))
+    elif test.is_file() and _is_ours(test):  # it tests the policy that this one replaces
+        with writing(test):
+            test.unlink()
+    with ExitStack() as files:
+        for file, text in texts.items():
+            files.enter_context(atomic_file(file)).write(text)
+    size = names["measured_size" if names["gru"] or names["plant"] else "observation_size"]
+    description = describe_source(policy, release, names, f"float[{size}]", "unsigned char")
+    return description | {"header": str(header)} | ({"test_program": str(test)} if release.episode else {})
 
 
-def _comment(text: str) -> str:
-    """Text for one line of a C comment, with backslashes that break up comment marks, trigraphs and control codes."""
-    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", r"\\", printable(text))
+def c_names(policy: Policy, release: Release) -> dict[str, Any]:
+    """What the templates of the source and the header need to know."""
+    names = common_names(policy, release) | _source(dense_policy(policy), policy.spec.env.stack)
+    floats = 1 + (names["observation_size"] if names["stack"] > 1 else 0)
+    floats += names["action_size"] + names["gru"]["size"] if names["gru"] else 0
+    if plant := names["plant"]:
+        formulas = Formulas(plant)
+        names |= {"slots": formulas.slots, "positions": formulas.positions, **CWriter(formulas).sections()}
+        names |= {"initial": formulas.initial, "initial_inputs": _row(formulas.initial)}
+        floats += sum(1 + slot.is_sum for slot in formulas.slots)
+        names["stack_bytes"] += 4 * (floats + len(names["sensing"]) + len(names["actuating"]) + names["action_size"])
+    return names | {"state_bytes": 4 * floats, "stack_bytes": names["stack_bytes"] + 4 * floats}
 
 
-def _paragraph(text: str) -> str:
-    """Text as the wrapped lines of a block comment."""
-    lines = textwrap.wrap(_comment(text), 117, break_long_words=False, break_on_hyphens=False)
-    return "\n".join(f" * {line}" for line in lines)
+def _is_ours(file: Path) -> bool:
+    return BANNER.encode() in file.read_bytes()
 
 
-_TEMPLATES.filters |= {"comment": _comment, "paragraph": _paragraph}
+def _row(values: Iterable[float]) -> str:
+    return f"{{{', '.join(map(c_float, values))}}}"
+
+
+def _test_names(policy: Policy, episode: TrialEpisode) -> dict[str, Any]:
+    replay = replay_of(policy, episode)
+    return {
+        "title": episode.title,
+        "samples": [
+            f"{_row(each)}, {_row(action)}" for each, action in zip(replay.measured, replay.actions, strict=True)
+        ],
+        "starts": {sample: _row(inputs) for sample, inputs in replay.starts.items()},
+        "tolerances": _row(replay.tolerances),
+    }
 
 
 def _source(dense: DensePolicy, stack: int) -> dict[str, Any]:
@@ -85,13 +100,13 @@ def _source(dense: DensePolicy, stack: int) -> dict[str, Any]:
             name = f"{target}_{layer.kind}"
             if layer.weight is not None and layer.bias is not None:
                 arrays.update({f"{name}_weight": layer.weight, f"{name}_bias": layer.bias})
-            sizes = {"inputs": buffers[source], "width": buffers[target], "epsilon": _float(layer.epsilon)}
+            sizes = {"inputs": buffers[source], "width": buffers[target], "epsilon": c_float(layer.epsilon)}
             yield {"kind": layer.kind, "name": name, "source": source, "target": target, **sizes}
 
     inputs = []
     for index, each in enumerate(dense.inputs):
         arrays |= {f"part{index}_{name}": array for name, array in each.arrays.items()}
-        size, limit = stack * math.prod(each.part.field.shape), each.limit and _float(each.limit)
+        size, limit = stack * math.prod(each.part.field.shape), each.limit and c_float(each.limit)
         inputs.append({"name": each.name, "kind": each.kind, "prefix": f"part{index}", "size": size, "limit": limit})
     found = {"steps": list(steps(dense.layers, "input"))}
     if "embedding" in dense.head:
@@ -99,7 +114,10 @@ def _source(dense: DensePolicy, stack: int) -> dict[str, Any]:
         found["quantile_steps"] = list(steps(dense.quantile_layers, "embedded"))
         buffers["features"] = dense.head["weight"].shape[-1]
     features = list(buffers)[-1]
-    buffers["output"] = dense.head["bias"].shape[-1]
+    buffers["output"] = dense.head["bias"].shape[-1] if "bias" in dense.head else 0
+    if dense.pid:
+        buffers["unit"] = len(dense.pid["bias"])
+        arrays |= {f"pid_{name}": array for name, array in dense.pid.items()}
     arrays |= {f"head_{name}": array for name, array in dense.head.items()}
     arrays |= {f"gru_{name}": array for name, array in dense.gru.items()}
     of_gru = width + gru["code"] + 6 * gru["size"] if gru else 0
@@ -110,8 +128,9 @@ def _source(dense: DensePolicy, stack: int) -> dict[str, Any]:
         "stack": stack,
         "gru": gru,
         "feedback": bool(dense.feedback),
+        "pid_terms": dense.pid["weight"].shape[1] if dense.pid else 0,
         "width": width,
-        "buffers": buffers,
+        "buffers": {name: size for name, size in buffers.items() if size},
         "features": features,
         "outputs": buffers["output"],
         "kinds": kinds | ({"clamp"} if any(each.limit for each in dense.inputs) else set()),
@@ -125,14 +144,7 @@ def _width(each: Input) -> int:
     return int(each.arrays["count"].sum()) if each.kind == "one_hot" else math.prod(each.part.field.shape)
 
 
-def _float(value: float) -> str:
-    """The shortest literal that reads back as the same float."""
-    return f"{np.float32(value)!s}f"
-
-
 def _constant(name: str, array: np.ndarray) -> str:
-    if not np.isfinite(array).all():
-        raise DivergedError("The policy's weights hold NaN or infinity.")
-    kind, literal = ("size_t", str) if name.endswith(_INDICES) else ("float", _float)
+    kind, literal = ("size_t", str) if name.endswith(_INDICES) else ("float", c_float)
     values = textwrap.indent(textwrap.fill(", ".join(map(literal, array.flat)), 116, break_on_hyphens=False), "    ")
     return f"static const {kind} {name}[{array.size}] = {{\n{values}\n}};"

@@ -12,17 +12,18 @@ from dqn_core.algorithms.sac import GaussianActorCritic
 from dqn_core.envs.actions import combinations
 from dqn_core.envs.masks import flags_of
 from dqn_core.envs.spaces import Part, Space, Spaces, action_elements
-from dqn_core.errors import InputError
+from dqn_core.errors import DivergedError, InputError
 from dqn_core.networks.actor_critic import ActorCritic
-from dqn_core.networks.distributions import Categoricals, SquashedGaussian
+from dqn_core.networks.distributions import Categoricals, ClippedGaussian, SquashedGaussian
 from dqn_core.networks.encoders import Encoder
 from dqn_core.networks.feedback import FeedbackNetwork
 from dqn_core.networks.layers import Dense, LayerNorm, NoisyDense
 from dqn_core.networks.memory import GRU
+from dqn_core.networks.pid import PidLayer
 from dqn_core.networks.preprocess import OneHot, Preprocess
 from dqn_core.networks.q_network import QNetwork
 from dqn_core.networks.stochastic_actor_critic import StochasticActorCritic
-from dqn_core.networks.tensors import to_array
+from dqn_core.networks.tensors import to_array, weights_of
 from dqn_core.networks.tower import ImplicitQuantileTower, Tower
 from dqn_core.policy.policy import Policy
 from dqn_core.spec.model import Spec
@@ -67,12 +68,13 @@ class DensePolicy:
     feedback: dict[str, np.ndarray] = field(default_factory=dict)
     """Of a `FeedbackNetwork`: `mixing`, the matrix that turns the inputs into what all else reads in their place, and
     `linear`, the weights by which those add to the head's output. Without a PID, the head has no `radius` or tanh."""
+    pid: dict[str, np.ndarray] = field(default_factory=dict)
+    """With `controller`: the `weight` and `bias` that turn the observation's last numbers into unit actions, to which
+    `reach` times the head's tanh is added. A PID alone has no `reach`, no layers, and a head without weights."""
 
 
 def check_dense(spec: Spec, spaces: Spaces) -> None:
-    """Refuse a spec or spaces that the export as C cannot express."""
-    if spec.controller:
-        raise _refusal("controller", "the PID")
+    """Refuse a spec or spaces that the exports as source code cannot express."""
     if spec.network.module:
         raise _refusal("network.module", f"your own module '{spec.network.module}'")
     if images := Preprocess(spaces, spec.network, spec.env.stack).images:
@@ -87,12 +89,24 @@ def check_dense(spec: Spec, spaces: Spaces) -> None:
 
 
 def _refusal(key: str, what: str) -> InputError:
-    return InputError(f"{key}: the format c is for the built-in dense networks, and lacks {what}. Use onnx or pt2.")
+    return InputError(
+        f"{key}: the formats c, fmu and m are for the built-in dense networks, and lack {what}. Use onnx or pt2."
+    )
 
 
 def dense_policy(policy: Policy) -> DensePolicy:
     check_dense(policy.spec, policy.spaces)
-    return replace(_without_gru(policy), gru=_gru(policy))
+    if not all(np.isfinite(array).all() for array in weights_of(policy.network).values()):
+        raise DivergedError("The policy's weights hold NaN or infinity.")
+    dense = replace(_without_gru(policy), gru=_gru(policy))
+    if (layer := policy.network.pid) is None:
+        return dense
+    _require(layer, PidLayer)
+    pid = {"weight": to_array(layer.matrix().T), "bias": to_array(layer.bias)}
+    if layer.reach:
+        return replace(dense, pid=pid | {"reach": np.array([layer.reach])})
+    head = {name: dense.head[name] for name in ("centre", "radius", "low", "high")}
+    return DensePolicy([Input(each.name, each.part, "copy", {}) for each in dense.inputs], [], head, pid=pid)
 
 
 def _gru(policy: Policy) -> dict[str, np.ndarray]:
@@ -188,7 +202,7 @@ def _layers(tower: Tower) -> list[Layer]:
 
 def _stochastic_head(network: StochasticActorCritic, space: Space) -> dict[str, np.ndarray]:
     head, distribution = network.actor.head, network.distribution
-    _require(distribution, Categoricals, SquashedGaussian)
+    _require(distribution, Categoricals, SquashedGaussian, ClippedGaussian)
     if isinstance(distribution, SquashedGaussian):
         return _box_head(head, distribution, space)
     first, count = map(np.array, action_elements(space))

@@ -1,4 +1,4 @@
-"""What the caller of an export must compute around it, as lines of text for the C header and for descriptions.
+"""What the caller of an export must compute around it, as lines of text for its header or its description.
 
 An indented line is a formula or an item of a list. Any other is a paragraph.
 """
@@ -19,22 +19,37 @@ from dqn_core.spec.plant import Plant
 from dqn_core.spec.stage_specs import distinct_specs
 
 
-def instructions(spec: Spec, *, caller_keeps_state: bool = True) -> list[str]:
+def instructions(spec: Spec) -> list[str]:
+    """What the caller of a graph must do, since that keeps no state."""
     env = spec.env
-    lines = list(_ControlLoop(env.plant, env).lines()) if env.plant else []
-    lines += [f"Stage '{name}' used other values than these: {values}." for name, values in _departures(spec)]
-    lines += _simulator(env)
-    if caller_keeps_state and env.stack > 1:
+    lines = [*(_ControlLoop(env.plant, env).lines() if env.plant else ()), *_around(spec)]
+    if env.stack > 1:
         lines.append(
-            f"Where your code keeps the stack, the policy takes the last {env.stack} observations, oldest first. At "
+            f"The policy takes the last {env.stack} observations, oldest first. At "
             "each start, fill them all with the first one. After that, drop the oldest and append the new one."
         )
-    if caller_keeps_state and spec.network.recurrent:
+    if spec.network.recurrent:
         lines.append(
             f"The policy is recurrent. It takes a {MEMORY} after the observation, and returns the next one after the "
             "action. At each start, pass zeros. After that, pass the one that the last call returned."
         )
     return lines
+
+
+def controller_notes(spec: Spec) -> list[str]:
+    """What is left to the caller of C, an FMU or MATLAB, which keep their own state.
+
+    Wrappers would lie between a plant's conditioning and the network, so with them the caller computes both.
+    """
+    if not spec.env.plant:
+        return _around(spec)
+    loop = _ControlLoop(spec.env.plant, spec.env)
+    return [*(loop.lines() if spec.env.wrappers else loop.hardware()), *_around(spec)]
+
+
+def _around(spec: Spec) -> list[str]:
+    others = [f"Stage '{name}' used other values than these: {values}." for name, values in _departures(spec)]
+    return [*others, *_simulator(spec.env)]
 
 
 def require_one_controller(spec: Spec) -> None:
@@ -100,6 +115,21 @@ class _ControlLoop:
         for index, (title, formulas) in enumerate((step for step in steps.items() if step[1]), 1):
             yield f"  {index}. {title}"
             yield from (f"     {formula}" for formula in formulas)
+        yield from self._delay_note()
+
+    def hardware(self) -> Iterator[str]:
+        """What the trials assumed of the hardware around the whole controller."""
+        plant = self._plant
+        yield f"Call it once every {self._period} seconds, and hold the action until the next sample."
+        for name, actuator in plant.inputs.items():
+            if actuator.rate is not None and self._nominal.is_drawn(actuator.rate):
+                yield f"The rate of {name} was drawn for each episode, so it is left to the actuator."
+        if types := _input_types(plant):
+            yield "The plant's FMU took these inputs as whole numbers, so round them likewise:"
+            yield from (f"  actuator({name}) = {_rounded(name, kind)}" for name, kind in types.items())
+        yield from self._delay_note()
+
+    def _delay_note(self) -> Iterator[str]:
         if delays := list(self._delays()):
             yield (
                 "It was trained and tested with these delays, which stand for those of your hardware. "
@@ -164,13 +194,7 @@ class _ControlLoop:
             if actuator.rate is not None:
                 value, step = f"limited({name})", f"{number(self._nominal[actuator.rate])} * {self._period}"
                 yield f"{value} = clip({name}, {value} - {step}, {value} + {step})" + self._source(rate=actuator.rate)
-            if types.get(name) == "Boolean":
-                value = f"({value} > 0.5)"
-            elif types.get(name):
-                value = f"round({value})"
-            elif name in types:
-                value += "  (rounded if it is a Boolean or an integer in the FMU, which this export could not read)"
-            yield f"actuator({name}) = {value}"
+            yield f"actuator({name}) = {_rounded(value, types[name]) if name in types else value}"
 
     def _delays(self) -> Iterator[str]:
         plant = self._plant
@@ -195,6 +219,12 @@ class _ControlLoop:
             if value is not None
         ]
         return f"  ({', '.join(keys)})" if keys else ""
+
+
+def _rounded(value: str, fmi_type: str) -> str:
+    if not fmi_type:
+        return f"{value}  (rounded if it is a Boolean or an integer in the FMU, which this export could not read)"
+    return f"({value} > 0.5)" if fmi_type == "Boolean" else f"round({value})"
 
 
 def _input_types(plant: Plant) -> dict[str, str]:

@@ -11,6 +11,7 @@ import torch
 from dqn_core.envs.actor import MEMORY
 from dqn_core.extras import import_extra
 from dqn_core.policy.export.program import DESCRIPTION, blaming_own_code, further_inputs, trace
+from dqn_core.policy.export.release import Release
 from dqn_core.policy.policy import Policy
 from dqn_core.runs.documents import Json
 from dqn_core.runs.files import write_atomic
@@ -24,12 +25,12 @@ def require_onnx() -> None:
         import_extra(module, "onnx", "The format onnx")
 
 
-def write_onnx(policy: Policy, path: Path, notes: Json) -> Json:
-    """Write the graph, and return the description that it carries, which begins with the `notes`."""
+def write_onnx(policy: Policy, path: Path, release: Release) -> Json:
+    """Write the graph, and return the description that it carries, which begins with the release's notes."""
     model, description = to_onnx(policy)
-    description = notes | description
+    description = release.notes | description
     model.metadata_props.add(key=DESCRIPTION, value=json.dumps(description))
-    if caution := notes.get("caution"):
+    if caution := release.caution:
         model.doc_string = caution  # which viewers such as Netron show
     write_atomic(path, model.SerializeToString())
     return description

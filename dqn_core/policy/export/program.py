@@ -18,6 +18,7 @@ from dqn_core.envs.spaces import MASK, Part, Space, action_elements, space_to_js
 from dqn_core.errors import InputError
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.policy.export.instructions import instructions
+from dqn_core.policy.export.release import Release
 from dqn_core.policy.export.shrink import Shrink
 from dqn_core.policy.named_inputs import column_names
 from dqn_core.policy.policy import Policy
@@ -86,10 +87,10 @@ class _RecurrentProgram(_Program):
         return actions, torch.cat([torch.ones_like(state[:, :1]), columns, self.network.recurrent_states(inputs)], 1)
 
 
-def write_pt2(policy: Policy, path: Path, notes: Json) -> Json:
-    """Write the program, and return the description that it carries, which begins with the `notes`."""
+def write_pt2(policy: Policy, path: Path, release: Release) -> Json:
+    """Write the program, and return the description that it carries, which begins with the release's notes."""
     program, description = trace(policy)
-    description = notes | description
+    description = release.notes | description
     with atomic_file(path) as file:
         torch.export.save(program, file, extra_files={DESCRIPTION: json.dumps(description)})
     return description
@@ -134,7 +135,7 @@ def describe(policy: Policy, seen: Space, observation: Any, further: Mapping[str
         "stack": spec.env.stack,
         "observation_space": space_to_json(seen),
         "action_space": space_to_json(spaces.action),
-        "instructions": instructions(spec, caller_keeps_state=MEMORY in further or not spec.network.recurrent),
+        "instructions": instructions(spec),
     }
     if spaces.logged:
         found["logged_actions"] = np.reshape(spaces.logged, (-1, *spaces.action_field.shape)).tolist()

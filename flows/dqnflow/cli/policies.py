@@ -15,7 +15,13 @@ app = typer.Typer()
 Epsilon = Annotated[float | None, typer.Option(help="The chance of a random action. Default: eval.epsilon.")]
 Seed = Annotated[int, typer.Option(help="Picks the episodes. They are fresh: training evaluates on others.")]
 
-_HOW_TO_RUN = {"pt2": "torch.export.load(path).module()", "onnx": "The graph", "c": "The function in {header}"}
+_HOW_TO_RUN = {
+    "pt2": "torch.export.load(path).module()",
+    "onnx": "The graph",
+    "c": "The function in {header}",
+    "fmu": "The FMU",
+    "m": "The function {function}",
+}
 
 
 @app.command("eval")
@@ -99,32 +105,37 @@ def export(
         bool, typer.Option("--force", help="Write a policy that failed its gate. The file says so.")
     ] = False,
     format: Annotated[
-        str | None, typer.Option("--format", help="pt2, onnx or c. Default: the suffix of --output, or else pt2.")
+        str | None, typer.Option("--format", help="pt2, onnx, c, fmu or m. Default: --output's suffix, else pt2.")
     ] = None,
 ) -> None:
-    """Write a policy, with its preprocessing, as a torch program, an ONNX graph, or C with a header."""
+    """Write a policy as a torch program or an ONNX graph, or the whole controller as C, an FMU or MATLAB."""
     from dqn_core.policy.file import read_policy_file
-    from dqn_core.stages.export_choice import choose_export
+    from dqn_core.spec.model import Spec
+    from dqn_core.stages.export_choice import choose_export, conditions_on
+    from dqn_core.stages.shipping import export_name
 
     if format is None:
         format = output.suffix[1:] if output else "pt2"
         if format not in _HOW_TO_RUN:
-            raise InputError(f"--output must end in .pt2, .onnx or .c, but is '{output}'.")
+            raise InputError(f"--output must end in .pt2, .onnx, .c, .fmu or .m, but is '{output}'.")
     if (format := format.lower()) not in _HOW_TO_RUN:
         raise InputError(f"--format: '{format}' is not an option.{suggest(format, _HOW_TO_RUN)}")
     run = Workspace(home).run(name)
     with reporting(as_json) as report:
         checkpoint, caution = choose_export(run, checkpoint, force=force)
         source = run.policy_path(checkpoint)
-        step = read_policy_file(source).step
-        from dqn_core.policy.export import export_policy
+        file, stages = read_policy_file(source), run.status()["stages"]
         from dqn_core.policy.policy import Policy
+        from dqn_core.stages.releasing import RunExport
 
-        path = output or run.artifacts_path / f"policy-{step:09d}.{format}"
-        found = export_policy(Policy.load(source), path, format, caution=caution)
+        step, outputs = file.step, {stage: found["outputs"] for stage, found in stages.items()}
+        spec, conditions = Spec.model_validate(run.record()["spec"]), conditions_on(file, run)
+        path = output or run.artifacts_path / export_name(f"policy-{step:09d}", format)
+        found = RunExport(Policy.load(source), spec, file, outputs, conditions, caution).write(path, format)
+        test = f" {found['test_program']} checks a build of it." if "test_program" in found else ""
         mask = f", and a mask of {found['mask']}" if "mask" in found else ""
         report(
             {"name": name, "checkpoint": checkpoint, "step": step, "format": format, "path": str(path), **found},
             f"{path}: {name} ({checkpoint}, step {step:,}). {_HOW_TO_RUN[format].format(**found)} "
-            f"takes {found['input']}{mask}.{f' {caution}' if caution else ''}",
+            f"takes {found['input']}{mask}.{test}{f' {caution}' if caution else ''}",
         )

@@ -1,73 +1,66 @@
+import re
+
 import numpy as np
 import pytest
 
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.errors import InputError
 from dqn_core.policy.export import check_exportable, export_policy
-from dqn_core.policy.export.instructions import instructions
+from dqn_core.policy.export.instructions import controller_notes, instructions
 from dqn_core.spec.reading.load import load_spec
-from tests.support.exports import CompiledPolicy, scrambled
+from tests.support.exported_loops import response
 from tests.support.fmus import compile_rig, rig_fmu
-from tests.support.header_loop import HeaderLoop, response
 from tests.support.own_networks import untrained
+from tests.support.tanks import PLANT, SPEC, tank_policy
 
-
-def tanks(t, x, u, p):
-    return [u[0] - x[0] + 0.3 * x[1] - u[2], 2 * u[1] - 2 * x[1]]
-
-
-PLANT = {
-    "ode": f"{__name__}:tanks",
-    "solver": "rk4",
-    "sample_time": 0.05,
-    "duration": 8,
-    "parameters": {"band": 9, "slew": 1.234567},
-    "states": {"level": 0.2, "heat": 0},
-    "inputs": {
-        "pump": {"min": -2, "max": 3, "rate": "slew", "delay": 0.15, "initial": 0.7},
-        "burner": {"min": 0.25, "max": 2},
-    },
-    "outputs": {"level": {"delay": 0.1}, "heat": {"noise": 0.05}},
-    "references": {"goal": {"sine": {"amplitude": 1.5, "frequency": 0.3}}, "warmth": 1},
-    "disturbances": {"leak": {"step": {"time": 3, "size": 0.5}}},
-    "errors": {
-        "gap": {"reference": "goal", "output": "level", "integral_band": "band", "integral_limit": 0.1},
-        "chill": {"reference": "warmth", "output": "heat"},
-    },
-    "observe": ["gap_integral", "pump", "gap", "chill_integral", "burner", "time", "leak", "level"],
-    "reward": {"weights": {"gap": 1}},
-    "units": {"level": "m³*/h", "pump": "V"},
-}
-SPEC = {"env": {"plant": PLANT, "kwargs": {"band": 0.8}, "stack": 3}, "agent": {"kind": "td3"}}
 BARE = {f"env.plant.{key}": 0 for key in ("inputs.pump.delay", "outputs.level.delay", "inputs.pump.initial")}
 
 
-def test_the_header_alone_gives_the_response_of_a_plant_with_every_instrument(tmp_path):
-    policy, source = scrambled(SPEC, {"network.activation": "tanh"}), tmp_path / "policy.c"
-    description = export_policy(policy, source, "c")
-    expected = response(policy.make_env(), lambda observation, _: policy.act(observation), "level")
+def as_python(formula):
+    """Without its remark, and with `limited(x)` as a variable."""
+    return re.sub(r"\b(limited|actuator)\((\w+)\)", r"\1_\2", formula.strip().partition("  (")[0])
 
-    def error_of_the_c_code():
-        loop = HeaderLoop(source, adds_delays=True)
+
+def instructed_loop(text, policy):
+    """Yield actions for the readings that are sent, by the instructions alone, for hardware without delays."""
+    values, names = {"clip": np.clip, "act": policy.act}, policy.spec.env.plant.measured
+    exec("\n".join(map(as_python, re.search(r"starts again, set:\n((?:  .*\n)+)", text)[1].splitlines())), values)
+    late = re.findall(r"(\S+) (?:reaches the plant|is read) (\d+) samples? late .*, and (.*) until", text)
+    lines = {as_python(name): (int(n), [] if "repeats" in first else [float(first[3:])]) for name, n, first in late}
+
+    def delayed(name, value):
+        samples, line = lines.get(name, (0, []))
+        line.append(value)
+        return line[max(0, len(line) - 1 - samples)]
+
+    policy.reset()
+    measured = yield
+    while True:
+        for title, *steps in (step.splitlines() for step in re.findall(r"(?m)^  \d\. (.*(?:\n     .*)+)", text)):
+            if title.startswith("Read"):
+                read = [re.match(r" *(\w+)", line)[1] for line in steps]
+                values |= {name: delayed(name, measured[names.index(name)]) for name in read}
+            elif title.startswith("Call"):
+                steps.insert(1, "action = act(observation)")
+            if not title.startswith("Read"):
+                exec("\n".join(map(as_python, steps)), values)
+        measured = yield [delayed(name, values[name]) for name in ("actuator_pump", "actuator_burner")]
+
+
+def test_a_graphs_instructions_alone_give_the_response_of_a_plant_with_every_instrument():
+    policy, text = tank_policy("td3"), "\n".join(instructions(load_spec(SPEC)))
+    expected = response(policy.make_env(), policy.controller().step, ["level"])
+
+    def error_of(text):
+        next(loop := instructed_loop(text, policy))
         bare = EnvFactory(load_spec(SPEC, BARE | {"env.plant.inputs.pump.rate": None}).env)()
-        assert loop.sample_time == 0.05
-        return np.abs(response(bare, lambda _, readings: loop(readings), "level") - expected).max()
+        return np.abs(response(bare, loop.send, ["level"]) - expected).max()
 
-    assert error_of_the_c_code() < 1e-5
-    header = source.with_suffix(".h").read_text("utf-8")
-    assert r"level [m³*\/h]: as measured" in header
-    assert (description["units"]["gap"], description["action_names"]) == ("m³*/h", ["pump", "burner"])
-    assert description["input_names"] == {"observation": PLANT["observe"]}
+    assert "once every 0.05 seconds" in text
+    assert error_of(text) < 1e-5
     # Each number matters to the response, so none can be wrong unseen.
-    for right, wrong in {
-        "<= 0.8": "<= 9",
-        "-0.1, 0.1": "-9, 9",
-        "1.234567": "9",
-        "= 0.7": "= 0",
-        "= 0.25": "= 0",
-    }.items():
-        source.with_suffix(".h").write_text(header.replace(right, wrong), "utf-8")
-        assert error_of_the_c_code() > 1e-3, right
+    for right, wrong in {"<= 0.8": "<= 9", "-0.1, 0.1": "-9, 9", "1.234567": "9", "= 0.7": "= 0"}.items():
+        assert error_of(text.replace(right, wrong)) > 1e-3, right
 
 
 def test_an_fmus_boolean_and_integer_inputs_are_rounded_on_their_way_to_the_actuator(tmp_path):
@@ -77,6 +70,7 @@ def test_an_fmus_boolean_and_integer_inputs_are_rounded_on_their_way_to_the_actu
     spec = load_spec(SPEC | {"env": {"plant": plant | {"fmu": fmu}}})
     expected = ["actuator(u) = u", "actuator(on) = (on > 0.5)", "actuator(level) = round(level)"]
     assert [line.strip() for line in instructions(spec)[-3:]] == expected
+    assert [line.strip() for line in controller_notes(spec)[-2:]] == expected[1:]
     (tmp_path / "rig.fmu").unlink()
     assert "rounded if it is a Boolean or an integer in the FMU" in instructions(spec)[-1]
 
@@ -117,12 +111,3 @@ def test_wrappers_are_listed_with_their_arguments_and_the_spaces_inside_them(tmp
 def test_an_atari_export_states_its_frame_skip():
     spec = load_spec({"env": {"id": "ALE/Pong-v5", "pixels": {}, "atari": {"frame_skip": 3}}})
     assert instructions(spec) == ["Repeat each action for 3 frames, and observe the maximum of the last two."]
-
-
-def test_a_name_stays_inside_its_comment(tmp_path):
-    name = "a */ b\n#error /* ??/"
-    plant = PLANT | {"references": PLANT["references"] | {name: 1}, "observe": [name]}
-    export_policy(untrained(SPEC | {"env": {"plant": plant}}), tmp_path / "policy.c", "c")
-    (tmp_path / "both.c").write_text('#include "policy.h"\n#include "policy.c"\n')
-    assert np.isfinite(CompiledPolicy(tmp_path / "both.c", 2).act([1])).all()
-    assert r"observation[0]  a *\/ b\n#error /\* ?\?/: the reference" in (tmp_path / "policy.h").read_text("utf-8")

@@ -107,7 +107,7 @@ def test_export_takes_its_format_from_the_flag_or_the_file(in_process, run, tmp_
     assert f"{tmp_path / 'policy.h'} takes float[1]" in in_process("export", "counter", "-o", tmp_path / "policy.c")
     for arguments, message in {
         ("--format", "onx"): "Did you mean 'onnx'",
-        ("-o", tmp_path / "policy.zip"): r"\.pt2, \.onnx or \.c",
+        ("-o", tmp_path / "policy.zip"): r"\.pt2, \.onnx, \.c, \.fmu or \.m",
         ("--format", "c", "-o", tmp_path / "policy.pt2"): r"must end in \.c,",
     }.items():
         with pytest.raises(InputError, match=message):
