@@ -16,6 +16,8 @@ RESPONSE_FIGURES = (*PERCENT_FIGURES, *TIME_FIGURES, "steady_state_error", "peak
 """The figures of a signal that follows a reference."""
 MARGINS = "margins"
 MARGIN_UNITS = {"stable": None, "gain_db": "dB", "phase_deg": "deg", "delay": "s"}
+UNLIMITED_MARGINS = {"gain_db": 100.0, "phase_deg": 180.0, "delay": 1e9}
+"""The values that stand for a margin without a limit, since JSON has no infinity."""
 
 _REQUIREMENT = re.compile(r"(\S.*)\.(\w+)\s*(<=|>=|==|<|>)\s*(.+)")
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 
-from dqn_core.spec.requirements import Requirement
+from dqn_core.spec.requirements import MARGIN_UNITS, MARGINS, Requirement
 from dqn_core.spec.section import Section
 from dqn_core.spec.simulation import Baseline, Feedback, StepResponse, parse, parse_baseline
 
@@ -92,5 +92,6 @@ def simulation_outputs(arguments: Mapping[str, Any], scenarios: int) -> list[str
         return None
     figures = [*SCENARIO_FIGURES, *((*STEP_FIGURES, "step_responses") if arguments.get("step_response") else ())]
     figures += PASS_FIGURES if arguments.get("requirements") else ()
+    figures += [f"{MARGINS}.{figure}" for figure in MARGIN_UNITS]
     figures += [f"baselines.{name}.{key}" for name in baselines for key in (*figures, "policy_advantage")]
     return [*figures, *(f"scenarios.{number}.{key}" for number in range(scenarios) for key in figures)]

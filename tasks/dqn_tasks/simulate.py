@@ -8,7 +8,7 @@ from dqn_core.control.trials.plot import plot_name
 from dqn_core.control.trials.report import REPORT, write_report
 from dqn_core.control.trials.scenario import Player, check_scenario, simulate_scenario
 from dqn_core.control.trials.signal_files import signal_file
-from dqn_core.control.trials.tables import gain_lines
+from dqn_core.control.trials.tables import gain_lines, margin_lines
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces
 from dqn_core.runs.documents import Json
@@ -78,7 +78,7 @@ def merge_scenarios(call: Call, results: Sequence[Result]) -> Result:
     )
     if "passed" in summary:
         logger.info("Stage '%s' %s: %s.", call.name, result_word(summary["passed"]), summary["verdict"])
-    for line in gain_lines(summary):
+    for line in (*margin_lines(summary), *gain_lines(summary)):
         logger.info("%s", line)
     metrics = _metrics(call.name, summary)
     for name, figures in summary["baselines"].items():
@@ -88,4 +88,5 @@ def merge_scenarios(call: Call, results: Sequence[Result]) -> Result:
 
 def _metrics(prefix: str, figures: Json) -> dict[str, float]:
     measured = {key: value for key, value in figures.items() if key != "required_pass_rate"}
+    measured |= {f"margins/{key}": value for key, value in figures.get("margins", {}).items()}
     return {f"{prefix}/{key}": value for key, value in measured.items() if isinstance(value, float)}

@@ -191,7 +191,7 @@ class FmuModel(PlantModel):
     def read(self, time: Any, state: Numbers, u: Numbers, p: Parameters) -> tuple[Numbers, Numbers]:
         return state[: len(self._states)], state[len(self._states) :]
 
-    def linearize(self, x: np.ndarray, u: np.ndarray, p: Parameters) -> Matrices:
+    def linearize(self, x: np.ndarray, u: np.ndarray, p: Parameters, time: float = 0.0) -> Matrices:
         """Linearise by single steps from start values around the point, since few FMUs give derivatives."""
         if not self._states or not all(self._variables.is_settable(each.variable) for each in self._states):
             raise InputError(

@@ -199,7 +199,7 @@ class LinearModel(PlantModel):
         matrices, x = self._matrices(state), state[self._x]
         return x, (matrices.C @ vector(x) + matrices.D @ vector(state[self._shown]) + matrices.offset).tolist()
 
-    def linearize(self, x: np.ndarray, u: np.ndarray, p: Parameters) -> Matrices:
+    def linearize(self, x: np.ndarray, u: np.ndarray, p: Parameters, time: float = 0.0) -> Matrices:
         """The matrices with the inputs' dead times as further states, as MATLAB's `absorbDelay` gives them."""
         system, lags, sample, *_ = self.sampled_with(p)
         order, size = len(system.A), len(system.A) + len(self._delayed)

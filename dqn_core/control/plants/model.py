@@ -73,8 +73,9 @@ class PlantModel(Protocol):
     def read(self, time: Any, state: Numbers, u: Numbers, p: Parameters) -> tuple[Numbers, Numbers]:
         """The named states and the outputs, while `u` is still held."""
 
-    def linearize(self, x: np.ndarray, u: np.ndarray, p: Parameters) -> Matrices:
-        """The discrete matrices for deviations from `x` and `u`. Disturbances may have no columns."""
+    def linearize(self, x: np.ndarray, u: np.ndarray, p: Parameters, time: float = 0.0) -> Matrices:
+        """The discrete matrices for deviations from `x` and `u`, at an ODE's `time`. Disturbances may have no
+        columns."""
 
     def close(self) -> None:
         return None

@@ -80,11 +80,11 @@ class OdeModel(PlantModel):
         """dx/dt."""
         return _evaluate(self._derivative, self._plant.ode, time, x, u, p)
 
-    def linearize(self, x: np.ndarray, u: np.ndarray, p: Parameters) -> Matrices:
+    def linearize(self, x: np.ndarray, u: np.ndarray, p: Parameters, time: float = 0.0) -> Matrices:
         self.start([], x.tolist(), u.tolist(), p)
 
         def respond(x: np.ndarray, u: np.ndarray) -> np.ndarray:
-            return np.concatenate([self.rates(0.0, x, u, p), self.read(0.0, x.tolist(), u.tolist(), p)[1]])
+            return np.concatenate([self.rates(time, x, u, p), self.read(time, x.tolist(), u.tolist(), p)[1]])
 
         a, b, c, d = slopes(respond, x, u, self._plant, 1e-6)
         return Matrices(*zero_order_hold(a, b, self._plant.sample_time), c, d)

@@ -7,6 +7,7 @@ from typing import Any
 from dqn_core.control.trials.judging import judge_scenarios
 from dqn_core.control.trials.step_response import StepInfo
 from dqn_core.runs.documents import Json
+from dqn_core.spec.requirements import MARGINS, UNLIMITED_MARGINS
 from dqn_core.spec.simulation import POLICY
 from dqn_core.spec.task_arguments import STEP_FIGURES
 
@@ -74,6 +75,15 @@ def _combine_responses(parts: Sequence[Json]) -> Json:
     return found
 
 
+def worst_margins(scenarios: Sequence[Json]) -> Json:
+    """One controller's margins over all scenarios. If it has none in one of them, it has none."""
+    lacking = [(place, found) for place, found in enumerate(scenarios) if not found["stable"]]
+    if not lacking:
+        return {"stable": True} | {name: min(found[name] for found in scenarios) for name in UNLIMITED_MARGINS}
+    place, found = min(lacking, key=lambda each: each[1]["stable"] is None)
+    return found | {"reason": f"in scenario {place}, " * (len(scenarios) > 1) + found["reason"]}
+
+
 def with_baselines(policy: Json, baselines: dict[str, Json]) -> Json:
     """The policy's figures, which are empty if the baselines played alone, with the others' under `baselines`.
     Baselines that play alone have passed if all of them have."""
@@ -99,4 +109,6 @@ def summarize(scenarios: Sequence[Json]) -> Json:
     for name, figures in played[0].items():
         found[name] |= judge_scenarios([each[name] for each in played])
         found[name] |= {"loops": figures["loops"]} if "loops" in figures else {}
+        if all(MARGINS in each[name] for each in played):
+            found[name][MARGINS] = worst_margins([each[name][MARGINS] for each in played])
     return with_baselines(found.pop(POLICY, {}), found) | {"scenarios": list(scenarios)}

@@ -7,14 +7,20 @@ from pathlib import Path
 
 from dqn_core.control.trials.figures import by_controller
 from dqn_core.control.trials.plot import bode_name, plot_name
-from dqn_core.control.trials.tables import figure_name, figure_rows, gain_lines, scenario_title
+from dqn_core.control.trials.tables import figure_name, figure_rows, gain_lines, margin_lines, scenario_title
 from dqn_core.runs.documents import Json
 from dqn_core.runs.files import atomic_file
 from dqn_core.runs.signoff import limit_text, met_text, number, percent, quantity, result_word
+from dqn_core.spec.requirements import MARGINS
 from dqn_core.spec.simulation import POLICY
 from dqn_core.text.html_page import Cell, html_image, html_page, html_table
 
 REPORT = "report.html"
+
+_MARGINS_METHOD = (
+    "Margins are those of small deviations from where the loop rests with each scenario's nominal parameters. The gain "
+    "margin is the smaller of the rise and the fall that the loop bears."
+)
 
 
 def write_report(path: Path, name: str, summary: Json, plots: Path) -> None:
@@ -42,7 +48,9 @@ def _body(summary: Json, plots: Path) -> Iterator[str]:
     yield _figure_table(summary)
     if next(iter(controllers.values())).get("responses"):
         yield '<p class="note">Each figure of a response is the worst of all steps and episodes that reach it.</p>'
-    yield from (f'<p class="note">{escape(line)}</p>' for line in gain_lines(summary))
+    if any(MARGINS in found for found in controllers.values()):
+        yield f'<p class="note">{_MARGINS_METHOD}</p>'
+    yield from (f'<p class="note">{escape(line)}</p>' for line in (*margin_lines(summary), *gain_lines(summary)))
     for place, scenario in enumerate(scenarios):
         yield from _scenario(place, scenario, plots, has_table=len(scenarios) > 1)
 
@@ -154,7 +162,5 @@ def _scenario(place: int, scenario: Json, plots: Path, *, has_table: bool) -> It
             yield html_image((plots / name).read_bytes(), f"The {subject} of scenario {place}")
     if has_table:
         yield _figure_table(scenario)
-    for name, found in by_controller(scenario).items():
-        if reason := (found.get("margins") or {}).get("reason"):
-            yield f'<p class="note">The margins of {escape(name)}: {escape(reason)}</p>'
+        yield from (f'<p class="note">{escape(line)}</p>' for line in margin_lines(scenario))
     yield "</section>"

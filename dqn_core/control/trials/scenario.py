@@ -14,6 +14,7 @@ from dqn_core.control.plants.columns import Status
 from dqn_core.control.plants.env import PlantEnv
 from dqn_core.control.trials import figures
 from dqn_core.control.trials.baselines import built_in_controller, tunes_itself, tuning_problem
+from dqn_core.control.trials.bode import draw_bode
 from dqn_core.control.trials.controllers import (
     ControllerError,
     Reading,
@@ -24,9 +25,10 @@ from dqn_core.control.trials.controllers import (
     stepping,
 )
 from dqn_core.control.trials.judging import Tally
+from dqn_core.control.trials.margins import BrokenLoop, margins_of
 from dqn_core.control.trials.measures import check_requirements
 from dqn_core.control.trials.played import PlayedEpisode, measure_episode
-from dqn_core.control.trials.plot import plot_name
+from dqn_core.control.trials.plot import bode_name, plot_name
 from dqn_core.control.trials.scenario_log import scenario_log
 from dqn_core.control.trials.side_by_side import play_side_by_side
 from dqn_core.control.trials.signal_files import Origin, WriteSignals
@@ -163,7 +165,7 @@ def simulate_scenario(
     write: WriteSignals,
     on_progress: Callable[[], None] = lambda: None,
 ) -> Json:
-    """Play a scenario and return its figures. Its plot and its table of step responses go to `folder`.
+    """Play a scenario and return its figures. Its plots and its table of step responses go to `folder`.
 
     `spec` has the scenario's simulator and seed. Without a policy, the baselines alone play. One simulator is open at
     a time: each controller gets a new one.
@@ -171,6 +173,7 @@ def simulate_scenario(
     plant, factory = spec.env.plant, policy.env_factory if policy else EnvFactory(spec.env)
     spaces, names = policy.spaces if policy else factory.spaces(), [*([POLICY] if policy else []), *options.baselines]
     found: dict[str, Json] = {}
+    loops: dict[str, dict[str, BrokenLoop]] = {name: {} for name in names}
     seeds = [episode_seed(spec.seed, index) for index in range(options.episodes or spec.eval.episodes)]
     max_steps = options.max_episode_steps or (plant.steps if plant else spec.eval.max_episode_steps)
     played = plant and plant.with_parameters(spec.env.kwargs)
@@ -180,6 +183,8 @@ def simulate_scenario(
                 player = Player(env, str(spec.env.name), nominal, spaces, options, on_progress)
                 controller = player.controller(name, policy)
                 margins = None
+                if plant and controller:
+                    margins, loops[name] = margins_of(env, controller, max_steps, on_progress)
                 episodes, tally = player.episodes(name, controller, seeds, max_steps), Tally(options, played, margins)
                 for index, seed in enumerate(seeds):
                     try:
@@ -192,6 +197,7 @@ def simulate_scenario(
                 if plant and controller and controller.loops and controller.input_names == list(plant.inputs):
                     found[name] |= {"loops": loops_as_written(controller.loops, plant.errors)}
     log.plot.draw(folder / plot_name(number), scenario_title(number, settings))
+    draw_bode(folder / bode_name(number), loops)
     if found[names[0]].get("step_responses") == 0:
         logger.warning("%s has no step to measure: its reference moves to no level.", scenario_title(number, settings))
     unit = plant.unit_of(options.step_response.signal) if plant and options.step_response else None

@@ -9,7 +9,7 @@ import yaml
 from dqn_core.control.trials.figures import SUMMARY_FIGURES, by_controller
 from dqn_core.runs.documents import Json
 from dqn_core.runs.signoff import number, quantity, result_word
-from dqn_core.spec.requirements import MARGIN_UNITS, MARGINS
+from dqn_core.spec.requirements import MARGIN_UNITS, MARGINS, UNLIMITED_MARGINS
 
 _WORDS = {
     "steady_state_error": "steady-state error",
@@ -52,7 +52,8 @@ def figure_rows(figures: Json) -> list[list[str]]:
     if any(MARGINS in found for found in played):
         for figure, unit in MARGIN_UNITS.items():
             values = ((found.get(MARGINS) or {}).get(figure) for found in played)
-            rows.append([_labelled(_WORDS[figure], unit), *(quantity(value, None) for value in values)])
+            cells = ("unlimited" if v and v == UNLIMITED_MARGINS.get(figure) else quantity(v, None) for v in values)
+            rows.append([_labelled(_WORDS[figure], unit), *cells])
     rows.append(["total reward, mean", *(number(found["return_mean"]) for found in played)])
     rows.append(["total reward, worst", *(number(found["return_min"]) for found in played)])
     rows.append(["ended early", *(f"{found['terminated']:,} of {found['episodes']:,}" for found in played)])
@@ -81,6 +82,12 @@ def _reached(figure: Json, episodes: int) -> str:
 
 def _labelled(label: str, unit: str | None) -> str:
     return f"{label} ({unit})" if unit else label
+
+
+def margin_lines(figures: Json) -> list[str]:
+    """A line for each controller that has no margins, with the reason."""
+    reasons = {name: found.get(MARGINS, {}).get("reason") for name, found in by_controller(figures).items()}
+    return [f"No margins for {name}: {reason}" for name, reason in reasons.items() if reason]
 
 
 def gain_lines(figures: Json) -> list[str]:

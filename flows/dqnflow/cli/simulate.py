@@ -135,7 +135,7 @@ def simulate(
 
 def _describe(name: str, found: Json) -> str:
     """The figures of each scenario and of all together, and last the requirements of those who are judged."""
-    from dqn_core.control.trials.tables import figure_rows, gain_lines, scenario_title
+    from dqn_core.control.trials.tables import figure_rows, gain_lines, margin_lines, scenario_title
 
     scenarios, has_policy = found["scenarios"], "step" in found
     tables = [(scenario_title(n, each["settings"]), each) for n, each in enumerate(scenarios)]
@@ -148,5 +148,6 @@ def _describe(name: str, found: Json) -> str:
         rate = pass_rate_line(figures | {"scenarios": scenarios})
         parts.append("\n".join([title, table(requirement_rows(figures)), rate]))
     played = f"{found['checkpoint']}, step {found['step']:,}" if has_policy else "baselines alone"
-    ending = [*map(printable, gain_lines(found)), f"{name} ({played}). The report is {found['file']}."]
+    notes = [*margin_lines(found), *gain_lines(found)]
+    ending = [*map(printable, notes), f"{name} ({played}). The report is {found['file']}."]
     return "\n\n".join([*parts, "\n".join(ending)])
