@@ -2,7 +2,6 @@
 
 import argparse
 import csv
-import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,22 +34,17 @@ BASELINES: dict[str, tuple[list[float], Callable[..., dict[str, Any]]]] = {
 """For each, the numbers at which the search starts, and the options that such numbers stand for."""
 
 
-def player(spec: Spec, kwargs: dict[str, Any], baselines: dict[str, Any]) -> Player:
+def player(spec: Spec, baselines: dict[str, Any]) -> Player:
     options = spec.arguments_of("trial", spec.pipeline["trial"].arguments | {"baselines": baselines})
-    factory = EnvFactory(spec.env.model_copy(update={"kwargs": kwargs}))
+    factory = EnvFactory(spec.env)
     return Player(factory(), "motor", spec.env, factory.spaces(), options)
 
 
 def cost(spec: Spec, name: str, options: dict[str, Any], episodes: int = TUNING_EPISODES) -> float:
-    """Minus the mean return over the trial's scenarios. Each episode draws another motor."""
-    combinations, seeds, returns = spec.pipeline["trial"].combinations, itertools.count(FIRST_SEED), []
-    for combination in combinations:
-        kwargs = {key.removeprefix("env.kwargs."): value for key, value in combination.items()}
-        scenario = player(spec, kwargs, {name: options})
-        start = scenario.baseline(name)
-        for seed in itertools.islice(seeds, episodes // len(combinations)):
-            returns.append(scenario.play(start, seed, spec.eval.max_episode_steps).figures["return_mean"])
-    return -float(np.mean(returns))
+    """Minus the mean return. Each episode draws another motor, and none that the trial plays."""
+    trial, seeds = player(spec, {name: options}), list(range(FIRST_SEED, FIRST_SEED + episodes))
+    played = trial.episodes(name, trial.controller(name), seeds, spec.eval.max_episode_steps)
+    return -float(np.mean([episode.figures["return_mean"] for episode in played]))
 
 
 def tune(spec: Spec, name: str) -> None:
@@ -66,7 +60,7 @@ def tune(spec: Spec, name: str) -> None:
 
 def record(spec: Spec) -> None:
     """What the PID's own logger would see: noisy readings, and its output."""
-    plant = player(spec, {}, spec.pipeline["trial"].arguments["baselines"])
+    plant = player(spec, spec.pipeline["trial"].arguments["baselines"])
     start = plant.baseline("pid")
     with (FOLDER / "pid_log.csv").open("w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")

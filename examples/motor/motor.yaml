@@ -30,21 +30,23 @@ env:
     operating_point: {speed: 160}
 
 pipeline:
+  train: {task: train_epoch}
   trial:
     task: simulate
     at: end
-    for_each: {env.kwargs.load: [0, 0.03], env.kwargs.noise: [0, 2]}
     with:
-      episodes: 25
+      episodes: 1000  # each with another motor, target, load and sensor
+      requirements:
+        - speed.overshoot < 5
+        - speed.rise_time < 0.06
+        - speed.steady_state_error < 3
+        - current.max < 13
+        - margins.phase_deg > 30
+      pass_rate: 0.99
       step_response: {signal: speed, reference: target}
       plot: [speed, voltage, current]
-      baselines:  # both tuned for this reward on these scenarios
-        pid: {kp: 0.117, ki: 1.15, kd: 0.00055, tf: 0.001}
-        lqr: {weights: {error: 1, voltage_change: 0.071}, integral_time: 0.125, sensor_noise: {speed: 0.15, current: 0.0024}}
-  export:
-    task: export
-    at: end
-    needs: [trial]
-    when: ["trial.overshoot_max < 5", "trial.steady_state_error_max < 4"]
-    with: {format: c}  # of the policy that the trial played
+      baselines:  # both tuned for this reward
+        pid: {kp: 0.112, ki: 1.12, kd: 0.0005, tf: 0.0009}
+        lqr: {weights: {error: 1, voltage_change: 0.073}, integral_time: 0.176, sensor_noise: {speed: 0.06, current: 0.005}}
+  export: {task: export, at: end, needs: [trial], with: {format: c}}
   register: {task: register, at: end, needs: [export], with: {name: motor}}

@@ -6,9 +6,7 @@ from benchmarks import motor as tuning
 from dqn_core.control.trials.scenario import Player
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.policy.policy import Policy
-from dqn_core.spec.edges import Condition
 from dqn_core.spec.reading.load import load_spec
-from dqn_core.spec.task_arguments import Simulate
 from tests.support.cli import ROOT
 from tests.support.exported_loops import CompiledController, response, run_test_program
 from tests.support.fmus import python_fmu
@@ -17,16 +15,16 @@ from tests.support.runs import train
 FOLDER = ROOT / "examples" / "motor"
 ONE_CORE = {"train.threads": 1, "pipeline.register": None}
 SHORT_TRIAL = ONE_CORE | {
-    "pipeline.evaluate": None,
     "pipeline.trial.for_each": {"env.kwargs.load": [0.03], "env.kwargs.noise": [2]},
     "pipeline.trial.with.episodes": 2,
     "pipeline.trial.with.plot": ["speed"],
 }
-SHORT = SHORT_TRIAL | {"stop.steps": 50_000, "pipeline.gif": None, "pipeline.report": None}
-UNGATED = {"pipeline.export.when": "trial.episodes > 0"}
+SHORT = SHORT_TRIAL | {"stop.steps": 50_000, "pipeline.trial.with.requirements": ["current.max < 20"]}
 WITH_TD3 = ROOT / "tests" / "fixtures" / "motor-td3.yaml"
 """The example as it was released before `bptt`."""
 SHORT_WITH_TD3 = SHORT_TRIAL | {
+    "pipeline.evaluate": None,
+    "pipeline.export.when": "trial.episodes > 0",
     "network.hidden": [16, 16],
     "train.batch_size": 32,
     "env.count": 2,
@@ -91,13 +89,13 @@ def test_the_example_is_one_spec_and_a_few_lines():
 
 
 def test_a_short_run_gives_c_code_with_the_same_response(workspace):
-    run = train(workspace, "motor.yaml", SHORT | UNGATED)
+    run = train(workspace, "motor.yaml", SHORT)
     assert run.record()["spec"]["agent"]["kind"] == "bptt"
     assert_the_c_code_gives_the_policys_response(run)
 
 
 def test_the_earlier_spec_still_goes_from_the_log_to_c_code(workspace):
-    run = train(workspace, WITH_TD3, SHORT_WITH_TD3 | UNGATED)
+    run = train(workspace, WITH_TD3, SHORT_WITH_TD3)
     stages = run.status()["stages"]
     assert {stage["state"] for stage in stages.values()} == {"done"}
     assert stages["log"]["outputs"]["transitions"] == 20 * 59
@@ -116,7 +114,9 @@ def test_it_runs_from_an_fmu_as_from_the_ode(workspace, tmp_path):
 
     specs = load_spec("motor.yaml"), load_spec("motor.yaml", from_fmu)
     with EnvFactory(specs[0].env)() as ode, EnvFactory(specs[1].env)() as fmu:
-        assert response(fmu, lambda *_: [9], "speed") == pytest.approx(response(ode, lambda *_: [9], "speed"), abs=0.3)
+        assert response(fmu, lambda *_: [9], ["speed"]) == pytest.approx(
+            response(ode, lambda *_: [9], ["speed"]), abs=0.3
+        )
         np.testing.assert_allclose(fmu.unwrapped.linearize().A, ode.unwrapped.linearize().A, atol=1e-3)
 
 
@@ -129,7 +129,7 @@ def test_no_nearby_gains_make_a_better_pid():
 
 
 @pytest.mark.learning
-def test_four_seeds_of_five_pass_the_gate_and_cost_a_fifth_less_than_the_pid(workspace):
+def test_four_seeds_of_five_meet_the_requirements_and_cost_a_fifth_less_than_the_pid(workspace):
     passed = 0
     for seed in range(5):
         run = train(workspace, "motor.yaml", ONE_CORE | {"seed": seed})
@@ -137,22 +137,24 @@ def test_four_seeds_of_five_pass_the_gate_and_cost_a_fifth_less_than_the_pid(wor
         trial = stages["trial"]["outputs"]
         for name, figures in {"policy": trial, **trial["baselines"]}.items():
             print(f"seed {seed}, {name}: cost {-figures['return_mean']:.1f}, overshoot {figures['overshoot_max']:.1f}%")
-        if stages["export"]["state"] == "done":
+        print(f"seed {seed}: {run.status()['verdict']}")
+        assert trial["episodes"] == 1000
+        if run.status()["passed"]:
             assert_the_c_code_gives_the_policys_response(run)
             passed += trial["return_mean"] >= 0.8 * trial["baselines"]["pid"]["return_mean"]
     assert passed >= 4
 
 
 @pytest.mark.parametrize(("share", "until"), [(1, 1), (0, 1), (0.5, 1), (0.92, 1), (1, 0.5)])
-def test_the_gate_fails_a_motor_that_is_dead_stops_short_or_stalls(share, until):
+def test_the_requirements_fail_a_motor_that_is_dead_stops_short_or_stalls(share, until):
     spec = load_spec("motor.yaml", {"env.kwargs": {"spread": 0, "noise": 0, "load": 0, "goal": 160}})
-    options = Simulate(step_response={"signal": "speed", "reference": "target"})
+    options = spec.arguments_of("trial", spec.pipeline["trial"].arguments)
 
     def control(reading):
         wanted = share * reading.measured["target"]
         return [0 if reading.time > until else 0.0515 * wanted + 0.05 * (wanted - reading.measured["speed"])]
 
     with (factory := EnvFactory(spec.env))() as env:
-        trial = Player(env, "motor", spec.env, factory.spaces(), options).play(lambda: control, 0, 60).figures
-    gate = yaml.safe_load((FOLDER / "motor.yaml").read_text("utf-8"))["pipeline"]["export"]["when"]
-    assert any(Condition.parse(text).why_false({"trial": trial}) for text in gate) == ((share, until) != (1, 1))
+        found = Player(env, "motor", spec.env, factory.spaces(), options).play(lambda: control, 0, 60).measures
+    judged = [each for each in options.requirements if not each.is_on_margins]
+    assert all(each.holds(each.worst(found.get(each.name, ()))) for each in judged) == ((share, until) == (1, 1))

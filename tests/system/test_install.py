@@ -62,7 +62,7 @@ def test_an_install_trains_resumes_and_serves_beside_a_users_own_tasks_and_flows
         assert "step             600 of 600" in cli("train", "cartpole", "--name", "a", *sets(TINY)).stdout
         assert "step             800 of 800" in cli("resume", "a", "--set", "stop.steps=800").stdout
         shutil.copytree(ROOT / "examples/motor", cli.home, dirs_exist_ok=True)
-        motor = SHORT | {"pipeline.export.when": "trial.episodes > 0"}
+        motor = dict(SHORT)
         del motor["pipeline.register"]
         stages = cli.json("train", "motor.yaml", *sets(motor))["stages"]
         assert {stage["state"] for stage in stages.values()} == {"done"}
