@@ -52,7 +52,7 @@ ROWS = {
     "ppo-hopper": Row("Hopper-v5", 2000, 1_000_000, "ppo", mujoco=True),
     #
     "repeat-first-dqn": Row(REPEAT_FIRST, 0.9, 50_000, "dqn", "network.recurrent"),
-    "repeat-first-ppo": Row(REPEAT_FIRST, 0.9, 100_000, "ppo", "network.recurrent"),
+    "repeat-first-ppo": Row(REPEAT_FIRST, 0.9, 200_000, "ppo", "network.recurrent"),
     "blind-pendulum": Row(BLIND_PENDULUM, -250, 20_000, "sac", "network.recurrent"),
     #
     "bit-flip": Row(BIT_FLIP, 0.9, 30_000, section="replay.hindsight"),
