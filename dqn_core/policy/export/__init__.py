@@ -9,7 +9,7 @@ from dqn_core.errors import InputError
 from dqn_core.networks.tensors import weights_of
 from dqn_core.policy.export.c_source import write_c
 from dqn_core.policy.export.dense import check_dense, dense_policy
-from dqn_core.policy.export.fmu import require_fmpy, write_fmu
+from dqn_core.policy.export.fmu import write_fmu
 from dqn_core.policy.export.instructions import require_one_controller
 from dqn_core.policy.export.matlab import write_m
 from dqn_core.policy.export.onnx_graph import require_onnx, to_onnx, write_onnx
@@ -46,8 +46,6 @@ def check_exportable(spec: Spec, spaces: Spaces, format: str) -> None:
     require_one_controller(spec)
     if format == "onnx":
         require_onnx()
-    if format == "fmu":
-        require_fmpy()
     if format not in _GRAPHS:
         check_dense(spec, spaces)
     if has_own_code(spec):  # only trying can tell

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 import tempfile
 import uuid
 import zipfile
@@ -13,7 +14,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dqn_core.extras import import_extra
 from dqn_core.policy.export.c_layout import Span
 from dqn_core.policy.export.c_source import c_names
 from dqn_core.policy.export.release import Release
@@ -27,6 +27,10 @@ logger = logging.getLogger(__name__)
 
 _SOURCES = {"policy.h": "policy.h.jinja", "policy.c": "policy.c.jinja", "fmu.c": "fmu.c.jinja"}
 _OPTIONS = ("-std=c99", "-O2", "-shared", "-fPIC", "-fvisibility=hidden")
+_SYSTEM, _LIBRARY_SUFFIX = {"win32": ("win", ".dll"), "darwin": ("darwin", ".dylib")}.get(
+    sys.platform, ("linux", ".so")
+)
+_PLATFORM = f"{_SYSTEM}{sys.maxsize.bit_length() + 1}"
 
 
 class FmuVariable(NamedTuple):
@@ -37,22 +41,17 @@ class FmuVariable(NamedTuple):
     start: float | None
 
 
-def require_fmpy() -> Any:
-    """FMPy, which has the standard's C headers and knows this platform's name."""
-    return import_extra("fmpy", "fmu", "The format fmu")
-
-
 def write_fmu(policy: Policy, path: Path, release: Release) -> Json:
     """Write the FMU, and return its description, whose `binary` is the platform that it is built for, or None."""
-    fmpy, names = require_fmpy(), c_names(policy, release)
+    names = c_names(policy, release)
     content = hashlib.sha256(render("policy.c.jinja", names)).digest()
     identifier = f"policy_{content[:4].hex()}"
     names |= {"identifier": identifier, "guid": f"{{{uuid.UUID(bytes=content[:16])}}}"}
     names["variables"] = variables = list(_variables(names))
     files = {"modelDescription.xml": render("fmu.xml.jinja", names)}
     files |= {f"sources/{name}": render(template, names) for name, template in _SOURCES.items()}
-    if binary := _compiled(files, Path(fmpy.__file__).with_name("c-code")):
-        files[f"binaries/{fmpy.platform}/{identifier}{fmpy.sharedLibraryExtension}"] = binary
+    if binary := _compiled(files):
+        files[f"binaries/{_PLATFORM}/{identifier}{_LIBRARY_SUFFIX}"] = binary
     with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, data in files.items():
             archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
@@ -60,7 +59,7 @@ def write_fmu(policy: Policy, path: Path, release: Release) -> Json:
         "variables": {
             kind: [each.name for each in variables if each.causality == kind] for kind in ("input", "output")
         },
-        "binary": fmpy.platform if binary else None,
+        "binary": _PLATFORM if binary else None,
     }
 
 
@@ -83,13 +82,13 @@ def _variables(names: dict[str, Any]) -> Iterator[FmuVariable]:
             yield FmuVariable(name, causality, span.meaning, span.unit and printable(span.unit), start)
 
 
-def _compiled(files: dict[str, bytes], headers: Path) -> bytes | None:
+def _compiled(files: dict[str, bytes]) -> bytes | None:
     """The shared library that `CC`, or else `cc`, makes of the sources. Without one, the FMU's importer builds it."""
     with tempfile.TemporaryDirectory() as folder:
         for name in _SOURCES:
             Path(folder, name).write_bytes(files[f"sources/{name}"])
         compiler = shlex.split(os.environ.get("CC") or "cc", posix=os.name != "nt")
-        command = [*compiler, *_OPTIONS, f"-I{headers}", "fmu.c", "policy.c", "-o", "library.bin", "-lm"]
+        command = [*compiler, *_OPTIONS, f"-I{Path(__file__).parent}", "fmu.c", "policy.c", "-o", "library.bin", "-lm"]
         try:
             subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True, errors="replace")
             return Path(folder, "library.bin").read_bytes()

@@ -43,6 +43,8 @@ def test_it_is_valid_and_has_names_units_and_a_source_that_builds(path, tmp_path
     folder, headers = Path(fmpy.extract(path, tmp_path), "sources"), Path(fmpy.__file__).with_name("c-code")
     sources = [folder / name for name in description.buildConfigurations[0].sourceFileSets[0].sourceFiles]
     run("gcc", "-std=c99", *STRICT, "-isystem", headers, "-shared", "-fPIC", *sources, "-o", tmp_path / "own.so")
+    (library,) = tmp_path.glob("binaries/*/*")
+    assert {line.split()[-1][:4] for line in run("nm", "-D", "--defined-only", library).splitlines()} == {"fmi2"}
     # Importers run the default experiment first.
     assert fmpy.simulate_fmu(path, start_values={"warmth": 1})["time"][-1] == pytest.approx(8)
 
