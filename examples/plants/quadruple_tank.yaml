@@ -24,7 +24,7 @@ env:
     errors:
       e1: {reference: r1, output: h1, integral_limit: 1000}
       e2: {reference: r2, output: h2, integral_limit: 1000}
-    units: {h1: cm, h2: cm, v1: V, v2: V}
+    units: {h1: cm, h2: cm, h3: cm, h4: cm, v1: V, v2: V}
     fail: {limits: {h1: {max: 20}, h2: {max: 20}, h3: {max: 20}, h4: {max: 20}}, reward: -200}
     reward: {weights: {e1: 0.1, e2: 0.1, v1_change: 0.1, v2_change: 0.1}}
 pipeline:
@@ -33,9 +33,19 @@ pipeline:
     at: end
     with:
       episodes: 100
+      requirements:
+        - h1.steady_state_error < 0.05
+        - h2.steady_state_error < 0.05
+        - e1.rms < 0.4
+        - e2.rms < 0.5
+        - h3.max < 10
+        - h4.max < 10
+        - v1.max < 6
+        - v2.max < 6
       step_response: {signal: h1, reference: r1}
       baselines:
         pi:  # each level is paired with the other side's pump
           kind: pid
           loops: {v2: {error: e1, kp: 0.25, ki: 0.00125}, v1: {error: e2, kp: 0.25, ki: 0.00125}}
         lqr: lqr
+  export: {task: export, at: end, needs: [trial], with: {format: [c, fmu, m]}}
