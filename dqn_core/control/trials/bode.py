@@ -29,15 +29,15 @@ def draw_bode(path: Path, controllers: Mapping[str, Mapping[str, BrokenLoop]]) -
     settings: Any = {"text.parse_math": False, "text.usetex": False, "font.size": 9}
     with matplotlib.rc_context(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
-        figure = Figure(figsize=(8, 3.8 * len(inputs)), layout="constrained")
+        figure = Figure(figsize=(8, (3.8 + 0.17 * len(controllers)) * len(inputs)), layout="constrained")
         grid = figure.subplots(2 * len(inputs), 1).reshape(-1, 2)
         for (gain, phase), name in zip(grid, inputs, strict=True):
             drawn = [(n, who, loops[name]) for n, (who, loops) in enumerate(controllers.items()) if name in loops]
             _prepare(gain, phase, [loop for *_, loop in drawn])
             for number, controller, loop in drawn:
                 _draw_loop(gain, phase, loop, controller, f"C{number % 10}")
-            gain.set_title(f"The open loop, broken at {name}", fontsize=9)
-            gain.legend(loc="lower left", fontsize=8, framealpha=0.7)
+            title = f"The open loop, broken at {name}"
+            gain.legend(title=title, loc="lower center", bbox_to_anchor=(0.5, 1), fontsize=8, frameon=False)
         with atomic_file(path) as file:
             figure.savefig(file, format="png", dpi=120)
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import numpy as np
+from gymnasium.wrappers import TimeLimit
 
 from dqn_core.control.plants.batch import PlantBatch
 from dqn_core.control.plants.env import PlantEnv
@@ -65,6 +66,7 @@ def margins_of(
 def _broken_loops(
     env: Env, controller: Controller, max_steps: int, on_progress: Callable[[], None]
 ) -> dict[str, BrokenLoop]:
+    env = env.env if isinstance(env, TimeLimit) else env
     if not (isinstance(env, PlantEnv) and controller.conditioning):
         raise NoMargins("env.wrappers are part of the loop, and have no model.")
     batch, plant, steps = env.batch, env.plant, min(max_steps, env.plant.steps)
@@ -124,6 +126,10 @@ def _with_margins(frequencies: np.ndarray, response: np.ndarray) -> BrokenLoop:
         "phase_deg": [(math.degrees(abs(math.remainder(log.imag, math.tau))), at, log) for at, log in gain_crossovers],
         "delay": [(log.imag % math.tau / at, at, log) for at, log in gain_crossovers],
     }
+    if abs(last := response[-1].real) > 1:
+        # A whole sample turns L over at Nyquist's frequency. A part f of one mixes two samples, and scales L by 1 − 2f.
+        nyquist = float(frequencies[-1])
+        found["delay"].append((float(1 + 1 / last) / 2 * math.pi / nyquist, nyquist, complex(logs[-1])))
     crossings = {name: [Crossing(m, at, -np.exp(log)) for m, at, log in each] for name, each in found.items()}
     least = {name: min(each, key=lambda one: one.margin) for name, each in crossings.items() if each}
     margins = {name: crossing for name, crossing in least.items() if crossing.margin < UNLIMITED_MARGINS[name]}

@@ -58,6 +58,8 @@ def _linear_plant(loop: NominalLoop, rest: RestPoint) -> Matrices:
         a, b, outputs, direct = model.linearize(x, rest.row[c.u], loop.parameters, loop.end_time)
     except InputError as error:
         raise NoMargins(str(error).partition(". Set env.plant.operating_point")[0].rstrip(".") + ".") from None
+    except (ArithmeticError, ValueError) as error:  # as from the root of a level that rests at 0
+        raise NoMargins(f"the plant is not defined all around its rest: {error}.") from None
     size = len(a) + count + sum(delay.nominal for delay in (*c.input_delays, *c.output_delays))
     unit, changes = np.eye(size + count), list[np.ndarray]()
 

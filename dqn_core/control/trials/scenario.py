@@ -184,7 +184,8 @@ def simulate_scenario(
                 controller = player.controller(name, policy)
                 margins = None
                 if plant and controller:
-                    margins, loops[name] = margins_of(env, controller, max_steps, on_progress)
+                    steps = min(max_steps, spec.env.max_episode_steps or max_steps)
+                    margins, loops[name] = margins_of(env, controller, steps, on_progress)
                 episodes, tally = player.episodes(name, controller, seeds, max_steps), Tally(options, played, margins)
                 for index, seed in enumerate(seeds):
                     try:

@@ -8,6 +8,7 @@ from unittest.mock import ANY
 import control
 import numpy as np
 import pytest
+from gymnasium.wrappers import TimeLimit, TransformAction
 
 from dqn_core.control.trials.figures import summarize
 from dqn_core.control.trials.margins import margins_of
@@ -16,10 +17,13 @@ from dqn_core.control.trials.scenario import Player, simulate_scenario
 from dqn_core.control.trials.signal_files import signal_file
 from dqn_core.control.trials.tables import figure_rows
 from dqn_core.envs.factory import EnvFactory
+from dqn_core.policy.policy import Policy
+from dqn_core.runs.workspace import Workspace
 from dqn_core.spec.task_arguments import Simulate
-from tests.support.controllers import PID, random_policy
+from tests.support.controllers import LOADED, PID, random_policy
 from tests.support.fmus import compile_lag, lag_fmu
 from tests.support.plant_models import LAG, plant_spec
+from tests.support.runs import NO_REPORTS, train
 
 SERVO = {
     "transfer_function": {"num": [2], "den": [[0.5, 1], [0.2, 1]]},
@@ -55,6 +59,7 @@ COUPLED = {
 TWO_LOOPS = {"loops": {"a": {"error": "e1", "kp": 1, "ki": 1}, "b": {"error": "e2", "kp": 0.8, "ki": 1.5}}}
 TRACKED = LAG | {"solver": "rk4", "references": {"r": 1}, "errors": SERVO["errors"]}
 PI = {"kp": 0.5, "ki": 2}
+CALM = {"env.kwargs": {"goal": 2, "weight": -1, "noise": 0}, "env.plant.inputs.u.delay": 0.2}
 
 
 def upright(t, x, u, p):
@@ -172,12 +177,32 @@ def test_the_loop_bears_a_little_less_than_its_margins_and_no_more(plant, baseli
     assert_limits_are_true(*loop_of(plant, baseline), sign)
 
 
-@pytest.mark.parametrize(
-    "overrides", [{"env.stack": 3}, {"network.recurrent.size": 4}, {"network.layer_norm": True}], ids=str
-)
-def test_a_policy_bears_a_little_less_than_its_margins_and_no_more(overrides):
-    calm = {"env.kwargs": {"goal": 2, "weight": -1, "noise": 0}, "env.plant.inputs.u.delay": 0.2}
-    policy = random_policy(PID | calm | {"env.plant.errors.e.integral_limit": None} | overrides)
+def test_a_loop_with_gain_at_half_the_sample_rate_bears_no_whole_sample():
+    """With a part f of a sample, the poles solve z² + 1.5 z = 1.2 ((1 − f) z + f). One is −1 where f is 7/24."""
+    flipping = {"ode": None, "state_space": {"A": [[-1.5]], "B": [[1]], "Ts": -1}, "references.r": 0}
+    env, controller = loop_of(TRACKED | {"solver": "lsoda", "parameters": {}}, {"kp": -1.2}, flipping)
+    assert margins_of(env, controller, 20).figures["delay"] == pytest.approx(0.1 * 7 / 24)
+    assert not bears(env, controller, delay=1, steps=12)
+
+
+def test_a_policy_with_a_pid_a_stack_and_a_memory_bears_a_little_less_than_its_margins_and_no_more():
+    shape = {"env.stack": 3, "network.recurrent.size": 4, "env.plant.errors.e.integral_limit": None}
+    policy = random_policy(PID | CALM | shape)
+    assert_limits_are_true(policy.make_env(), policy.controller())
+
+
+@pytest.mark.learning
+def test_a_trained_policy_bears_a_little_less_than_its_margins_and_no_more(tmp_path):
+    spec = {
+        "env": {"plant": LOADED},
+        "agent": {"kind": "bptt"},
+        "pipeline": {"trial": {"task": "simulate", "at": "end"}},
+    }
+    changes = CALM | NO_REPORTS | {"env.plant.errors.e.integral_limit": None, "stop.steps": 150_000, "seed": 100}
+    run = train(Workspace(tmp_path), spec, changes)
+    policy = Policy.load(run.policy_path())
+    found = margins_of(policy.make_env(), policy.controller(), 10**9).figures
+    assert run.status()["stages"]["trial"]["outputs"]["margins"] == pytest.approx(found, rel=1e-3)
     assert_limits_are_true(policy.make_env(), policy.controller())
 
 
@@ -255,6 +280,12 @@ def test_a_loop_without_margins_says_why(gains, changes, stable, reason):
     found = margins(TRACKED, gains, changes)
     assert re.search(reason, found.pop("reason"))
     assert found == {"stable": stable, "gain_db": None, "phase_deg": None, "delay": None}
+
+
+def test_a_time_limit_is_no_part_of_the_loop_but_a_wrapper_is():
+    env, controller = loop_of(TRACKED, PI)
+    assert margins_of(TimeLimit(env, 10), controller, 10).figures == pytest.approx(margins(TRACKED, PI))
+    assert "env.wrappers" in margins_of(TransformAction(env, abs, None), controller, 10).figures["reason"]
 
 
 def trial(folder, scenarios, **options):
