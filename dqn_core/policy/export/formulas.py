@@ -105,7 +105,7 @@ class Statement(NamedTuple):
     remark: str = ""
 
 
-class Writer:
+class StatementWriter:
     """Writes formulas as statements. A value that is used once stands in place, and any other gets a variable."""
 
     element: str
@@ -141,7 +141,7 @@ class Writer:
         for symbol in in_order([result]):
             if self._uses[id(symbol)] > 1 and id(symbol) not in self._names and symbol.name != "input":
                 code, self._variables = self._bare(symbol, id(symbol) in self._formulas.sums), self._variables + 1
-                self._names[id(symbol)] = name = f"v{self._variables}"
+                self._names[id(symbol)] = name = f"value{self._variables}"
                 yield Statement(f"{self._declaration(symbol)}{name} = {code};")
 
     def _element(self, array: str, index: int) -> str:
@@ -172,7 +172,7 @@ class Writer:
         return ""
 
 
-class MatlabWriter(Writer):
+class MatlabWriter(StatementWriter):
     """Writes MATLAB, which computes in double."""
 
     element, first_index, of_state, started = "{}({})", 1, "state.", "state.started"
@@ -182,7 +182,7 @@ class MatlabWriter(Writer):
         return repr(float(value))
 
 
-class CWriter(Writer):
+class CWriter(StatementWriter):
     """Writes C in floats. A running sum is a `policy_sum`, which also keeps what its float has rounded away."""
 
     element, first_index, of_state, started = "{}[{}]", 0, "state->", "state->network.started"

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from dqn_core.control.plants.arithmetic import clip
+from dqn_core.control.plants.conditioning import conditioning_of
 from dqn_core.control.plants.fmu import read_fmu
 from dqn_core.control.plants.parameters import Parameters
 from dqn_core.envs.actor import MEMORY
@@ -73,6 +74,9 @@ class _ControlLoop:
     """The instruments of `dqn_core.control.plants.conditioning`, in words and with a plant's nominal numbers."""
 
     def __init__(self, plant: Plant, env: EnvSpec) -> None:
+        limits = conditioning_of(plant).inputs if plant.loops else ()
+        self._biases = {name: number(each.initial) for name, each in zip(plant.inputs, limits, strict=False)}
+        """A PID's output at rest, which `env.kwargs` do not move."""
         self._plant = plant = plant.with_parameters(env.kwargs)
         self._nominal, self._is_wrapped = Parameters(plant.parameters), bool(env.wrappers)
         self._integrals = {name: error for name, error in plant.integrals.items() if name in plant.observed}
@@ -90,6 +94,7 @@ class _ControlLoop:
             for key in ("integral_band", "integral_limit"):
                 value = getattr(plant.errors[name], key)
                 found[f"errors.{name}.{key}"] = "null" if value is None else number(self._nominal[value])
+        found |= {f"inputs.{name}.initial": bias for name, bias in self._biases.items()}
         return found | {
             f"inputs.{name}.initial": self._initial(name) for name in plant.inputs if name in plant.observed
         }

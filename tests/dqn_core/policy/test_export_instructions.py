@@ -8,7 +8,8 @@ from dqn_core.errors import InputError
 from dqn_core.policy.export import check_exportable, export_policy
 from dqn_core.policy.export.instructions import controller_notes, instructions
 from dqn_core.spec.reading.load import load_spec
-from tests.support.exported_loops import response
+from tests.support.exported_loops import CompiledController, response
+from tests.support.exports import scrambled
 from tests.support.fmus import compile_rig, rig_fmu
 from tests.support.own_networks import untrained
 from tests.support.tanks import PLANT, SPEC, tank_policy
@@ -89,6 +90,24 @@ def test_a_stage_with_another_controller_is_refused_before_training_and_named_af
     with pytest.raises(InputError, match=r"stage 'other' has errors\.gap\.integral_band = 5, unlike env\.plant"):
         check_exportable(policy.spec, policy.spaces, "c")
     assert "Stage 'other' used other values than these: errors.gap.integral_band = 5." in instructions(policy.spec)
+
+
+def test_a_trial_of_a_pid_with_another_bias_is_refused():
+    trial = {"task": "simulate", "set": {"env.plant.inputs.pump.initial": 1}}
+    policy = tank_policy("pid_alone", {"env.plant.observe": ["gap"], "pipeline.trial": trial})
+    with pytest.raises(InputError, match=r"stage 'trial' has inputs\.pump\.initial = 1,"):
+        check_exportable(policy.spec, policy.spaces, "c")
+
+
+def test_behind_wrappers_c_takes_the_observation_and_its_header_says_how_to_compute_that(tmp_path):
+    wrappers = [{"name": "gymnasium.wrappers:DiscretizeAction", "kwargs": {"bins": 3}}]
+    policy = scrambled(SPEC, {"agent.kind": "dqn", "env.wrappers": wrappers})
+    description = export_policy(policy, tmp_path / "policy.c", "c")
+    assert any("gap_integral = clip(" in line for line in description["instructions"])
+    observations, program = np.random.default_rng(0).normal(size=(30, 8)), CompiledController(tmp_path / "policy.c")
+    actions = list(map(policy.act, observations))
+    assert [program(each)[0] for each in observations] == actions
+    assert len(set(actions)) > 1
 
 
 def test_stages_may_vary_the_hardware_and_try_other_controllers_beside_the_exported_one():
