@@ -21,7 +21,7 @@ from tests.support.children import KILLED, Child, copy_of, outcome_of
 from tests.support.cli import ROOT
 from tests.support.cues import CUE
 from tests.support.faults import FAULTY, fault
-from tests.support.runs import TINY, finish, history, interrupted, opened, train
+from tests.support.runs import PLAIN, TINY, finish, history, interrupted, opened, train
 
 NATIVE = "native" if jit.processor() else "torch"
 SMALL = TINY | {
@@ -134,7 +134,7 @@ class InOrder(DQN):
 
 
 def test_a_class_can_ask_for_sequences(workspace):
-    run = train(workspace, SPEC, SMALL | {"agent.kind": f"{__name__}:InOrder", "network.recurrent": None})
+    run = train(workspace, SPEC, SMALL | PLAIN | {"agent.kind": f"{__name__}:InOrder", "network.recurrent": None})
     assert {value for _, value in history(run, "train/jumps")} == {0}
     assert all(0 < value < 1 for _, value in history(run, "train/follows"))
 

@@ -14,9 +14,9 @@ from dqn_core.session.verify import verify
 from dqnflow.launch import create_run, plan_run
 from tests.support.children import Child, copy_of, outcome_of
 from tests.support.faults import FAULTY, fault
-from tests.support.runs import TINY, finish, opened, train
+from tests.support.runs import TINY, UNSCALED, finish, opened, train
 
-RUN = TINY | FAULTY
+RUN = TINY | FAULTY | UNSCALED  # scaling would clip the huge observation that is to make training diverge
 
 
 @pytest.fixture(scope="module")
