@@ -318,6 +318,7 @@ class Session:
         """Flush replay and the journal, and return the manifest that describes them."""
         replay, now = self._log.commit(), self.position()
         phase = {"state": "done" if now.phase_finished else "waiting", "outputs": now.phase_outputs}
+        phase = self.stage_state.statuses.get(self.phase.name, {}) | phase
         return {
             "summary": {
                 "step": self.step,

@@ -118,7 +118,7 @@ class Driver:
             if gated.skip_reason:
                 return self._skip(gated)
             with training.clock.charging("stages"):
-                state.begin_phase()
+                state.begin_phase(gated)
                 if scoring_of(training.spec, job.phase_number) != scoring_of(training.spec, job.phase_number + 1):
                     training.forget_evaluations(rescore_best=False)
         except DqnflowError as error:

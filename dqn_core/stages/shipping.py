@@ -13,6 +13,13 @@ def gates_of(graph: Graph, name: str) -> list[Condition]:
     return [gate for other in path if graph.timing[other] in timings for gate in graph.conditions[other]]
 
 
+def shipping_guards(graph: Graph) -> set[str]:
+    """The stages at the end whose gates decide whether a policy ships there."""
+    at_end = {name for name in graph.order if graph.timing[name] == "end"}
+    paths = {other for name in at_end if graph.stages[name].ships for other in (name, *graph.sources[name])}
+    return {name for name in paths & at_end if graph.conditions[name]}
+
+
 def judges_of(graph: Graph, name: str) -> list[str]:
     """The stages whose outputs a stage's gates read, and all that these were worked out from.
 

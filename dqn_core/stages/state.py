@@ -14,6 +14,7 @@ from dqn_core.stages.gates import Gates
 from dqn_core.stages.job import STORED_FIELDS, Fingerprint, Job, Record
 from dqn_core.stages.schedule import Schedule
 from dqn_core.stages.shipments import Shipments
+from dqn_core.stages.shipping import shipping_guards
 from dqn_core.stages.training import Training
 
 logger = logging.getLogger(__name__)
@@ -63,10 +64,13 @@ class PipelineState:
         self.training.keep_stage_state(state)
 
     def _statuses(self) -> dict[str, Any]:
-        """What `status` shows of each stage. The trials that decide the run are marked, whether or not they ran."""
+        """What `status` shows of each stage. The trials that decide the run are marked, whether or not they ran,
+        and so are the gates on the way to shipping at the end."""
         statuses = {name: record.to_status() for name, record in self.records.items()}
         for name in self.graph.deciding_trials:
             statuses[name] = statuses.get(name, Record("waiting", 0).to_status()) | {"signs_off": True}
+        for name in shipping_guards(self.graph) & self.records.keys():
+            statuses[name] |= {"guards_shipping": True} if self.records[name].conditions else {}
         return statuses
 
     def commit(self) -> None:
@@ -92,12 +96,17 @@ class PipelineState:
 
     def _present_phase(self) -> dict[str, Record]:
         now = self.training.position()
+        name = self.graph.phases[now.phase_number]
         record = Record("done" if now.phase_finished else "waiting", now.step, now.phase_outputs)
-        return {self.graph.phases[now.phase_number]: record} if now.phase_number >= 0 else {}
+        record.conditions = self.records[name].conditions if name in self.records else []
+        return {name: record} if now.phase_number >= 0 else {}
 
-    def begin_phase(self) -> None:
+    def begin_phase(self, job: Job) -> None:
+        """Begin the next phase, and keep what its gate has found."""
         now = self.training.position()
         self.records |= self._present_phase()
+        if job.conditions:
+            self.records[job.name] = Record("waiting", job.step, conditions=job.conditions)
         self.schedule.begin_phase(now.step, now.phase_number + 1)
         self.training.begin_phase()
 

@@ -88,16 +88,19 @@ def showing_notices() -> Iterator[None]:
 
 
 def describe(progress: "Progress") -> str:
+    step, total = progress.step, progress.total
+    return "  ".join([f"{step:,}/{total:,}" if total else f"step {step:,}", *progress_figures(progress)])
+
+
+def progress_figures(progress: "Progress") -> list[str]:
     step, total, speed = progress.step, progress.total, progress.steps_per_s
-    parts = [f"{step:,}/{total:,}" if total else f"step {step:,}"]
-    if speed:
-        parts.append(f"{speed:,.0f} steps/s")
+    parts = [f"{speed:,.0f} steps/s"] if speed else []
     if progress.average_return is not None:
         parts.append(f"return {progress.average_return:,.1f}")
     parts.append(f"RAM {progress.rss_mb:,.0f} MB")
     if total and speed:
         parts.append(f"{timedelta(seconds=round(max(0, total - step) / speed))} left")
-    return "  ".join(parts)
+    return parts
 
 
 @contextmanager

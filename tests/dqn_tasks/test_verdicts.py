@@ -18,6 +18,7 @@ from dqn_core.stages.export_choice import choose_export
 from dqn_tasks.stages import BuiltInTasks
 from dqn_tasks.tracking.mlflow_store import MlflowStore
 from dqn_tasks.tracking.mlflow_sync import MlflowSync
+from dqnflow.cli.common import state_of
 from dqnflow.launch import create_run
 from tests.support.children import contents
 from tests.support.cli import ROOT
@@ -146,6 +147,7 @@ def test_mlflow_loses_the_alias_and_the_file_and_shows_the_new_score(workspace, 
     store.client.set_registered_model_alias("toy", "mine", "1")
     assert set(aliased(store)) == {"champion", "mine"}
     assert len(store.client.list_artifacts(run_id, "exports")) == 2
+    assert store.client.get_run(run_id).data.tags["dqnflow.gate.export"] == "trial.return_mean > 0: holds (3)"
 
     failing = {"pipeline.trial.set": {"env.kwargs.penalty": 100}}
     shutil.copytree(run.path, workspace.runs_path / "copy")
@@ -159,6 +161,14 @@ def test_mlflow_loses_the_alias_and_the_file_and_shows_the_new_score(workspace, 
     assert store.client.list_artifacts(run_id, "exports") == []
     assert store.client.get_run(run_id).data.metrics["trial/return_mean"] == -297
     assert len(store.client.get_metric_history(run_id, "trial/return_mean")) == 2
+    found = store.client.get_run(run_id)
+    assert (found.info.status, found.data.tags["dqnflow.result"]) == ("FINISHED", "gate FAILED")
+    assert found.data.tags["dqnflow.gate.export"] == "trial.return_mean > 0: FAILS (-297)"
+    assert found.data.tags["mlflow.note.content"].count("Gate of 'export'") == 1
+    assert state_of(run.status()) == "finished, gate FAILED"
+
+    MlflowSync(store, run).sync("running", None)
+    assert not [tag for tag in store.client.get_run(run_id).data.tags.values() if "FAIL" in tag]
 
 
 def test_what_was_shipped_just_before_a_kill_is_withdrawn_too(workspace, project, store, monkeypatch):

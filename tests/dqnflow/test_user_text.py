@@ -5,7 +5,9 @@ import logging
 import re
 
 import pytest
+from markdown_it import MarkdownIt
 
+from dqn_core.text.markdown import as_markdown, markdown_table
 from dqnflow import graph
 from dqnflow.cli.common import table
 from dqnflow.display import showing_notices
@@ -23,6 +25,13 @@ def test_a_key_is_one_line_of_plain_text_in_the_graph(key):
     (label,) = re.findall(r'<br/>set env\.kwargs\.(.*)=1"\]$', graph.as_mermaid(spec), re.MULTILINE)
     assert not re.search(r"""["<>&`*$%_#]|fa:|\]\(""", re.sub(r"#\w+;", "", label))
     assert html.unescape(re.sub(r"#(?=\d)", "&#", re.sub(r"#(?=[a-z])", "&", label))) == key.replace("\n", "\\n")
+
+
+@pytest.mark.parametrize("text", [*KEYS, "a | b \\| c", "# a", "~~a~~ ![a](b)", "<http://a.example>"])
+def test_text_is_one_plain_cell_in_markdown(text):
+    page = MarkdownIt("js-default", {"html": True}).render(markdown_table(["head"], [[as_markdown(text)]]))
+    (cell,) = re.findall("<td>([^<]*)</td>", page)
+    assert html.unescape(cell) == text.replace("\n", "\\n")
 
 
 def test_a_table_has_one_line_for_each_row():

@@ -22,6 +22,16 @@ def step(action, state):
 """
 TRIAL = {"task": "evaluate", "at": "end", "with": {"checkpoint": "best"}}
 EXPORT = {"task": "export", "at": "end", "when": "trial.return_mean > 0", "with": {"format": "c"}}
+MARKUP = "<img src=x> *a* _b_ `c` | \\| [d](e) &lt;"
+
+
+def judged(*requirements):
+    """Stages that ship only if the requirements hold. Each step's reward is 1, and the `when` is always true."""
+    when = ["trial.return_mean > 2", f"trial.return_mean != '{MARKUP}'"]
+    return {
+        "trial": {"task": "simulate", "at": "end", "with": {"requirements": list(requirements), "episodes": 2}},
+        "export": EXPORT | {"when": when},
+    }
 
 
 class Project:

@@ -1,9 +1,9 @@
 """The flows behind the deployments. Their parameters are the run forms, and their docstrings the forms' text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import httpx
 from prefect import flow, get_client, get_run_logger
@@ -23,15 +23,22 @@ from dqnflow.orchestration.pipeline import in_this_flow
 from dqnflow.orchestration.titles import title, typed_name
 
 FLOW_NAME = "dqnflow"
-_DEFAULT_SPEC = "cartpole"
+DEFAULT_SPEC = "cartpole"
+_KEYS_OF_FIELDS = {
+    "env_id": "env.id",
+    "steps": "stop.steps",
+    "seed": "seed",
+    "learning_rate": "optimizer.lr",
+    "episodes": "eval.episodes",
+}
 
 Steps = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 
 
-@flow(name=FLOW_NAME, persist_result=False)
+@flow(name=FLOW_NAME, persist_result=False, retries=0)
 def train(
-    spec: str = _DEFAULT_SPEC,
+    spec: str = DEFAULT_SPEC,
     name: str | None = None,
     env_id: str | None = None,
     steps: Steps | None = None,
@@ -57,15 +64,15 @@ def train(
 
     def work(launcher: Launcher) -> Run:
         workspace, source, this = launcher.workspace, spec.strip(), _stored_flow_run()
-        fields = {"env.id": (env_id or "").strip() or None, "stop.steps": steps, "seed": seed}
-        changes = _combine(overrides, fields | {"optimizer.lr": learning_rate})
+        fields = {"env_id": env_id, "steps": steps, "seed": seed, "learning_rate": learning_rate}
+        changes = form_overrides(fields | {"overrides": overrides})
         wanted = (name or "").strip() or typed_name(this)
         # Retry keeps the flow run and its labels.
         if isinstance(retried := this.labels.get(RUN_LABEL), str) and workspace.has(retried):
             return _repeat(launcher, retried, changes)
         if wanted and workspace.has(wanted):
             if not resume_if_exists and name:
-                raise InputError(f"Run '{wanted}' already exists. Choose another name, or turn on resume_if_exists.")
+                refuse_taken_name(wanted)
             if not resume_if_exists:  # flow runs may share a name
                 wanted = workspace.new_name(wanted)
             elif _is_source_of(workspace.run(wanted), source, changes, workspace):
@@ -79,7 +86,7 @@ def train(
     return _launch(budget_hours, work)
 
 
-@flow(name=FLOW_NAME, persist_result=False)
+@flow(name=FLOW_NAME, persist_result=False, retries=0)
 def resume(
     name: str, steps: Steps | None = None, budget_hours: Positive | None = None, overrides: dict[str, Any] | None = None
 ) -> State[Any]:
@@ -93,7 +100,7 @@ def resume(
     """
 
     def work(launcher: Launcher) -> Run:
-        changes, this = _combine(overrides, {"stop.steps": steps}), _stored_flow_run()
+        changes, this = form_overrides({"steps": steps, "overrides": overrides}), _stored_flow_run()
         wanted = _name_flow_run(launcher.workspace, name.strip())
         is_repeated = this.auto_scheduled or this.run_count > 1
         return _repeat(launcher, wanted, changes) if is_repeated else launcher.resume(wanted, changes)
@@ -116,7 +123,7 @@ def evaluate(
     from dqn_core.policy.opening import open_policy
 
     try:
-        changes = _combine(overrides, {"eval.episodes": episodes})
+        changes = form_overrides({"episodes": episodes, "overrides": overrides})
         run = Workspace().run(name.strip())
         policy, step = open_policy(run.policy_path(checkpoint.strip()), run.record()["spec"], changes)
         from dqn_core.policy import evaluation
@@ -133,10 +140,15 @@ def evaluate(
     return Completed(message=message)
 
 
-def _combine(overrides: dict[str, Any] | None, fields: dict[str, Any]) -> dict[str, Any]:
-    """Add the form's fields that were filled in to its overrides."""
-    combined = dict(overrides or {})
-    for key, value in fields.items():
+def refuse_taken_name(name: str) -> NoReturn:
+    raise InputError(f"Run '{name}' already exists. Choose another name, or turn on resume_if_exists.")
+
+
+def form_overrides(form: Mapping[str, Any]) -> dict[str, Any]:
+    """A form's overrides, with those of its fields that were filled in."""
+    combined = dict(form.get("overrides") or {})
+    for field, key in _KEYS_OF_FIELDS.items():
+        value = (form.get(field) or "").strip() or None if field == "env_id" else form.get(field)
         if value is not None and combined.setdefault(key, value) != value:
             raise InputError(f"{key} is {value} in its own field, but {combined[key]} in overrides. Give it once.")
     return combined
@@ -151,7 +163,7 @@ def _is_source_of(run: Run, source: str, changes: dict[str, Any], workspace: Wor
     """Whether the run was made from `source`. Only names are compared, so that a schedule outlasts an edit of its file
     or a retuned preset. The form's default spec fits any run, since the form cannot show whether it was meant."""
     record = run.record()
-    if source == _DEFAULT_SPEC:
+    if source == DEFAULT_SPEC:
         if record.get("source", source) != source:
             get_run_logger().info("Run '%s' was made from %s, and goes on as that.", run.name, record["source"])
         return True

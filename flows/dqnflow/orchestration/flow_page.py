@@ -9,12 +9,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any, Self
 from uuid import UUID
 
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate, LogCreate
 from prefect.client.schemas.filters import ArtifactFilter
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
@@ -23,10 +24,11 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Failed
 
 from dqn_core.processes.stopping import BUDGET_SPENT
+from dqn_core.runs.outcome import Outcome
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
-from dqn_core.text.safe_text import without_passwords
-from dqnflow.serving.addresses import Addresses
+from dqn_core.text.safe_text import printable, without_passwords
+from dqnflow.serving.addresses import Addresses, mlflow_page
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +37,8 @@ WORKSPACE_LABEL = "dqnflow.workspace"
 CANCELLED = "it was cancelled in Prefect"
 PAUSED = "it was paused in Prefect"
 DELETED = "its flow run was deleted in Prefect"
+REQUIREMENTS_FAILED, GATE_FAILED = "Requirements failed", "Gate failed"
+"""The names of the final states of a run that has finished, and has not passed."""
 
 _POLL_SECONDS = 2.0
 _UPDATE_SECONDS = (6.0, 60.0)
@@ -59,9 +63,18 @@ def label_flow_run(workspace: Workspace, name: str) -> None:
 
 
 def final_state(run: Run, state: str, reason: str | None) -> State[Any]:
-    """How a flow run ends if its run ends so. Keeping to a time budget is what was asked for."""
+    """How a flow run ends if its run ends so. Keeping to a time budget is what was asked for.
+
+    A run that misses its requirements has failed, as its exit code says. A false `when` only gives it another name.
+    """
     checkpoint = run.checkpoints.latest()
     message = f"{state.capitalize()} at step {checkpoint.step if checkpoint else 0:,}: {(reason or '').rstrip('.')}."
+    outcome = Outcome.of(run, state)
+    message = " ".join([message, *map(printable, outcome.sentences())])
+    if outcome.requirements_passed is False:
+        return Failed(name=REQUIREMENTS_FAILED, message=message)
+    if outcome.gate_passed is False:
+        return Completed(name=GATE_FAILED, message=message)
     if state == "finished" or reason == BUDGET_SPENT:
         return Completed(message=message)
     return Cancelled(message=message) if state == "stopped" else Failed(message=message)
@@ -78,10 +91,19 @@ def mlflow_run_url(workspace: Workspace, links: Mapping[str, str]) -> str | None
     """The address of a run's page in MLflow, from `links`, the run's tracking record."""
     if "mlflow_experiment_id" not in links:
         return None
-    uri = os.environ.get("MLFLOW_TRACKING_URI", "")
-    root = without_passwords(uri if uri.startswith("http") else Addresses.last(workspace).mlflow).rstrip("/")
     page = f"experiments/{links['mlflow_experiment_id']}/runs/{links['mlflow_run_id']}"
-    return f"{root}/#/{page}?workflowType=machine_learning"  # else MLflow opens with its menu for language models
+    return mlflow_page(mlflow_root(workspace), page)
+
+
+def mlflow_root(workspace: Workspace) -> str:
+    uri = os.environ.get("MLFLOW_TRACKING_URI", "")
+    return without_passwords(uri if uri.startswith("http") else Addresses.last(workspace).mlflow)
+
+
+def log_to_page(client: SyncPrefectClient, flow_run_id: UUID, message: str, level: int = logging.INFO) -> None:
+    """Add a line to a flow run's log, and not to the terminal's. The flow need not be running."""
+    text, now = without_passwords(message), datetime.now(UTC)
+    client.create_logs([LogCreate(name="dqnflow", level=level, message=text, timestamp=now, flow_run_id=flow_run_id)])
 
 
 class FlowPage(ABC):
@@ -114,14 +136,11 @@ class FlowPage(ABC):
             self._wait()
 
     def show(self, client: SyncPrefectClient, key: str, data: object, description: str) -> None:
-        if self._artifacts is None:  # a retry keeps the flow run, and goes on with its artifacts
-            mine = ArtifactFilter.model_validate({"flow_run_id": {"any_": [self.id]}, "key": {"exists_": True}})
-            found = client.read_artifacts(artifact_filter=mine)
-            self._artifacts = {item.key: item.id for item in found if (item.metadata_ or {}).get("by") == "dqnflow"}
+        """Create or update an artifact. Its card cuts `description` off at about 30 characters to a paragraph."""
         if self._shown.get(key) == (data, description):
             return
-        if key in self._artifacts:
-            client.update_artifact(self._artifacts[key], ArtifactUpdate(data=data, description=description))
+        if key in (artifacts := self._own_artifacts(client)):
+            client.update_artifact(artifacts[key], ArtifactUpdate(data=data, description=description))
         else:
             artifact = ArtifactCreate(
                 key=key,
@@ -131,8 +150,21 @@ class FlowPage(ABC):
                 metadata_={"by": "dqnflow"},
                 flow_run_id=self.id,
             )
-            self._artifacts[key] = client.create_artifact(artifact).id
+            artifacts[key] = client.create_artifact(artifact).id
         self._shown[key] = (data, description)
+
+    def remove(self, client: SyncPrefectClient, key: str) -> None:
+        if key in (artifacts := self._own_artifacts(client)):
+            client.delete_artifact(artifacts[key])
+            del artifacts[key]
+        self._shown.pop(key, None)
+
+    def _own_artifacts(self, client: SyncPrefectClient) -> dict[str | None, UUID]:
+        if self._artifacts is None:  # a retry keeps the flow run, and goes on with its artifacts
+            mine = ArtifactFilter.model_validate({"flow_run_id": {"any_": [self.id]}, "key": {"exists_": True}})
+            found = client.read_artifacts(artifact_filter=mine)
+            self._artifacts = {item.key: item.id for item in found if (item.metadata_ or {}).get("by") == "dqnflow"}
+        return self._artifacts
 
     def _start(self) -> threading.Thread:
         thread = threading.Thread(target=self._context.copy().run, args=(self._work,), name="dqnflow-page", daemon=True)

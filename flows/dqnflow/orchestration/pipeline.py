@@ -34,7 +34,9 @@ def in_this_flow(workspace: Workspace, control: StopControl) -> Iterator[Callabl
             page = RunPage(workspace, session, has_work=not driver.all_stages_done())
             cleanup.callback(page.link_late)
             with page, closing(prefect):
-                return driver.run()
+                reason = driver.run()
+                page.is_finished = True
+                return reason
 
     with ExitStack() as cleanup:
         yield run_pipeline
@@ -52,8 +54,11 @@ class _Forward(logging.Handler):
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Whether to keep a line. The graph shows which stages went well, and a line for each would bury the scores."""
-    return record.getMessage() != "Finished in state Completed()"
+    """Whether to keep a line. The graph shows which stages went well, and a line for each would bury the scores.
+
+    A skipped stage has a line of ours, and Prefect's would be an error.
+    """
+    return not record.getMessage().startswith(("Finished in state Completed()", "Finished in state Skipped("))
 
 
 @contextmanager

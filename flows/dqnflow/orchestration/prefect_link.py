@@ -170,7 +170,7 @@ class PrefectLink:
         run, orchestrate = session.run, self._cleanup.enter_context(in_this_flow(self._workspace, self._control))
         outcome: list[BaseException | None] = []
 
-        @flow(name="dqnflow", flow_run_name=run.name, persist_result=False)
+        @flow(name="dqnflow", flow_run_name=run.name, persist_result=False, retries=0)
         def pipeline() -> Any:
             try:
                 reason = orchestrate(session, tasks)

@@ -1,4 +1,4 @@
-"""The runs of stages as Prefect task runs, with `needs` as their edges.
+"""The runs of stages as Prefect task runs, with `needs` and the policy that they take as their edges.
 
 A stage that runs many times has a task run of its own around them, which Prefect's graph draws as one bar that unfolds.
 """
@@ -26,11 +26,13 @@ from dqn_core.processes.stopping import BUDGET_SPENT, StopControl
 from dqn_core.spec.graph import Graph
 from dqn_core.stages.job import Job
 from dqn_core.stages.orchestrator import Orchestrator
+from dqn_core.stages.shipping import shipping_guards
 
 T = TypeVar("T")
 _Edges = dict[str, set[UUID]]
 _Completed = dict[UUID, UUID]
-"""The ids of a job's completed task runs, each with that of the bar in which it is drawn: its parent's, or its own."""
+"""The ids of a job's completed or skipped task runs, each with that of its bar: its parent's, or its own."""
+_SKIPPED = "Skipped"
 
 
 def _make_task(work: Callable[[], Any], name: str, label: str, edges: _Edges, **options: Any) -> Task[[], Any]:
@@ -46,12 +48,15 @@ def _make_task(work: Callable[[], Any], name: str, label: str, edges: _Edges, **
 
 
 class _ParentTaskRun:
-    """The task run around a stage's. Once it is closed, it ends as its last member did, or as one that failed."""
+    """The task run around a stage's. Once it is closed, it ends when its last member did.
+
+    It takes the state of a member that failed, or else of the last that was not skipped.
+    """
 
     def __init__(self, name: str, description: str, needs: set[UUID], flow_context: contextvars.Context) -> None:
         self.members: list[Future[State[Any]]] = []
         self.closed = threading.Event()
-        task = _make_task(self._outcome, name, name, {"needs": needs}, description=description)
+        task = _make_task(self._outcome, name, name, {"needs": needs}, description=description, retries=0)
         # Not in the flow's pool of threads, which a user's settings may keep too small for the members as well.
         self.id = uuid4()
         work = partial(flow_context.copy().run, run_task_sync, task, task_run_id=self.id, return_type="state")
@@ -61,8 +66,14 @@ class _ParentTaskRun:
     def _outcome(self) -> State[Any]:
         self.closed.wait()
         states = [member.result() for member in self.members]
-        state = next((state for state in states if state.is_failed()), states[-1])
-        return State(type=state.type, name=state.name, message=state.message)
+        ran = [state for state in states if state.name != _SKIPPED]
+        state, context = next((state for state in ran if state.is_failed()), (ran or states)[-1]), TaskRunContext.get()
+        assert context
+        assert context.task_run.start_time
+        if not ran:
+            context.task_run.name += " skipped"
+        end = max(context.task_run.start_time, *(state.timestamp for state in states))
+        return State(type=state.type, name=state.name, message=state.message, timestamp=end)
 
 
 class PrefectOrchestrator(Orchestrator):
@@ -77,6 +88,8 @@ class PrefectOrchestrator(Orchestrator):
         """The task runs of each stage's latest job."""
         self._links: WeakKeyDictionary[Job, tuple[list[_Completed], _Completed]] = WeakKeyDictionary()
         """The task runs of the jobs that each job needs, and its own."""
+        self._phase: str | None = None
+        """The phase that has trained last in this flow run."""
         self._parents: dict[str, _ParentTaskRun] = {}
         # Stages also start between the rounds of an epoch, and must not become that task's children.
         self._flow_context = contextvars.copy_context()
@@ -87,9 +100,29 @@ class PrefectOrchestrator(Orchestrator):
         graph, name, latest = self._graph, job.name, self._latest
         earlier = [phase for phase in graph.phases if phase in graph.needs[name] and phase in latest][:-1]
         needs = [name] if name in graph.phases and name in latest else graph.needs[name]
-        needed = [latest[need] for need in needs if need in latest and need not in earlier]
+        needs = [*(need for need in needs if need not in earlier), *self._unstated_needs(name)]
+        needed = [latest[need] for need in needs if need in latest]
         latest[name] = {}
         self._links[job] = (needed, latest[name])
+        if name in graph.phases and not job.skip_reason:
+            self._phase = name
+
+    def _unstated_needs(self, name: str) -> list[str]:
+        """What a stage follows whether or not it says so: the phase that made its policy or, for the first epoch, the
+        stages that prepared training. They are left out where its own needs lead there."""
+        graph, phase = self._graph, self._phase
+        if phase is None:
+            starts = [other for other in graph.order if graph.timing[other] == "start" and name in graph.phases]
+            preparing = [other for other in starts if graph.stages[other].fills_replay or graph.stages[other].fits]
+            return [each for each in preparing if all(each not in graph.ancestors[o] for o in (name, *preparing))]
+
+        def follows_the_phase(need: str) -> bool:
+            if graph.timing[need] == "loop":
+                return need == phase if need in graph.phases else phase in graph.phases_of(need)
+            return graph.timing[need] == "end"
+
+        is_linked = name in graph.phases or any(map(follows_the_phase, graph.needs[name]))
+        return [] if is_linked or graph.timing[name] == "start" else [phase]
 
     def call(self, job: Job, index: int | None, work: Callable[[], T]) -> T:
         results: list[T | Stopped] = []
@@ -133,11 +166,12 @@ class PrefectOrchestrator(Orchestrator):
     def report_unstarted(self, job: Job) -> None:
         def make_state() -> State[Any]:
             """Make the state within the task, since the server ignores one that is older than the last."""
-            if job.skip_reason:
-                return Completed(name="Skipped", message=f"Skipped, because {job.skip_reason}.")
+            if job.skip_reason:  # a grey bar, or a red one where a gate keeps the policy from shipping
+                kind = Failed if self._stops_shipping(job) else Cancelled
+                return kind(name=_SKIPPED, message=f"Skipped, because {job.skip_reason}.")
             return Failed(message=str(job.start_error))
 
-        task, ended = self._task(job, None, make_state)
+        task, ended = self._task(job, None, make_state, retries=0)
         ended.set_result(self._flow_context.copy().run(lambda: task(return_state=True)))
 
     def close(self) -> None:
@@ -145,6 +179,9 @@ class PrefectOrchestrator(Orchestrator):
             parent.closed.set()
         for parent in self._parents.values():
             parent.thread.join(1)
+
+    def _stops_shipping(self, job: Job) -> bool:
+        return job.name in shipping_guards(self._graph) and not all(each["passed"] for each in job.conditions)
 
     def _attempt(self, work: Callable[[], T], results: list[T | Stopped]) -> Callable[[], State[Any] | None]:
         def attempt() -> State[Any] | None:
@@ -167,28 +204,34 @@ class PrefectOrchestrator(Orchestrator):
         met = {id_: bar for completed in needed for id_, bar in completed.copy().items()}
         edges, bars = {"wait_for": set(met)}, set(met.values())
         ended: Future[State[Any]] = Future()
-        if parent := self._parent(job.name, bars):
+        if parent := self._parent(job, bars):
             parent.members.append(ended)
             edges["__parents__"] = {parent.id}
+            if self._graph.timing[job.name] != "loop" and index == len(job.calls) - 1:
+                parent.closed.set()
         else:
             edges["needs"] = bars - edges["wait_for"]
 
         def remember(_: object) -> None:
-            if (state := ended.result()).is_completed() and (id_ := state.state_details.task_run_id):
+            state = ended.result()
+            if (state.is_completed() or state.name == _SKIPPED) and (id_ := state.state_details.task_run_id):
                 own[id_] = parent.id if parent else id_
 
         ended.add_done_callback(remember)
         name = job.name if index is None else f"{job.name}[{index}]"
-        label = f"{name} {'from' if stage.trains and not job.skip_reason else 'at'} {job.step:,}"
+        label = f"{name} {'skipped at' if job.skip_reason else 'from' if stage.trains else 'at'} {job.step:,}"
         return _make_task(work, job.name, label, edges, description=stage.task, **options), ended
 
-    def _parent(self, name: str, needs: set[UUID]) -> _ParentTaskRun | None:
-        graph, stage = self._graph, self._graph.stages[name]
-        repeats = graph.timing[name] == "loop"
+    def _parent(self, job: Job, needs: set[UUID]) -> _ParentTaskRun | None:
+        """Return the bar in which the job is drawn, if it is one of several, and close those that are over."""
+        graph, name, stage = self._graph, job.name, self._graph.stages[job.name]
+        repeats = graph.timing[name] == "loop" and name not in graph.phases
         for other, parent in self._parents.items():
-            if other in graph.ancestors[name] and (name in graph.phases or not repeats):
+            if not repeats and (other in graph.ancestors[name] or other in set(graph.phases) - {self._phase}):
                 parent.closed.set()
-        if not (repeats or stage.for_each):
+            if other in graph.phases and graph.timing[name] == "end":
+                parent.closed.set()
+        if not (repeats or ((stage.for_each or name in graph.phases) and not job.skip_reason)):
             return None
         if name not in self._parents or self._parents[name].closed.is_set():
             self._parents[name] = _ParentTaskRun(name, stage.task, needs, self._flow_context)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Self
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 from filelock import FileLock, Timeout
 
@@ -63,6 +63,12 @@ class Addresses:
             json.dump(asdict(self) | {"host": socket.gethostname()}, file)
         with FileLock(workspace.prefect_path / "serving.lock"):
             yield
+
+
+def mlflow_page(root: str, page: str, **query: object) -> str:
+    """The address of one of MLflow's pages. Without `workflowType`, it opens with the menu for language models."""
+    values = {key: json.dumps(value) for key, value in query.items()} | {"workflowType": "machine_learning"}
+    return f"{root.rstrip('/')}/#/{page}?{urlencode(values, quote_via=quote)}"
 
 
 def bypass_proxy_for_loopback() -> None:

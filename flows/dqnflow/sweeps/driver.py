@@ -215,6 +215,7 @@ def _report(workspace: Workspace, members: list[Member], failures: dict[str, str
                 "reason": reason,
                 "passed": passed,
                 "verdict": verdict,
+                "result": status.outcome.result if status and state == "finished" else None,
                 "step": summary.get("step", 0),
                 **{key: summary.get(key) for key in ("eval_return", "best", "weights_sha256")},
             }

@@ -1,5 +1,6 @@
 """The flows of sweeps: the one behind the `sweep` deployment, and the one that a work pool runs."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
@@ -71,6 +72,8 @@ def sweep_flow(
         return Failed(message=str(error))
     finished = sum(run["state"] == "finished" for run in result["runs"])
     message = f"Sweep '{result['name']}': {finished} of {len(result['runs'])} runs are finished."
+    results = Counter(run["result"] for run in result["runs"] if run["result"])
+    message += f" Of these, {', '.join(f'{what} in {count}' for what, count in results.items())}." if results else ""
     if result["state"] == "failed":
         failed = (run["name"] for run in result["runs"] if run["state"] in ("failed", "crashed"))
         return Failed(message=f"{message} Failed: {', '.join(failed)}.")
@@ -99,7 +102,7 @@ def _require_own_gpu(workspace: Workspace, name: str, overrides: dict[str, Any])
     pick_device(expected_device(overrides.get("device") or workspace.run(name).record()["spec"]["device"]))
 
 
-@flow(name=FLOW_NAME, persist_result=False)
+@flow(name=FLOW_NAME, persist_result=False, retries=0)
 def pooled_run(name: str, mirror: str, overrides: dict[str, Any], links: dict[str, str]) -> State[Any]:
     """Pull a run into the worker's own workspace, `DQNFLOW_HOME`, and go on with it."""
     try:

@@ -9,7 +9,8 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -23,6 +24,7 @@ from dqn_core.runs.checkpoints import Checkpoint
 from dqn_core.runs.documents import Json
 from dqn_core.runs.files import TEMPORARY_SUFFIX
 from dqn_core.runs.journal import journal_is_intact, read_journal
+from dqn_core.runs.outcome import Outcome
 from dqn_core.runs.run import EXPORTS, WITHDRAWN, Run, State
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import dump_spec
@@ -30,10 +32,12 @@ from dqn_core.spec.reading.merging import flatten
 from dqn_tasks.tracking.mlflow_store import MlflowStore, mlflow_status
 from dqn_tasks.tracking.models import model_options
 from dqn_tasks.tracking.thinning import MetricPoint, Thinning
+from dqn_tasks.tracking.verdict_tags import VERDICT, VERDICT_TAGS, verdict_tags, with_verdict
 
 METRICS_PER_BATCH = 1000
 _PARAMS_PER_BATCH = 100
 _MAX_PARAM_LENGTH = 6000
+_MAX_TAG_LENGTH = 5000
 _NOTE = "mlflow.note.content"
 _MAX_NOTE_LENGTH = 8000
 _LINK_IN_NOTE = re.compile(r"\[Open this run in Prefect\]\([^)]*\)")
@@ -75,7 +79,7 @@ class MlflowSync:
         checkpoint = self._run.checkpoints.latest()
         tags = self._descriptive_tags()
         if (url := tags.get("prefect.flow_run_url")) and url != self._tags.get("prefect.flow_run_url"):
-            self._link_in_note(url)
+            self._edit_note(partial(_with_link, url))
         self._send_tags(tags)
         if checkpoint:
             if changed := checkpoint.manifest["machine"]["changed"]:
@@ -94,13 +98,25 @@ class MlflowSync:
                 self._send_model(checkpoint)
 
     def _send_state(self, state: State, reason: str | None) -> None:
+        self._send_verdict(outcome := Outcome.of(self._run, state))
         self._send_tags({"dqnflow.state": state, "dqnflow.reason": reason or ""})
-        if (status := mlflow_status(state, reason)) != self._status:
+        status = "FAILED" if outcome.requirements_passed is False else mlflow_status(state, reason)
+        if status != self._status:
             if state == "running":
                 self._client.update_run(self._id, status)
             else:
                 self._client.set_terminated(self._id, status)
             self._status = status
+
+    def _send_verdict(self, outcome: Outcome) -> None:
+        """Replace the last verdict, of which nothing may stay once a resume has decided anew or trains on."""
+        tags = {_safe_key(key): value[:_MAX_TAG_LENGTH] for key, value in verdict_tags(outcome).items()}
+        if tags.get(VERDICT) != self._tags.get(VERDICT):
+            self._edit_note(lambda note: with_verdict(note, tags.get(VERDICT)))
+        for key in [key for key in self._tags if key.startswith(VERDICT_TAGS) and key not in tags]:
+            self._client.delete_tag(self._id, key)
+            del self._tags[key]
+        self._send_tags(tags)
 
     def _find_or_create(self) -> str:
         """The MLflow run's id. It is looked up by our uid, since a kill can come between creating it and noting it."""
@@ -126,15 +142,13 @@ class MlflowSync:
         tags |= {tag: links[key] for key, tag in _LINK_TAGS.items() if key in links}
         return tags
 
-    def _link_in_note(self, url: str) -> None:
-        """Put the link to Prefect in the description, and keep the rest, which the user may have just edited."""
-        note, link = self._client.get_run(self._id).data.tags.get(_NOTE, ""), f"[Open this run in Prefect]({url})"
-        note, found = _LINK_IN_NOTE.subn(lambda _: link, note, count=1)
-        if len(note := note if found else f"{note}\n\n{link}".lstrip()) <= _MAX_NOTE_LENGTH:
+    def _edit_note(self, edit: Callable[[str], str]) -> None:
+        """Change the run's description. It is read afresh, since the user may have just edited it."""
+        if len(note := edit(self._client.get_run(self._id).data.tags.get(_NOTE, ""))) <= _MAX_NOTE_LENGTH:
             self._client.set_tag(self._id, _NOTE, note)
 
     def _send_tags(self, tags: dict[str, str]) -> None:
-        new = [RunTag(key, value[:5000]) for key, value in tags.items() if self._tags.get(key) != value]
+        new = [RunTag(key, value[:_MAX_TAG_LENGTH]) for key, value in tags.items() if self._tags.get(key) != value]
         for start in range(0, len(new), _PARAMS_PER_BATCH):
             self._client.log_batch(self._id, tags=new[start : start + _PARAMS_PER_BATCH])
         self._tags |= tags
@@ -215,7 +229,9 @@ class MlflowSync:
             return
         mlflow.set_tracking_uri(self._store.uri)
         mlflow.set_experiment(experiment_id=self._client.get_run(self._id).info.experiment_id)
-        with tempfile.TemporaryDirectory() as folder, mlflow.start_run(self._id):
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+            mlflow.start_run(self._id)
+            stack.callback(mlflow.end_run, self._status)  # its own block would end a failed run as finished
             options = model_options(self._run.policy_path("best", checkpoint), Path(folder))
             model = mlflow.pyfunc.log_model(name="policy", step=step, **options)
         self._run.update_tracking(mlflow_model_uri=model.model_uri)
@@ -227,6 +243,12 @@ def is_tracked_as(run: Run, tags: Mapping[str, str]) -> bool:
     folder = tags.get("dqnflow.name", run.name)
     has_uid = tags.get("dqnflow.uid") == _safe_key(run.record()["uid"])
     return has_uid and (folder == run.name or not _has_twin(run, folder))
+
+
+def _with_link(url: str, note: str) -> str:
+    link = f"[Open this run in Prefect]({url})"
+    note, found = _LINK_IN_NOTE.subn(lambda _: link, note, count=1)
+    return note if found else f"{note}\n\n{link}".lstrip()
 
 
 def _has_twin(run: Run, name: str) -> bool:

@@ -137,6 +137,10 @@ def test_stopped_after_any_checkpoint_it_ends_as_the_unbroken_run(workspace, dat
     assert outcome_of(broken) == outcome_of(unbroken)
     assert [call["step"] for call in calls_of(broken)] == [100], "it runs once, between the phases"
     assert unbroken.status()["step"] == 190
+    for run in (broken, unbroken):
+        assert run.status()["stages"]["hard"]["conditions"] == [
+            {"condition": "check.steps > 10", "value": 30, "passed": True}
+        ]
 
 
 def test_stop_ends_the_run_and_a_resume_that_raises_it_goes_on_with_the_next_phase(workspace):

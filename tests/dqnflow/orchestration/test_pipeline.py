@@ -17,7 +17,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from dqn_core.control.trials.plot import SignalPlot
 from dqn_core.errors import InputError, RunError, Stopped
+from dqn_core.planning.amend import amend
 from dqn_core.processes.stopping import StopControl
 from dqn_core.session.session import Session
 from dqn_core.session.stage_state import StageState
@@ -29,6 +31,7 @@ from dqnflow.launch import create_run, read_spec
 from dqnflow.orchestration.prefect_link import EmbeddedServer, PrefectLink
 from dqnflow.serving.addresses import Addresses, bypass_proxy_for_loopback
 from tests.support.cli import Cli, sets, wait_for
+from tests.support.gated import Project, judged
 from tests.support.runs import TINY, history, train
 from tests.support.serving import GATED, QUICK, Api, wait_at_gate
 
@@ -110,7 +113,7 @@ PROJECT = {
     "easy": {"task": "train_epoch", "set": {"env.max_episode_steps": 9}, "until": {"steps": 200}},
     "hard": {"task": "train_epoch", "needs": ["easy"], "until": {"steps": 400}},
     "evaluate": {"task": "evaluate", "needs": ["easy", "hard"]},
-    "trial": {"task": "evaluate", "at": "end", "needs": ["hard"], "for_each": {"eval.epsilon": [0, 1]}},
+    "trial": {"task": "evaluate", "at": "end", "for_each": {"eval.epsilon": [0, 1]}},
     "export": {"task": "export", "at": "end", "when": "trial.return_mean > 99", "with": {"checkpoint": "last"}},
     "register": {"task": "register", "at": "end", "needs": ["export"], "with": {"checkpoint": "last"}},
 }
@@ -129,15 +132,49 @@ def test_phases_fan_out_and_gates_are_task_runs_with_their_edges(workspace, api,
         "evaluate at 600": ["hard from 400"],
         "trial[0] at 600": ["hard from 400"],
         "trial[1] at 600": ["hard from 400"],
-        "export at 600": ["trial[0] at 600", "trial[1] at 600"],
-        "register at 600": ["export at 600"],
+        "export skipped at 600": ["trial[0] at 600", "trial[1] at 600"],
+        "register skipped at 600": ["export skipped at 600"],
     }
     skipped = {
         each["name"]: each["state"]["message"] for each in api.task_runs(flow_run_id) if each["state_name"] == "Skipped"
     }
-    assert skipped.keys() == {"export at 600", "register at 600"}
-    assert "'trial.return_mean > 99' is false" in skipped["export at 600"]
-    assert api.state(flow_run_id)["type"] == "COMPLETED"
+    assert skipped.keys() == {"export skipped at 600", "register skipped at 600"}
+    assert "'trial.return_mean > 99' is false" in skipped["export skipped at 600"]
+    bars = api.bars(flow_run_id)
+    assert [bars[name] for name in ("trial", *sorted(skipped))] == [
+        ("COMPLETED", {"hard"}),
+        ("FAILED", {"trial"}),
+        ("CANCELLED", {"export skipped at 600"}),
+    ]
+    runs = {each["name"]: each for each in api("/task_runs/filter", {"flow_runs": {"id": {"any_": [flow_run_id]}}})}
+    assert runs["hard"]["end_time"] == runs["hard from 400"]["end_time"] < runs["trial"]["start_time"]
+    assert runs["evaluate"]["end_time"] == runs["evaluate at 600"]["end_time"]
+
+    state = api.state(flow_run_id)
+    assert (state["type"], state["name"]) == ("COMPLETED", "Gate failed")
+    assert "Gate FAILED. Gate of 'export': trial.return_mean > 99: FAILS (" in state["message"]
+    assert state["message"].endswith("Skipped: export, register.")
+    assert not [line for line in api.logs(flow_run_id) if "Finished in state Skipped" in line]
+
+
+def test_a_missed_requirement_fails_the_flow_run_without_a_retry_and_a_resume_decides_anew(workspace, api, monkeypatch):
+    from prefect import settings
+
+    def verdict(flow_run_id):
+        return next(artifact for artifact in api.artifacts(flow_run_id) if artifact["key"] == "verdict")
+
+    monkeypatch.setattr(SignalPlot, "draw", lambda *_: None)
+    run = create_run(workspace, Project(workspace).spec(**judged("reward.max < 5", "reward.min > 2")))
+    with settings.temporary_settings({settings.PREFECT_FLOWS_DEFAULT_RETRIES: 2}):
+        found = api(f"/flow_runs/{as_flow(workspace, run)}")
+    assert (found["state_type"], found["state_name"], found["run_count"]) == ("FAILED", "Requirements failed", 1)
+    assert run.status()["verdict"] in found["state"]["message"]
+    assert "| reward.min | &#62; 2 | 1 | 0 of 2 episodes | FAILED |" in verdict(found["id"])["data"]
+
+    amend(run, {"pipeline.trial.with.requirements": ["reward.max < 5"]})
+    state = api.state(second := as_flow(workspace, run))
+    assert (state["name"], verdict(second)["description"].split("\n")[0]) == ("Completed", "**Requirements PASSED**")
+    assert "trial.return_mean > 2: holds (3)" in state["message"]
 
 
 def test_a_process_that_crashes_is_retried_as_one_task_run(workspace, api, processes):
