@@ -132,10 +132,14 @@ class TestOneWorkspace:
         assert row in table["data"]
         assert f"/runs/{status['mlflow_run_id']}" in table["data"]
 
-    def test_queued_flow_runs_have_their_runs_names_and_a_deleted_one_stops(self, up):
+    def test_queued_flow_runs_have_their_runs_names_a_typo_fails_at_once_and_a_deleted_one_stops(self, up):
         flow_run_id = up.api.start("train", spec="cartpole", name="deleted", overrides=GATED)
         wait_at_gate(up.workspace, "deleted")
-        queued = {"train cartpol": up.api.start("train", spec="cartpol"), "next": up.api.start("resume", name="next")}
+        # Only the start shows that this simulator cannot be built.
+        broken = up.api.start("train", spec="cartpole", name="next", overrides={"env.kwargs.size": 1})
+        queued = {"train cartpole": up.api.start("train", env_id="nowhere:Cart-v0"), "next": broken}
+        assert "Did you mean 'cartpole'?" in up.api.end(up.api.start("train", spec="cartpol"))["message"]
+        assert {up.api.state(each)["type"] for each in queued.values()} == {"SCHEDULED"}
         eventually(lambda: all(up.api(f"/flow_runs/{each}")["name"] == name for name, each in queued.items()))
         up.api(f"/flow_runs/{flow_run_id}", method="DELETE")
         assert [up.api.end(each)["type"] for each in queued.values()] == ["FAILED", "FAILED"]

@@ -6,6 +6,7 @@ Set `SCREENSHOTS` to a folder to keep a picture of each page.
 import json
 import logging
 import os
+import re
 import shutil
 from pathlib import Path
 from uuid import uuid4
@@ -18,6 +19,7 @@ from dqnflow.launch import read_spec
 from dqnflow.orchestration.titles import typed_name
 from tests.support.browser import browsing
 from tests.support.cli import ROOT, sets
+from tests.support.gated import MARKUP, Project, exported, judged
 from tests.support.runs import train
 from tests.support.serving import GATED, PATIENCE, QUICK, Served, eventually, open_gate, wait_at_gate
 
@@ -80,6 +82,13 @@ def press(page, url, item):
     page.goto("about:blank")  # without a GPU, the graph takes a whole core
 
 
+def cut_off_cards(page):
+    """The text of each artifact's card that is wider than the card."""
+    cards = page.locator("a[href*='/artifacts/'] .truncate")
+    assert cards.count()
+    return cards.evaluate_all("all => all.filter(e => e.scrollWidth > e.clientWidth).map(e => e.innerText)")
+
+
 def flow_run_of(up, name):
     links = up.workspace.run(name).tracking()
     return links["prefect_flow_run_id"], links["prefect_flow_run_url"]
@@ -136,7 +145,9 @@ def test_the_curriculum_example_runs_from_the_form_and_its_page_says_why_a_stage
     fill_form(page, name="curriculum", overrides=shorter)
     flow_run_id = submit(page, "Submit", "create_flow_run")["id"]
     page.goto("about:blank")
-    assert (state := up.api.end(flow_run_id))["type"] == "COMPLETED", state
+    assert ((state := up.api.end(flow_run_id))["type"], state["name"]) == ("COMPLETED", "Gate failed"), state
+    assert "Gate of 'export': trial.return_mean > -300: FAILS (" in state["message"]
+    assert up.mlflow_run("curriculum")["tags"]["dqnflow.result"] == "gate FAILED"
     stages = up.workspace.run("curriculum").status()["stages"]
     assert [stages[name]["state"] for name in ("hard", "trial", "export")] == ["done", "done", "skipped"]
 
@@ -146,15 +157,67 @@ def test_the_curriculum_example_runs_from_the_form_and_its_page_says_why_a_stage
     ).to_be_visible()
     photograph(page, "curriculum")
     page.get_by_role("tab", name="Task Runs").click()
-    for name in ("hard from 600", "trial[5] at 1,000"):
+    for name in ("hard from 600", "trial[5] at 1,000", "export skipped at 1,000"):
         expect(page.get_by_text(name).first).to_be_visible()
     expect(page.get_by_text("Skipped", exact=True).first).to_be_visible()
 
 
+def test_a_missed_requirement_is_shown_as_failed_on_both_pages_until_a_resume_meets_it(up, page):
+    spec = Project(up.workspace).spec(**judged("reward.max < 5", "reward.min > 2")) | {"tracking": {"log_model": True}}
+    (up.workspace.home / "judged.yaml").write_text(json.dumps(spec))
+    state = up.api.end(up.api.start("train", spec="judged.yaml", name="judged"))
+    run, why = up.workspace.run("judged"), "reward.min > 2 holds in 0 of 2 episodes (worst: 1)"
+    assert (state["type"], why in state["message"], exported(run)) == ("FAILED", True, [])
+
+    page.goto(flow_run_of(up, "judged")[1])
+    expect(page.get_by_text("Requirements failed", exact=True).first).to_be_visible()
+    expect(page.get_by_text(why).first).to_be_visible()
+    photograph(page, "failed-flow-run")
+    page.get_by_role("tab", name="Artifacts").click()
+    expect(page.get_by_text("Requirements met: 1 of 2")).to_be_visible()
+    assert cut_off_cards(page) == []
+    photograph(page, "failed-cards")
+    page.get_by_text("Requirements FAILED", exact=True).click()
+    row = page.get_by_role("row").filter(has=page.get_by_role("cell", name="reward.min", exact=True))
+    expect(row.get_by_role("cell")).to_have_text(["reward.min", "> 2", "1", "0 of 2 episodes", "FAILED"])
+    expect(page.get_by_role("cell", name=MARKUP)).to_be_visible()
+    photograph(page, "failed-verdict")
+
+    found = up.mlflow_run("judged")
+    assert (found["status"], found["tags"]["dqnflow.state"]) == ("FAILED", "finished")
+    assert "dqnflow.model_uri" in found["tags"], "logging the model has left the status alone"
+    page.goto(up.mlflow)
+    expect(page.get_by_role("link", name="judged", exact=True)).to_be_visible()
+    photograph(page, "mlflow-runs")
+    page.get_by_role("link", name="judged", exact=True).click()
+    expect(page.get_by_text("Failed", exact=True).first).to_be_visible()
+    description = page.locator("p").filter(has_text="Verdict of dqnflow")
+    for text in (why, MARKUP):
+        expect(description).to_contain_text(text)
+    photograph(page, "failed-mlflow-run")
+    page.goto("about:blank")
+
+    easier = {"pipeline.trial.with.requirements": ["reward.max < 5"]}
+    state = up.api.end(up.api.start("resume", name="judged", overrides=easier))
+    assert (state["name"], "Requirements PASSED" in state["message"], len(exported(run))) == ("Completed", True, 2)
+    found = up.mlflow_run("judged")
+    assert (found["status"], found["tags"]["dqnflow.result"]) == ("FINISHED", "requirements PASSED")
+    assert not [tag for tag in found["tags"].values() if "FAIL" in tag]
+
+
 def test_cancel_stops_at_a_checkpoint_and_retry_goes_on_from_it(up, page, workspace):
     flow_run_id = up.api.start("train", spec="cartpole", name="cancelled", overrides=GATED)
+    page.goto(f"{up.prefect}/v2/runs/flow-run/{flow_run_id}")  # as "View run" does, with no reload after it
+    expect(page.get_by_text(f"This run in MLflow: {up.mlflow}").first).to_be_visible()
+    expect(page.get_by_text(re.compile(r"\d+/600 .*RAM")).first).to_be_visible()
+    photograph(page, "live-log")
     wait_at_gate(up.workspace, "cancelled")
     run, url = up.workspace.run("cancelled"), flow_run_of(up, "cancelled")[1]
+    page.goto(url)
+    page.get_by_role("tab", name="Artifacts").click()
+    expect(page.get_by_text("400 of 600 steps")).to_be_visible()
+    assert cut_off_cards(page) == []
+    photograph(page, "progress")
     press(page, url, "Cancel")
     assert up.api.end(flow_run_id)["type"] == "CANCELLED"
     assert [run.status()[key] for key in ("state", "step", "reason")] == ["stopped", 400, "it was cancelled in Prefect"]
@@ -202,23 +265,29 @@ def test_a_run_in_a_terminal_is_shown_and_can_be_cancelled(up, page):
     assert "stopped (it was cancelled in Prefect)" in stdout
 
 
-def test_overlay_two_runs_in_mlflow(up, page):
-    for seed in (1, 2):
-        overrides = QUICK | {"tracking.experiment": "seeds"}
-        started = up.api.start("train", spec="cartpole", name=f"seed-{seed}", seed=seed, overrides=overrides)
-    assert up.api.end(started)["type"] == "COMPLETED"
-    runs = [up.mlflow_run(f"seed-{seed}") for seed in (1, 2)]
-    page.goto(f"{up.mlflow}/#/experiments/{runs[0]['experiment_id']}/runs?workflowType=machine_learning")
-    expect(page.get_by_role("link", name="seed-1")).to_be_visible()
-    page.get_by_role("checkbox", name="Select all runs").check()
-    page.get_by_role("button", name="Compare", exact=True).click()
+def test_a_sweeps_table_has_each_result_and_leads_to_the_overlay_in_mlflow(up, page):
+    spec = Project(up.workspace).spec() | {"tracking": {"log_model": False, "experiment": "seeds"}}
+    (up.workspace.home / "seeds.yaml").write_text(json.dumps(spec))
+    variants = [{"seed": 1}, {"seed": 2, "env.kwargs.penalty": 2}]
+    state = up.api.end(swept := up.api.start("sweep", spec="seeds.yaml", name="two", variants=variants))
+    assert (state["type"], "gate PASSED in 1, gate FAILED in 1" in state["message"]) == ("COMPLETED", True), state
+    names = [name for name in up.workspace.names() if name.startswith("two-")]
+    page.goto(up.mlflow)  # which opens on the experiment of the newest run
+    expect(page.get_by_role("link", name="two", exact=True)).to_be_visible()
+
+    (table,) = up.api.artifacts(swept)
+    page.goto(f"{up.prefect}/v2/artifacts/artifact/{table['id']}")
+    expect(page.get_by_role("cell", name="finished")).to_have_text(["finished, gate PASSED", "finished, gate FAILED"])
+    expect(page.get_by_text("trial.return_mean > 0: FAILS (-3)")).to_be_visible()
+    photograph(page, "sweep")
+    page.goto(page.get_by_role("link", name="Compare them in MLflow").first.get_attribute("href"))
     differing = page.get_by_role("row").filter(has=page.get_by_text("seed", exact=True))
-    expect(differing.get_by_role("cell")).to_have_text(["2", "1"])
+    expect(differing.get_by_role("cell")).to_have_text(["1", "2"])
     photograph(page, "mlflow-compare")
 
     page.get_by_role("link", name="episode/return_avg").first.click()
-    for seed in (1, 2):
-        expect(page.get_by_text(f"seed-{seed} (episode/return_avg)")).to_be_visible()
+    for name in names:
+        expect(page.get_by_text(f"{name} (episode/return_avg)")).to_be_visible()
     expect(page.get_by_role("radio", name="Step")).to_be_checked()
     expect(page.locator(".js-plotly-plot")).to_have_count(1)
     photograph(page, "mlflow-overlay")

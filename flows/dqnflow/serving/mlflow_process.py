@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from pathlib import Path
 
 from dqn_core.processes.child import Parent
 from dqn_core.runs.workspace import Workspace
@@ -17,11 +18,14 @@ def main(parent: Parent, home: str, host: str, port: str) -> None:
     os.environ["MLFLOW_SERVER_DISABLE_SECURITY_MIDDLEWARE"] = "true"
     from dqn_tasks.tracking.mlflow_store import MlflowStore
     from dqnflow.serving.access import AccessControl
+    from dqnflow.serving.landing import OpenOnRuns
 
     store = MlflowStore(Workspace(home))
     # What `mlflow server` hands to its workers.
     os.environ["_MLFLOW_SERVER_FILE_STORE"] = os.environ["_MLFLOW_SERVER_REGISTRY_STORE"] = store.uri
     os.environ["_MLFLOW_SERVER_ARTIFACT_ROOT"] = store.artifact_root
+    from mlflow.server import app as flask_app
     from mlflow.server.fastapi_app import app
 
-    serving.run(AccessControl(app, any_host=bool(password), password=password), nullcontext())
+    pages = OpenOnRuns(app, store, Path(str(flask_app.static_folder), "index.html"))
+    serving.run(AccessControl(pages, any_host=bool(password), password=password), nullcontext())

@@ -9,24 +9,27 @@ import os
 import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from typing import Any
 from uuid import UUID
 
 import httpx
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
-from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.client.schemas.responses import SetStateStatus
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.exceptions import ObjectNotFound
-from prefect.states import Cancelled, Pending
+from prefect.states import Cancelled, Failed, Pending
 
+from dqn_core.errors import InputError
 from dqn_core.processes.child import Child
 from dqn_core.runs.workspace import Workspace
-from dqnflow.orchestration.flow_page import CANCELLED, WORKSPACE_LABEL, workspace_label
+from dqnflow.orchestration.flow_page import CANCELLED, WORKSPACE_LABEL, log_to_page, workspace_label
 from dqnflow.orchestration.paging import read_all
 from dqnflow.orchestration.titles import title
 from dqnflow.serving import orphans
 from dqnflow.serving.flow_process import UP_STOPPED
+from dqnflow.serving.form_checks import check_form
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +48,8 @@ class Runner:
         self._limit = limit
         self._children: dict[UUID, Child] = {}
         self._deployment_of: dict[UUID, str] = {}
+        self._checked: set[UUID | None] = set()
+        """The states of the waiting flow runs whose forms have been checked. Retry makes a new state."""
         self._started = datetime.now(UTC)
         self._report_at = float("-inf")
         self._log_path = workspace.prefect_path / "runs.log"
@@ -58,11 +63,15 @@ class Runner:
                 child.ask_to_stop(CANCELLED, _KILL_SECONDS)
         for flow_run in orphans.find(self._workspace, active, self._children):
             orphans.settle(self._client, self._workspace, flow_run.id, "Its process ended without saying why.")
-        for flow_run in self._take_due():
+        due = self._take_due()
+        for place, flow_run in enumerate(due):
             assert flow_run.deployment_id
             deployment = self._deployments[flow_run.deployment_id]
             if flow_run.id not in self._children and self._has_room(deployment):
                 self._start(deployment, flow_run)
+            elif flow_run.state_id not in self._checked and not (flow_run.auto_scheduled or flow_run.run_count):
+                self._fail_if_mistaken(deployment, flow_run, [*active, *due[:place]])
+        self._checked = {flow_run.state_id for flow_run in due}
 
     def close(self) -> None:
         if self._children:
@@ -79,6 +88,18 @@ class Runner:
         """Whether a flow run may start. Evaluations are counted apart, so that none waits for a day of training."""
         is_short = deployment == "evaluate"
         return sum((other == "evaluate") == is_short for other in self._deployment_of.values()) < self._limit
+
+    def _fail_if_mistaken(self, deployment: str, flow_run: FlowRun, ahead: list[FlowRun]) -> None:
+        """Fail a waiting flow run whose form has a mistake now, while its user is still looking."""
+        try:
+            check_form(self._workspace, deployment, flow_run, ahead)
+        except InputError as error:
+            with suppress(ObjectNotFound):
+                log_to_page(self._client, flow_run.id, str(error), logging.ERROR)
+                self._client.set_flow_run_state(flow_run.id, state := Failed(message=str(error)))
+                _log_end(deployment, title(deployment, flow_run), state)
+        except Exception:  # one odd form must not end `up`, and its own process reports the same error
+            logger.debug("Cannot check the form of flow run %s.", flow_run.id, exc_info=True)
 
     def _take_due(self) -> list[FlowRun]:
         """Return the flow runs to start, oldest first. Of a schedule's waiting firings, cancel all but the newest."""
@@ -134,7 +155,9 @@ class Runner:
                 continue
             message = f"Its process ended with code {child.close()}. See {self._log_path}."
             if ended := orphans.settle(self._client, self._workspace, flow_run_id, message, child.stop_reason):
-                name, state = ended
-                clock, deployment = f"{datetime.now():%H:%M:%S}", self._deployment_of[flow_run_id]
-                logger.info("%s  %s '%s': %s. %s", clock, deployment, name, state.name, state.message or "")
+                _log_end(self._deployment_of[flow_run_id], *ended)
             del self._children[flow_run_id], self._deployment_of[flow_run_id]
+
+
+def _log_end(deployment: str, name: str, state: State[Any]) -> None:
+    logger.info("%s  %s '%s': %s. %s", f"{datetime.now():%H:%M:%S}", deployment, name, state.name, state.message or "")

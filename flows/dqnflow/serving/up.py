@@ -15,7 +15,7 @@ from dqn_core.runs.files import take_lock
 from dqn_core.runs.workspace import Workspace
 from dqn_core.text.safe_text import without_passwords
 from dqnflow.orchestration.prefect_link import PrefectServer, prepare_client
-from dqnflow.serving.addresses import LOOPBACK, PAGES, Addresses
+from dqnflow.serving.addresses import LOOPBACK, PAGES, Addresses, mlflow_page
 from dqnflow.serving.server import Server, http_url, listen
 
 logger = logging.getLogger(__name__)
@@ -114,7 +114,7 @@ class Up:
                 raise InputError(f"Cannot reach Prefect at {addresses.api}: {error}") from error
             runner = stack.enter_context(closing(Runner(self.workspace, client, deployments, self.limit)))
             stack.enter_context(addresses.published(self.workspace))
-            _announce(addresses)
+            _announce(addresses, is_own_mlflow=not os.environ.get("MLFLOW_TRACKING_URI", "").startswith("http"))
             failing = False
             while True:
                 for server in servers:
@@ -143,10 +143,11 @@ def _interrupted_by_signals() -> AbstractContextManager[bool]:
     return handling_signals(interrupt)
 
 
-def _announce(addresses: Addresses) -> None:
+def _announce(addresses: Addresses, *, is_own_mlflow: bool) -> None:
+    mlflow = addresses.mlflow if is_own_mlflow else mlflow_page(addresses.mlflow, "experiments")
     print(
         f"Prefect  {addresses.prefect}  start and schedule runs, under Deployments",
-        f"MLflow   {addresses.mlflow}  compare them",
+        f"MLflow   {mlflow}  compare them",
         "Ready. Ctrl-C stops both, and the runs started from Prefect, at a checkpoint.",
         sep="\n",
         flush=True,

@@ -15,11 +15,13 @@ from prefect.utilities.names import generate_slug
 from dqn_core.runs.documents import write_document
 from dqnflow.launch import create_run
 from dqnflow.orchestration import deployments, paging
-from dqnflow.orchestration.flow_page import RUN_LABEL, WORKSPACE_LABEL, workspace_label
+from dqnflow.orchestration.flow_page import REQUIREMENTS_FAILED, RUN_LABEL, WORKSPACE_LABEL, workspace_label
 from dqnflow.orchestration.outbox import Outbox
 from dqnflow.orchestration.titles import typed_name
 from dqnflow.serving import orphans, registry
 from dqnflow.serving.runner import Runner
+from dqnflow.sweeps.members import Request, prepare
+from dqnflow.sweeps.pool import PoolExecutor
 from tests.support.runs import TINY, finish, train
 from tests.support.serving import QUICK, Api
 
@@ -93,6 +95,56 @@ def test_bad_input_fails_the_flow_run_with_its_cause(client, workspace, paramete
     assert state.is_failed()
     assert message in state.message
     assert (workspace.names(), workspace.run("taken").record()) == (["taken"], record)
+
+
+def test_a_waiting_form_with_a_mistake_fails_at_once_and_the_others_wait(client, api, workspace):
+    create_run(workspace, "cartpole", "taken", TINY)
+    runner = Runner(workspace, client, registry.register(client), limit=0)
+    mistakes = {
+        "Did you mean 'cartpole'?": api.start("train", spec="cartpol"),
+        "Did you mean 'CartPole-v1'?": api.start("train", env_id="CartPol-v1"),
+        "gamma": api.start("train", overrides={"agent.gama": 0.9}),
+        "turn on resume_if_exists": api.start("train", name="taken"),
+        "seed cannot change": api.start("train", name="taken", resume_if_exists=True, seed=7),
+        "Did you mean 'taken'?": api.start("resume", name="takn"),
+        "There is no run 'other'": api.start("evaluate", name="other"),
+        "'lr'": api.start("sweep", spec="cartpole", name="bad", grid={"optimizer.lrr": [1, 2]}),
+    }
+    waiting = [
+        api.start("train", name="later", env_id="MovingDot-v0"),
+        api.start("resume", name="later"),
+        api.start("train", name="taken", resume_if_exists=True, steps=900),
+        api.start("train", env_id="Mine-v0", overrides={"env.register": "mine:register"}),
+        api.start("sweep", spec="cartpole", name="grid", grid={"seed": [1, 2]}),
+        api.start("resume", name="grid-seed=1"),
+    ]
+    runner.poll()
+    found = [api.state(each)["type"] for each in waiting]
+    for each in waiting:
+        api(f"/flow_runs/{each}", method="DELETE")
+    assert found == ["SCHEDULED"] * len(waiting)
+    for cause, each in mistakes.items():
+        assert (state := api.state(each))["type"] == "FAILED", cause
+        assert cause in state["message"]
+        assert api.logs(each) == [state["message"]]
+
+
+def test_a_pool_takes_missed_requirements_for_neither_a_failure_nor_a_crash(
+    client, api, prefect_server, workspace, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", prefect_server.url)  # any shared server, since nothing is sent to it
+    api("/work_pools/", {"name": "judging", "type": "process"})
+    overrides = TINY | {"storage.mirror": str(workspace.home.parent / "mirror")}
+    sweep, members = prepare(workspace, Request(spec="cartpole", grid={"seed": [0, 1]}, overrides=overrides, name="p"))
+    with PoolExecutor(sweep, members, "judging", None) as pool:
+        for member, name in zip(members, (REQUIREMENTS_FAILED, "Failed"), strict=True):
+            pool.start(member, {})
+            assert pool.collect() == {}
+            (sent,) = api("/flow_runs/filter", {"flow_runs": {"name": {"any_": [member.name]}}})
+            api.set_state(sent["id"], "FAILED", name=name, message="Why.")
+            # A worker proposes this when the flow's process exits with an error.
+            api(f"/flow_runs/{sent['id']}/set_state", {"state": {"type": "CRASHED"}})
+            assert pool.collect() == {member.name: None if name == REQUIREMENTS_FAILED else "Why."}
 
 
 def test_a_firing_carries_a_named_run_on(client, workspace):
