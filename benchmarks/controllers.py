@@ -31,14 +31,13 @@ from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.workspace import Workspace
 from dqn_core.session.session import Session
 from dqn_core.spec.reading.load import parse_overrides
+from dqn_core.spec.reading.yaml_text import read_yaml
 from dqn_tasks.stages import BuiltInTasks
 from dqnflow.launch import create_run
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 EPISODES = 100
 _FIRST_EPISODE_SEED = 1_000_000
-_TRIAL_ALONE = {"train.threads": 1, "pipeline.evaluate": None, "pipeline.gif": None, "pipeline.report": None}
-_SHIPPING = ("pipeline.export", "pipeline.register")
 
 
 class Row(NamedTuple):
@@ -115,7 +114,8 @@ def own_figures(policy, seed):
 def measure(spec, overrides):
     """Train, and compare the policy with the baselines of the spec's own trial."""
     allow_imports_from(spec.parent)
-    overrides = _TRIAL_ALONE | dict.fromkeys(_SHIPPING if spec.stem == "motor" else ()) | overrides
+    stages = {"train": {"task": "train_epoch"}, "trial": read_yaml(spec).data["pipeline"]["trial"]}
+    overrides = {"train.threads": 1, "pipeline": stages} | overrides
     with tempfile.TemporaryDirectory() as folder:
         start = cpu_seconds()
         run = create_run(Workspace(Path(folder)), spec, None, overrides, spec.parent)
