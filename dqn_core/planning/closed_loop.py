@@ -16,7 +16,7 @@ from dqn_core.spec.stage_specs import about_stage, phase_specs
 
 logger = logging.getLogger(__name__)
 
-_STEPS_OF_AN_EPISODE = 60_000  # over all rounds, so that most plants take about as long
+_HORIZONS_IN_ALL = 60_000  # steps, so that most plants take about as long
 _FEWEST_ROUNDS, _MOST_ROUNDS = 150, 500
 _IDLE_ROUNDS = 10  # of a PID that has nothing to learn
 _TOO_FEW_ROUNDS = 120
@@ -36,30 +36,27 @@ def suits_bptt(spec: Spec, written: Mapping[str, Any]) -> bool:
     return not cause
 
 
-def defaults_from_plant(spec: Spec, written: Mapping[str, Any]) -> dict[str, Any]:
-    """What the controller sees, and how long it trains, by dotted key."""
+def defaults_from_plant(spec: Spec, written: Mapping[str, Any], count: int) -> dict[str, Any]:
+    """What the controller sees, and how long it trains, by dotted key. `count` is the default of `env.count`."""
     plant, phases = plant_of(spec.env), spec.graph.phases
     frames = max(2, math.ceil(len(plant.states) / len(plant.sensors))) + dead_time(plant)
     values: dict[str, Any] = {
         "env.plant.observe": [*plant.sensors, *plant.reference_signals, *plant.errors, *plant.integrals, *plant.inputs],
         "env.stack": min(frames, _DEEPEST_STACK),
     }
-    count = spec.env.count if is_stated(written, "env.count") else 32
-    rounds = min(max(_STEPS_OF_AN_EPISODE // spec.env.horizon, _FEWEST_ROUNDS), _MOST_ROUNDS)
+    count = spec.env.count if is_stated(written, "env.count") else count
+    rounds = min(max(_HORIZONS_IN_ALL // spec.env.horizon, _FEWEST_ROUNDS), _MOST_ROUNDS)
     usual = (rounds if spec.has_weights_to_learn else _IDLE_ROUNDS) * count * spec.env.horizon
     # Where `stop.steps` is unstated, a checked spec has given a last phase without `until` a length of its own.
     rules = {
         name: spec.pipeline[name].until if is_stated(written, f"pipeline.{name}.until") else None for name in phases
     }
-    lengths = [(until or Until()).steps or usual for until in rules.values()]
+    length, is_open_ended = sum((until or Until()).steps or usual for until in rules.values()), not rules[phases[-1]]
     if is_stated(written, "stop.steps"):
-        length = min(
-            spec.stop.steps or math.inf, sum(lengths) if rules[phases[-1]] else spec.stop.steps or sum(lengths)
-        )
-    else:
-        length = sum(lengths)
-        if not rules[phases[-1]]:
-            values["stop.steps" if len(phases) == 1 else f"pipeline.{phases[-1]}.until.steps"] = usual
+        limit = spec.stop.steps or length
+        length = limit if is_open_ended else min(limit, length)
+    elif is_open_ended:
+        values["stop.steps" if len(phases) == 1 else f"pipeline.{phases[-1]}.until.steps"] = usual
     values |= {"optimizer.lr_scale.steps": length, "train.log_every": max(length // _LOGGED_POINTS, 1)}
     # The last policy is the best, so it takes a rule on the score to make earlier evaluations worth their time.
     watches_score = any(each and each.eval_return is not None for each in (spec.stop, spec.save, *rules.values()))

@@ -42,7 +42,7 @@ class DefaultsFinder:
             name = name or ("bptt" if suits_bptt(spec, written) else suitable_kind(problem))
             defaults = defaults_of(kind, problem, spec, written) if (kind := kind_of(name)) else {}
             if kind and kind.simulates and spec.env.plant:
-                defaults |= defaults_from_plant(spec, written)
+                defaults |= defaults_from_plant(spec, written, defaults["env.count"])
         if inherited:  # its null for a section stands for all of that section's keys
             defaults = {key: value for key, value in defaults.items() if key.rpartition(".")[0] not in inherited}
         return defaults | inherited | {"agent.kind": name}
