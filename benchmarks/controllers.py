@@ -115,7 +115,7 @@ def measure(spec, overrides):
     """Train, and compare the policy with the baselines of the spec's own trial."""
     allow_imports_from(spec.parent)
     stages = {"train": {"task": "train_epoch"}, "trial": read_yaml(spec).data["pipeline"]["trial"]}
-    overrides = {"train.threads": 1, "pipeline": stages} | overrides
+    overrides = {"train.threads": 1, "pipeline": stages, "pipeline.trial.with.episodes": EPISODES} | overrides
     with tempfile.TemporaryDirectory() as folder:
         start = cpu_seconds()
         run = create_run(Workspace(Path(folder)), spec, None, overrides, spec.parent)

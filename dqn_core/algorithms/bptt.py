@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dqn_core.algorithms.base import BaseAlgorithm
-from dqn_core.algorithms.closed_loop import ClosedLoop, Stretch
+from dqn_core.algorithms.closed_loop import ClosedLoop, PlayedSteps
 from dqn_core.algorithms.optimizer import Optimizer
 from dqn_core.algorithms.protocol import Capabilities, Setup, Transitions, Update
 from dqn_core.algorithms.unrolled import UnrolledController
@@ -42,7 +42,7 @@ _GAINS_PACE = 8.0  # times the learning rate. Guessed gains may be out by a fact
 _WATCH_PERIOD = 40  # updates
 
 
-def cost_weights(stretch: Stretch, episode_steps: int) -> np.ndarray:
+def cost_weights(stretch: PlayedSteps, episode_steps: int) -> np.ndarray:
     """How much each step's cost counts, shaped (steps, episodes).
 
     An episode's last steps stand for the time after it too, through which a steady-state error would last. An episode
@@ -129,7 +129,7 @@ class BPTT(BaseAlgorithm[FeedbackNetwork]):
         }
         return Update(metrics={name: torch.tensor(float(value)) for name, value in figures.items()})
 
-    def gradients(self, loop: ClosedLoop, stretch: Stretch) -> tuple[list[Tensor], np.ndarray]:
+    def gradients(self, loop: ClosedLoop, stretch: PlayedSteps) -> tuple[list[Tensor], np.ndarray]:
         """Go back through a stretch. Return its cost's gradient by the weights, up to a factor, and the length of each
         episode's gradient by its actions."""
         controller, steps = self._controller, len(stretch.rewards)
@@ -157,14 +157,14 @@ class BPTT(BaseAlgorithm[FeedbackNetwork]):
         shape = self.spec.env.count, len(sizes)
         return np.asarray(_DITHER * to_array(sizes) * rng.standard_normal(shape) * 16 ** -rng.random(shape))
 
-    def _scale_features(self, stretch: Stretch, maturity: float) -> None:
+    def _scale_features(self, stretch: PlayedSteps, maturity: float) -> None:
         """Follow the signals' scales until they freeze. After that, look now and then for a constant that varies."""
         if (is_early := maturity < _SCALES_FREEZE) or self.updates % 10 == 0:
             steps = np.arange(len(stretch.rewards))[:, None]
             stacks = self._controller.stacks(len(steps))[steps < np.maximum(stretch.lengths, 1)]
             self.online.scale_features(stacks, _SCALES_RATE if is_early else 0.0)
 
-    def _watch(self, loop: ClosedLoop, stretch: Stretch, lengths: np.ndarray) -> None:
+    def _watch(self, loop: ClosedLoop, stretch: PlayedSteps, lengths: np.ndarray) -> None:
         """Say so, once, if whole episodes give nothing to learn from."""
         if np.mean((stretch.status == Status.BROKEN) | ~np.isfinite(lengths)) > 0.5:
             logger.warning(

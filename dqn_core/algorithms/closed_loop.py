@@ -20,7 +20,7 @@ from dqn_core.seeds import derive_seed
 _STEPS_BETWEEN_LOOKS = 8  # for whether every episode is over
 
 
-class Stretch(NamedTuple):
+class PlayedSteps(NamedTuple):
     """Some steps of every episode. The arrays are shaped (steps, episodes, ...), or (episodes,)."""
 
     rewards: np.ndarray
@@ -60,7 +60,7 @@ class ClosedLoop(Experience):
         self._ended = np.zeros((0, 2))
         self._has_begun = False
 
-    def play(self, controller: UnrolledController, *, cut: int = 0, dither: np.ndarray | float = 0.0) -> Stretch:
+    def play(self, controller: UnrolledController, *, cut: int = 0, dither: np.ndarray | float = 0.0) -> PlayedSteps:
         """Play the next stretch. With `cut`, play that many steps of new episodes, which are not scored, and add
         `dither` to their actions."""
         tape, steps = self.tape, cut or self._spec.env.horizon
@@ -81,7 +81,7 @@ class ClosedLoop(Experience):
             self._ended = np.vstack([self._ended, np.column_stack([self._returns, self._lengths])[ended]])
         if self._spec.diagnostics.every:
             self.inputs = controller.inputs(torch.tensor(controller.rows[: steps : -(-steps // 8)]).flatten(0, 1))
-        return Stretch(rewards[:steps], np.stack(margins), first_steps, self._lengths - first_steps, status)
+        return PlayedSteps(rewards[:steps], np.stack(margins), first_steps, self._lengths - first_steps, status)
 
     def _start(self, controller: UnrolledController, cut: int) -> None:
         """Begin new episodes in the place of those that are over."""

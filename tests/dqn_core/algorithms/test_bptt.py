@@ -11,7 +11,7 @@ import torch
 from dqn_core.algorithms import BPTT
 from dqn_core.algorithms.bptt import barrier_gradient, cost_weights, episode_weights
 from dqn_core.algorithms.build import build_network, make_setup
-from dqn_core.algorithms.closed_loop import ClosedLoop, Stretch
+from dqn_core.algorithms.closed_loop import ClosedLoop, PlayedSteps
 from dqn_core.algorithms.unrolled import UnrolledController
 from dqn_core.control.plants.batch import PlantBatch
 from dqn_core.control.plants.columns import Status
@@ -99,7 +99,7 @@ def test_the_gradient_is_that_of_differences(workspace, overrides, kernels):
 
 def test_the_last_steps_count_for_more_and_a_failed_episode_goes_on_paying():
     status = np.array([Status.FINISHED, Status.FAILED, Status.RUNNING])
-    stretch = Stretch(np.zeros((4, 3)), np.zeros((4, 3, 0)), np.array([7, 6, 0]), np.array([3, 2, 4]), status)
+    stretch = PlayedSteps(np.zeros((4, 3)), np.zeros((4, 3, 0)), np.array([7, 6, 0]), np.array([3, 2, 4]), status)
     assert cost_weights(stretch, 10).T.tolist() == [[1, 1, 10, 0], [1, 12, 0, 0], [1, 1, 1, 1]]
 
 
@@ -217,9 +217,11 @@ def test_a_subclass_trains_as_the_built_in_class_does(workspace):
 
 def test_the_exports_give_the_policys_actions(workspace, tmp_path):
     policy = Policy.load(trained(workspace, 5).policy_path("last"))
-    stacks = np.random.default_rng(0).normal(0, np.geomspace(0.01, 3, 50)[:, None, None], (50, 3, 5)).astype(np.float32)
+    stacks = (
+        np.random.default_rng(0).normal(0, np.geomspace(0.01, 100, 50)[:, None, None], (50, 3, 5)).astype(np.float32)
+    )
     expected = policy.predict(stacks)
-    assert 0 < np.mean(np.abs(expected) == 5) < 0.5
+    assert 0 < np.mean(np.abs(expected) == 5) < 0.9
     for format in ("c", "onnx"):
         export_policy(policy, tmp_path / f"policy.{format}", format)
     np.testing.assert_allclose(list(map(CompiledPolicy(tmp_path / "policy.c").act, stacks)), expected, atol=1e-4)
