@@ -17,8 +17,10 @@ from dqn_core.control.trials.scenario import Player, simulate_scenario
 from dqn_core.control.trials.signal_files import signal_file
 from dqn_core.control.trials.tables import figure_rows
 from dqn_core.envs.factory import EnvFactory
+from dqn_core.policy.file import read_policy_file
 from dqn_core.policy.policy import Policy
 from dqn_core.runs.workspace import Workspace
+from dqn_core.spec.reading.load import load_spec
 from dqn_core.spec.task_arguments import Simulate
 from tests.support.controllers import LOADED, PID, random_policy
 from tests.support.fmus import compile_lag, lag_fmu
@@ -136,7 +138,7 @@ def bears(env, controller, *, place=0, gain_db=0.0, delay=0, steps=700):
         info = env.step(inputs)[-1]
         deviations.append(line[0])
     early, late = (np.ptp(part) for part in np.array_split(deviations, 4)[1::2])
-    return late < 0.8 * early and late < nudge
+    return late < np.clip(0.8 * early, 0.01 * nudge, nudge)  # float32 leaves a little motion
 
 
 def assert_limits_are_true(env, controller, sign=1):
@@ -193,14 +195,13 @@ def test_a_policy_with_a_pid_a_stack_and_a_memory_bears_a_little_less_than_its_m
 
 @pytest.mark.learning
 def test_a_trained_policy_bears_a_little_less_than_its_margins_and_no_more(tmp_path):
-    spec = {
-        "env": {"plant": LOADED},
-        "agent": {"kind": "bptt"},
-        "pipeline": {"trial": {"task": "simulate", "at": "end"}},
-    }
-    changes = CALM | NO_REPORTS | {"env.plant.errors.e.integral_limit": None, "stop.steps": 150_000, "seed": 100}
+    trial = {"task": "simulate", "at": "end"}
+    spec = {"env": {"plant": LOADED}, "agent": {"kind": "bptt"}, "pipeline": {"trial": trial}, "seed": 100}
+    plant = {"inputs.u.delay": 0.2, "observe": ["e", "e_integral", "y", "u"], "errors.e.integral_limit": None}
+    changes = NO_REPORTS | {f"env.plant.{key}": value for key, value in plant.items()} | {"stop.steps": 150_000}
     run = train(Workspace(tmp_path), spec, changes)
-    policy = Policy.load(run.policy_path())
+    file = read_policy_file(run.policy_path())
+    policy = Policy.with_spec(file, load_spec(file.spec, CALM))
     found = margins_of(policy.make_env(), policy.controller(), 10**9).figures
     assert run.status()["stages"]["trial"]["outputs"]["margins"] == pytest.approx(found, rel=1e-3)
     assert_limits_are_true(policy.make_env(), policy.controller())
