@@ -49,7 +49,8 @@ def test_a_plant_plays_to_its_end_and_its_names_and_units_stay_text(tmp_path, mo
     assert found["length_mean"] == 20
     assert "'=1+1" in rows_of(tmp_path / "signals.csv")[0]
     assert "y steady-state error (&lt;b&gt;m&lt;/b&gt;)" in (tmp_path / "report.html").read_text()
-    (figure,) = drawn
+    figure, bode = drawn
+    assert bode.axes[0].get_legend().get_texts()[-1].get_text().startswith(" _old: gain margin")
     assert {"y (<b>m</b>)", "$x^$"} < {axes.get_ylabel() for axes in figure.axes}
     assert figure.axes[-1].get_xlabel() == "time (s)"
     assert [text.get_text().strip() for text in figure.legends[0].get_texts()] == [
