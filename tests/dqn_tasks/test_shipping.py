@@ -46,7 +46,7 @@ def test_the_policy_that_was_tested_is_exported_and_registered_once(workspace, s
     assert {stages[name]["outputs"]["step"] for name in ("trial", "export", "register")} == {best.step}
     assert {stages[name]["outputs"]["weights_sha256"] for name in ("export", "register")} == {best.sha256}
     for name, stage in pipeline.items():
-        assert stages[name]["outputs"].keys() == set(TASKS[stage["task"]].outputs)
+        assert stages[name]["outputs"].keys() == set(TASKS[stage["task"]].outputs) - {"success_rate"}
 
     expected = dqnflow.load_policy("run", home=workspace.home).predict(BATCH)
     program = torch.export.load(run.artifacts_path / stages["export"]["outputs"]["file"]).module()

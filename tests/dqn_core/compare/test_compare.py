@@ -24,7 +24,7 @@ METRIC = "eval/return_mean"
 def write_checkpoint(run, step, journal, code=None):
     """A checkpoint with no weights, and only what a comparison reads."""
     summary = {"step": step, "replay": {}, "stages": {}}
-    state = {"phase": {}, "verdicts": {}, "trainer": {}, "saved_policies": {}}
+    state = {"phase": {"scores": {}}, "scores": {}, "verdicts": {}, "trainer": {}, "saved_policies": {}}
     manifest = {"run": run.record(), "summary": summary, "journal": journal, "machine": {"code": code or {}}}
     run.checkpoints.write(b"", state, manifest)
 

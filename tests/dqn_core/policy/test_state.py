@@ -184,6 +184,7 @@ def test_simulate_and_the_controller_act_like_act_in_each_episode(tmp_path):
     policy = scrambled({"env": {"id": f"{LOOPS}:Lag-v0", "kwargs": {"steps": 9}}, "agent": {"kind": "td3"}}, RECURRENT)
     speeds = []
     simulate_scenario(
+        policy.spec,
         policy,
         policy.spec.env,
         Simulate(episodes=2),
