@@ -21,7 +21,7 @@ TUNING_EPISODES, LOGGED_EPISODES = 128, 20
 LOGGED = ("time", "target", "speed", "current")
 
 BASELINES: dict[str, tuple[list[float], Callable[..., dict[str, Any]]]] = {
-    "pid": ([0.12, 1.2, 0.0007, 0.001], lambda kp, ki, kd, tf: {"kp": kp, "ki": ki, "kd": kd, "tf": tf}),
+    "pid": ([0.112, 1.12, 0.0004, 0.001], lambda kp, ki, kd, tf: {"kp": kp, "ki": ki, "kd": kd, "tf": tf}),
     "lqr": (
         [0.5, 0.15, 0.15, 0.005],
         lambda change, time, speed, current: {
@@ -53,7 +53,7 @@ def tune(spec: Spec, name: str) -> None:
         lambda logs: cost(spec, name, options(*np.exp(logs))),
         np.log(first),
         method="COBYQA",
-        options={"initial_tr_radius": 0.3, "final_tr_radius": 0.02, "maxfev": 40},
+        options={"initial_tr_radius": 0.3, "final_tr_radius": 0.02, "maxfev": 60},
     )
     print(f"{name}: {options(*(float(f'{value:.3g}') for value in np.exp(found.x)))} costs {found.fun:.2f}")
 

@@ -46,7 +46,7 @@ pipeline:
       step_response: {signal: speed, reference: target}
       plot: [speed, voltage, current]
       baselines:  # both tuned for this reward
-        pid: {kp: 0.112, ki: 1.12, kd: 0.0005, tf: 0.0009}
+        pid: {kp: 0.112, ki: 1.12, kd: 0.0004, tf: 0.00074}
         lqr: {weights: {error: 1, voltage_change: 0.073}, integral_time: 0.176, sensor_noise: {speed: 0.06, current: 0.005}}
   export: {task: export, at: end, needs: [trial], with: {format: c}}
   register: {task: register, at: end, needs: [export], with: {name: motor}}

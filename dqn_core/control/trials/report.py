@@ -150,8 +150,8 @@ def _unbroken(text: str) -> str:
 
 def _figure_table(figures: Json) -> str:
     """The table of figures, with the count of episodes that reach one in small print."""
-    rows = [[name, *(Cell(*cell.removesuffix(")").split(" (")) for cell in row)] for name, *row in figure_rows(figures)]
-    return html_table(rows)
+    rows = figure_rows(figures)
+    return html_table([[Cell(name), *(Cell(*x.removesuffix(")").split(" (")) for x in row)] for name, *row in rows])
 
 
 def _scenario(place: int, scenario: Json, plots: Path, *, has_table: bool) -> Iterator[str]:
