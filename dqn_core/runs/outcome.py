@@ -10,7 +10,7 @@ from dqn_core.runs.signoff import condition_line, result_word, run_verdict
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunOutcome:
     """A view of the `stages` of a finished run's status."""
 
     stages: Mapping[str, Json]

@@ -17,7 +17,7 @@ from dqn_core.mirror.pull import pull_metrics
 from dqn_core.mirror.store import MirrorError, Store
 from dqn_core.runs.documents import Json
 from dqn_core.runs.journal import Entry, read_journal
-from dqn_core.runs.outcome import Outcome
+from dqn_core.runs.outcome import RunOutcome
 from dqn_core.runs.run import CRASH_REASON, Run
 from dqn_core.runs.signoff import run_verdict
 from dqn_core.runs.workspace import Workspace
@@ -45,8 +45,8 @@ class RunStatus:
         return run_verdict(self.outcome.stages)
 
     @property
-    def outcome(self) -> Outcome:
-        return Outcome(self.summary["stages"] if self.state == "finished" else {})
+    def outcome(self) -> RunOutcome:
+        return RunOutcome(self.summary["stages"] if self.state == "finished" else {})
 
 
 class RunStatuses:

@@ -191,6 +191,7 @@ def test_a_missed_requirement_is_shown_as_failed_on_both_pages_until_a_resume_me
     photograph(page, "mlflow-runs")
     page.get_by_role("link", name="judged", exact=True).click()
     expect(page.get_by_text("Failed", exact=True).first).to_be_visible()
+    expect(page.get_by_role("link", name="Evaluation runs")).to_have_count(0)  # of the menu for language models
     description = page.locator("p").filter(has_text="Verdict of dqnflow")
     for text in (why, MARKUP):
         expect(description).to_contain_text(text)
@@ -278,7 +279,7 @@ def test_a_sweeps_table_has_each_result_and_leads_to_the_overlay_in_mlflow(up, p
     (table,) = up.api.artifacts(swept)
     page.goto(f"{up.prefect}/v2/artifacts/artifact/{table['id']}")
     expect(page.get_by_role("cell", name="finished")).to_have_text(["finished, gate PASSED", "finished, gate FAILED"])
-    expect(page.get_by_text("trial.return_mean > 0: FAILS (-3)")).to_be_visible()
+    expect(page.get_by_text("trial.return_mean > 0: FAILS (-3)").first).to_be_visible()
     photograph(page, "sweep")
     page.goto(page.get_by_role("link", name="Compare them in MLflow").first.get_attribute("href"))
     differing = page.get_by_role("row").filter(has=page.get_by_text("seed", exact=True))

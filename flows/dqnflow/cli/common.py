@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from dqn_core.runs.outcome import Outcome
+from dqn_core.runs.outcome import RunOutcome
 from dqn_core.runs.signoff import result_word
 from dqn_core.text.safe_text import printable
 
@@ -69,7 +69,7 @@ def exit_if_failed(result: Mapping[str, Any]) -> None:
 def state_of(status: Mapping[str, Any]) -> str:
     """A run's state, with the result of its requirements or its gate once it has finished."""
     if status["state"] == "finished" and "stages" in status:
-        result = Outcome(status["stages"]).result
+        result = RunOutcome(status["stages"]).result
     else:  # a row of a sweep, or of a study
         passed = status.get("passed")
         result = status.get("result", None if passed is None else f"requirements {result_word(passed)}")

@@ -10,7 +10,7 @@ import typer
 from dqn_core.errors import DqnflowError, RunError
 from dqn_core.retrying import wait_for
 from dqn_core.runs.documents import Json
-from dqn_core.runs.outcome import Outcome
+from dqn_core.runs.outcome import RunOutcome
 from dqn_core.runs.signoff import condition_line, pass_rate_line, requirement_rows, result_word, trial_verdict
 from dqn_core.runs.workspace import Workspace
 from dqn_core.text.safe_text import printable
@@ -47,7 +47,7 @@ def _describe_stages(status: Json) -> list[str]:
 
 def _describe_requirements(status: Json) -> list[str]:
     """For each trial with requirements, every one of them with its worst value and its result."""
-    lines, trials = [], Outcome(status["stages"]).trials
+    lines, trials = [], RunOutcome(status["stages"]).trials
     for name, stage in status["stages"].items():
         if outputs := trials.get(name):
             lines.append(f"Requirements of '{name}', at step {outputs['step']:,}: {result_word(outputs['passed'])}")

@@ -24,7 +24,7 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Failed
 
 from dqn_core.processes.stopping import BUDGET_SPENT
-from dqn_core.runs.outcome import Outcome
+from dqn_core.runs.outcome import RunOutcome
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
 from dqn_core.text.safe_text import printable, without_passwords
@@ -69,7 +69,7 @@ def final_state(run: Run, state: str, reason: str | None) -> State[Any]:
     """
     checkpoint = run.checkpoints.latest()
     message = f"{state.capitalize()} at step {checkpoint.step if checkpoint else 0:,}: {(reason or '').rstrip('.')}."
-    outcome = Outcome.of(run, state)
+    outcome = RunOutcome.of(run, state)
     message = " ".join([message, *map(printable, outcome.sentences())])
     if outcome.requirements_passed is False:
         return Failed(name=REQUIREMENTS_FAILED, message=message)

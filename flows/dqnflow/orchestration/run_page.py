@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.settings import get_current_settings
 
-from dqn_core.runs.outcome import Outcome
+from dqn_core.runs.outcome import RunOutcome
 from dqn_core.runs.workspace import Workspace
 from dqn_core.text.safe_text import without_passwords
 from dqnflow.display import describe, progress_figures
@@ -61,7 +61,7 @@ class RunPage(FlowPage):
             lines = [f"{min(step, total):,} of {total:,} steps", *(progress_figures(progress) if progress else ())]
             self.show(client, "progress", min(100.0, round(100 * step / total, 1)), "\n\n".join(lines))
         self.show(client, "scores", *self._scores(summary))
-        if self.is_finished and (outcome := Outcome(summary["stages"])).sentences():
+        if self.is_finished and (outcome := RunOutcome(summary["stages"])).sentences():
             self.show(client, "verdict", *verdict_artifact(outcome))
         else:
             self.remove(client, "verdict")

@@ -1,11 +1,11 @@
 """The artifact that says whether a run has passed: each requirement, each gate's conditions, and what was skipped."""
 
-from dqn_core.runs.outcome import Outcome
+from dqn_core.runs.outcome import RunOutcome
 from dqn_core.runs.signoff import condition_line, pass_rate_line, requirement_rows, result_word, run_verdict
 from dqn_core.text.markdown import as_markdown, markdown_table
 
 
-def verdict_artifact(outcome: Outcome) -> tuple[str, str]:
+def verdict_artifact(outcome: RunOutcome) -> tuple[str, str]:
     """The Markdown of the artifact, and that of its card, whose lines Prefect does not wrap."""
     title = outcome.headline or "No verdict"
     body, card = [f"## {title}", as_markdown(run_verdict(outcome.stages)[1] or "")], [f"**{title}**"]

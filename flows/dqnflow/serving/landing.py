@@ -13,6 +13,12 @@ from dqnflow.serving.addresses import mlflow_page
 if TYPE_CHECKING:
     from dqn_tasks.tracking.mlflow_store import MlflowStore
 
+# Until the user chooses otherwise: the menu for training on every page, and no assistant over a quarter of it.
+_PREFERENCES = """
+localStorage["mlflow.workflowType_v1"] ??= '"machine_learning"';
+localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] ??= "true";
+"""
+
 
 class OpenOnRuns:
     """ASGI middleware that leads MLflow's first page to the experiment of the newest run.
@@ -33,6 +39,6 @@ class OpenOnRuns:
         newest = client.search_runs([each.experiment_id for each in client.search_experiments()], max_results=1)
         experiment = newest[0].info.experiment_id if newest else self._store.experiment_id(TrackingSpec().experiment)
         runs = mlflow_page("", f"experiments/{int(experiment)}/runs").lstrip("/")
-        script = f"<script>location.hash || history.replaceState(null, '', '{runs}')</script>"
+        script = f"<script>location.hash || history.replaceState(null, '', '{runs}');{_PREFERENCES}</script>"
         page = self._index.read_text(encoding="utf-8").replace("<head>", f"<head>{script}", 1)
         return HTMLResponse(page, headers={"Cache-Control": "no-store"})

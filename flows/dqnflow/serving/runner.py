@@ -96,7 +96,8 @@ class Runner:
         except InputError as error:
             with suppress(ObjectNotFound):
                 log_to_page(self._client, flow_run.id, str(error), logging.ERROR)
-                self._client.set_flow_run_state(flow_run.id, state := Failed(message=str(error)))
+                state: State[Any] = Failed(message=str(error))
+                self._client.set_flow_run_state(flow_run.id, state)
                 _log_end(deployment, title(deployment, flow_run), state)
         except Exception:  # one odd form must not end `up`, and its own process reports the same error
             logger.debug("Cannot check the form of flow run %s.", flow_run.id, exc_info=True)

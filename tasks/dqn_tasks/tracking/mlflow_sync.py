@@ -24,7 +24,7 @@ from dqn_core.runs.checkpoints import Checkpoint
 from dqn_core.runs.documents import Json
 from dqn_core.runs.files import TEMPORARY_SUFFIX
 from dqn_core.runs.journal import journal_is_intact, read_journal
-from dqn_core.runs.outcome import Outcome
+from dqn_core.runs.outcome import RunOutcome
 from dqn_core.runs.run import EXPORTS, WITHDRAWN, Run, State
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import dump_spec
@@ -98,7 +98,7 @@ class MlflowSync:
                 self._send_model(checkpoint)
 
     def _send_state(self, state: State, reason: str | None) -> None:
-        self._send_verdict(outcome := Outcome.of(self._run, state))
+        self._send_verdict(outcome := RunOutcome.of(self._run, state))
         self._send_tags({"dqnflow.state": state, "dqnflow.reason": reason or ""})
         status = "FAILED" if outcome.requirements_passed is False else mlflow_status(state, reason)
         if status != self._status:
@@ -108,7 +108,7 @@ class MlflowSync:
                 self._client.set_terminated(self._id, status)
             self._status = status
 
-    def _send_verdict(self, outcome: Outcome) -> None:
+    def _send_verdict(self, outcome: RunOutcome) -> None:
         """Replace the last verdict, of which nothing may stay once a resume has decided anew or trains on."""
         tags = {_safe_key(key): value[:_MAX_TAG_LENGTH] for key, value in verdict_tags(outcome).items()}
         if tags.get(VERDICT) != self._tags.get(VERDICT):

@@ -2,7 +2,7 @@
 
 import re
 
-from dqn_core.runs.outcome import Outcome
+from dqn_core.runs.outcome import RunOutcome
 from dqn_core.runs.signoff import met_text, result_word, worst_text
 from dqn_core.text.markdown import as_markdown
 from dqn_core.text.safe_text import printable
@@ -15,7 +15,7 @@ _LINE_IN_NOTE = re.compile(r"^\*\*Verdict of dqnflow:\*\* .*\n{0,2}", re.MULTILI
 _MAX_LINE_LENGTH = 1000
 
 
-def verdict_tags(outcome: Outcome) -> dict[str, str]:
+def verdict_tags(outcome: RunOutcome) -> dict[str, str]:
     tags = {"dqnflow.result": outcome.result, VERDICT: " ".join(outcome.sentences())}
     tags |= {f"dqnflow.gate.{name}": conditions for name, conditions in outcome.gates.items()}
     for name, outputs in outcome.trials.items():
