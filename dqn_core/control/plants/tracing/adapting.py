@@ -1,5 +1,6 @@
 """Copies of the user's functions that run on symbols. The originals, and all that they can reach, stay as they are."""
 
+import abc
 import builtins
 import dis
 import functools
@@ -22,6 +23,7 @@ _PURE_PACKAGES |= {"copy", "collections", "dataclasses", "bisect", "_bisect"}
 _RANDOM_MODULES = ("numpy.random", "scipy.stats")
 _CONSTANTS = (numbers.Number, str, bytes, Enum, range, slice, frozenset, type(None), np.generic, np.dtype, np.poly1d)
 _INDEX_HELPERS = (type(np.r_), type(np.c_), type(np.s_))
+_IMPURE_BUILTINS = ("open", "input", "breakpoint", "globals")
 _CHANGING_METHODS = (
     *("__setitem__", "__delitem__", "__setattr__", "__iadd__", "__imul__", "__ior__", "append", "extend", "insert"),
     *("pop", "popitem", "remove", "clear", "sort", "reverse", "update", "setdefault"),
@@ -32,22 +34,43 @@ class _Refused:
     """An object that may have a state or an effect, such as a random generator. Any use of it ends the recording."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        vars(self).update(_name=name)
 
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         raise Untraceable(f"it uses {self._name}")
 
-    __call__ = __getattr__ = __getitem__ = __iter__ = __next__ = __bool__ = _refuse
+    __call__ = __getattr__ = __setattr__ = __getitem__ = __iter__ = __next__ = __bool__ = _refuse
 
 
-class _AdaptedModule:
-    def __init__(self, module: ModuleType, adapt: Callable[[Any], Any]) -> None:
-        vars(self).update(_module=module, _adapt=adapt)
+class _AdaptedAttributes:
+    """The attributes of a module or a function, each of which is adapted when it is read."""
+
+    def __init__(self, original: Any, adapt: Callable[[Any], Any], **others: Any) -> None:
+        vars(self).update(_original=original, _adapt=adapt, **others)
 
     def __getattr__(self, name: str) -> Any:
-        return self._adapt(getattr(self._module, name))
+        return self._adapt(getattr(self._original, name))
 
     __setattr__ = refuse_change
+
+
+class _AdaptedFunction(_AdaptedAttributes):
+    """A function's copy, in `_copy`. It can keep nothing in an attribute, as MATLAB's `persistent` is often written."""
+
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        return self._copy(*arguments, **options)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+
+class _FrozenClass(abc.ABCMeta):
+    """The type of a class's copy, whose attributes cannot be set."""
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if not _is_pythons_own(name):
+            refuse_change()
+        super().__setattr__(name, value)
 
 
 class Adapter:
@@ -59,6 +82,7 @@ class Adapter:
         self._package = str(getattr(function, "__module__", "")).partition(".")[0]
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._builtins = vars(builtins) | BUILTINS | {"__import__": lambda *each: self.adapt(__import__(*each))}
+        self._builtins |= {name: _Refused(name) for name in _IMPURE_BUILTINS}
         self.files: set[str] = set()
         """The files of the functions that were copied."""
 
@@ -83,11 +107,13 @@ class Adapter:
     def _copy(self, value: Any) -> Any:
         adapt = self.adapt
         if isinstance(value, ModuleType):
-            return _AdaptedModule(value, adapt)
+            return _AdaptedAttributes(value, adapt)
         if isinstance(value, FunctionType) and self._is_users(value):
             return self._copy_function(value)
         if isinstance(value, functools.partial):
             return functools.partial(adapt(value.func), *adapt(value.args), **adapt(value.keywords))
+        if isinstance(value, np.vectorize):
+            return np.vectorize(adapt(value.pyfunc), value.otypes, excluded=value.excluded, signature=value.signature)
         if isinstance(value, MethodType) and self._is_users(value.__func__):
             return MethodType(adapt(value.__func__), adapt(value.__self__))
         if isinstance(value, staticmethod | classmethod):
@@ -123,7 +149,7 @@ class Adapter:
         self.files.add(code.co_filename)
         closure = tuple(CellType() for _ in code.co_freevars)
         copy = FunctionType(code, scope, function.__name__, None, closure)
-        wrapped = self._keep(function, self._wrap(copy))
+        wrapped = self._keep(function, _AdaptedFunction(function, self.adapt, _copy=self._wrap(copy)))
         for inner in code_objects(code):
             if found := _first_obstacle(inner, code.co_freevars):
                 return functools.partial(_refuse, *found)
@@ -145,13 +171,14 @@ class Adapter:
         bases = tuple(self.adapt(base) if self._is_users(base) else base for base in kind.__bases__)
         slots = ("__slots__", "__dict__", "__weakref__", *vars(kind).get("__slots__", ()))
         members = {name: each for name, each in vars(kind).items() if name not in slots}
-        copy = self._keep(kind, type(kind.__name__, bases, members))
+        metaclass = _FrozenClass if issubclass(_FrozenClass, type(kind)) else type
+        copy = self._keep(kind, metaclass(kind.__name__, bases, members))
         for name, member in members.items():
             if isinstance(member, FunctionType | staticmethod | classmethod | property):
                 if not isinstance(member, FunctionType) or self._is_users(member):
-                    setattr(copy, name, member if name == "__new__" else self.adapt(member))
-            elif not name.startswith("_") and name not in getattr(kind, "_fields", ()):
-                setattr(copy, name, self.adapt(member))
+                    type.__setattr__(copy, name, member if name == "__new__" else self.adapt(member))
+            elif not _is_pythons_own(name) and name not in getattr(kind, "_fields", ()):
+                type.__setattr__(copy, name, self.adapt(member))
         return copy
 
     def _copy_instance(self, value: Any) -> Any:
@@ -161,6 +188,10 @@ class Adapter:
         attributes = getattr(value, "__dict__", {}) | {name: getattr(value, name, None) for name in slots}
         vars(copy).update({name: self.adapt(each) for name, each in attributes.items()})
         return copy
+
+
+def _is_pythons_own(attribute: str) -> bool:
+    return attribute.startswith(("__", "_abc_"))
 
 
 def _frozen(kind: type) -> Any:

@@ -70,7 +70,7 @@ class _Paths:
         try:
             return self._call(self._function)
         except Exception as error:
-            if isinstance(error, UnboundLocalError | ZeroDivisionError) or _is_raised_on_purpose(error):
+            if isinstance(error, UnboundLocalError | ZeroDivisionError | _HelperRaised) or _is_raised_on_purpose(error):
                 return None
             raise
         finally:
@@ -79,6 +79,10 @@ class _Paths:
 
 class _CannotJoin(BaseException):
     """A helper does more than return numbers, so its caller must follow each of its paths."""
+
+
+class _HelperRaised(Exception):
+    """A helper has raised an error. Its NaN would not do, since its caller's `max` or `if` may drop that."""
 
 
 def _joining_paths(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,7 +96,7 @@ def _joining_paths(function: Callable[..., Any]) -> Callable[..., Any]:
             returned.append(result := function(*copies, **options))
             if result is None or _form(result) != _form(returned[0]) or _elements(copies) != _elements(arguments):
                 raise _CannotJoin
-            return list(np.array(result, object).ravel())
+            return [*np.array(result, object).ravel(), 0.0]  # the last is NaN only on a path that raises
 
         with suppress(_CannotJoin):
             if all(map(_is_known, arguments)) and all(isinstance(each, _NUMBERS) for each in options.values()):
@@ -101,6 +105,8 @@ def _joining_paths(function: Callable[..., Any]) -> Callable[..., Any]:
                 if results and paths.count == 1:
                     return returned[0]
                 if results and not all(isinstance(each, int) for each in returned):  # those may be indices
+                    if results.pop() != 0:
+                        raise _HelperRaised
                     kind, shape = _form(returned[0])
                     array = np.array(results, object).reshape(shape)
                     return array if kind is np.ndarray else kind(array.tolist()) if shape else array.item()

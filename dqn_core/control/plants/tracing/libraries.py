@@ -24,12 +24,20 @@ class LibraryCall:
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if not _has_symbols([arguments, list(options.values())]):
-            plain_options = {key: _plain(value) for key, value in options.items()}
-            return with_room_for_symbols(self.function(*_plain(arguments), **plain_options))
+            return self._on_constants(arguments, options)
         if np.dtype(_plain(options.pop("dtype", None))).kind not in "fO":
             raise Untraceable("an array's type is not float")
         function = _STAND_INS.get(self.function) or _BY_NAME.get(getattr(self.function, "__name__", ""))
         return (function or self.function)(*arguments, **options)
+
+    def _on_constants(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """Call the function on copies of floats, and take over what it writes into them, as `np.fill_diagonal` does."""
+        plain, plain_options = _plain(arguments), {key: _plain(value) for key, value in options.items()}
+        result = self.function(*plain, **plain_options)
+        for given, copy in zip((*arguments, *options.values()), (*plain, *plain_options.values()), strict=True):
+            if isinstance(given, np.ndarray) and given is not copy and _plain(given).tobytes() != copy.tobytes():
+                given[...] = copy
+        return with_room_for_symbols(result)
 
 
 class BuiltinCall(LibraryCall):
@@ -125,6 +133,16 @@ def _eliminated(matrix: Any, right: Any) -> tuple[np.ndarray, Any]:
     return rows[:, size:].reshape(np.shape(right)), determinant
 
 
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
+        default = _each(where, 3)(condition, choice, default)
+    return default
+
+
+def _is_close(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+    return abs(a - b) <= maximum(rel_tol * maximum(abs(a), abs(b)), abs_tol)
+
+
 def _isinstance(value: Any, kinds: Any) -> bool:
     return isinstance(np.float64(0) if isinstance(value, Symbol) else value, _plain(kinds))
 
@@ -184,6 +202,7 @@ _STAND_INS: dict[Any, Function] = {
     math.hypot: lambda *values: _norm(values),
     math.remainder: lambda a, b: a - b * round(a / b),
     math.fsum: sum,
+    math.isclose: _is_close,
     np.float64: _array,
     np.float32: _array,
     np.array: _array,
@@ -199,6 +218,7 @@ _STAND_INS: dict[Any, Function] = {
     np.around: lambda values, decimals=0: _each(round, 2)(values, decimals),
     np.clip: _clip,
     np.interp: _interp,
+    np.select: _select,
     np.linalg.norm: _norm,
     np.linalg.solve: lambda matrix, right: _eliminated(matrix, right)[0],
     np.linalg.inv: lambda matrix: _eliminated(matrix, np.eye(len(matrix)))[0],

@@ -41,6 +41,8 @@ def _method(name: str, *, reflected: bool = False) -> Callable[..., Any]:
     def method(self: "Symbol", *others: Any) -> Any:
         if not all(isinstance(other, Symbol | int | float | np.number | np.bool_) for other in others):
             return NotImplemented
+        if name.startswith("logical") and not all(map(_is_true_or_false, (self, *others))):
+            raise Untraceable("it works on the bits of a number that changes. Use % and //")
         return apply(name, *others, self) if reflected else apply(name, self, *others)
 
     return method
@@ -90,6 +92,9 @@ class Symbol:
     def __bool__(self) -> bool:
         return decide.get()(_as_condition(self))
 
+    def __format__(self, style: str) -> str:
+        return "?"  # for the message of an error
+
     def __float__(self) -> NoReturn:
         raise Untraceable("this needs an ordinary number, and gets one that changes")
 
@@ -121,7 +126,7 @@ def _comparison(sign: str, evaluate: Callable[..., Any]) -> Operation:
 def _slope_of_term(term: Any) -> float:
     """1, or 0 for the whole turns that are taken off an angle to wrap it, which would otherwise lose its slope."""
     factor = 1.0
-    while isinstance(term, Symbol) and term.name in ("multiply", "divide"):
+    while _is_one_of(term, "multiply", "divide"):
         a, b = term.operands
         if isinstance(b, float):
             term, factor = a, factor * b if term.name == "multiply" else factor / (b or math.inf)
@@ -129,8 +134,43 @@ def _slope_of_term(term: Any) -> float:
             term, factor = b, factor * a
         else:
             break
-    is_whole = isinstance(term, Symbol) and term.name in (*_ROUNDINGS, "floor_divide")
+    is_whole = _is_one_of(term, *_ROUNDINGS, "floor_divide")
     return 0.0 if is_whole and any(math.isclose(abs(factor), turn, rel_tol=1e-4) for turn in TURNS) else 1.0
+
+
+def _slopes_of_difference(result: Any, a: Any, b: Any) -> list[float]:
+    """The slopes of `a - b`. Those of a wrap, `a - L * round(a / L)`, and of a rounding, `a - a % L`, would cancel."""
+    factors = b.operands if _is_one_of(b, "multiply") else (b, 1.0)
+    is_wrap = _counts_periods(a, *factors) or _counts_periods(a, *factors[::-1])
+    is_rounding = _is_one_of(b, "remainder", "fmod") and b.operands[0] is a
+    return [_slope_of_term(a), 0.0 if is_wrap or is_rounding else -_slope_of_term(b)]
+
+
+def _counts_periods(value: Any, count: Any, period: Any) -> bool:
+    """Whether `count` is `value / period` as a whole number, with any offsets."""
+    if _is_one_of(count, "floor_divide"):
+        ratios = [count]
+    else:
+        ratios = _terms(count.operands[0]) if _is_one_of(count, *_ROUNDINGS) else []
+    quotients = [each.operands if _is_one_of(each, "divide", "floor_divide") else (each, 1.0) for each in ratios]
+    return any(
+        _is_same(below, period) and _is_same(term, value) for above, below in quotients for term in _terms(above)
+    )
+
+
+def _terms(value: Any) -> list[Any]:
+    """A value, and what it adds up if it is a sum or a difference."""
+    return (
+        [value, *value.operands[: 2 if value.name == "add" else 1]] if _is_one_of(value, "add", "subtract") else [value]
+    )
+
+
+def _is_one_of(value: Any, *names: str) -> bool:
+    return isinstance(value, Symbol) and value.name in names
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (isinstance(a, float) and isinstance(b, float) and a == b)
 
 
 TURNS = (math.tau, 360.0)
@@ -138,7 +178,7 @@ _ROUNDINGS = ("floor", "ceil", "trunc", "rint")
 
 OPERATIONS = {
     "add": Operation("{} + {}", operator.add, lambda _, a, b: [_slope_of_term(a), _slope_of_term(b)]),
-    "subtract": Operation("{} - {}", operator.sub, lambda _, a, b: [_slope_of_term(a), -_slope_of_term(b)]),
+    "subtract": Operation("{} - {}", operator.sub, _slopes_of_difference),
     "multiply": Operation("{} * {}", operator.mul, lambda _, a, b: [b, a]),
     "divide": Operation("{} / {}", np.divide, lambda result, a, b: [apply("divide", 1.0, b), -result / b]),
     "remainder": Operation("{} % {}", np.remainder, lambda result, a, b: [1.0, (result - a) / b]),
@@ -227,13 +267,20 @@ def _simplified(name: str, a: Any, b: Any = None, c: Any = None) -> Any:
             return False
         case ("where", bool(), _):
             return b if a else c
-        case ("where", _, _) if b is c or (isinstance(b, float) and isinstance(c, float) and b == c):
+        case ("where", _, _) if _is_same(b, c):
             return b
     return None
 
 
 def _is_condition(value: Symbol) -> bool:
     return value.name != "input" and OPERATIONS[value.name].is_condition
+
+
+def _is_true_or_false(value: Any) -> bool:
+    """Whether a value can only be 1 or 0, or NaN where it is not defined, so that `&` and `|` are logical on it."""
+    if _is_one_of(value, "where"):
+        return all(map(_is_true_or_false, value.operands[1:]))
+    return _is_condition(value) if isinstance(value, Symbol) else value in (0, 1) or math.isnan(value)
 
 
 def _as_condition(value: Any) -> Any:

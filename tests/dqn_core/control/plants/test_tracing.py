@@ -1,8 +1,10 @@
 """Plain Python, as models are written, compiled and differentiated. And what is left to Python, with its line."""
 
+import abc
 import functools
 import inspect
 import math
+import os
 import random
 from dataclasses import dataclass
 from enum import Enum
@@ -103,7 +105,7 @@ def covers_all_cases(x, p):
     elif x[0] <= 0 or x[1] > 0.3:
         slope = -1
     if abs(x[0]) > 50:
-        raise ValueError("too far")
+        raise ValueError(f"{x[0]:.1f} is too far")
     return slope * x[0]
 
 
@@ -114,7 +116,40 @@ def looped(x, p):
     return total
 
 
+def writes_through_numpy(x, p):
+    matrix, weights = np.zeros((2, 2)), np.array([-1.0, 2.0])
+    np.fill_diagonal(matrix, 2)
+    np.clip(weights, 0, 1, out=weights)
+    return weights @ matrix @ x
+
+
+class Part(abc.ABC):
+    _GAIN = 3.0
+
+    @abc.abstractmethod
+    def flow(self, drop): ...
+
+
+class Pipe(Part):
+    @classmethod
+    def flow(cls, drop):
+        return cls._GAIN * drop
+
+
+def is_open(value):
+    if value > 1:
+        return False
+    return value > 0
+
+
+ON_EACH = np.vectorize(GROWTH)
+
 SMOOTH = [
+    writes_through_numpy,
+    lambda x, p: Pipe().flow(x[0]) + ON_EACH(x)[1] + (is_open(x[0]) & (x[1] > 0)) * x[0],
+    lambda x, p: np.select([x[0] < 0, x[0] < 1], [x[1], x[0]], 2) + math.isclose(x[0], 1, abs_tol=0.3) * x[1],
+    lambda x, p: x[0] - round(x[0]) + (x[1] - p.k * math.floor(x[1] / p.k + 0.5)),
+    lambda x, p: x[0] - (x[0] + 0.35) // 0.7 * 0.7,
     filled_in,
     written_into,
     imports_late,
@@ -143,6 +178,8 @@ ROUNDED = [  # each has a mean slope of 1 in x[0]
     lambda x, p: math.floor(x[0] * 4096 / math.tau) * math.tau / 4096,
     lambda x, p: int(x[0] * 10) / 10,
     lambda x, p: x[0] // 0.25 * 0.25,
+    lambda x, p: x[0] - x[0] % 0.25,
+    lambda x, p: -(x[0] - 2 * (round(x[0] / 0.01) * 0.01)),
 ]
 
 
@@ -230,6 +267,46 @@ def writes_into_p(t, x, u, p):
     return u - x
 
 
+def persists(t, x, u, p):
+    if x[0] > 100:
+        persists.tripped = True  # here
+    return u - x * (1 + getattr(persists, "tripped", 0))
+
+
+class Relay:
+    is_on = False
+    _rng = np.random.default_rng(0)
+
+
+def latches(t, x, u, p):
+    if x[0] > 100:
+        Relay.is_on = True  # here
+    return u - x * (1 + Relay.is_on)
+
+
+def draws_in_a_class(t, x, u, p):
+    return u - x + (Relay._rng.random() < 1e-12)  # here
+
+
+@np.vectorize
+def _kicked(value):
+    return value + (random.random() < 1e-12)  # here
+
+
+def draws_for_each(t, x, u, p):
+    return u - _kicked(x)
+
+
+def writes_a_file(t, x, u, p):
+    with open(os.devnull, "w") as file:  # here
+        file.write(str(t))
+    return u - x
+
+
+def takes_bits(t, x, u, p):
+    return u - x * (1 + (int(x[0] / 100) & 2))  # here
+
+
 def draws(t, x, u, p):
     return u - x + (random.random() < 1e-12)  # here
 
@@ -276,6 +353,12 @@ def fails_in_a_helper(t, x, u, p):
         (logs, "keeps a value"),
         (reuses_an_array, "writes into an array"),
         (writes_into_p, "keeps a value"),
+        (persists, "keeps a value"),
+        (latches, "keeps a value"),
+        (draws_in_a_class, "uses Generator"),
+        (draws_for_each, "uses Random.random"),
+        (writes_a_file, "uses open"),
+        (takes_bits, "the bits"),
         (draws, "uses Random.random"),
         (draws_with_numpy, "randn"),
         (uses_a_spline, "uses CubicSpline"),
@@ -289,12 +372,31 @@ def test_what_cannot_be_compiled_runs_in_python_and_its_line_is_named(function, 
     changes = {"ode": f"{__name__}:{function.__name__}", "compile": True}
     with EnvPool(EnvFactory(plant_spec(changes).env), [0]) as pool:
         (notice,) = pool.notices()
-    lines, first = inspect.getsourcelines(_helper if function is fails_in_a_helper else function)
+    helpers = {fails_in_a_helper: _helper, draws_for_each: _kicked.pyfunc}
+    lines, first = inspect.getsourcelines(helpers.get(function, function))
     line = first + next(number for number, text in enumerate(lines) if "# here" in text)
     assert f"test_tracing.py, line {line} " in notice
     assert cause in notice
     assert response(changes)["y"][-1] == pytest.approx(1 - math.exp(-2), rel=1e-5)
     assert all(isinstance(value, float) for value in [*LOG, MEMORY["last"]])
+
+
+def _in_the_table(value):
+    if value > 0.5:
+        raise ValueError(f"{value:.2f} is beyond the table")
+    return value
+
+
+def drops_a_nan(t, x, u, p):
+    return u - max(0, _in_the_table(x[0]))
+
+
+def test_an_error_that_a_helper_raises_is_not_lost_in_its_callers_max():
+    changes = {"ode": f"{__name__}:drops_a_nan", "solver": "rk4", "compile": True}
+    batch = PlantBatch(plant_spec(changes).env.plant)
+    assert batch.obstacle is None
+    with pytest.raises(ValueError, match="beyond the table"):
+        Episodes(batch, [0], strict=True).play(np.ones((20, 1, 1)))
 
 
 def tells_symbols_from_numbers(t, x, u, p):
