@@ -247,6 +247,7 @@ class Plant(Section):
     units: dict[str, Unit] = Field(default_factory=dict)
     """By signal, such as `{speed: rad/s}`: for plots, the C header and the check of a log. Nothing is converted."""
     _loops: tuple[Loop, ...] = PrivateAttr(())
+    _peak_signals: tuple[str, ...] = PrivateAttr(())
 
     @field_validator("states", "outputs", mode="before")
     @classmethod
@@ -339,7 +340,7 @@ class Plant(Section):
             problem = next(problem for problem in error.errors() if problem["type"] != "model_type")
             key = ".".join(map(str, ("env.kwargs", *problem["loc"][1:2])))
             raise InputError(f"{key}: {reworded(problem['msg'])}") from None
-        return plant.with_loops(self.loops)
+        return plant.with_loops(self.loops).with_peaks(self.peak_signals)
 
     def with_loops(self, loops: tuple[Loop, ...]) -> Self:
         """The plant under the loops of the spec's `controller`, whose terms then end its observation."""
@@ -350,6 +351,21 @@ class Plant(Section):
     @property
     def loops(self) -> tuple[Loop, ...]:
         return self._loops
+
+    def with_peaks(self, signals: tuple[str, ...]) -> Self:
+        """The plant as a trial plays it, which keeps the extremes that these signals reach between samples."""
+        plant = self.model_copy()
+        plant._peak_signals = signals
+        return plant
+
+    @property
+    def peak_signals(self) -> tuple[str, ...]:
+        return self._peak_signals
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether the plant's signals are read between samples too."""
+        return bool(self.fail or self._peak_signals)
 
     @property
     def name(self) -> str:

@@ -69,7 +69,7 @@ class PlantBatch:
         self.capacity = 1 if plant.fmu else _CAPACITY
         """How many episodes to play at once. Only for an FMU is it a limit."""
         self._blank = np.zeros(c.width)
-        longest = plant.sample_time / (MIN_WATCHED_STEPS if plant.fail else 1)
+        longest = plant.sample_time / (MIN_WATCHED_STEPS if plant.is_watched else 1)
         self._blank[c.solver] = longest, longest, plant.tolerance or TOLERANCE, plant.sample_time
         self._steps: dict[bytes, PlantStep] = {}
 
@@ -186,7 +186,7 @@ class PlantBatch:
             raise NotCompiled(f"an episode cannot start: {error}") from None
         solver = "rates" if c.rates.stop > c.rates.start else "substep"
         stages = {}
-        for name in ("start", "actuate", solver, *(["watch"] if plant.fail else []), "sense"):
+        for name in ("start", "actuate", solver, *(["watch"] if plant.is_watched else []), "sense"):
             stages[name] = row = symbols[: c.width]
             getattr(step, name)(row)
             if len(in_order(row)) - c.width > MAX_OPERATIONS:

@@ -22,6 +22,9 @@ class Status(IntEnum):
 RUNNING, FINISHED, FAILED, BROKEN = map(float, Status)
 """The statuses as a row has them."""
 
+Peaks = dict[str, tuple[float, float]]
+"""By signal, the least and the greatest value that it has had between samples."""
+
 
 class PlantColumns:
     """A plant's row. A slice is a block of numbers, and an integer is one number."""
@@ -65,6 +68,9 @@ class PlantColumns:
         """The time within a sample that the solver has reached, and how many fixed steps it has taken and takes."""
         self.solver = self._block(4)
         """The adaptive solver's first step, how often it looks for a failure, its tolerance, and the sample time."""
+        self.peak_names = [name for name in plant.peak_signals if name in self.signal_names]
+        self.least, self.most = self._block(len(self.peak_names)), self._block(len(self.peak_names))
+        """The extremes of those signals so far, at the start and between samples."""
 
         self.time = self.signals.start
         first = self.time + 1 + len(of_model) + len(plant.reference_signals) + len(plant.inputs)
@@ -73,6 +79,9 @@ class PlantColumns:
         self.observation = self.values.start + np.array(conditioning.observed)
         self.commands = slice(*(self.conditioning.start + end for end in conditioning.commands.indices(self.width)[:2]))
         """The last action, within its limits."""
+
+    def peaks(self, row: np.ndarray) -> Peaks:
+        return dict(zip(self.peak_names, zip(row[self.least], row[self.most], strict=True), strict=True))
 
     def _block(self, size: int) -> slice:
         self.width += size

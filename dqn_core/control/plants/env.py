@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from dqn_core.control.plants.batch import PlantBatch, model_builder
-from dqn_core.control.plants.columns import RUNNING
+from dqn_core.control.plants.columns import RUNNING, Peaks
 from dqn_core.control.plants.conditioning import conditioning_of
 from dqn_core.control.plants.episodes import noise_generator
 from dqn_core.control.plants.model import Matrices, PlantModel
@@ -103,6 +103,10 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         return {
             name: rounding.get(name, float)(value) for name, value in zip(self.input_names, self._commands, strict=True)
         }
+
+    def peaks(self) -> Peaks:
+        """The extremes of the plant's `peak_signals` in this episode so far."""
+        return self._columns.peaks(self._rows[0])
 
     def operating_point(self) -> dict[str, float]:
         """The states, inputs and disturbances at which `linearize` works, with nominal parameters."""

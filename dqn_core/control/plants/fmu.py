@@ -180,7 +180,7 @@ class FmuModel(PlantModel):
         first = round(time / self._plant.sample_time) * self._experiment.substeps
         for substep in range(self._experiment.substeps):
             now = (first + substep) * step
-            if substep and self._plant.fail:
+            if substep and self._plant.is_watched:
                 yield SolverPoint(now, self._state())
             result = self._fmu.doStep(self._experiment.start + now, step)
             if not self._is_fmi2 and (result[1] or substep == self._experiment.substeps - 1):

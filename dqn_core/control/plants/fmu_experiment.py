@@ -38,7 +38,7 @@ def experiment_of(plant: Plant, description: Any) -> Experiment:
     if plant.substeps:
         substeps = plant.substeps
     elif fixed:  # a flexible one takes the steps of a whole sample by itself, but shows none of them to a limit
-        substeps = 1 if is_flexible and not plant.fail else round(plant.sample_time / fixed)
+        substeps = 1 if is_flexible and not plant.is_watched else round(plant.sample_time / fixed)
     else:
         substeps = min(math.ceil(plant.sample_time / preferred * (1 - 1e-6)), _MAX_SUBSTEPS) if preferred else 1
     start = declared(default, "startTime") or 0.0

@@ -49,7 +49,7 @@ class SampledSystem(NamedTuple):
     substep: Stride
     """One of a sample's equal parts. Its `B_older` is for the part in which a dead time ends."""
     parts: int
-    """The number of those parts, after each of which limits are checked. A plant that cannot fail has one."""
+    """The number of those parts, after each of which limits are checked. A plant that is not watched has one."""
 
 
 def sample_system(system: LinearSystem, plant: Plant) -> SampledSystem:
@@ -66,9 +66,9 @@ def sample_system(system: LinearSystem, plant: Plant) -> SampledSystem:
         both = np.linalg.matrix_power(np.block([[a, b], [np.eye(inputs, states + inputs, states)]]), round(steps))
         sample = Stride(both[:states, :states], both[:states, states:], np.zeros_like(b))
         substep = Stride(a, b, sample.B_older)
-        return SampledSystem(system, lags.astype(int), sample, substep, round(steps) if plant.fail else 1)
+        return SampledSystem(system, lags.astype(int), sample, substep, round(steps) if plant.is_watched else 1)
     sample = _stride(a, b, seconds, fractions)
-    if not plant.fail:
+    if not plant.is_watched:
         return SampledSystem(system, lags.astype(int), sample, sample, 1)
     modes = 4 * seconds * np.linalg.eigvals(a)  # a substep is a quarter radian of the fastest
     count = math.ceil(max(10, min(np.abs(modes).max(initial=0), 100), min(np.abs(modes.imag).max(initial=0), 2000)))
@@ -183,7 +183,7 @@ class LinearModel(PlantModel):
     def substep(self, time: Any, number: Any, state: Numbers, u: Numbers, p: Parameters) -> SolverPoint:
         state, matrices, count = list(state), self._matrices(state), self.substeps(state)
         x, shown = state[self._end], state[self._v]
-        if self._plant.fail:  # the end comes in one stride all the same, so that limits change no result
+        if self._plant.is_watched:  # the end comes in one stride all the same, so that limits change no result
             left = [fraction - number for fraction in matrices.fractions.tolist()]
             columns = list(zip(state[self._v], state[self._change], left, strict=True))
             whole = vector([where(left >= 1, v + change, v) for v, change, left in columns])

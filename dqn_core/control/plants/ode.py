@@ -22,7 +22,7 @@ Function = Callable[[float, np.ndarray, np.ndarray, Named], Any]
 
 TOLERANCE = 1e-6
 MAX_SOLVER_STEPS = 20_000
-MIN_WATCHED_STEPS = 10  # in a sample of a plant that can fail. LSODA could pass over a whole parabola in one
+MIN_WATCHED_STEPS = 10  # in a sample of a plant that is watched. LSODA could pass over a whole parabola in one
 
 
 def ode_builder(plant: Plant) -> Callable[[], PlantModel]:
@@ -108,14 +108,14 @@ class OdeModel(PlantModel):
             warnings.simplefilter("error", ODEintWarning)  # it warns of a failure, and returns garbage
             try:
                 solved: np.ndarray = odeint(
-                    rates_noting_steps if plant.fail else self.rates,
+                    rates_noting_steps if plant.is_watched else self.rates,
                     state,
                     (time, end),
                     (u, p),
                     rtol=tolerance,
                     atol=tolerance / 1000,
                     tcrit=(end,),
-                    hmax=plant.sample_time / MIN_WATCHED_STEPS if plant.fail else 0.0,
+                    hmax=plant.sample_time / MIN_WATCHED_STEPS if plant.is_watched else 0.0,
                     mxstep=MAX_SOLVER_STEPS,
                     tfirst=True,
                 )

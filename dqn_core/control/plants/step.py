@@ -8,7 +8,7 @@ import math
 import operator
 from typing import Any
 
-from dqn_core.control.plants.arithmetic import where
+from dqn_core.control.plants.arithmetic import maximum, minimum, where
 from dqn_core.control.plants.columns import BROKEN, FAILED, FINISHED, RUNNING, PlantColumns
 from dqn_core.control.plants.conditioning import conditioning_of
 from dqn_core.control.plants.instruments import sensors_of
@@ -53,6 +53,7 @@ class PlantStep:
         row[c.substeps], row[c.changes] = self._model.substeps(row[c.model]), [0.0] * len(plant.inputs)
         signals, is_sound = self._sample(row, 0.0, first=True)
         row[c.margins] = self._scorer.margins(Named(**signals | self._asked(row)), p)
+        row[c.least] = row[c.most] = [signals[name] for name in c.peak_names]
         row[c.status] = where(is_sound, RUNNING, BROKEN)
 
     def step(self, row: Numbers) -> None:
@@ -61,7 +62,7 @@ class PlantStep:
         self.actuate(row)
         points = self._model.advance(row[c.time], row[c.model], row[c.u], self._p)
         for number, point in enumerate(points):
-            if number and self._plant.fail and not row[c.failures]:
+            if number and self._plant.is_watched and not row[c.failures]:
                 self.watch(row)
             row[c.point], row[c.model] = point
         self.sense(row)
@@ -92,10 +93,12 @@ class PlantStep:
         row[c.rates] = self._model.rates(row[c.point], row[c.model], row[c.u], self._p).tolist()
 
     def watch(self, row: Numbers) -> None:
-        """Look for a failure between two samples, where inputs, disturbances and integrals are held."""
+        """Look for a failure and for peaks between two samples, where inputs, disturbances and integrals are held."""
         c = self._columns
         signals = self._signals(row) | self._asked(row) | self._true_values(row, row[c.point])[0]
         row[c.failures] += self._scorer.failures(Named(**signals), self._p)
+        values = [signals[name] for name in c.peak_names]
+        row[c.least], row[c.most] = map(minimum, row[c.least], values), map(maximum, row[c.most], values)
 
     def sense(self, row: Numbers) -> None:
         """Take the sample at the end of a step, and score it."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dqn_core.control.plants.columns import Peaks
 from dqn_core.control.plants.parameters import Parameters
 from dqn_core.control.trials.signals import TIME, Signals, look_up
 from dqn_core.control.trials.step_response import (
@@ -107,13 +108,21 @@ def input_changes(signals: Signals, plant: Plant | None, p: Parameters) -> Signa
     return found
 
 
-def measure(signals: Signals, changes: Signals, responses: Mapping[str, Response]) -> Measures:
+def bounded_signals(options: Simulate, plant: Plant) -> tuple[str, ...]:
+    """The states, outputs and errors whose `min` or `max` is required. They may peak between two samples."""
+    inputs = (*plant.inputs, *plant.changes, *(f"{name}_applied" for name in plant.inputs))
+    sampled = {*inputs, *plant.reference_signals, *plant.disturbances, *plant.integrals, "reward"}
+    return tuple(sorted({each.signal for each in options.requirements if each.figure in ("min", "max")} - sampled))
+
+
+def measure(signals: Signals, changes: Signals, peaks: Peaks, responses: Mapping[str, Response]) -> Measures:
     """The figures of an episode whose plant has not failed."""
     found: Measures = {}
     for name, column in (signals | {name: change[:-1] for name, change in changes.items()}).items():
         known = _reported(name, column)
         if name != TIME and len(known) and math.isfinite(rms := math.sqrt(known @ known / len(known))):
-            values = known.min(), known.max(), rms, known[-1]
+            reached = np.append(known, peaks[name]) if name in peaks else known
+            values = reached.min(), reached.max(), rms, known[-1]
             found |= {f"{name}.{key}": [float(value)] for key, value in zip(SIGNAL_FIGURES, values, strict=True)}
     for name, response in responses.items():
         for figure in RESPONSE_FIGURES:

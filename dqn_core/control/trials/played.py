@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from dqn_core.control.plants.columns import Peaks
 from dqn_core.control.plants.parameters import Parameters
 from dqn_core.control.trials.figures import SUMMARY_FIGURES, step_figures
 from dqn_core.control.trials.measures import (
@@ -39,13 +40,13 @@ class PlayedEpisode(NamedTuple):
 
 
 def measure_episode(
-    signals: Signals, figures: Json, parameters: dict[str, float], options: Simulate, plant: Plant | None
+    signals: Signals, figures: Json, parameters: dict[str, float], peaks: Peaks, options: Simulate, plant: Plant | None
 ) -> PlayedEpisode:
     """Add the figures of the signals and the responses to those of the return. A plant that failed has none."""
     p, has_failed = Parameters({}, given=parameters), bool(plant and figures["terminated"])
     responses = {name: measure_response(signals, how, plant, p) for name, how in responses_of(options, plant).items()}
     changes, steps = input_changes(signals, plant, p), list[StepInfo]()
-    measures = {} if has_failed else measure(signals, changes, responses)
+    measures = {} if has_failed else measure(signals, changes, peaks, responses)
     if responses:
         summaries = {name: _summary(name, len(each.steps), measures, plant) for name, each in responses.items()}
         figures = figures | {"responses": summaries}

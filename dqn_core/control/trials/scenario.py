@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from dqn_core.control.plants.batch import PlantBatch
-from dqn_core.control.plants.columns import Status
+from dqn_core.control.plants.columns import Peaks, Status
 from dqn_core.control.plants.env import PlantEnv
 from dqn_core.control.trials import figures
 from dqn_core.control.trials.baselines import built_in_controller, tunes_itself, tuning_problem
@@ -26,7 +26,7 @@ from dqn_core.control.trials.controllers import (
 )
 from dqn_core.control.trials.judging import Tally
 from dqn_core.control.trials.margins import BrokenLoop, margins_of
-from dqn_core.control.trials.measures import check_requirements
+from dqn_core.control.trials.measures import bounded_signals, check_requirements
 from dqn_core.control.trials.played import PlayedEpisode, measure_episode
 from dqn_core.control.trials.plot import bode_name, plot_name
 from dqn_core.control.trials.scenario_log import scenario_log
@@ -100,13 +100,13 @@ class Player(NamedTuple):
             return
         played = play_side_by_side(batch, controller, seeds, max_steps, self.on_progress)
         is_explained = False
-        for seed, (signals, total, status, parameters) in zip(seeds, played, strict=True):
+        for seed, (signals, total, status, parameters, peaks) in zip(seeds, played, strict=True):
             if status == Status.BROKEN and not is_explained:  # alone, it says what went wrong
                 yield (episode := self.play(start, seed, max_steps))
                 is_explained = bool(episode.breakdown)
             else:
                 has_failed = status in (Status.FAILED, Status.BROKEN)
-                yield self._measured(signals, total, len(signals[TIME]) - 1, has_failed, parameters)
+                yield self._measured(signals, total, len(signals[TIME]) - 1, has_failed, parameters, peaks)
 
     def _compiled_batch(self, controller: Controller) -> PlantBatch | None:
         """The simulator for many episodes at once, if it is a compiled plant that gives all that `controller` reads."""
@@ -136,17 +136,18 @@ class Player(NamedTuple):
             except SimulatorError as error:
                 if not (self.plant and self.options.requirements):
                     raise
-                failed = self._measured(recorder.signals(), total, length, True, parameters)
+                failed = self._measured(recorder.signals(), total, length, True, parameters, {})
                 return failed._replace(breakdown=str(error))
             total, length = total + reward, length + 1
             self.on_progress()
-        return self._measured(recorder.signals(), total, length, bool(terminated), parameters)
+        peaks = env.unwrapped.peaks() if isinstance(env.unwrapped, PlantEnv) else {}
+        return self._measured(recorder.signals(), total, length, bool(terminated), parameters, peaks)
 
     def _measured(
-        self, signals: Signals, total: float, length: int, terminated: bool, parameters: dict[str, float]
+        self, signals: Signals, total: float, length: int, terminated: bool, parameters: dict[str, float], peaks: Peaks
     ) -> PlayedEpisode:
         found = figures.episode_figures(total, length, terminated)
-        return measure_episode(signals, found, parameters, self.options, self.plant)
+        return measure_episode(signals, found, parameters, peaks, self.options, self.plant)
 
 
 def episode_seed(seed: int, episode: int) -> int:
@@ -171,6 +172,8 @@ def simulate_scenario(
     a time: each controller gets a new one.
     """
     plant, factory = spec.env.plant, policy.env_factory if policy else EnvFactory(spec.env)
+    if plant and (bounded := bounded_signals(options, plant)):
+        factory = EnvFactory(spec.env.model_copy(update={"plant": plant.with_peaks(bounded)}))
     spaces, names = policy.spaces if policy else factory.spaces(), [*([POLICY] if policy else []), *options.baselines]
     found: dict[str, Json] = {}
     loops: dict[str, dict[str, BrokenLoop]] = {name: {} for name in names}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dqn_core.control.plants.batch import PlantBatch
-from dqn_core.control.plants.columns import Status
+from dqn_core.control.plants.columns import Peaks, Status
 from dqn_core.control.plants.episodes import Episodes
 from dqn_core.control.trials.signals import Signals
 from dqn_core.policy.controller import Controller
@@ -20,6 +20,7 @@ class Recorded(NamedTuple):
     total_reward: float
     status: Status
     parameters: dict[str, float]
+    peaks: Peaks
 
 
 def play_side_by_side(
@@ -57,4 +58,5 @@ def _play_group(
             signals[name] = asked[following, number, place]
         signals["reward"] = np.append(rewards[1 : length + 1, number], np.nan)
         parameters = dict(zip(plant.parameters, episodes.parameters[number].tolist(), strict=True))
-        yield Recorded(signals, float(episodes.returns[number]), Status(status), parameters)
+        peaks = batch.columns.peaks(episodes.rows[number])
+        yield Recorded(signals, float(episodes.returns[number]), Status(status), parameters, peaks)

@@ -64,6 +64,33 @@ def test_every_signal_has_its_figures_and_every_output_those_of_its_response(tmp
     assert found == pytest.approx(list(expected.values()), abs=2e-3)
 
 
+# At u = 1 it swings as 1 - exp(-0.6 t) (cos wt + ...), with its peak at 1.07 s, between the samples at 0.7 and 1.4 s.
+SWINGING = {key: value for key, value in OPEN.items() if key not in ("solver", "states")} | {
+    "sample_time": 0.7,
+    "parameters": {},
+    "outputs": ["y"],
+}
+SPRING = {"ode": f"{HERE}:spring", "states": ["y", "v"]}
+
+
+@pytest.mark.parametrize(
+    ("model", "baseline"),
+    [
+        (SPRING, "held"),
+        (SPRING | {"solver": "rk4", "substeps": 10, "compile": True}, "pid"),
+        ({"ode": None, "transfer_function": {"num": 9, "den": [1, 1.2, 9]}}, "held"),
+    ],
+)
+def test_a_limit_that_is_passed_only_between_samples_is_missed(tmp_path, model, baseline):
+    plant = SWINGING | model | {"inputs": {"u": {"min": -5, "max": 1}}}  # the PID stays at this limit
+    baselines = HELD if baseline == "held" else {"pid": {"kp": 100}}
+    found = simulate(tmp_path, ["y.max < 1.45", "e.min > 0.55", "y.min >= 0"], plant, baselines=baselines)
+    results, peak = found["baselines"][baseline]["requirements"], 1 + math.exp(-0.6 * math.pi / math.sqrt(8.64))
+    assert pd.read_csv(tmp_path / "scenario-0.csv").y.max() < 1.4
+    assert [each["worst"] for each in results] == pytest.approx([peak, 2 - peak, 0], abs=4e-3)
+    assert [each["passed"] for each in results] == [False, False, True]
+
+
 def test_the_recovery_time_counts_from_the_disturbance_to_the_settling_band(tmp_path):
     pulse = {"table": {"times": [0, 1, 1.2], "values": [0, "size", 0], "interpolation": "hold"}}
     changes = {"parameters.tau": 0.1, "parameters.size": 0.5, "disturbances.d": pulse}
