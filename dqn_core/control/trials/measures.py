@@ -15,6 +15,7 @@ from dqn_core.control.trials.step_response import (
     measured_part,
     onsets,
     recovery_times,
+    settled_before,
     step_responses,
     was_held_before,
 )
@@ -66,7 +67,10 @@ def response_figures(plant: Plant | None) -> list[str]:
     return [figure for figure in RESPONSE_FIGURES if is_disturbed or figure != "recovery_time"]
 
 
-def measure_response(signals: Signals, options: StepResponse, plant: Plant | None, p: Parameters) -> Response:
+def measure_response(
+    signals: Signals, options: StepResponse, plant: Plant | None, p: Parameters, *, is_stated: bool
+) -> Response:
+    """A response that `step_response` states settles over all its span, and any other apart from disturbances."""
     time, y, reference = measured_part(signals, options)
     steps = step_responses(time, y, reference, options)
     if steps and steps[0].time == time[0] and options.start is not None and was_held_before(signals, options):
@@ -79,23 +83,31 @@ def measure_response(signals: Signals, options: StepResponse, plant: Plant | Non
     last = final_error(y[since], reference[since], disturbances)
     errors = [*(step.steady_state_error for step in steps), last]
     error = None if None in errors else max(filter(None, errors), default=0.0)
-    return Response(steps, error, _recoveries(signals, options, plant, p, steps) if plant else {})
+    starts = _disturbed_samples(signals, plant, p) if plant else []
+    if not is_stated:
+        whole = signals[TIME], signals[options.signal]
+        steps = [settled_before(step, *whole, starts, options.settling_threshold) for step in steps]
+    return Response(steps, error, _recoveries(signals, options, starts, steps) if starts else {})
 
 
-def _recoveries(
-    signals: Signals, options: StepResponse, plant: Plant, p: Parameters, steps: list[StepInfo]
-) -> dict[float, float | None]:
-    """The recovery time after each disturbance, whatever `start` and `end` are. A step of size 0 counts as one."""
+def _disturbed_samples(signals: Signals, plant: Plant, p: Parameters) -> list[int]:
+    """The samples at which a disturbance begins to move. A step of size 0 counts as one."""
     time, starts = signals[TIME], set[int]()
     for name, waveform in plant.disturbances.items():
         starts.update(onsets(signals[name]))
         if waveform.step and (row := int(np.searchsorted(time, p[waveform.step.time]))) < len(time):
             starts.add(row)
-    if not starts:
-        return {}
+    return sorted(starts)
+
+
+def _recoveries(
+    signals: Signals, options: StepResponse, starts: list[int], steps: list[StepInfo]
+) -> dict[float, float | None]:
+    """The recovery time after each disturbance, whatever `start` and `end` are."""
+    time = signals[TIME]
     reference = np.broadcast_to(look_up(signals, options.reference, "step_response.reference"), time.shape)
-    found = recovery_times(time, signals[options.signal], reference, sorted(starts), steps, options.settling_threshold)
-    return dict(zip(time[sorted(starts)].tolist(), found, strict=True))
+    found = recovery_times(time, signals[options.signal], reference, starts, steps, options.settling_threshold)
+    return dict(zip(time[starts].tolist(), found, strict=True))
 
 
 def input_changes(signals: Signals, plant: Plant | None, p: Parameters) -> Signals:

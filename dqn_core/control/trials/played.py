@@ -44,7 +44,10 @@ def measure_episode(
 ) -> PlayedEpisode:
     """Add the figures of the signals and the responses to those of the return. A plant that failed has none."""
     p, has_failed = Parameters({}, given=parameters), bool(plant and figures["terminated"])
-    responses = {name: measure_response(signals, how, plant, p) for name, how in responses_of(options, plant).items()}
+    responses = {
+        name: measure_response(signals, how, plant, p, is_stated=how is options.step_response)
+        for name, how in responses_of(options, plant).items()
+    }
     changes, steps = input_changes(signals, plant, p), list[StepInfo]()
     measures = {} if has_failed else measure(signals, changes, peaks, responses)
     if responses:

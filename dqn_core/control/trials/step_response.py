@@ -10,6 +10,7 @@ from dqn_core.spec.simulation import StepResponse
 
 _TAIL = 0.05  # the last part of a response, which stands for its steady state
 _MIN_HOLD = 3  # samples for which a reference must stay put. A sine can repeat a value once
+_LATEST_SETTLING = 2 / 3  # of the time up to a disturbance. A later entry into the band may yet lead out of it
 _MIN_FIRST_STEP = 0.1  # as a part of the later steps. Below it, the start is only a scattered initial state
 
 
@@ -74,6 +75,21 @@ def onsets(signal: np.ndarray) -> list[int]:
     """The samples at which a signal that stood still begins to move."""
     moves = np.concatenate([[False, False], signal[1:] != signal[:-1]])
     return np.flatnonzero(moves[1:] & ~moves[:-1]).tolist()
+
+
+def settled_before(step: StepInfo, time: np.ndarray, y: np.ndarray, starts: list[int], threshold: float) -> StepInfo:
+    """The step with its own settling, if it had settled before a disturbance at one of the samples `starts`.
+
+    The rest is that disturbance's recovery time. A response that never returns to the band has not settled.
+    """
+    first = int(np.searchsorted(time, step.time))
+    for start in starts:
+        if start < first + _MIN_HOLD or (span := time[start] - step.time) >= (step.settling_time or 0):
+            continue
+        early = stepinfo(time[first:start], y[first:start], step.final, threshold)
+        if early.settling_time is not None and early.settling_time <= _LATEST_SETTLING * span:
+            return step._replace(settling_time=early.settling_time, transient_time=early.transient_time)
+    return step
 
 
 def recovery_times(

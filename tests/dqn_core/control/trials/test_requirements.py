@@ -101,6 +101,18 @@ def test_the_recovery_time_counts_from_the_disturbance_to_the_settling_band(tmp_
     assert worst_values(tmp_path, ["y.recovery_time"], changes=step | {"parameters.size": 0}) == [0]
 
 
+def test_a_step_that_has_settled_is_not_unsettled_by_a_load_from_which_it_recovers(tmp_path):
+    def settling(load_at, values=(0, 0.5, 0), **more):
+        pulse = {"times": [0, load_at, load_at + 0.2], "values": values, "interpolation": "hold"}
+        changes = {"parameters.tau": 0.1, "disturbances.d.table": pulse}
+        return worst_values(tmp_path, ["y.settling_time"], changes=changes, **more)[0]
+
+    assert settling(1) == pytest.approx(0.1 * math.log(50), abs=5e-3)
+    assert settling(0.5) > 0.7  # it had only just entered the band
+    assert settling(1, values=(0, 0.5, 0.5)) is None
+    assert settling(1, step_response={"signal": "y", "reference": "r"}) > 1.2
+
+
 def test_a_recovery_ends_before_the_next_step_and_without_a_step_takes_the_greatest_error():
     time = np.arange(1000) * 0.01
     reference, dip = np.where(time < 8, 1.0, 3.0), np.where(time >= 2, 0.5 * np.exp(-4 * (time - 2)), 0)
