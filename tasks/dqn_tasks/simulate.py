@@ -11,11 +11,17 @@ from dqn_core.control.trials.signal_files import signal_file
 from dqn_core.control.trials.tables import gain_lines, margin_lines
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.spaces import Spaces
+from dqn_core.errors import InputError
+from dqn_core.policy.network_law import bare_plant
 from dqn_core.runs.documents import Json
 from dqn_core.runs.signoff import result_word
 from dqn_core.spec.edges import referenced_stages
+from dqn_core.spec.env import EnvSpec
 from dqn_core.spec.model import Spec
+from dqn_core.spec.requirements import MARGIN_UNITS, MARGINS
+from dqn_core.spec.simulation import OwnController
 from dqn_core.spec.stage_specs import stage_spec
+from dqn_core.spec.task_arguments import Simulate
 from dqn_core.stages.calls import Call, Result
 
 logger = logging.getLogger(__name__)
@@ -34,8 +40,24 @@ def check_first_scenario(spec: Spec, name: str, spaces: Spaces) -> None:
     known = {key: value for key, value in stage.arguments.items() if not referenced_stages(value, spec.pipeline)}
     if "step_response" in known or "step_response" not in stage.arguments:  # baselines and requirements rest on it
         played = stage_spec(spec, spec.graph.phases[-1], name, stage.combinations[0]).env
+        _check_margins(spec, name, played, options := spec.arguments_of(name, known))
         with EnvFactory(played).opened(raw=True) as env:
-            check_scenario(Player(env, str(played.name), spec.env, spaces, spec.arguments_of(name, known)))
+            check_scenario(Player(env, str(played.name), spec.env, spaces, options))
+
+
+def _check_margins(spec: Spec, name: str, played: EnvSpec, options: Simulate) -> None:
+    """Refuse a requirement or a `when` on margins that the trial `name` can never have."""
+    asked = {each.text: each.name for each in options.requirements}
+    conditions = (each for stage in spec.pipeline.values() for each in stage.conditions)
+    asked |= {each.text: each.key for each in conditions if each.stage == name}
+    for text, key in asked.items():
+        *path, figure = key.split(".")
+        if path[-1:] != [MARGINS] or figure not in MARGIN_UNITS:
+            continue
+        if not bare_plant(played):
+            raise InputError(f"in '{text}', {MARGINS} need the model of an env.plant, without env.wrappers.")
+        if path[-3:-2] == ["baselines"] and isinstance(options.baselines.get(path[-2]), OwnController):
+            raise InputError(f"in '{text}', a baseline of your own has no {MARGINS}, since its state is not known.")
 
 
 def simulate(call: Call) -> Result:

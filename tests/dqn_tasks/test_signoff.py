@@ -13,9 +13,10 @@ from dqn_core.sweeps.run_status import RunStatuses
 from dqnflow.cli import app
 from dqnflow.launch import Launcher, create_run
 from dqnflow.orchestration import prefect_link
+from tests.support.controllers import LOADED
 from tests.support.gated import Project, exported
 from tests.support.hooks import HOOKS
-from tests.support.runs import finish, interrupted, train
+from tests.support.runs import NO_REPORTS, finish, interrupted, train
 
 MET, MISSED = "reward.min > 0", "reward.min > 2"  # each step's reward is 1
 EXPORT = {"task": "export", "at": "end", "with": {"format": "c"}}
@@ -84,6 +85,51 @@ def test_a_trial_that_judged_nothing_has_not_passed(workspace, spec):
     assert run.status()["verdict"].startswith("'trial' has not judged the requirements: 'evaluate.return_mean > 100'")
 
 
+def pid_on_a_lag(changes):
+    """A run that only plays its PID, whose gain margin is about 14 dB."""
+    pipeline = {"trial": {"task": "simulate", "at": "end", "with": {"episodes": 1}}, "export": EXPORT}
+    controller = {"pid": {"u": {"kp": 1, "ki": 1}}, "authority": 0}
+    short = {"stop.steps": 40, "replay.prefill": 40, "eval.episodes": 1, "env.plant.compile": False}
+    given = {"env": {"plant": LOADED}, "agent": {"kind": "td3"}, "controller": controller, "pipeline": pipeline}
+    return given, NO_REPORTS | short | {"train.kernels": "torch"} | changes
+
+
+def test_a_when_on_margins_decides_the_shipment(workspace, monkeypatch):
+    monkeypatch.setattr(SignalPlot, "draw", lambda *_: None)
+    monkeypatch.setattr("dqn_core.control.trials.scenario.draw_bode", lambda *_: None)
+    run = train(workspace, *pid_on_a_lag({"pipeline.export.when": "trial.margins.gain_db > 20"}))
+    (condition,) = run.status()["stages"]["export"]["conditions"]
+    assert (condition["value"], condition["passed"], exported(run)) == (pytest.approx(14, abs=0.5), False, [])
+    assert len(exported(finish(run, {"pipeline.export.when": "trial.margins.gain_db > 6"}))) == 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {
+                "controller": None,
+                "env.wrappers": ["gymnasium.wrappers:RecordEpisodeStatistics"],
+                "pipeline.trial.with.requirements": ["margins.delay > 0.1"],
+            },
+            "without env.wrappers",
+        ),
+        (
+            {
+                "pipeline.trial.with.baselines.mine": f"{HOOKS}:echo",
+                "pipeline.export.when": "trial.baselines.mine.margins.stable == true",
+            },
+            "a baseline of your own has no margins",
+        ),
+    ],
+)
+def test_margins_that_can_never_exist_are_refused_before_the_run_exists(workspace, changes, message):
+    given, overrides = pid_on_a_lag(changes)
+    with pytest.raises(InputError, match=message):
+        create_run(workspace, given, None, overrides)
+    assert not workspace.names()
+
+
 def test_the_commands_exit_with_3_and_the_api_says_why(workspace, spec, capsys, monkeypatch):
     monkeypatch.setattr(Launcher, "run", lambda _, run, overrides=None: finish(run, overrides))
     monkeypatch.setattr(prefect_link, "early_server", lambda _: nullcontext())
@@ -107,6 +153,7 @@ def test_the_commands_exit_with_3_and_the_api_says_why(workspace, spec, capsys, 
         ({"trial.with.requirements": ["rewart.min > 0"]}, "no signal 'rewart'. Did you mean 'reward'"),
         ({"trial.with.requirements": ["rewart.min > 0"], "trial.with.episodes": "${evaluate.episodes}"}, "'rewart'"),
         ({"trial.with.requirements": ["margins.gain_db > 6"]}, "need the model of an env.plant"),
+        ({"export.when": "trial.margins.gain_db > 6"}, "need the model of an env.plant"),
         ({"trial.with.pass_rate": 99}, "such as 0.99 for 99%"),
         ({"trial.with.requirements": [], "trial.with.pass_rate": 0.9}, "pass_rate needs requirements"),
         ({"trial.with.requirements": [], "export.when": "trial.passed == true"}, "Give it `with: {requirements"),
