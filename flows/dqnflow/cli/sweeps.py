@@ -14,6 +14,7 @@ from dqnflow.cli.common import (
     Budget,
     Home,
     SpecArgument,
+    exit_if_failed,
     headline,
     overrides_from,
     reporting,
@@ -48,7 +49,7 @@ def sweep(
 ) -> None:
     """Train a run for each combination of settings. Repeat the command to resume what is unfinished."""
     from dqn_core.sweeps.grid import parse_grid, parse_variants
-    from dqnflow.sweeps.driver import run_sweep
+    from dqnflow.sweeps.driver import misses_requirements, run_sweep
     from dqnflow.sweeps.members import Request
 
     request = Request(
@@ -68,6 +69,7 @@ def sweep(
             for run in result["runs"]
         ]
         report(result, _describe(result, table([("NAME", "STATE", "STEP", "BEST"), *rows])))
+    exit_if_failed({"passed": not misses_requirements(result["state"], result["runs"])})
     raise typer.Exit(1 if result["state"] == "failed" else 0)
 
 

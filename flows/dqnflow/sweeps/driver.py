@@ -120,9 +120,14 @@ def run_sweep(workspace: Workspace, request: Request, page: Page = lambda *_: nu
             runs = _report(workspace, members, queue.failures)
             states = {run["state"] for run in runs}
             state = "failed" if states & {"failed", "crashed"} else "finished" if states == {"finished"} else "stopped"
-            tracker.tell(state, stop.first_reason)
+            tracker.tell("failed" if misses_requirements(state, runs) else state, stop.first_reason)
     reason = stop.first_reason if state != "finished" else None
     return {"name": sweep.name, "state": state, "reason": reason, "mlflow_run_id": parent, "runs": runs}
+
+
+def misses_requirements(state: str, runs: list[Json]) -> bool:
+    """Whether a sweep has finished, and one of its runs has failed its requirements."""
+    return state == "finished" and any(run["passed"] is False for run in runs)
 
 
 def make_executor(sweep: Sweep, request: Request, members: list[Member]) -> AbstractContextManager[Executor]:

@@ -13,6 +13,7 @@ from dqn_core.errors import InputError
 from dqn_core.processes.stopping import BUDGET_SPENT
 from dqn_core.runs.workspace import Workspace
 from dqn_core.sweeps.sweep import SWEEP_STOPPED, Sweep
+from dqnflow.cli import app
 from dqnflow.sweeps import driver, local
 from dqnflow.sweeps.driver import run_sweep
 from dqnflow.sweeps.members import Request, prepare
@@ -70,6 +71,15 @@ def test_a_second_call_takes_up_only_what_is_unfinished_new_or_extended(workspac
         assert children.started == expected
     with pytest.raises(InputError, match=r"'s-seed=0' exists with another agent\.gamma"):
         sweep(workspace, overrides={"agent.gamma": 0.5})
+
+
+@pytest.mark.parametrize(("limit", "code"), [(0, 0), (2, 3)])
+def test_a_sweep_exits_with_3_if_a_run_fails_its_requirements(workspace, children, monkeypatch, limit, code):
+    monkeypatch.setattr("dqn_core.control.trials.plot.SignalPlot.draw", lambda *_: None)
+    overrides = sets(SPEC | {"stop.steps": 10, "pipeline.trial": {"task": "simulate", "at": "end"}})
+    grid = f"pipeline.trial.with.requirements=reward.min > -1,reward.min > {limit}"
+    arguments = ["sweep", "cartpole", "--grid", grid, *overrides, "--home", str(workspace.home)]
+    assert app(arguments, standalone_mode=False) == code
 
 
 def test_a_third_call_undoes_what_the_second_changed(workspace, children):
