@@ -82,10 +82,15 @@ _BULGE = np.array(
 )
 """The weights of the fourth-order term of the explicit method's dense output."""
 
-_SMALL = 1e-3  # the size below which a state's error is absolute
 _DIFFERENCE = 1.5e-8
 # A solver's work is rows of the state's size: x, the stages, their points, ∂f/∂t, a spare one, M and its inverse.
 _X, _K, _POINTS, _RESULT, _DRIFT, _SPARE, _M = 0, 1, 8, 14, 15, 16, 17
+
+
+@inner
+def _floor(program: np.ndarray, state: int) -> float:
+    """The size below which a state's error is absolute. Its inverse follows the rest of the program."""
+    return float(1 / program[PROGRAM_SIZE + state])
 
 
 @inner
@@ -109,7 +114,7 @@ def _linearize(program: np.ndarray, row: np.ndarray, time: float, h: float, work
         work[_DRIFT, n] = (row[rates + n] - work[_SPARE, n]) / delay
     for column in range(order):
         value = work[_X, column]
-        distance = _DIFFERENCE * max(abs(value), _SMALL)
+        distance = _DIFFERENCE * max(abs(value), _floor(program, column))
         work[_X, column] += distance
         _rates(program, row, time, work, _X)
         work[_X, column] = value
@@ -169,7 +174,7 @@ def _attempt(program: np.ndarray, row: np.ndarray, time: float, h: float, is_sti
         value = 0.0
         for stage in range(7 - is_stiff):
             value += _ERRORS[is_stiff, stage] * work[_K + stage, n]
-        value = abs(value) / (_SMALL + max(abs(work[_X, n]), abs(work[_RESULT, n])))
+        value = abs(value) / (_floor(program, n) + max(abs(work[_X, n]), abs(work[_RESULT, n])))
         largest = max(largest, value) if value < math.inf else math.inf
     return float(largest / row[program[SOLVER] + 2])
 
@@ -242,14 +247,14 @@ def _solve(program: np.ndarray, row: np.ndarray, work: np.ndarray, steps: np.nda
 
 
 def _forward(row_data: Any, gradient_data: Any, program_data: Any) -> None:
-    program = carray(program_data, PROGRAM_SIZE)
+    program = carray(program_data, PROGRAM_SIZE + program_data[ORDER])
     work = np.zeros((_M + 2 * program[ORDER], program[ORDER]))
     _solve(program, carray(row_data, program[WIDTH]), work, work[:0])
 
 
 def _backward(row_data: Any, gradient_data: Any, program_data: Any) -> None:
     """Solve the sample again, and go back through its steps, whose lengths and M count as constants."""
-    program = carray(program_data, PROGRAM_SIZE)
+    program = carray(program_data, PROGRAM_SIZE + program_data[ORDER])
     order, model, rates = program[ORDER], program[MODEL], program[DXDT]
     held, gradient = carray(row_data, program[WIDTH]), carray(gradient_data, program[WIDTH])
     row, work = np.empty(len(held)), np.zeros((_M + 2 * order + _POINTS, order))

@@ -194,11 +194,17 @@ class PlantBatch:
 
         try:
             from dqn_core.control.plants.compiled import CompiledStep  # only now, since Numba is slow to import
+            from dqn_core.control.plants.state_sizes import lower_floors
 
             compiled = CompiledStep(c, symbols, stages)
         except (OSError, RuntimeError) as error:  # no executable memory, or nowhere to keep compiled code
             raise NotCompiled(f"Numba cannot work here: {error}") from None
-        compiled.check(rows, self._step_of, functools.partial(self._scatter, rng))
+        compiled.check(rows.copy(), self._step_of, functools.partial(self._scatter, rng))
+        if solver == "rates":
+            low, high, initial = np.transpose([limits[:3] for limits in conditioning_of(plant).inputs])
+            shares = np.geomspace(1, 0.01, len(rows))[:, None]  # the limits may be far too wide
+            departures = rng.uniform(low, high, (len(rows), len(low))) - initial
+            lower_floors(compiled, c, rows, initial + shares * departures)
         return compiled
 
     def _scatter(self, rng: np.random.Generator, rows: np.ndarray) -> None:

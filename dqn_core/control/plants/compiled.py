@@ -31,7 +31,10 @@ class CompiledStep:
     def __init__(self, columns: PlantColumns, symbols: Numbers, stages: dict[str, Numbers]) -> None:
         self._columns, self._symbols, self._stages = c, _, _ = columns, symbols, stages
         self._routines: list[Any] = []
-        self.program = np.zeros(kernels.PROGRAM_SIZE, np.int64)
+        self.program = np.zeros(kernels.PROGRAM_SIZE + c.model.stop - c.model.start, np.int64)
+        self.inverse_floors = self.program[kernels.PROGRAM_SIZE :]
+        """For each state, 1 over the size below which the adaptive solver takes its error as absolute."""
+        self.inverse_floors[:] = 1000
         places = {
             kernels.WIDTH: c.width,
             kernels.ORDER: c.model.stop - c.model.start,

@@ -127,6 +127,22 @@ def test_the_adaptive_solver_and_its_gradient_hold_however_stiff_the_plant(mu):
     assert found == pytest.approx(expected, rel=0.01)
 
 
+def fast_lag(t, x, u, p):
+    """A lag of any size, a slow one of size 1, and a state that gathers nothing but rounding errors."""
+    return [80 * (p.size * u[0] - x[0]), u[0] - x[1], 1e5 * ((x[1] + 0.1) * 3 - 3 * x[1] - 0.3)]
+
+
+@pytest.mark.parametrize("size", [1, 1e-6, 1e-9, 1e-15])
+def test_the_adaptive_solver_is_as_exact_however_small_a_state(size):
+    plant = {"ode": f"{__name__}:fast_lag", "compile": True, "sample_time": 0.1, "parameters": {"size": size}}
+    plant |= {"states": ["y", "slow", "rounding"]}
+    tape, exact = Tape(PlantBatch(plant_spec(plant=LAG | plant).env.plant, 1e-4), 1, 20), 0.0
+    tape.reset(0)
+    for action in ACTIONS[:, 0, 0]:
+        exact = action + (exact - action) * math.exp(-8)
+        assert tape.step(action)[0][0, 0] / size == pytest.approx(exact, abs=1e-3)
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_an_episode_that_breaks_stands_still_and_alone_it_raises_pythons_error():
     batch = batch_of({}, OSCILLATOR)
