@@ -100,10 +100,11 @@ class Transitions:
     def of(
         cls, batch: Batch, steps: np.ndarray, weight: np.ndarray | None, preprocess: Preprocess, setup: Setup
     ) -> Self:
+        scale = preprocess.reward_scale
         return cls(
             batch_inputs(batch.observation, preprocess, setup),
             to_device(batch.action, setup.device),
-            to_device(batch.reward / np.float32(preprocess.reward_unit), setup.device),
+            to_device(batch.reward if scale is None else scale.scaled(batch.reward), setup.device),
             to_device(batch.discount, setup.device),
             batch_inputs(batch.next_observation, preprocess, setup),
             None if weight is None else to_device(weight, setup.device),

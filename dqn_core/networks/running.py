@@ -26,10 +26,14 @@ class RunningStatistics(nn.Module):
         # An epsilon under the root would drown inputs that are measured in small units.
         return self.mean, torch.where(self.std > 0, self.std, 1.0)
 
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the standard deviation, in float64."""
+        return self.mean.cpu().double().numpy(), self.std.cpu().double().numpy()
+
     def add(self, rows: np.ndarray) -> None:
         """Merge a batch in (Chan et al. 1979). It is done in float64, where no float32's square overflows."""
         values = rows.astype(np.float32).astype(np.float64)
-        mean, std = (buffer.cpu().double().numpy() for buffer in (self.mean, self.std))
+        mean, std = self.moments()
         share = len(values) / (int(self.count) + len(values))
         shift = values.mean(0) - mean
         variance = (1 - share) * std**2 + share * values.var(0) + share * (1 - share) * shift**2
@@ -57,6 +61,13 @@ class RewardScale(RunningStatistics):
         rows = rows.clip(-_LARGEST, _LARGEST)
         super().add(rows)
         self.peak.clamp_(min=float(np.abs(rows).max()))
+
+    def scaled(self, rewards: np.ndarray) -> np.ndarray:
+        """The rewards that the learner sees. A glitch, which the statistics left out, becomes the largest return."""
+        peak, unit = float(self.peak), self.unit
+        if (is_glitch := np.abs(rewards) > min(1e3 * max(peak, 1e3), _LARGEST)).any():  # no counted reward comes near
+            rewards = np.where(is_glitch, np.sign(rewards) * np.float32(peak or unit), rewards)
+        return np.asarray(rewards / np.float32(unit))
 
     @property
     def unit(self) -> float:

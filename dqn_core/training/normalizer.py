@@ -9,6 +9,7 @@ from dqn_core.envs.goals import GoalRules, goal_parts
 from dqn_core.networks.preprocess import Preprocess
 from dqn_core.replay import ReplayLog
 from dqn_core.spec.agent import AgentSpec
+from dqn_core.training.glitches import GlitchFilter
 
 _BLOCK_BYTES = 1 << 20
 
@@ -21,7 +22,7 @@ class Normalizer:
         """How many rows of each stream have been counted."""
         self._statistics, self._reward_scale = preprocess.statistics, preprocess.reward_scale
         self._log, self._agent = log, agent
-        self._goal_rules = goal_rules
+        self._goal_rules, self._filter = goal_rules, GlitchFilter(log)
         self._stand_ins = dict([goal_parts(preprocess.spaces)[::-1]] if goal_rules else [])
         """Hindsight replay shows the network achieved goals as desired ones, so their statistics count both."""
         self._returns = [0.0] * log.streams
@@ -33,14 +34,14 @@ class Normalizer:
         columns = self._log.columns
         for name, statistics in self._statistics.items():
             for streams, rows in self._new_steps(columns[name].layout.field.nbytes):
-                statistics.add(columns[name].read(streams, rows))
+                statistics.add(self._filter.observations(name, streams, rows, statistics))
                 if name in self._stand_ins:
-                    statistics.add(columns[self._stand_ins[name]].read(streams, rows))
+                    statistics.add(self._filter.observations(self._stand_ins[name], streams, rows, statistics))
         if self._reward_scale is not None:
             if self._goal_rules and not self._reward_scale.count:  # no real episode may earn it for a long time
                 self._reward_scale.add(np.array([self._goal_rules.highest_reward]))
             for streams, rows in self._new_steps(64):
-                self._reward_scale.add(self._running_returns(streams, rows))
+                self._reward_scale.add(self._running_returns(streams, rows, float(self._reward_scale.peak)))
         self._rows = self._log.rows
 
     def _new_steps(self, bytes_each: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -50,10 +51,12 @@ class Normalizer:
             rows, streams = np.divmod(np.arange(start, min(start + block, log.window.stop)), log.streams)
             yield streams, rows
 
-    def _running_returns(self, streams: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        rewards, episodes = (self._log.columns[name].read(streams, rows) for name in ("reward", "episode"))
+    def _running_returns(self, streams: np.ndarray, rows: np.ndarray, peak: float) -> np.ndarray:
+        episodes = self._log.columns["episode"].read(streams, rows)
         if self._agent.clip_rewards:
-            rewards = rewards.clip(-1, 1)
+            rewards = self._log.columns["reward"].read(streams, rows).clip(-1, 1)
+        else:
+            rewards = self._filter.rewards(streams, rows, peak)
         found, gamma = [], self._agent.gamma
         for stream, reward, episode in zip(streams.tolist(), rewards.tolist(), episodes.tolist(), strict=True):
             earlier = self._returns[stream] if episode == self._episodes[stream] else 0.0
