@@ -94,6 +94,15 @@ class Faulty(CartPoleEnv):
         return frame
 
 
+class Armed(gym.Wrapper):
+    """Gives any simulator the faults that strike at a step."""
+
+    def step(self, action):
+        if "within" in _fault and _is_within(_fault["within"]) and _is_due():
+            _strike()
+        return self.env.step(action)
+
+
 class Static(gym.Env):
     """Observations of 4 kB that do not compress."""
 
