@@ -1,6 +1,7 @@
 """Choosing a new spec's algorithm and defaults, by its simulator, its data and its first weights."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,8 @@ class DefaultsFinder:
             spec = with_absolute_paths(stated, self._folder)
             inherited = self._inherited(spec)
             name = spec.agent.kind if is_stated(written, "agent.kind") else inherited.get("agent.kind")
-            problem = self._problem(spec, name)
+            is_recurrent = "network.recurrent.size" in inherited and not is_stated(written, "network.recurrent")
+            problem = replace(self._problem(spec, name), recurrent_weights=is_recurrent)
             name = name or ("bptt" if suits_bptt(spec, written) else suitable_kind(problem))
             defaults = defaults_of(kind, problem, spec, written) if (kind := kind_of(name)) else {}
             if kind and kind.simulates and spec.env.plant:
@@ -65,11 +67,13 @@ class DefaultsFinder:
             spaces, is_atari, copies = self._simulators[key]
         network = NetworkSpec(channels=spec.network.channels, conv="auto" if spec.network.module else spec.network.conv)
         has_images, side = bool(Preprocess(spaces, network, 1).images), _side_of_picture(spaces)
+        # A map of a few codes is no photograph: shrunk, its values would be rounded and then scaled as pixels.
+        is_large = side > min(Pixels().size) and bool(np.all(getattr(spaces.observation, "high", 0) == 255))
         return Problem(
             actions="discrete" if spaces.discrete else "box",
             images=has_images,
             picture=has_images and side > 0,
-            frames=has_images and bool(spec.env.name) and not spec.env.pixels and side > min(Pixels().size),
+            frames=has_images and bool(spec.env.name) and not spec.env.pixels and is_large,
             atari=is_atari,
             copies=copies,
             tabular=isinstance(spaces.observation, Discrete),

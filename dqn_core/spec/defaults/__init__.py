@@ -10,6 +10,7 @@ A file is a list of layers, and a later layer beats an earlier one. A layer has:
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -44,6 +45,8 @@ class Problem:
     """Whether any number of copies is known to run side by side, unlike hardware or a vector of a fixed size."""
     tabular: bool = False
     """Whether the observation is only the number of a state."""
+    recurrent_weights: bool = False
+    """Whether `init.weights` brings a `network.recurrent` that the spec does not state."""
 
 
 def suitable_kind(problem: Problem) -> str:
@@ -71,6 +74,8 @@ def defaults_of(kind: Kind, problem: Problem, stated: Spec, written: Mapping[str
     phases = [flatten(stage.settings) for stage in stated.pipeline.values() if stage.is_phase]
     facts["offline"] = any(settings.get("init.offline", stated.init.offline) for settings in phases)
     facts["own_class"] = stated.agent.kind not in KINDS
+    if problem.recurrent_weights:
+        facts["network.recurrent"] = True
 
     def holds(name: str, wanted: Any) -> bool:
         value = facts[name] if name in facts else _stated_value(name, stated, written)
@@ -86,7 +91,23 @@ def defaults_of(kind: Kind, problem: Problem, stated: Spec, written: Mapping[str
     if is_stated(written, "stop.steps") or any(stage.until for stage in stated.pipeline.values()):
         values.pop("stop.steps", None)  # it would cut phases short
     length = values.get("stop.steps") or stated.max_steps or _OPEN_ENDED_STEPS
-    return {key: _steps(value, length) if _is_share(value) else value for key, value in values.items()}
+    values = {key: _steps(value, length) if _is_share(value) else value for key, value in values.items()}
+    return _beside_own_schedules(values, [flatten(written), *phases])
+
+
+def _beside_own_schedules(values: dict[str, Any], layers: list[dict[str, Any]]) -> dict[str, Any]:
+    """Leave out the parts of the default `lr_scale` that would bend one which the spec or a phase states.
+
+    A warm-up would otherwise wait for half of the run, and then end at the default's lowest rate.
+    """
+    values = dict(values)
+    for layer, section in itertools.product(layers, ("optimizer", "actor_optimizer")):
+        stated = {part for part in ("start", "end", "steps", "after") if f"{section}.lr_scale.{part}" in layer}
+        if stated & {"start", "steps"} and "after" not in stated and "optimizer.lr_scale.after" in values:
+            values["optimizer.lr_scale.steps"] += values.pop("optimizer.lr_scale.after")
+        if "start" in stated and "end" not in stated:
+            values.pop("optimizer.lr_scale.end", None)
+    return values
 
 
 @functools.cache

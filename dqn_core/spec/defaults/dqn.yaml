@@ -36,7 +36,9 @@
   set:
     replay: {capacity: 500_000}
 - when: {images: true, atari: true}
-  unless: {own_class: true}  # its target or its loss may be written for one value and one weight for each action
+  unless:
+    own_class: true  # its target or its loss may be written for one value and one weight for each action
+    agent.clip_rewards: [false]  # these atoms cover clipped rewards only
   set:
     agent:
       munchausen: {bonus_from: online}

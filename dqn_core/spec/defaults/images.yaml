@@ -31,7 +31,11 @@
       count: 16
       workers: auto  # the emulator holds the GIL, which would stall the updates
       atari: {fire: true}
-    agent: {clip_rewards: true, return_scale: null, life_loss: true}
+    agent: {life_loss: true}
     eval: {episodes: 8, epsilon: 0.05, max_episode_steps: 27_000, q_states: 3_200}
     gif: {stride: 2, fps: 20}
     stop: {steps: 2_500_000}
+- when: {images: true, atari: true}
+  unless: {agent.clip_rewards: [false]}  # a game's own points are scaled like any other rewards
+  set:
+    agent: {clip_rewards: true, return_scale: null}

@@ -1,5 +1,7 @@
 """What a new spec gets for the keys that it leaves unset."""
 
+import gymnasium as gym
+import numpy as np
 import pytest
 
 from dqn_core.errors import InputError
@@ -8,6 +10,7 @@ from dqn_core.spec.defaults import Problem, defaults_of
 from dqn_core.spec.idle_keys import idle_keys
 from dqn_core.spec.kinds import KINDS
 from dqn_core.spec.reading.load import load_spec
+from dqn_core.spec.stage_specs import phase_specs
 from dqnflow.launch import create_run, defaults_for_runs, find_or_create_run, read_spec
 from dqnflow.presets import PRESETS
 from dqnflow.sweeps.driver import save_record
@@ -65,6 +68,29 @@ def test_schedules_follow_the_length_of_the_run(new_spec):
     assert new_spec(PENDULUM, {"stop.episodes": 400}).stop.steps == 100_000
 
 
+@pytest.mark.parametrize("section", ["optimizer", "actor_optimizer"])
+@pytest.mark.parametrize("in_a_phase", [False, True])
+def test_a_stated_warm_up_takes_no_part_of_the_default_decay(new_spec, section, in_a_phase):
+    stated = {f"{section}.lr_scale": {"start": 0, "steps": 1000}}
+    if in_a_phase:
+        stated = {"pipeline.train": {"task": "train_epoch", "set": stated}}
+    (spec,) = phase_specs(new_spec(PENDULUM, stated)).values()
+    assert [getattr(spec, section).lr_scale.at(step) for step in (0, 500, 1000, 39_000)] == [0, 0.5, 1, 1]
+
+
+class Map(gym.Env):
+    """An occupancy grid, whose cells are 0 or 1."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (100, 100), np.uint8), gym.spaces.Discrete(2)
+
+
+gym.register("Map-v0", Map)
+
+
+def test_a_map_of_codes_is_not_shrunk_as_a_picture(new_spec):
+    assert new_spec({"env": {"id": f"{__name__}:Map-v0"}}).env.pixels is None
+
+
 def test_pictures_get_a_recipe_for_pictures(new_spec):
     pong, dot = new_spec(PONG), new_spec(DOT)
     assert pong == read_spec("atari", {"env.id": "PongNoFrameskip-v4", "description": ""})
@@ -94,6 +120,8 @@ def test_pictures_get_a_recipe_for_pictures(new_spec):
         (PONG, {"agent.double": True}, "agent.munchausen", None),
         (PONG, {"agent.loss": "huber"}, "agent.v_max", 10),
         (PONG, {"agent.kind": f"{ALGORITHMS}:OnTheBase"}, "replay.prioritized", None),
+        (PONG, {"agent.clip_rewards": False}, "agent.return_scale", 3),
+        (PONG, {"agent.clip_rewards": False}, "agent.loss", "squared"),
         (DOT, {"network.module": "torch.nn:Flatten"}, "env.pixels", None),
     ],
 )
@@ -122,6 +150,12 @@ def test_first_weights_bring_their_network_and_algorithm(workspace):
     old = train(workspace, PENDULUM | plain, TINY | {"stop.steps": 16}, "old").record()["spec"]
     new = create_run(workspace, PENDULUM, "new", {"init.weights": "old"}).record()["spec"]
     assert (new["network"], new["agent"]["kind"], new["agent"]["return_scale"]) == (old["network"], "td3", None)
+
+
+def test_recurrent_first_weights_bring_the_recipe_for_sequences(workspace, new_spec):
+    recurrent = {"network.recurrent": {"size": 4}}
+    train(workspace, CARTPOLE, TINY | recurrent | {"stop.steps": 16, "train.kernels": "torch"}, "old")
+    assert new_spec(CARTPOLE, {"init.weights": "old"}).train == new_spec(CARTPOLE, recurrent).train
 
 
 def test_a_repeated_command_keeps_the_defaults_that_its_run_recorded(workspace):
