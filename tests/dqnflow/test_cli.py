@@ -56,7 +56,7 @@ def test_bad_input_is_explained_before_anything_is_created(tmp_path, arguments, 
 @pytest.mark.parametrize(
     ("preset", "overrides", "message"),
     [
-        ("cartpole", {"env.id": "Pendulum-v1"}, "Use ddpg, td3, sac"),
+        ("cartpole", {"env.id": "Pendulum-v1", "agent.kind": "dqn"}, "Use ddpg, td3, sac"),
         ("cartpole", {"env.kwargs": {"weight": 3}}, "weight"),
         ("cartpole", {"env.id": "missing_module:Thing-v0"}, "cannot import 'missing_module'"),
         ("cartpole", {"network.conv": "nature"}, "needs an image"),

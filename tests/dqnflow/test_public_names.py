@@ -14,8 +14,12 @@ from dqnflow.cli import app
 from dqnflow.presets import PRESETS
 from dqnflow.reference import json_schema
 from dqnflow.serving.registry import flows, form
+from tests.support import goals
 from tests.support.cli import ROOT
-from tests.support.runs import TINY, train
+from tests.support.closed_loops import QUICK, ROUND, servo_spec
+from tests.support.runs import NO_REPORTS, TINY, train
+
+ONE_ROLLOUT = NO_REPORTS | {"stop.steps": 256, "train.round_steps": 128, "train.log_every": 128, "eval.episodes": 1}
 
 MEMBERS = {
     "Policy": "act reset predict make_env",
@@ -75,7 +79,12 @@ def test_the_public_names_are_those_on_the_list():
 def test_the_metrics_are_those_in_the_manual(workspace):
     section = (ROOT / "docs/comparing.md").read_text(encoding="utf-8").split("## Metrics")[1].split("##")[0]
     logged = set()
-    for preset in ("cartpole", "pendulum-td3", "pendulum-sac"):
-        path = train(workspace, preset, TINY).journal_path
+    for spec, overrides in (
+        *((preset, TINY) for preset in ("cartpole", "pendulum-td3", "pendulum-sac")),
+        ({"env": {"id": f"{goals.__name__}:GoalWalk-v0"}, "replay": {"hindsight": {}}}, TINY),
+        ({"env": {"id": "CartPole-v1"}, "agent": {"kind": "ppo"}}, ONE_ROLLOUT),
+        (servo_spec(), QUICK | {"stop.steps": 3 * ROUND, "train.log_every": ROUND}),
+    ):
+        path = train(workspace, spec, overrides).journal_path
         logged |= {name for entry in read_journal(path, path.stat().st_size) for name in entry.metrics}
     assert {name for name in logged if not name.startswith("time/")} == set(re.findall(r"`(\w+/\w+)`", section))

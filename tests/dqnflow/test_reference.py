@@ -1,8 +1,8 @@
 import jsonschema
 import pytest
 
-from dqn_core.spec.reading.load import load_spec
 from dqn_core.spec.reading.yaml_text import read_yaml
+from dqnflow.launch import read_spec
 from dqnflow.presets import PRESETS
 from dqnflow.reference import json_schema, manual_files
 from tests.support.cli import ROOT, Cli
@@ -28,8 +28,7 @@ def test_the_schema_takes_the_presets_and_refuses_mistakes():
 def test_the_starter_spec_is_its_preset_and_overwrites_nothing(tmp_path, preset):
     cli = Cli(tmp_path)
     cli("init", "--preset", preset)
-    written = load_spec(tmp_path / "spec.yaml", presets=PRESETS)
-    assert written == load_spec(preset, {"description": ""}, presets=PRESETS)
+    assert read_spec(tmp_path / "spec.yaml") == read_spec(preset, {"description": ""})
     assert "already exists" in cli("init", code=2).stderr
 
 

@@ -145,7 +145,7 @@ def test_the_curriculum_example_runs_from_the_form_and_its_page_says_why_a_stage
     fill_form(page, name="curriculum", overrides=shorter)
     flow_run_id = submit(page, "Submit", "create_flow_run")["id"]
     page.goto("about:blank")
-    assert ((state := up.api.end(flow_run_id))["type"], state["name"]) == ("COMPLETED", "Gate failed"), state
+    assert ((state := up.api.end(flow_run_id))["type"], state["name"]) == ("FAILED", "Gate failed"), state
     assert "Gate of 'export': trial.return_mean > -300: FAILS (" in state["message"]
     assert up.mlflow_run("curriculum")["tags"]["dqnflow.result"] == "gate FAILED"
     stages = up.workspace.run("curriculum").status()["stages"]

@@ -65,7 +65,7 @@ def label_flow_run(workspace: Workspace, name: str) -> None:
 def final_state(run: Run, state: str, reason: str | None) -> State[Any]:
     """How a flow run ends if its run ends so. Keeping to a time budget is what was asked for.
 
-    A run that misses its requirements has failed, as its exit code says. A false `when` only gives it another name.
+    A run that may not ship, for a missed requirement or a false `when`, is red, under a name that says which.
     """
     checkpoint = run.checkpoints.latest()
     message = f"{state.capitalize()} at step {checkpoint.step if checkpoint else 0:,}: {(reason or '').rstrip('.')}."
@@ -74,7 +74,7 @@ def final_state(run: Run, state: str, reason: str | None) -> State[Any]:
     if outcome.requirements_passed is False:
         return Failed(name=REQUIREMENTS_FAILED, message=message)
     if outcome.gate_passed is False:
-        return Completed(name=GATE_FAILED, message=message)
+        return Failed(name=GATE_FAILED, message=message)
     if state == "finished" or reason == BUDGET_SPENT:
         return Completed(message=message)
     return Cancelled(message=message) if state == "stopped" else Failed(message=message)

@@ -29,7 +29,7 @@ from dqn_core.processes.stopping import BUDGET_SPENT
 from dqn_core.runs.documents import Json, read_document, write_document
 from dqn_core.runs.run import UNSTARTED_REASON, new_record
 from dqn_core.sweeps.sweep import PRUNED, Sweep
-from dqnflow.orchestration.flow_page import REQUIREMENTS_FAILED
+from dqnflow.orchestration.flow_page import GATE_FAILED, REQUIREMENTS_FAILED
 from dqnflow.orchestration.paging import read_all
 from dqnflow.sweeps.members import Member
 
@@ -206,7 +206,7 @@ class PoolExecutor:
             run.flow_run = None
         elif state.is_final():
             logger.info("%s: %s", name, state.message or state.name)
-            has_failed = state.is_failed() and state.name != REQUIREMENTS_FAILED  # that run has finished
+            has_failed = state.is_failed() and state.name not in (REQUIREMENTS_FAILED, GATE_FAILED)  # those finished
             return True, state.message or "Its flow run failed." if has_failed else None
         elif run.stop_reason and not run.cancelled:
             self._cancel(run.flow_run, state, run.stop_reason)

@@ -151,7 +151,7 @@ def test_phases_fan_out_and_gates_are_task_runs_with_their_edges(workspace, api,
     assert runs["evaluate"]["end_time"] == runs["evaluate at 600"]["end_time"]
 
     state = api.state(flow_run_id)
-    assert (state["type"], state["name"]) == ("COMPLETED", "Gate failed")
+    assert (state["type"], state["name"]) == ("FAILED", "Gate failed")
     assert "Gate FAILED. Gate of 'export': trial.return_mean > 99: FAILS (" in state["message"]
     assert state["message"].endswith("Skipped: export, register.")
     assert not [line for line in api.logs(flow_run_id) if "Finished in state Skipped" in line]
