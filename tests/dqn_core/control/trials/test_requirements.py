@@ -77,7 +77,8 @@ SPRING = {"ode": f"{HERE}:spring", "states": ["y", "v"]}
     ("model", "baseline"),
     [
         (SPRING, "held"),
-        (SPRING | {"solver": "rk4", "substeps": 10, "compile": True}, "pid"),
+        (SPRING | {"compile": True}, "pid"),
+        (SPRING | {"solver": "rk4", "substeps": 10}, "held"),
         ({"ode": None, "transfer_function": {"num": 9, "den": [1, 1.2, 9]}}, "held"),
     ],
 )
