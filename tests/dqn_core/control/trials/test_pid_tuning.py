@@ -12,6 +12,7 @@ from dqn_core.envs.factory import EnvFactory
 from dqn_core.errors import InputError, SimulatorError
 from dqn_core.spec.env import EnvSpec
 from dqn_core.spec.loop import Loop
+from dqn_core.spec.reading.merging import flatten
 from dqn_core.spec.simulation import Pid
 from dqn_core.spec.task_arguments import Simulate
 from tests.support.controllers import LOADED, PID, random_policy
@@ -125,7 +126,7 @@ def test_episodes_side_by_side_have_the_signals_of_those_played_alone(name):
     for seed, episode in enumerate(together):
         alone = trial.play(trial.starting(controller, name), seed, 35)
         assert list(episode.signals) == list(alone.signals)
-        assert episode.figures == pytest.approx(alone.figures, abs=1e-4)
+        assert flatten(episode.figures) == pytest.approx(flatten(alone.figures), abs=1e-4)
         for signal, values in alone.signals.items():
             assert episode.signals[signal] == pytest.approx(values, abs=1e-4, nan_ok=True)
 
