@@ -1,6 +1,7 @@
 """Recording a function of the user's along every one of its branches."""
 
 import dis
+import functools
 import linecache
 import math
 import traceback
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dqn_core.control.plants.tracing.adapting import Adapter
-from dqn_core.control.plants.tracing.symbols import Symbol, Untraceable, apply, decide, refuse_change
+from dqn_core.control.plants.tracing.symbols import Symbol, Untraceable, apply, decide, raising, refuse_change
 
 _MAX_PATHS = 1024
 _MAX_CONDITIONS = 200  # on one path
@@ -66,23 +67,24 @@ class _Paths:
         return results
 
     def _run(self, answer: Callable[[Symbol], bool]) -> Results:
-        token = decide.set(answer)
+        """The results on one path. The last is NaN where Python would have raised an error on the way."""
+        tokens = decide.set(answer), raising.set([])
         try:
-            return self._call(self._function)
+            if results := self._call(self._function):
+                has_raised = functools.reduce(functools.partial(apply, "logical_or"), raising.get(), False)
+                results[-1] += apply("where", has_raised, math.nan, 0.0)
+            return results
         except Exception as error:
-            if isinstance(error, UnboundLocalError | ZeroDivisionError | _HelperRaised) or _is_raised_on_purpose(error):
+            if isinstance(error, UnboundLocalError | ZeroDivisionError) or _is_raised_on_purpose(error):
                 return None
             raise
         finally:
-            decide.reset(token)
+            decide.reset(tokens[0])
+            raising.reset(tokens[1])
 
 
 class _CannotJoin(BaseException):
     """A helper does more than return numbers, so its caller must follow each of its paths."""
-
-
-class _HelperRaised(Exception):
-    """A helper has raised an error. Its NaN would not do, since its caller's `max` or `if` may drop that."""
 
 
 def _joining_paths(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -96,17 +98,17 @@ def _joining_paths(function: Callable[..., Any]) -> Callable[..., Any]:
             returned.append(result := function(*copies, **options))
             if result is None or _form(result) != _form(returned[0]) or _elements(copies) != _elements(arguments):
                 raise _CannotJoin
-            return [*np.array(result, object).ravel(), 0.0]  # the last is NaN only on a path that raises
+            return [*np.array(result, object).ravel(), 0.0]  # the last is NaN only where the helper raises
 
         with suppress(_CannotJoin):
             if all(map(_is_known, arguments)) and all(isinstance(each, _NUMBERS) for each in options.values()):
                 paths = _Paths(call, function)
                 results = paths.follow([])
+                if results:
+                    raising.get().append(results.pop() != 0)
                 if results and paths.count == 1:
                     return returned[0]
                 if results and not all(isinstance(each, int) for each in returned):  # those may be indices
-                    if results.pop() != 0:
-                        raise _HelperRaised
                     kind, shape = _form(returned[0])
                     array = np.array(results, object).reshape(shape)
                     return array if kind is np.ndarray else kind(array.tolist()) if shape else array.item()

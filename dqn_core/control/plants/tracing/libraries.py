@@ -3,15 +3,21 @@
 import builtins
 import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from dqn_core.control.plants.arithmetic import clip, interpolate, maximum, minimum, where
-from dqn_core.control.plants.tracing.symbols import OPERATIONS, Symbol, Untraceable, apply, as_number
+from dqn_core.control.plants.tracing.symbols import OPERATIONS, Symbol, Untraceable, apply, as_number, raising
 
 Function = Callable[..., Any]
+
+_WITH_A_DOMAIN = (
+    *(math.sqrt, math.pow, math.log, math.log2, math.log10, math.log1p),
+    *(math.asin, math.acos, math.acosh, math.atanh),
+)
 
 
 class LibraryCall:
@@ -28,7 +34,10 @@ class LibraryCall:
         if np.dtype(_plain(options.pop("dtype", None))).kind not in "fO":
             raise Untraceable("an array's type is not float")
         function = _STAND_INS.get(self.function) or _BY_NAME.get(getattr(self.function, "__name__", ""))
-        return (function or self.function)(*arguments, **options)
+        result = (function or self.function)(*arguments, **options)
+        if self.function in _WITH_A_DOMAIN:
+            raising.get().append(_is_nan(result))
+        return result
 
     def _on_constants(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         """Call the function on copies of floats, and take over what it writes into them, as `np.fill_diagonal` does."""
@@ -87,6 +96,19 @@ def _extreme(choose: Function, builtin: Function) -> Function:
         return functools.reduce(choose, each) if _has_symbols(each) and not options else builtin(each, **options)
 
     return extreme
+
+
+def _is_nan(value: Any) -> Any:
+    return value != value
+
+
+def _keeping_nan(choose: Function) -> Function:
+    """NumPy's choice between two numbers, which is NaN if either is. Python's own looks only at the first."""
+    return lambda a, b: where(_is_nan(b), b, choose(a, b))
+
+
+def _dropping_nan(choose: Function) -> Function:
+    return lambda a, b: where(_is_nan(a), b, choose(a, b))
 
 
 def _reduction(choose: Function) -> Function:
@@ -161,8 +183,11 @@ _SCALAR: dict[str, tuple[int, Function]] = {
         for name, operation in OPERATIONS.items()
         if name not in ("chain", "search", "take")
     },
-    "maximum": (2, maximum),
-    "minimum": (2, minimum),
+    "maximum": (2, _keeping_nan(maximum)),
+    "minimum": (2, _keeping_nan(minimum)),
+    "fmax": (2, _dropping_nan(maximum)),
+    "fmin": (2, _dropping_nan(minimum)),
+    "nan_to_num": (1, lambda a: where(_is_nan(a), 0.0, clip(a, -sys.float_info.max, sys.float_info.max))),
     "greater": (2, lambda a, b: a > b),
     "greater_equal": (2, lambda a, b: a >= b),
     "hypot": (2, lambda a, b: apply("sqrt", a * a + b * b)),
@@ -174,7 +199,7 @@ _SCALAR: dict[str, tuple[int, Function]] = {
     "expit": (1, lambda a: 0.5 + 0.5 * apply("tanh", a / 2)),
     "isfinite": (1, _is_finite),
     "isinf": (1, lambda a: abs(a) == math.inf),
-    "isnan": (1, lambda a: a != a),
+    "isnan": (1, _is_nan),
 }
 _ALIASES = {
     **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
@@ -182,8 +207,6 @@ _ALIASES = {
     "pow": "power",
     "float_power": "power",
     "fix": "trunc",
-    "fmax": "maximum",
-    "fmin": "minimum",
     "rad2deg": "degrees",
     "deg2rad": "radians",
 }
@@ -208,10 +231,8 @@ _STAND_INS: dict[Any, Function] = {
     np.array: _array,
     np.asarray: lambda values, dtype=None: np.asarray(values, object),
     np.full: lambda shape, value: np.full(shape, value, object),
-    np.max: _reduction(maximum),
-    np.amax: _reduction(maximum),
-    np.min: _reduction(minimum),
-    np.amin: _reduction(minimum),
+    **dict.fromkeys((np.max, np.amax), _reduction(_keeping_nan(maximum))),
+    **dict.fromkeys((np.min, np.amin), _reduction(_keeping_nan(minimum))),
     np.any: _reduction(functools.partial(apply, "logical_or")),
     np.all: _reduction(functools.partial(apply, "logical_and")),
     np.round: lambda values, decimals=0: _each(round, 2)(values, decimals),

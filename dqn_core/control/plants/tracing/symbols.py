@@ -35,6 +35,8 @@ class Operation(NamedTuple):
 
 decide: ContextVar[Callable[["Symbol"], bool]] = ContextVar("decide")
 """What answers an `if` on a symbol, while a function's branches are being followed."""
+raising: ContextVar[list[Any]] = ContextVar("raising")
+"""The conditions under which Python raises an error on the path so far. A `max` or an `if` may drop a NaN."""
 
 
 def _method(name: str, *, reflected: bool = False) -> Callable[..., Any]:

@@ -22,6 +22,7 @@ from dqn_core.control.plants.episodes import Episodes
 from dqn_core.control.plants.tape import Tape
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.pool import EnvPool
+from dqn_core.errors import SimulatorError
 from tests.support.plant_models import plant_spec, response
 
 A = np.array([[0, 1.5], [-2, -0.5]])
@@ -146,6 +147,7 @@ ON_EACH = np.vectorize(GROWTH)
 
 SMOOTH = [
     writes_through_numpy,
+    lambda x, p: np.fmax(np.sqrt(x[0]), 0) + np.nan_to_num(np.sqrt(x))[1],
     lambda x, p: Pipe().flow(x[0]) + ON_EACH(x)[1] + (is_open(x[0]) & (x[1] > 0)) * x[0],
     lambda x, p: np.select([x[0] < 0, x[0] < 1], [x[1], x[0]], 2) + math.isclose(x[0], 1, abs_tol=0.3) * x[1],
     lambda x, p: x[0] - round(x[0]) + (x[1] - p.k * math.floor(x[1] / p.k + 0.5)),
@@ -206,6 +208,7 @@ def idioms():
 POINTS = np.random.default_rng(0).uniform(-1.5, 1.5, (100, 2))
 
 
+@np.errstate(invalid="ignore")
 def in_python(points):
     class P(SimpleNamespace):
         __getitem__ = SimpleNamespace.__getattribute__
@@ -387,15 +390,30 @@ def _in_the_table(value):
     return value
 
 
+def _valve(drop):
+    return math.sqrt(drop)
+
+
 def drops_a_nan(t, x, u, p):
-    return u - max(0, _in_the_table(x[0]))
+    """Each way to be undefined beyond 0.5, in a `min` that would turn a NaN into 1."""
+    if p.way == 0:
+        flow = min(1, _in_the_table(x[0]))
+    elif p.way == 1:
+        flow = min(1, math.sqrt(0.5 - x[0]))
+    elif p.way == 2:
+        flow = min(1, _valve(0.5 - x[0]))
+    else:
+        flow = np.minimum(1, np.sqrt(0.5 - x[0]))
+    return 2 * u - flow
 
 
-def test_an_error_that_a_helper_raises_is_not_lost_in_its_callers_max():
-    changes = {"ode": f"{__name__}:drops_a_nan", "solver": "rk4", "compile": True}
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("way", "message"), [(0, "beyond the table"), (1, "domain"), (2, "domain"), (3, "is nan")])
+def test_an_error_of_pythons_is_not_lost_in_a_min(way, message):
+    changes = {"ode": f"{__name__}:drops_a_nan", "solver": "rk4", "compile": True, "parameters.way": way}
     batch = PlantBatch(plant_spec(changes).env.plant)
     assert batch.obstacle is None
-    with pytest.raises(ValueError, match="beyond the table"):
+    with pytest.raises((ValueError, SimulatorError), match=message):
         Episodes(batch, [0], strict=True).play(np.ones((20, 1, 1)))
 
 
