@@ -33,6 +33,8 @@ _CHANGING_METHODS = (
 class _Refused:
     """An object that may have a state or an effect, such as a random generator. Any use of it ends the recording."""
 
+    _name: str
+
     def __init__(self, name: str) -> None:
         vars(self).update(_name=name)
 
