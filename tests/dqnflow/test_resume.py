@@ -13,6 +13,7 @@ import yaml
 from benchmarks.fingerprint import fingerprint, local_fingerprint, mlflow_client, mlflow_history
 from dqn_core.policy.file import read_policy_file
 from dqn_core.runs.run import Run
+from dqnflow.launch import create_run
 from tests.support.children import KILLED, contents
 from tests.support.cli import ROOT, Cli, sets, wait_for
 from tests.support.faults import FAULTY, fault
@@ -132,7 +133,8 @@ def test_ctrl_c_sigterm_and_stop_each_leave_a_checkpoint_in_mid_epoch(cli, works
         assert run.status()["step"] > steps[-1]
         steps.append(run.status()["step"])
     end = {"stop.steps": steps[-1] + 100}
-    assert local_fingerprint(finish(run, end)) == local_fingerprint(train(workspace, "cartpole", ENDLESS | end))
+    unbroken = create_run(workspace, "cartpole", None, ENDLESS)  # with the same schedules, which follow that length
+    assert local_fingerprint(finish(run, end)) == local_fingerprint(finish(unbroken, end))
 
 
 @pytest.mark.system
