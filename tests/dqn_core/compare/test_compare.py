@@ -188,6 +188,6 @@ def test_user_text_stays_text(workspace, record):
     tags, texts, parser = set(), [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
     parser.feed(as_html(comparison).decode())
-    assert tags == {"html", "meta", "title", "style", "h1", "table", "tr", "th", "td", "img"}
+    assert tags == {"html", "meta", "title", "style", "h1", "div", "table", "thead", "tr", "th", "td", "img"}
     assert set(envs) <= set(texts)
     assert not [node for node in ElementTree.fromstring(draw(comparison, "svg")).iter() if "script" in node.tag[-6:]]
