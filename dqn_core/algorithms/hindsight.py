@@ -1,4 +1,7 @@
-"""Hindsight experience replay (Andrychowicz et al. 2017), with goals from later in the same episode."""
+"""Hindsight experience replay (Andrychowicz et al. 2017), with goals from later in the same episode.
+
+Goals, rewards and endings are replaced as a batch is loaded, so the log holds only what happened.
+"""
 
 import math
 from functools import partial

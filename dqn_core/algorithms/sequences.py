@@ -1,4 +1,7 @@
-"""The experience of a recurrent network: sequences of transitions from replay, with a burn-in (R2D2)."""
+"""The experience of a recurrent network: sequences of transitions from replay, with a burn-in (R2D2).
+
+A sequence's past travels in the network's `inputs` to each tower's `GRU`, so no algorithm has recurrent code.
+"""
 
 from dataclasses import replace
 from typing import Any

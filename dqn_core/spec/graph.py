@@ -1,4 +1,7 @@
-"""A pipeline's stages as a graph: their edges, their order, and when each of them runs."""
+"""A pipeline's stages as a graph: their edges, their order, and when each of them runs.
+
+The graph is part of the spec, so that a bad one is refused before torch is imported.
+"""
 
 import graphlib
 from collections.abc import Mapping

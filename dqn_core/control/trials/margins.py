@@ -1,4 +1,7 @@
-"""The gain, phase and delay margins of a controller on a plant, as MATLAB's `allmargin` defines them."""
+"""The gain, phase and delay margins of a controller on a plant, as MATLAB's `allmargin` defines them.
+
+python-control is only the tests' reference: its `margin` works on polynomials, which long delays make ill-conditioned.
+"""
 
 import math
 from collections.abc import Callable

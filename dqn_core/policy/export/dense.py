@@ -1,4 +1,7 @@
-"""A policy without convolutions as plain arrays, reduced to what its greedy action needs."""
+"""A policy without convolutions as plain arrays, reduced to what its greedy action needs.
+
+`policy.c.jinja` and `policy.m.jinja` both read these arrays, so a change here needs one in each.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
