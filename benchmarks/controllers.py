@@ -22,7 +22,6 @@ from scipy.linalg import solve_discrete_are
 from scipy.signal import cont2discrete
 
 from benchmarks.defaults import Results, cpu_seconds, present_commit
-from benchmarks.without_prefect import drive
 from dqn_core.control.plants.batch import PlantBatch
 from dqn_core.control.plants.episodes import Episodes
 from dqn_core.own_code.references import allow_imports_from
@@ -32,6 +31,7 @@ from dqn_core.runs.workspace import Workspace
 from dqn_core.session.session import Session
 from dqn_core.spec.reading.load import parse_overrides
 from dqn_core.spec.reading.yaml_text import read_yaml
+from dqn_core.stages.local import drive
 from dqn_tasks.stages import BuiltInTasks
 from dqnflow.launch import create_run
 

@@ -19,12 +19,12 @@ from filelock import FileLock, Timeout
 
 from benchmarks.default_rows import ROWS
 from benchmarks.offline import LOGGED_STEPS, PROBLEMS, record
-from benchmarks.without_prefect import drive
 from dqn_core.policy.policy import Policy
 from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.workspace import Workspace
 from dqn_core.session.session import Session
 from dqn_core.spec.reading.load import parse_overrides
+from dqn_core.stages.local import drive
 from dqn_tasks.stages import BuiltInTasks
 from dqnflow.launch import create_run, plan_run
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from benchmarks.without_prefect import drive
 from dqn_core.policy.evaluation import evaluate
 from dqn_core.policy.policy import Policy
 from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.workspace import Workspace
 from dqn_core.session.session import Session
 from dqn_core.spec.evaluation import EvalSpec
+from dqn_core.stages.local import drive
 from dqn_tasks.stages import BuiltInTasks
 from dqnflow.launch import create_run
 

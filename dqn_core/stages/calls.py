@@ -100,6 +100,9 @@ class Call:
 class Tasks(Protocol):
     """Whatever does the work of stages. `dqn_tasks` provides it."""
 
+    has_mlflow: bool
+    """Whether the run is tracked in MLflow, without which it can register no policy."""
+
     def run_here(self, call: Call) -> Result: ...
 
     def train_epoch(self, end: int) -> Generator[None, None, None]:

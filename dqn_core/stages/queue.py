@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 _PROCESS_BYTES = 400 << 20  # the free RAM that each stage's process should find
 _POLL_SECONDS = 0.05
 _ENDED = ("done", "skipped", "failed")
+_AWAITS_MLFLOW = "the run is without services. A resume with them registers the policy"
 
 
 class JobQueue:
@@ -97,8 +98,8 @@ class JobQueue:
             fingerprint, metrics = state.fingerprints.of(job, job.results), result.metrics
             record = Record("done", job.step, result.outputs, None, job.phase_number, fingerprint)
         record.conditions = job.conditions
-        # A stage that training did not reach was never queued, and has no verdict.
-        if stage.ships and job in state.jobs:
+        # A stage that training did not reach was never queued, and has no verdict. Nor has one that awaits MLflow.
+        if stage.ships and job in state.jobs and job.skip_reason != _AWAITS_MLFLOW:
             state.shipments.add(job, record, policies_of(self._training, job))
             state.shipments.withdraw_the_rest(self._tasks.move_alias)
         state.close_job(job, record, metrics)
@@ -150,6 +151,8 @@ class JobQueue:
         state, stage = self._state, self._graph.stages[job.name]
         try:
             state.gates.decide(job, self._training.position())
+            if stage.row.sets_alias and not (job.skip_reason or self._tasks.has_mlflow):
+                job.skip_reason = _AWAITS_MLFLOW
             calls = [] if job.skip_reason else calls_of(self._training, self._graph, job)
             if calls and stage.row.sets_alias:
                 shipped = calls[0].policy_file(calls[0].checkpoint)

@@ -54,13 +54,14 @@ def train(
     home: PathLike | None = None,
     budget_seconds: float | None = None,
     resume_if_exists: bool = False,
+    services: bool = True,
 ) -> RunResult:
     """Train a new run from a preset's name, a YAML file or a mapping. `overrides` has dotted keys.
 
     After `budget_seconds` the run stops at a checkpoint, ready for `resume`. Bad input raises `InputError`
     before anything is created, and a failed run raises `RunError`. With `resume_if_exists`, a run of that name and
     spec goes on, whether it is in the workspace or only in its mirror. Within a stage that always holds for a named
-    run, since a resume repeats a stage that was cut short.
+    run, since a resume repeats a stage that was cut short. Without `services`, neither Prefect nor MLflow is used.
     """
     require("train", "spec", spec)
     require_if_given("train", name=name, overrides=overrides, home=home, budget_seconds=budget_seconds)
@@ -71,7 +72,7 @@ def train(
     resume_if_exists = resume_if_exists or (name is not None and is_within_stage.get())
     with showing_progress() as progress:
         workspace = Workspace(home)
-        launcher = Launcher(workspace, budget_seconds=budget_seconds, progress=progress)
+        launcher = Launcher(workspace, budget_seconds, progress, services=services)
         found = find_or_create_run(workspace, spec, name, overrides, resume_if_exists=resume_if_exists)
         return _result(launcher.run(*found))
 
@@ -83,6 +84,7 @@ def resume(
     mirror: PathLike | None = None,
     home: PathLike | None = None,
     budget_seconds: float | None = None,
+    services: bool = True,
 ) -> RunResult:
     """Go on from a run's last checkpoint. To extend a finished one, raise its `stop` rule in `overrides`.
 
@@ -94,7 +96,7 @@ def resume(
     from dqnflow.launch import Launcher
 
     with showing_progress() as progress:
-        launcher = Launcher(Workspace(home), budget_seconds=budget_seconds, progress=progress)
+        launcher = Launcher(Workspace(home), budget_seconds, progress, services=services)
         return _result(launcher.resume(name, overrides, mirror=None if mirror is None else os.fspath(mirror)))
 
 

@@ -207,6 +207,8 @@ class Launcher:
     orchestrator: Callable[[Workspace, StopControl], AbstractContextManager[Orchestrate]] = PrefectLink
     on_start: Callable[[StopControl], None] | None = None
     """A function that receives the run's `StopControl` as the run starts."""
+    services: bool = True
+    """Whether Prefect and MLflow record the run. Without them, `orchestrator` is not used."""
     _made_at: float = field(default_factory=time.perf_counter, init=False)
 
     def __post_init__(self) -> None:
@@ -243,6 +245,7 @@ class Launcher:
             from dqn_core.planning.amend import amend
             from dqn_core.session.session import Session
             from dqn_core.stages.driver import recording_outcome
+            from dqn_core.stages.local import drive
             from dqn_tasks.stages import BuiltInTasks
 
             storage, uploader = _storage(run, overrides or {}), None
@@ -258,9 +261,12 @@ class Launcher:
                 if overrides is not None:  # a pull brings the path that the mirror has on another machine
                     overrides = {**overrides, "storage.mirror": mirror.store.url}
             checkpoint = None if overrides is None else amend(run, overrides)
-            orchestrate = stack.enter_context(self.orchestrator(self.workspace, control))
-            tracker = Tracker(self.workspace, run)
-            stack.callback(_close_tracker, tracker, run, control, uploader)
+            orchestrate: Orchestrate = drive
+            tracker = None
+            if self.services:
+                orchestrate = stack.enter_context(self.orchestrator(self.workspace, control))
+                tracker = Tracker(self.workspace, run)
+                stack.callback(_close_tracker, tracker, run, control, uploader)
             processes = stack.enter_context(closing(StageProcesses("dqn_tasks.stages")))
             if any(stage.has_process for stage in Spec.model_validate(run.record()["spec"]).pipeline.values()):
                 processes.start()
@@ -273,7 +279,8 @@ class Launcher:
                     machine.device,
                     machine.precision,
                 )
-                session.on_checkpoint.append(lambda _: None if uploader and uploader.replaced else tracker.notify())
+                if tracker:
+                    session.on_checkpoint.append(lambda _: None if uploader and uploader.replaced else tracker.notify())
                 if uploader:
                     uploader.add(session.last_checkpoint)
                     session.on_checkpoint.append(uploader.add)
@@ -281,11 +288,11 @@ class Launcher:
                     session.on_progress.append(self.progress)
                 session.clock.end_startup(self._launched_at())
                 with session.clock.charging("orchestration"):
-                    orchestrate(session, BuiltInTasks(session, processes))
+                    orchestrate(session, BuiltInTasks(session, processes, has_mlflow=self.services))
                 run.set_state("finished", session.position().end_reason)
                 with session.clock.charging("shutdown"):
                     processes.close()
-                    if not (uploader and uploader.replaced):
+                    if tracker and not (uploader and uploader.replaced):
                         tracker.flush(*run.recorded_state(), lambda: control.seconds_left() is not None)
                 session.finish()
         return run

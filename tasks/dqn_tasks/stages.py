@@ -73,8 +73,8 @@ def _baseline_code(call: Call) -> list[str]:
 class BuiltInTasks:
     """The pipeline's `Tasks`. Without `processes`, every stage runs in this process."""
 
-    def __init__(self, session: Session, processes: StageProcesses | None = None) -> None:
-        self._session, self._processes = session, processes
+    def __init__(self, session: Session, processes: StageProcesses | None = None, *, has_mlflow: bool = True) -> None:
+        self._session, self._processes, self.has_mlflow = session, processes, has_mlflow
         self._unsendable: set[str] = set()
 
     def train_epoch(self, end: int) -> Generator[None, None, None]:

@@ -9,12 +9,12 @@ from contextlib import closing, suppress
 import mlflow
 import pytest
 
-from benchmarks.without_prefect import drive
 from dqn_core.errors import InputError, RunError
 from dqn_core.planning.amend import amend
 from dqn_core.policy.file import read_policy_file
 from dqn_core.processes.stage_pool import StageProcesses
 from dqn_core.stages.export_choice import choose_export
+from dqn_core.stages.local import drive
 from dqn_tasks.stages import BuiltInTasks
 from dqn_tasks.tracking.mlflow_store import MlflowStore
 from dqn_tasks.tracking.mlflow_sync import MlflowSync

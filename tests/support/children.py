@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.fingerprint import local_fingerprint
-from benchmarks.without_prefect import drive
 from dqn_core.errors import DqnflowError, Stopped
 from dqn_core.own_code.reach import distributions
 from dqn_core.planning.amend import amend
@@ -21,6 +20,7 @@ from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
 from dqn_core.session.session import Session
 from dqn_core.stages.driver import recording_outcome
+from dqn_core.stages.local import drive
 from dqn_tasks.stages import BuiltInTasks
 from dqnflow.display import showing_notices
 from tests.support.runs import history

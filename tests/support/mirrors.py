@@ -3,9 +3,9 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from benchmarks.without_prefect import drive
 from dqn_core.mirror.commits import Mirror
 from dqn_core.mirror.store import Store
+from dqn_core.stages.local import drive
 from dqn_tasks.stages import BuiltInTasks
 from dqnflow import launch
 from tests.support.cli import wait_for

@@ -3,12 +3,12 @@
 import itertools
 from contextlib import contextmanager, suppress
 
-from benchmarks.without_prefect import drive
 from dqn_core.planning.amend import amend
 from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.journal import read_journal
 from dqn_core.session.session import Session
 from dqn_core.stages.driver import recording_outcome
+from dqn_core.stages.local import drive
 from dqn_tasks.stages import BuiltInTasks
 from dqnflow.launch import create_run
 

@@ -27,6 +27,9 @@ Assignments = Annotated[
 Budget = Annotated[
     float | None, typer.Option(metavar="SECONDS", help="Stop at a checkpoint after this long, ready to resume.")
 ]
+NoServices = Annotated[
+    bool, typer.Option("--no-services", help="Do without Prefect and MLflow. A later resume sends MLflow the run.")
+]
 ArtifactPath = Annotated[Path | None, typer.Option("--output", "-o", help="Default: in the run's artifacts.")]
 WhichCheckpoint = Annotated[
     str, typer.Option("--checkpoint", help="best, last, or the step of an agent that a save rule kept.")

@@ -1,7 +1,7 @@
 """Commands that train."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +14,7 @@ from dqnflow.cli.common import (
     Budget,
     Home,
     Name,
+    NoServices,
     SpecArgument,
     exit_if_failed,
     overrides_from,
@@ -37,6 +38,7 @@ def train(
         bool, typer.Option("--resume-if-exists", help="Go on with the run of this --name and spec, if there is one.")
     ] = False,
     budget_seconds: Budget = None,
+    no_services: NoServices = False,
     as_json: AsJson = False,
     home: Home = None,
 ) -> None:
@@ -44,7 +46,7 @@ def train(
     from dqnflow.launch import find_or_create_run
 
     overrides, workspace = overrides_from(assignments), Workspace(home)
-    with reporting(as_json) as report, _launcher(workspace, budget_seconds) as launcher:
+    with reporting(as_json) as report, _launcher(workspace, budget_seconds, not no_services) as launcher:
         found = find_or_create_run(workspace, spec, name, overrides, resume_if_exists=resume_if_exists)
         status = launcher.run(*found).status()
         report(status, describe_status(status))
@@ -59,21 +61,23 @@ def resume(
     ] = None,
     assignments: Assignments = None,
     budget_seconds: Budget = None,
+    no_services: NoServices = False,
     as_json: AsJson = False,
     home: Home = None,
 ) -> None:
     """Go on from a run's last checkpoint. To extend a finished run, raise or unset the stop rule that ended it."""
     overrides = overrides_from(assignments)
-    with reporting(as_json) as report, _launcher(Workspace(home), budget_seconds) as launcher:
+    with reporting(as_json) as report, _launcher(Workspace(home), budget_seconds, not no_services) as launcher:
         status = launcher.resume(name, overrides, mirror=mirror).status()
         report(status, describe_status(status))
     exit_if_failed(status)
 
 
 @contextmanager
-def _launcher(workspace: Workspace, budget: float | None) -> Iterator["Launcher"]:
+def _launcher(workspace: Workspace, budget: float | None, services: bool) -> Iterator["Launcher"]:
     from dqnflow.launch import Launcher
     from dqnflow.orchestration.prefect_link import PrefectLink, early_server
 
-    with showing_progress() as progress, early_server(workspace) as server:
-        yield Launcher(workspace, budget, progress, owns_process=True, orchestrator=partial(PrefectLink, early=server))
+    with showing_progress() as progress, early_server(workspace) if services else nullcontext() as server:
+        link = partial(PrefectLink, early=server)
+        yield Launcher(workspace, budget, progress, owns_process=True, orchestrator=link, services=services)

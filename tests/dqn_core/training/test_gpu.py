@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from benchmarks.without_prefect import drive
 from dqn_core.planning.amend import amend
 from dqn_core.planning.plan import make_plan
 from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.workspace import Workspace
 from dqn_core.session.session import Session
 from dqn_core.spec.reading.load import load_spec
+from dqn_core.stages.local import drive
 from dqn_tasks.stages import BuiltInTasks
 from tests.support.toys import AGENTS, is_continuous
 
