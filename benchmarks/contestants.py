@@ -1,5 +1,6 @@
 """Live training processes that take turns: each trains for a stretch, and is then suspended."""
 
+import os
 import tempfile
 import time
 from contextlib import contextmanager
@@ -37,6 +38,10 @@ def peer(task, envs, threads=None, library="stable_baselines3"):
     return (str(Path(__file__).with_name("peer.py")),), (library, task, *map(str, numbers))
 
 
+def rltools(kind):
+    return (str(Path(__file__).with_name("rltools_peer.py")),), (kind, str(PREFILL))
+
+
 class Contestant:
     def __init__(self, command, folder):
         self._command, self._folder = command, folder
@@ -49,6 +54,12 @@ class Contestant:
             self._command.wait_until(lambda: links.exists() and "mlflow_run_id" in links.read_text())
             time.sleep(5)
         self._signal("suspend")
+
+    def pin(self, core):
+        """Hold every thread of the command and of its children to one core (Linux)."""
+        for process in (self._command.process, *self._command.children()):
+            for thread in process.threads():
+                os.sched_setaffinity(thread.id, [core])
 
     def steps_per_second(self, seconds):
         self._signal("resume")
@@ -76,7 +87,9 @@ class Contestant:
 
 @contextmanager
 def started(program, arguments):
-    with tempfile.TemporaryDirectory() as folder, running(Path(folder), *arguments, program=program) as command:
+    paths = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])  # for the plant's module
+    options = {"program": program, "env": {"PYTHONPATH": os.pathsep.join(paths)}}
+    with tempfile.TemporaryDirectory() as folder, running(Path(folder), *arguments, **options) as command:
         contestant = Contestant(command, Path(folder))
         contestant.warm_up()
         yield contestant

@@ -21,6 +21,10 @@ def build(library, task, envs, prefill):
         rounds = {"batch_size": 64, "train_freq": 256 // envs, "gradient_steps": 128, "target_update_interval": 256}
         network = {"policy_kwargs": {"net_arch": [256, 256]}}
         return library.DQN("MlpPolicy", make_vec_env("CartPole-v1", envs), 2.3e-3, **network | rounds | common | greedy)
+    if task == "ppo":
+        network = {"net_arch": [64, 64], "activation_fn": torch.nn.ReLU, "log_std_init": float(np.log(0.5))}
+        options = {"n_steps": 1024, "batch_size": 256, "n_epochs": 2, "ent_coef": 0.01, "policy_kwargs": network}
+        return library.PPO("MlpPolicy", make_vec_env("Pendulum-v1", envs), 1e-3, device="cpu", seed=0, **options)
     kind, _, large = task.partition("-")
     width, batch = (256, 256) if large else (64, 128)
     options = {"batch_size": batch, "train_freq": 64 // envs, "gradient_steps": 64, "gamma": 0.98, **common}

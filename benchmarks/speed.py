@@ -1,15 +1,17 @@
-"""Training steps per second against Stable-Baselines3 and SBX, on the same network, batch and update ratio.
+"""Training steps per second against Stable-Baselines3, SBX and RLtools, on the same network, batch and update ratio.
 
 All take turns on the same machine within a minute of each other. Both sides act greedily 99% of the time,
 as they do for most of a real run.
 """
 
 import argparse
+import os
 import statistics
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
-from benchmarks.contestants import ours, peer, started
+from benchmarks.contestants import ours, peer, rltools, started
 from dqn_core.training.machine import has_bf16
 
 _ZOO_CARTPOLE = {
@@ -47,11 +49,35 @@ def pendulum(task):
     return _small(task, f"pendulum-{kind}", recipe, 8)
 
 
+def _on_rltools_recipe(name):
+    return ours(str(Path(__file__).with_name("pendulum") / f"{name}.yaml"), {})
+
+
+def rltools_sac():
+    return {"dqnflow": _on_rltools_recipe("sac"), "RLtools": rltools("sac")}
+
+
+def rltools_ppo():
+    field = {"dqnflow": _on_rltools_recipe("ppo"), "dqnflow, as a plant": _on_rltools_recipe("plant")}
+    return field | {"RLtools": rltools("ppo"), "SB3": peer("ppo", 4, threads=1)}
+
+
+ON_ONE_CORE = {"rltools-sac": rltools_sac, "rltools-ppo": rltools_ppo}
 CONTESTS = {
+    **ON_ONE_CORE,
     "pong": pong,
     "cartpole": partial(_small, "cartpole", "cartpole", _ZOO_CARTPOLE, 8),
     **{task: partial(pendulum, task) for task in ("td3", "sac", "sac-large")},
 }
+TARGETS = {
+    "rltools-sac": [("dqnflow", "RLtools", 1)],
+    "rltools-ppo": [("dqnflow", "RLtools", 0.7), ("dqnflow", "SB3", 3), ("dqnflow, as a plant", "RLtools", 3)],
+}
+"""By task: one of ours, how the names of its rivals begin, and the ratio to the best of those that it should reach."""
+
+
+def _best(medians, rival):
+    return max((speed for name, speed in medians.items() if name.startswith(rival)), default=None)
 
 
 def main(arguments):
@@ -65,10 +91,17 @@ def main(arguments):
     for task in options.tasks:
         with ExitStack() as stack:
             field = {name: stack.enter_context(started(*recipe)) for name, recipe in CONTESTS[task]().items()}
+            for contestant in field.values() if task in ON_ONE_CORE else ():
+                contestant.pin(max(os.sched_getaffinity(0)))
             turns = [{n: c.steps_per_second(options.seconds) for n, c in field.items()} for _ in range(options.repeats)]
         medians = {name: statistics.median(turn[name] for turn in turns) for name in field}
-        best = max(speed for name, speed in medians.items() if name.startswith("SB3"))
-        print(f"\n| {task} | Steps/s in each turn | Median | Against SB3's best |\n|---|---|---|---|")
+        rival = "SB3" if _best(medians, "SB3") else "RLtools"
+        best = _best(medians, rival)
+        print(f"\n| {task} | Steps/s in each turn | Median | Against {rival}'s best |\n|---|---|---|---|")
         for name, median in medians.items():
             each = ", ".join(f"{turn[name]:,.0f}" for turn in turns)
             print(f"| {name} | {each} | {median:,.0f} | {median / best:.2f}× |", flush=True)
+        for name, rival, target in TARGETS.get(task, ()):
+            print(
+                f"{name} against {rival}: {medians[name] / _best(medians, rival):.2f}× (target {target}×)", flush=True
+            )
