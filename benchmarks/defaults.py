@@ -124,8 +124,8 @@ def shown(row, value):
 
 
 def verdict(row, results):
-    """How a row's results stand against its goal: by their mean for MuJoCo, and else by a count of seeds."""
-    if row.mujoco:
+    """How a row's results stand against its goal: by their mean once MuJoCo has all, and else by a count of seeds."""
+    if row.mujoco and len(results) >= len(row.seeds):
         mean = fmean(result["score"] for result in results)
         return f"{'yes' if mean >= row.goal else 'no'}, mean {shown(row, mean)}"
     return f"{sum(result['score'] >= result['goal'] for result in results)} of {len(results)}"

@@ -35,6 +35,7 @@ def test_a_trial_that_another_process_has_claimed_is_left_to_it(tmp_path, capsys
 def test_mujoco_is_judged_by_its_mean_and_others_by_their_seeds():
     results = [{"score": score, "goal": 950} for score in (1000, 1000, 820)]
     assert defaults.verdict(ROWS["inverted-pendulum"], results) == "no, mean 940"
+    assert defaults.verdict(ROWS["inverted-pendulum"], results[:1]) == "1 of 1"
     assert defaults.verdict(ROWS["cartpole"], results) == "2 of 3"
 
 
