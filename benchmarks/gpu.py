@@ -7,6 +7,7 @@ import argparse
 import logging
 import math
 import os
+import re
 import sys
 import tempfile
 import time
@@ -36,12 +37,21 @@ ROOT = Path(__file__).resolve().parents[1]
 PRESETS = {path.stem: path for path in (ROOT / "flows/dqnflow/presets").glob("*.yaml")}
 _SHORT = {"replay.prefill": 128, "train.overlap": True, "train.round_steps": 32, "train.batch_size": 16}
 _DOT = {"env": {"id": "MovingDot-v0", "count": 8, "stack": 2, "pixels": {}}, "network": {"conv": "mnih2013"}}
+_PENDULUM = {"env": {"id": "Pendulum-v1"}}
+_PPO = {"agent.kind": "ppo", "replay.prefill": 0, "train.overlap": False, "train.round_steps": 64}
+_GREEDY = {"agent.epsilon": {"start": 0.1, "end": 0.1}}
+_RAINBOW = {"agent.loss": "c51", "network": {"dueling": True, "noisy": 0.5}, "replay.prioritized": {}}
 ALGORITHMS = {
-    "dqn": (_DOT, {"optimizer.kind": "rmsprop"}),
-    "qr-dqn": ("cartpole", {"agent.loss": "quantile"}),
-    "rainbow": (_DOT, {"agent.loss": "c51", "network": {"dueling": True, "noisy": 0.5}, "replay.prioritized": {}}),
-    "munchausen-iqn": ("cartpole", {"agent": {"loss": "iqn", "munchausen": {}, "double": False}}),
+    "dqn": (_DOT, _GREEDY | {"optimizer.kind": "rmsprop"}),
+    "qr-dqn": ("cartpole", _GREEDY | {"agent.loss": "quantile"}),
+    "rainbow": (_DOT, _GREEDY | _RAINBOW),
+    "munchausen-iqn": ("cartpole", _GREEDY | {"agent.loss": "iqn", "agent.munchausen": {}, "agent.double": False}),
     **{kind: (f"pendulum-{kind}", {}) for kind in ("ddpg", "td3", "sac")},
+    "ppo": (_PENDULUM, _PPO),
+    "ppo on pixels": (_DOT, _PPO),
+    "recurrent dqn": ({"env": {"id": "CartPole-v1"}}, _GREEDY | {"network.recurrent": {}}),
+    "recurrent sac": (_PENDULUM, {"agent.kind": "sac", "network.recurrent": {}}),
+    "recurrent ppo": (_PENDULUM, _PPO | {"network.recurrent": {}}),
 }
 _TRAINING = {"train": {"task": "train_epoch"}}
 _EVALUATED = _TRAINING | {"evaluate": {"task": "evaluate", "needs": ["train"]}}
@@ -65,7 +75,6 @@ def resumes_exactly(home, device, name):
     """The resumed run captures its programs at other steps than the unbroken one. A third has no CUDA graphs."""
     source, overrides = ALGORITHMS[name]
     schedules = {"optimizer.lr_scale": {"end": 0.1, "steps": 400}}
-    schedules |= {} if name in ("ddpg", "td3", "sac") else {"agent.epsilon": {"start": 0.1, "end": 0.1}}
     hashes, without_graphs = [], [("torch", [480])] * device.startswith("cuda")
     for kernels, stops in [*without_graphs, ("auto", [480]), ("auto", [296, 480])]:
         run = create(home, source, _SHORT | overrides | schedules | {"device": device, "train.kernels": kernels})
@@ -205,6 +214,7 @@ def main(arguments):
     parser.add_argument("--cartpole-seconds", type=float, default=60)
     parser.add_argument("--pong-seconds", type=float, default=240)
     parser.add_argument("--short", action="store_true", help="Train for a tenth as long, and judge no speed or score.")
+    parser.add_argument("--only", default="", metavar="REGEX", help="Run the checks whose names match.")
     options = parser.parse_args(arguments)
     deadline, share = time.perf_counter() + _TRAINING_ENDS, 0.1 if options.short else 1
     (warnings := logging.StreamHandler()).setLevel(logging.WARNING)
@@ -225,5 +235,6 @@ def main(arguments):
         failures = [
             report(name, check, options.device, is_judged=name in exact or not options.short)
             for name, check in (exact | timed).items()
+            if re.search(options.only, name)
         ]
     return int(any(failures))
