@@ -25,6 +25,8 @@ from dqn_core.errors import DqnflowError, InputError, RunError, Stopped
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.tensors import seed_torch, to_array
+from dqn_core.own_code.references import OBJECT
+from dqn_core.own_code.values import SCRIPT
 from dqn_core.seeds import derive_seed
 from dqn_core.spec.metric_names import check_metric_name, joined_metrics
 
@@ -56,7 +58,7 @@ def blaming(name: str, method: str, kind: type[DqnflowError] = RunError) -> Iter
     except (DqnflowError, Stopped):
         raise
     except Exception as error:
-        package = name.partition(":")[0].partition(".")[0]
+        package = name.partition(":")[0].partition(".")[0].replace(OBJECT, SCRIPT)
         places = [
             f" (line {line} of {frame.f_code.co_filename}, in {frame.f_code.co_name})"
             for frame, line in traceback.walk_tb(error.__traceback__)

@@ -91,7 +91,7 @@ def _settings(run: Series) -> Json:
         for key, (old, _) in change["keys"].items():
             if "optimizer." in key:  # the spec only has the latest value
                 settings[f"{key} (until step {change['step']})"] = old
-    return {key: value for key, value in settings.items() if key not in ("seed", "env.id") and value != {}}
+    return {key: value for key, value in settings.items() if key not in ("seed", "env.id", "env.make") and value != {}}
 
 
 def _is_incidental(key: str) -> bool:

@@ -46,7 +46,7 @@ def read_series(workspace: Workspace, names: Sequence[str], metric: str) -> list
     found, lacking = [], []
     metrics: set[str] = set()
     statuses = RunStatuses(workspace)
-    for name, url in dict(_runs(workspace, names)).items():
+    for name, url in dict(runs_named(workspace, names)).items():
         series = None
         if status := statuses.of(name, url):
             with statuses.open_run(name, status) as run:
@@ -62,7 +62,7 @@ def read_series(workspace: Workspace, names: Sequence[str], metric: str) -> list
     return found
 
 
-def _runs(workspace: Workspace, names: Sequence[str]) -> Iterator[tuple[str, str | None]]:
+def runs_named(workspace: Workspace, names: Sequence[str]) -> Iterator[tuple[str, str | None]]:
     """Yield each run's name and, if it belongs to a sweep, its mirror's URL."""
     sweeps = workspace.sweep_names()
     for name in names:

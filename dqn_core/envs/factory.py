@@ -17,7 +17,14 @@ from dqn_core.envs.functions import function_env_builder
 from dqn_core.envs.leave_out import LeaveOut
 from dqn_core.envs.masks import ActionMask
 from dqn_core.envs.pixels import PixelObservation
-from dqn_core.envs.registry import constructor_arguments, creator_of, find_registration, make_registered, refuse_vec_env
+from dqn_core.envs.registry import (
+    call_maker,
+    constructor_arguments,
+    creator_of,
+    find_registration,
+    make_registered,
+    refuse_vec_env,
+)
 from dqn_core.envs.silence import SilenceWatch
 from dqn_core.envs.simulator import close_simulator, describe
 from dqn_core.envs.spaces import Env, Spaces
@@ -51,10 +58,13 @@ class EnvFactory:
             self._build = PlantBuilder(spec.plant, spec.kwargs)
         elif spec.functions:
             self._build = function_env_builder(spec.functions, spec.kwargs)
+        elif spec.make:
+            self._may_be_vector = True
+            self._build = functools.partial(call_maker, resolve(spec.make, "env.make"), spec.make, spec.kwargs)
         elif spec.id:
             self._build = self._from_id(spec.id)
         else:
-            raise InputError("This run has no simulator: its spec sets none of env.id, env.functions and env.plant.")
+            raise InputError("This run has no simulator: its spec sets none of env.id, make, functions and plant.")
 
     @property
     def has_time_limit(self) -> bool:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import inspect
 import logging
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any, cast
 
 import gymnasium as gym
@@ -85,6 +87,30 @@ def constructor_arguments(kwargs: dict[str, Any], render: bool) -> dict[str, Any
     return dict(with_tuples(kwargs), **{"render_mode": "rgb_array"} if render else {})
 
 
+def _checked(env: object, name: str) -> Env:
+    refuse_vec_env(type(env), f"'{name}', a {type(env).__name__},")
+    if not isinstance(env, gym.Env):
+        raise InputError(
+            f"'{name}' is a {type(env).__name__}, not a gymnasium.Env. If it has the old Gym API, subclass "
+            "gymnasium.Env, return (observation, info) from reset, and terminated and truncated from step."
+        )
+    return env
+
+
+def call_maker(maker: Callable[..., Any], name: str, kwargs: dict[str, Any], render: bool) -> Env | Vector:
+    """Call `env.make`. If it takes no `render_mode`, that is set on what it returns."""
+    arguments, parameters = constructor_arguments(kwargs, render), inspect.signature(maker).parameters.values()
+    takes_mode = any(each.name == "render_mode" or each.kind is each.VAR_KEYWORD for each in parameters)
+    mode = arguments.pop("render_mode") if render and not takes_mode else None
+    if (env := maker(**arguments)) is None or inspect.isfunction(env):
+        returned = "None" if env is None else "a function. Give env.make that inner function"
+        raise InputError(f"env.make: '{name}' must return a Gymnasium environment, but returned {returned}.")
+    env = env if isinstance(env, VectorEnv) else _checked(env, name)
+    if mode:
+        env.unwrapped.render_mode = mode
+    return env
+
+
 class _IsVector(Exception):
     """Carries a `VectorEnv` out of `gym.make`, which would refuse it."""
 
@@ -95,13 +121,7 @@ def make_registered(registration: Registration, name: str, kwargs: dict[str, Any
     def create(**arguments: Any) -> Env:
         if isinstance(env := creator(**arguments), VectorEnv):
             raise _IsVector(env)
-        refuse_vec_env(type(env), f"'{name}', a {type(env).__name__},")
-        if not isinstance(env, gym.Env):
-            raise InputError(
-                f"'{name}' is a {type(env).__name__}, not a gymnasium.Env. If it has the old Gym API, subclass "
-                "gymnasium.Env, return (observation, info) from reset, and terminated and truncated from step."
-            )
-        return env
+        return _checked(env, name)
 
     # The time limit goes on later, so that it counts steps, not Atari frames.
     bare = dataclasses.replace(registration, entry_point=create, max_episode_steps=None, order_enforce=False)

@@ -35,6 +35,7 @@ class Worker:
 
     def __init__(self, recipe: Recipe, indices: Sequence[int]) -> None:
         pickled = _pickled(lambda: recipe)
+        self._references = recipe.factory.spec.references
         self._revision: int | None = None
         """The revision of the user's modules that the process has."""
         self._child, self._is_busy = Child.start(__name__), False
@@ -42,7 +43,7 @@ class Worker:
         self.kill = self._child.kill
 
     def send(self, method: str, calls: Calls) -> None:
-        handover = None if self._revision == PINS.revision else _pickled(PINS.handover)
+        handover = None if self._revision == PINS.revision else _pickled(lambda: PINS.handover(self._references))
         self._is_busy, self._revision = True, PINS.revision
         self._child.send((method, calls, handover))
 

@@ -34,10 +34,12 @@ class OwnModule:
     What a run does to a variable is no setting of the user's, so the record keeps the value from before that run.
     """
 
-    def __init__(self, spec: ModuleSpec, *, is_installed: bool) -> None:
+    def __init__(self, spec: ModuleSpec, text: bytes | None, *, is_installed: bool) -> None:
+        """`text` is the source, unless it is to be read from the module's file."""
         self.name, self.is_installed = spec.name, is_installed
         self.folders = spec.submodule_search_locations and list(spec.submodule_search_locations)
-        self.source = Source(Path(str(spec.origin)).read_bytes(), str(spec.origin), spec.parent)
+        text = Path(str(spec.origin)).read_bytes() if text is None else text
+        self.source = Source(text, str(spec.origin), spec.parent)
         self.variables: dict[Place, ModuleVariable] = {}
         self._last_digests: dict[Place, str] = {}
         """The digest of each variable when it was last read or noted. A later difference is the user's doing."""

@@ -5,6 +5,7 @@ A pinned module is imported from the source that was read when it was pinned, ne
 
 import hashlib
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,8 +17,10 @@ from typing import Any, NamedTuple
 
 from dqn_core.errors import RunError
 from dqn_core.own_code.modules import OwnModule
-from dqn_core.own_code.references import import_module
+from dqn_core.own_code.objects import OBJECTS
+from dqn_core.own_code.references import import_module, is_object
 from dqn_core.own_code.stage_settings import Setting, apply_setting
+from dqn_core.own_code.values import pickled
 from dqn_core.own_code.variables import ModuleVariable, Place, name_of, set_variables
 
 
@@ -87,6 +90,8 @@ class Handover(NamedTuple):
     sources: dict[str, PinnedSource]
     variables: dict[str, dict[Place, ModuleVariable]]
     files: dict[str, PinnedFile]
+    objects: bytes
+    """The pickle of the objects that Python has passed. It is one, so that functions still share their globals."""
 
     def adopt(self) -> None:
         """Make this process run the code as handed over, before anything of the user's is imported or unpickled.
@@ -101,6 +106,7 @@ class Handover(NamedTuple):
             before = earlier.get(name, {})
             changed = {place: each for place, each in self.variables[name].items() if each != before.get(place)}
             set_variables(sys.modules[name], changed)
+        OBJECTS.adopt(pickle.loads(self.objects))
 
 
 class Pins:
@@ -172,10 +178,14 @@ class Pins:
                 self._stage_settings[f"{name}:{setting['place']}"] = setting
 
     def pin_module(self, spec: ModuleSpec, *, is_installed: bool) -> OwnModule:
-        module = self._known.get(spec.name)
+        """Pin a module. One that was handed over stays as it was, whatever its file now says."""
+        module, handed = self._known.get(spec.name), self.adopted.sources.get(spec.name) if self.adopted else None
         if not (module and module.is_same_import) or module.was_autoreloaded:
-            module = self._known[spec.name] = OwnModule(spec, is_installed=is_installed)
-        module.require_current()
+            module = self._known[spec.name] = OwnModule(
+                spec, handed.text if handed else None, is_installed=is_installed
+            )
+        if not handed:
+            module.require_current()
         self.modules[spec.name] = module
         self._finder.sources[spec.name] = PinnedSource(module.source.text, module.source.path, module.folders)
         return module
@@ -207,16 +217,23 @@ class Pins:
                 )
             self.files[path] = now
 
-    def handover(self) -> Handover:
-        """The pinned code for another process. A TypeError names a setting that cannot be pickled."""
-        sources, variables, _ = self.adopted or ({}, {}, {})
+    def handover(self, references: Sequence[str] = ()) -> Handover:
+        """The pinned code for another process, with the objects that any of `references` name.
+
+        A TypeError names a setting or an object that cannot be pickled.
+        """
+        sources, variables = self.adopted[:2] if self.adopted else ({}, {})
         variables = dict(variables)
         for name, module in self.modules.items():
             variables[name] = module.variables
             for place, each in variables[name].items():
                 if each.is_set and each.pickle is None:
                     raise TypeError(f"{name}.{name_of(place)} has been set to a value that cannot be pickled")
-        return Handover(sources | self._finder.sources, variables, self.files)
+        given = {reference: OBJECTS.find(reference, "the spec") for reference in filter(is_object, references)}
+        if not (objects := pickled(given)):
+            culprits = [reference for reference, each in given.items() if not pickled(each)]
+            raise TypeError(f"{', '.join(culprits)} cannot be pickled")
+        return Handover(sources | self._finder.sources, variables, self.files, objects)
 
     def _note_values(self) -> None:
         for module in list(self.modules.values()):

@@ -22,8 +22,9 @@ import gymnasium as gym
 
 from dqn_core.errors import InputError
 from dqn_core.own_code.modules import OwnModule
+from dqn_core.own_code.objects import OBJECTS
 from dqn_core.own_code.pins import PINS
-from dqn_core.own_code.references import allow_imports_from, import_module
+from dqn_core.own_code.references import allow_imports_from, import_module, is_object
 from dqn_core.own_code.source import Source
 from dqn_core.own_code.values import (
     OUR_PACKAGES,
@@ -73,7 +74,13 @@ class Reach:
 
     def _add_reference(self, text: str) -> None:
         """Follow a text of the spec, if it is a `module:name` or the id of a registered simulator."""
-        if found := _REFERENCE.fullmatch(text):
+        if is_object(text):
+            with suppress(InputError):  # the part of the run that needs the object reports this
+                given = OBJECTS.find(text, "")
+                self.code[text] = given.digest
+                for module in sorted(given.modules):
+                    self._add_module(module)
+        elif found := _REFERENCE.fullmatch(text):
             if found[1] == SCRIPT:
                 self._add_global(found[2])
             self._add_named_module(found[1])

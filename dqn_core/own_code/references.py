@@ -10,6 +10,9 @@ from typing import Any
 
 from dqn_core.errors import InputError, suggest
 
+OBJECT = "__object__"
+"""What takes the module's place in the reference to an object that Python has passed, and that no import finds."""
+
 _DATA_FOLDERS: set[Path] = set()
 
 
@@ -68,6 +71,22 @@ def import_module(module: str, key: str) -> ModuleType:
 
 def resolve(reference: str, key: str, subclass_of: type | None = None) -> Any:
     """The function or class that `module:name` names."""
+    if is_object(reference):
+        from dqn_core.own_code.objects import OBJECTS  # it imports NumPy, which the quick commands do without
+
+        found = OBJECTS.find(reference, key).value
+    else:
+        found = _imported(reference, key)
+    if subclass_of and not (isinstance(found, type) and issubclass(found, subclass_of)):
+        raise InputError(f"{key}: '{reference}' must be a subclass of {subclass_of.__name__}.")
+    return found
+
+
+def is_object(text: object) -> bool:
+    return isinstance(text, str) and text.startswith(f"{OBJECT}:")
+
+
+def _imported(reference: str, key: str) -> Any:
     module_name, _, name = reference.partition(":")
     if not module_name or not name.isidentifier():
         raise InputError(f"{key}: '{reference}' must look like 'module:name'.")
@@ -79,6 +98,4 @@ def resolve(reference: str, key: str, subclass_of: type | None = None) -> Any:
     if not callable(found):
         raise InputError(f"{key}: '{reference}' is not a function or a class.")
     _refuse_standard_library(getattr(found, "__module__", None) or "", key)
-    if subclass_of and not (isinstance(found, type) and issubclass(found, subclass_of)):
-        raise InputError(f"{key}: '{reference}' must be a subclass of {subclass_of.__name__}.")
     return found

@@ -125,7 +125,8 @@ class Description:
     def _parts_of_function(self, function: FunctionType) -> Iterator[Any]:
         self.modules.add(home := str(function.__globals__.get("__name__")))
         if home == SCRIPT or is_own(home):
-            yield from (function.__code__, function.__defaults__, function.__kwdefaults__, _enclosed(function))
+            yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
+            yield list(enclosed_by(function).values())
         else:
             yield from (home, function.__code__.co_qualname, vars(function).get("__wrapped__"))
         if home == SCRIPT:
@@ -179,11 +180,12 @@ def _is_numeric(value: object) -> bool:
     return isinstance(value, numbers.Number) or hasattr(type(value), "__array__")
 
 
-def _enclosed(function: FunctionType) -> list[Any]:
-    values = []
-    for cell in function.__closure__ or ():
+def enclosed_by(function: FunctionType) -> dict[str, Any]:
+    """The variables of a closure."""
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it is empty
-            values.append(cell.cell_contents)
+            values[name] = cell.cell_contents
     return values
 
 

@@ -123,7 +123,17 @@ class Policy:
             actor.remember(actions, self.recurrent_states(stacks))
         return actions
 
-    def predict(self, observations: Any, mask: Any = None, recurrent_state: Any = None) -> Any:
+    def predict(
+        self,
+        observations: Any,
+        mask: Any = None,
+        recurrent_state: Any = None,
+        *,
+        state: Actor | None = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        action_masks: Any = None,
+    ) -> Any:
         """Actions for a batch, shaped (batch, ...), or (batch, stack, ...) if `env.stack` is above 1.
 
         For Dict and Tuple spaces, pass a dict or tuple of such arrays. Inputs that have names may come by name, as
@@ -131,7 +141,15 @@ class Policy:
 
         A recurrent policy returns a dict of the `action` and the `recurrent_state`, which is to be passed with each
         row's next observation. Without one, or with a row of zeros, an observation is the first of its episode.
+
+        Called as Stable-Baselines3 calls a model, with `episode_start`, it takes one observation of each environment,
+        and returns the actions and the `state` for the next call.
         """
+        mask = action_masks if mask is None else mask
+        if not deterministic:
+            raise InputError("A trained policy acts greedily, so deterministic must be true.")
+        if episode_start is not None:
+            return self._predict_in_episodes(observations, mask, state, np.atleast_1d(episode_start))
         stack = self.spec.env.stack
         leading: Leading = ("batch", stack) if stack > 1 else ("batch",)
         given, beside = self._named.split(observations, leading)
@@ -148,6 +166,19 @@ class Policy:
         masks = self._masks(mask, beside.get(MASK_KEY), tuple(sizes))
         actions = self.greedy(stacks := batch | memory | {name: flags[:, None] for name, flags in masks.items()})
         return {"action": actions, MEMORY: memory_after(actions, self.recurrent_states(stacks))} if memory else actions
+
+    def _predict_in_episodes(
+        self, observations: Any, mask: Any, state: Actor | None, starts: np.ndarray
+    ) -> tuple[np.ndarray, Actor]:
+        given, beside = self._named.split(observations, ("batch",))
+        parts = {name: self._frames(name, values, ("batch",)) for name, values in given.items()}
+        parts |= self._masks(mask, beside.get(MASK_KEY), starts.shape)
+        if {len(values) for values in parts.values()} != {len(starts)}:
+            raise InputError("episode_start needs one flag for each row of the observations.")
+        actor = state or self.new_actor(len(starts))
+        for index, start in enumerate(starts):
+            actor.observe(index, {name: rows[index] for name, rows in parts.items()}, first=bool(start or not state))
+        return self.act_for(actor), actor
 
     def greedy(self, stacks: Observation) -> np.ndarray:
         """Actions for stacks in the form that replay stores."""

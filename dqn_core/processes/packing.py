@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from dqn_core.own_code.pins import PINS, Handover
+from dqn_core.own_code.references import OBJECT
 from dqn_core.own_code.values import SCRIPT, Pickler, require_importable
 
 
@@ -24,7 +25,7 @@ def pack(work: Callable[..., Any], references: Sequence[str]) -> bytes:
     for module, _, name in (reference.partition(":") for reference in references):
         if module == SCRIPT:
             definitions[name] = getattr(sys.modules[module], name)
-        else:
+        elif module != OBJECT:
             require_importable(module)
     Pickler(file := io.BytesIO()).dump((definitions, work))
-    return pickle.dumps(partial(_unpack, PINS.handover(), file.getvalue()))
+    return pickle.dumps(partial(_unpack, PINS.handover(references), file.getvalue()))

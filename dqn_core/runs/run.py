@@ -225,7 +225,7 @@ def _simulator_name(env: Json) -> str | None:
         from dqn_core.spec.plant import Plant  # pydantic would slow every `status` down
 
         return Plant.model_validate(env["plant"]).name
-    name: str | None = env["functions"]["step"] if env["functions"] else env["id"]
+    name: str | None = env["functions"]["step"] if env["functions"] else env.get("make") or env["id"]
     return name
 
 

@@ -79,6 +79,9 @@ class Functions(Section):
 class EnvSpec(Section):
     id: Annotated[str | None, PER_PHASE, PER_STAGE] = None
     """A Gymnasium id, or `module:Id-v0` to import the module that registers it."""
+    make: Annotated[str | None, PER_PHASE, PER_STAGE] = None
+    """`module:function` or a class, which is called with `kwargs` and returns an environment. It takes the place of
+    `id`."""
     functions: Annotated[Functions | None, PER_PHASE, PER_STAGE] = None
     """A simulator made of plain functions. It takes the place of `id`."""
     plant: Annotated[Plant | None, PER_PHASE, PER_STAGE] = None
@@ -154,7 +157,7 @@ class EnvSpec(Section):
     @property
     def name(self) -> str | None:
         """What to call the simulator, or None if the spec has none."""
-        return self.plant.name if self.plant else self.functions.step if self.functions else self.id
+        return self.plant.name if self.plant else self.functions.step if self.functions else self.make or self.id
 
     @property
     def episode_steps(self) -> int:
@@ -171,6 +174,6 @@ class EnvSpec(Section):
     def references(self) -> list[str]:
         """The `module:name` of all code that the simulator is built from."""
         functions = (self.functions.reset, self.functions.step, self.functions.render) if self.functions else ()
-        simulator = self.plant.references if self.plant else functions or [self.id]
+        simulator = self.plant.references if self.plant else functions or [self.make or self.id]
         names = (self.registration, *simulator, *(wrapper.name for wrapper in self.wrappers))
         return [name for name in names if name and ":" in name]

@@ -2,12 +2,14 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from pydantic import ValidationError
 
 from dqn_core.errors import InputError
+from dqn_core.own_code.references import is_object
+from dqn_core.spec.edges import texts_in
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import load_spec
 from dqn_core.spec.reading.merging import flatten
@@ -27,9 +29,21 @@ def change_spec(spec: Spec, overrides: Mapping[str, Any]) -> tuple[Spec, dict[st
         raise InputError(
             f"{', '.join(refused)} cannot change on resume. Start a new run, with init.weights to keep what "
             f"this one has learned. These can change: {', '.join(keys_with(CHANGEABLE, Spec))}."
+            + _about_objects(differences[key] for key in refused)
         )
     refuse_secrets({key: new for key, (_, new) in differences.items()})
     return changed, differences
+
+
+def _about_objects(changes: Iterable[list[Any]]) -> str:
+    """A line to append to a refusal, if a value that differs names an object of Python's."""
+    for old, new in changes:
+        if stored := sorted(set(filter(is_object, texts_in(old))) - set(texts_in(new))):
+            return (
+                f"\nThe object given here has other code than '{stored[0]}', or reads other values. To go on with it, "
+                f"call dqnflow.provide(NEW, replacing='{stored[0]}'), and then dqnflow.resume with the name alone."
+            )
+    return ""
 
 
 def differing_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, list[Any]]:
@@ -120,5 +134,6 @@ def overrides_for_repeat(name: str, record: dict[str, Any], asked: Spec, given: 
         cure = f", or change it with `dqnflow resume {name} --set`" if all(map(is_changeable, refused)) else ""
         raise InputError(
             f"Run '{name}' exists with another spec, and is left as it is. Choose another name{cure}.{''.join(lines)}"
+            + _about_objects(differences[key] for key in refused)
         )
     return overrides

@@ -9,6 +9,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from dqn_core.errors import InputError
+from dqn_core.own_code.references import is_object
 from dqn_core.runs.documents import Json
 from dqn_core.spec.reading.yaml_text import parse_yaml
 
@@ -86,7 +87,8 @@ def run_name(sweep: str, values: Mapping[str, Any], taken: Container[str]) -> st
     """Name a run, as in `games-Pong-v5-seed=0`. `taken` is in lower case, since some drives ignore case."""
     parts = []
     for key, value in values.items():
-        text = re.split("[/:]", str(value))[-1] if key == "env.id" else describe({key.rpartition(".")[2]: value})
+        is_name = key in ("env.id", "env.make") or is_object(value)
+        text = re.split("[/:]", str(value))[-1] if is_name else describe({key.rpartition(".")[2]: value})
         parts.append(re.sub(r"[^\w.=+-]+", "_", text, flags=re.ASCII).replace("=_", "=").strip("._"))
     suffix = "-".join(parts) or "base"
     if len(suffix) > _MAX_SUFFIX or f"{sweep}-{suffix}".lower() in taken:

@@ -21,9 +21,9 @@ _NAME_IN_SPEC = {
     ".safetensors": "a policy. To train on from it, name it in a spec, as init.weights",
     **dict.fromkeys((".csv", ".xlsx", ".npz", ".h5", ".hdf5"), "recorded data. Name it in a spec, as init.replay"),
 }
-_REGISTER = (
-    "dqnflow builds its own simulators, for training, evaluation and each resume, so a spec names one: "
-    "{'env': {'id': ID, 'kwargs': {...}}}. Give your own class or function an ID with gymnasium.register(ID, it)."
+_GIVE_A_MAKER = (
+    "dqnflow builds its own simulators, for training, evaluation and each resume. Give the class, or a function that "
+    "returns a new one, in place of the spec or as {'env': {'make': it}}."
 )
 
 
@@ -77,13 +77,11 @@ def how_to_name(value: object, *, as_simulator: bool = False) -> str:
     """
     if (is_simulator(value) and not _is_wrapper_class(value)) or (as_simulator and callable(value)):
         found = getattr(getattr(value, "spec", None), "id", None)
-        return f" {_REGISTER}" + (f" This one's ID is {found!r}." if found else "")
+        return f" {_GIVE_A_MAKER}" + (f" This one's ID is {found!r}." if found else "")
     if _descends_from(type(value), "stable_baselines3"):
         return " dqnflow trains and loads only its own agents: start from a preset, which `dqnflow presets` lists."
     if callable(value):
-        named = value if hasattr(value, "__qualname__") else type(value)
-        name = _name(named) if _name(named).isidentifier() else "NAME"
-        return f" A spec is stored as JSON, so it names code as text, such as '{named.__module__}:{name}'."
+        return " Code goes only where a spec takes 'module:name'. functools.partial can give it arguments of any kind."
     return ""
 
 

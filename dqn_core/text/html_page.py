@@ -69,5 +69,7 @@ def html_table(rows: Sequence[Sequence[str | Cell]], *, words: bool = False) -> 
     return "\n".join([opening, f"<thead>{header}</thead>", *body, "</table></div>"])
 
 
-def html_image(png: bytes, description: str) -> str:
-    return f'<img alt="{escape(description)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+def html_image(image: bytes, description: str) -> str:
+    """A PNG or a GIF, held in the page itself."""
+    kind = "gif" if image.startswith(b"GIF") else "png"
+    return f'<img alt="{escape(description)}" src="data:image/{kind};base64,{base64.b64encode(image).decode()}">'

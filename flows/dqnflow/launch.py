@@ -25,7 +25,7 @@ from dqn_core.spec.defaults import likely_defaults
 from dqn_core.spec.env import is_auto
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.filling import Defaults
-from dqn_core.spec.reading.load import SpecSource, check_spec, load_spec, merged_document
+from dqn_core.spec.reading.load import SpecSource, check_spec, load_spec, merged_document, title_of
 from dqn_core.spec.reading.merging import flatten
 from dqn_core.spec.reading.secrets import refuse_secrets
 from dqn_core.spec.reading.yaml_text import Document
@@ -122,7 +122,7 @@ def create_run(
 ) -> Run:
     """Check everything that can be checked, and only then create the run's folder."""
     if name is None:
-        name = workspace.new_name("run" if isinstance(source, Mapping) else Path(source).stem)
+        name = workspace.new_name(title_of(source) or "run")
     workspace.require_free(name)
     spec = read_spec(source, overrides, folder, defaults_for_runs(workspace, folder))
     plan = _plan(workspace, spec, folder)

@@ -13,6 +13,7 @@ from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.sharing import shares_state
 from dqn_core.errors import DqnflowError, RunError, Stopped
 from dqn_core.own_code.pins import PINS
+from dqn_core.own_code.references import is_object
 from dqn_core.processes.packing import pack
 from dqn_core.processes.stage_pool import StageProcesses
 from dqn_core.runs.run import Run
@@ -98,6 +99,7 @@ class BuiltInTasks:
             return None
         call = replace(call, env_factory=EnvFactory(call.spec.env) if call.spec.env.name else None)
         references = [call.stage.task, call.spec.agent.kind, call.spec.network.module or "", *_baseline_code(call)]
+        references += filter(is_object, [*call.spec.env.references, *call.trained.env.references])
         try:
             work = pack(partial(_perform, call), [reference for reference in references if ":" in reference])
         except Exception as error:

@@ -18,7 +18,7 @@ from dqn_core.stages.local import drive
 from dqn_tasks.stages import BuiltInTasks
 from dqn_tasks.tracking.mlflow_store import MlflowStore
 from dqn_tasks.tracking.mlflow_sync import MlflowSync
-from dqnflow.cli.common import state_of
+from dqnflow.api.text import state_of
 from dqnflow.launch import create_run
 from tests.support.children import contents
 from tests.support.cli import ROOT

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 
 from dqn_core.text.markdown import as_markdown, markdown_table
 from dqnflow import graph
-from dqnflow.cli.common import table
+from dqnflow.api.text import table
 from dqnflow.display import showing_notices
 from dqnflow.launch import read_spec
 

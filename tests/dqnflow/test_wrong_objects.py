@@ -5,7 +5,6 @@ import dataclasses
 import gymnasium as gym
 import pytest
 import torch
-from gymnasium.envs.classic_control import CartPoleEnv
 
 import dqnflow
 from dqn_core.replay import ReplayLog, Sampler
@@ -35,22 +34,22 @@ def _leaves_nothing(tmp_path, monkeypatch):
     [
         (
             [make_env()],
-            r"spec must be .* Gymnasium environment \(CartPoleEnv\).*{'env': {'id': ID.*ID is 'CartPole-v1'",
+            r"spec must be .* Gymnasium environment \(CartPoleEnv\).*{'env': {'make': it.*ID is 'CartPole-v1'",
         ),
         ([gym.make_vec("CartPole-v1", 2)], "is a Gymnasium environment"),
-        ([CartPoleEnv], r"is the class CartPoleEnv\..*gymnasium\.register"),
-        ([make_env], r"is the function make_env\..*gymnasium\.register"),
-        ([RESULT], "Pass its name, 'first', to dqnflow.resume"),
+        ([RESULT], "pass it to dqnflow.resume"),
+        (["MountainCar"], "id ends in its version"),
+        (["Acrobat-v1"], "Did you mean 'Acrobot-v1'"),
+        ([lambda: make_env], "must return a Gymnasium environment, but returned a function"),
+        ([dict], "standard library"),
+        (["cartpole", None, {"seed": make_env}], "seed: must be a valid integer"),
         ([None], "spec must be a preset's name, .* but is None"),
-        (["CartPole-v1"], "--set env.id=CartPole-v1"),
         (["cartpole", make_env()], "name must be a run's name, but is a Gymnasium environment"),
         (["cartpole", {"seed": 1}], "Pass a mapping of settings as overrides="),
         (["cartpole", None, ["seed=1"]], "overrides must be a mapping with dotted keys"),
         ([{"env": make_env()}], "env: cannot be a Gymnasium environment.*ID is 'CartPole-v1'"),
         ([{"env": "CartPole-v1"}], "Write env: {id: CartPole-v1}"),
-        (["cartpole", None, {"env.id": make_env}], r"env.id: cannot be the function make_env.*gymnasium\.register"),
-        (["cartpole", None, {"network.module": torch.nn.Linear}], "such as 'torch.nn.modules.linear:Linear'"),
-        (["cartpole", None, {"env.wrappers": [gym.wrappers.ClipAction]}], "such as 'gymnasium.*:ClipAction'"),
+        (["cartpole", None, {"env.id": make_env}], r"env.id: cannot be the function make_env.*'make': it"),
         (["cartpole", None, {"env.kwargs.inner": [make_env]}], "env.kwargs.inner.0 is the function make_env"),
     ],
 )
@@ -62,10 +61,13 @@ def test_train_names_a_wrong_object(arguments, message):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: dqnflow.resume(RESULT), r"dqnflow.resume: name must be .* Pass its name, 'first'\."),
-        (lambda: dqnflow.load_policy(RESULT), "Pass its name"),
         (lambda: dqnflow.load_policy(torch.nn.Linear(1, 1)), "safetensors file, but is an object of the class Linear"),
         (lambda: dqnflow.load_policy("logs/model.zip"), "Stable-Baselines3"),
+        (lambda: dqnflow.metrics("first", 5), "names must be a run's name, but is 5"),
+        (lambda: dqnflow.sweep("cartpole", {"seed": 3}), "needs a list of values for seed"),
+        (lambda: dqnflow.fit("cartpole", [1, 2]), "must be a path or a DataFrame"),
+        (lambda: dqnflow.linearize("cartpole"), "Only an env.plant"),
+        (lambda: dqnflow.provide(make_env, replacing="make_env"), "a name that begins with"),
         (lambda: dqnflow.resume("first", 5000), "overrides must be a mapping"),
         (lambda: dqnflow.train("cartpole", budget_seconds="1h"), "must be a number of seconds, but is '1h'"),
         (lambda: dqnflow.train("cartpole", home=3), "home must be the path of a folder"),

@@ -25,6 +25,7 @@ from dqn_core.text.foreign import described, how_to_name, why_not_a_spec
 
 MAX_EXTENDS = 16
 _GYMNASIUM_ID = re.compile(r"[\w.:/-]+-v\d+")
+_MAKER = re.compile(r"[\w.]{2,}:\w+")  # one letter would be a drive
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -124,6 +125,8 @@ def _layers(
     """The documents that make up a spec, most basic first."""
     if isinstance(source, Mapping):
         document = Document(dict(source))
+    elif env := _simulator_named(os.fspath(source), folder):
+        document = Document({"env": env})
     else:
         path = _find(os.fspath(source), presets, folder, place)
         if path.resolve() in chain:
@@ -141,6 +144,21 @@ def _layers(
     yield document
 
 
+def _simulator_named(name: str, folder: Path) -> dict[str, str] | None:
+    """The `env` that a Gymnasium id or a `module:function` stands for, where it takes the place of a spec."""
+    key = "id" if _GYMNASIUM_ID.fullmatch(name) else "make" if _MAKER.fullmatch(name) else None
+    return {key: name} if key and not os.path.isfile(folder / name) else None
+
+
+def names_a_simulator(name: str) -> bool:
+    return bool(_simulator_named(name, Path()))
+
+
+def title_of(source: SpecSource) -> str | None:
+    """What to call a run or a sweep of this spec, unless it is a mapping."""
+    return None if isinstance(source, Mapping) else Path(os.fspath(source).rpartition(":")[2]).stem
+
+
 def _find(name: str, presets: Mapping[str, Path], folder: Path, place: str) -> Path:
     if name.lower() in presets:
         return presets[name.lower()]
@@ -149,13 +167,11 @@ def _find(name: str, presets: Mapping[str, Path], folder: Path, place: str) -> P
         if cause := why_not_a_spec(path):
             raise InputError(f"{place}{cause}")
         return path
-    if _GYMNASIUM_ID.fullmatch(name):
-        raise InputError(
-            f"{place}'{name}' is neither a preset nor a file. If it is a simulator's id, give it as env.id, in a spec "
-            f"or on top of a preset: `dqnflow train cartpole --set env.id={name}`."
-        )
     nearby = [str(Path(name).with_name(file.name)) for file in path.parent.glob("*.y*ml")] if Path(name).name else []
-    raise InputError(f"{place}'{name}' is neither a preset nor a file.{suggest(name, [*presets, *nearby])}")
+    hint = suggest(name, [*presets, *nearby])
+    if name[:1].isupper() and not path.suffix:
+        hint += " A simulator's id ends in its version, as in -v1."
+    raise InputError(f"{place}'{name}' is neither a preset nor a file.{hint}")
 
 
 def _is_whole_pipeline(stages: Any) -> bool:

@@ -1,13 +1,14 @@
 """Laying one part of a spec over another: mappings merge key by key, and anything else replaces."""
 
 from collections.abc import Callable, Mapping
+from itertools import permutations
 from typing import Any
 
 from dqn_core.spec.reading.yaml_text import KeyPath
 from dqn_core.spec.tasks import task_row
 
 _REPLACES: dict[KeyPath, list[tuple[str, str]]] = {
-    ("env",): [("id", "functions"), ("id", "plant"), ("functions", "plant"), ("plant", "id"), ("plant", "functions")],
+    ("env",): [pair for pair in permutations(("id", "make", "functions", "plant"), 2) if pair != ("functions", "id")],
     ("eval",): [("episodes", "steps")],
     ("pipeline", "*"): [("at", "every"), ("every", "at")],
 }

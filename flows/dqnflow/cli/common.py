@@ -3,16 +3,14 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from dqn_core.runs.outcome import RunOutcome
-from dqn_core.runs.signoff import result_word
-from dqn_core.text.safe_text import printable
+from dqnflow.api.report import Report
 
 Home = Annotated[
     Path | None, typer.Option("--home", help="The workspace. Default: $DQNFLOW_HOME, or the current folder.")
@@ -36,12 +34,11 @@ WhichCheckpoint = Annotated[
 ]
 
 
-def overrides_from(assignments: list[str] | None, options: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The overrides of `--set`, and on top of them the `options` that were given, by their spec keys."""
+def overrides_from(assignments: list[str] | None) -> dict[str, Any]:
+    """The overrides of `--set`."""
     from dqn_core.spec.reading.load import parse_overrides
 
-    given = {key: value for key, value in (options or {}).items() if value is not None}
-    return parse_overrides(assignments or []) | given
+    return parse_overrides(assignments or [])
 
 
 @contextmanager
@@ -63,36 +60,14 @@ def reporting(as_json: bool) -> Iterator[Callable[[Any, str], None]]:
     print(*results, sep="\n")
 
 
+def show(as_json: bool, function: Callable[..., Report], *arguments: Any, **options: Any) -> Report:
+    """Call a function of the API, and print what it returns."""
+    with reporting(as_json) as report:
+        report(found := function(*arguments, **options), str(found))
+    return found
+
+
 def exit_if_failed(result: Mapping[str, Any]) -> None:
     """End the command with exit code 3 if requirements were judged, and not met."""
     if result.get("passed") is False:
         raise typer.Exit(3)
-
-
-def state_of(status: Mapping[str, Any]) -> str:
-    """A run's state, with the result of its requirements or its gate once it has finished."""
-    if status["state"] == "finished" and "stages" in status:
-        result = RunOutcome(status["stages"]).result
-    else:  # a row of a sweep, or of a study
-        passed = status.get("passed")
-        result = status.get("result", None if passed is None else f"requirements {result_word(passed)}")
-    return f"{status['state']}, {result}" if result else f"{status['state']}"
-
-
-def headline(status: Mapping[str, Any]) -> str:
-    """The name of a run or a sweep, its state, and the reason for that."""
-    return f"{status['name']}: {state_of(status)}" + (f" ({status['reason']})" if status["reason"] else "")
-
-
-def size(number: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if number < 1024:
-            return f"{number:,.{int(number < 10 and unit != 'bytes')}f} {unit}"
-        number /= 1024
-    return f"{number:,.1f} TB"
-
-
-def table(rows: Sequence[Sequence[object]]) -> str:
-    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from dqn_core.runs.workspace import Workspace
+from dqnflow.api import serving
 from dqnflow.cli.common import Home
 
 app = typer.Typer()
@@ -23,6 +23,4 @@ def up(
     home: Home = None,
 ) -> None:
     """Serve the Prefect and MLflow UIs, and start what is scheduled there, until Ctrl-C."""
-    from dqnflow.serving.up import Up
-
-    Up(workspace=Workspace(home), host=host, prefect_port=prefect_port, mlflow_port=mlflow_port, limit=limit).serve()
+    serving.up(prefect_port=prefect_port, mlflow_port=mlflow_port, limit=limit, host=host, home=home)

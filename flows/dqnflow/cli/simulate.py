@@ -1,20 +1,13 @@
 """The `simulate` command."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from dqn_core.errors import InputError
-from dqn_core.runs.documents import Json
-from dqn_core.runs.signoff import pass_rate_line, requirement_rows, result_word
-from dqn_core.runs.workspace import Workspace
-from dqn_core.text.safe_text import printable
-from dqnflow.cli.common import AsJson, Assignments, Home, exit_if_failed, overrides_from, reporting, table
-from dqnflow.presets import PRESETS
-
-if TYPE_CHECKING:
-    from dqn_core.stages.simulate_command import Simulation
+from dqnflow.api import control
+from dqnflow.cli.common import AsJson, Assignments, Home, exit_if_failed, overrides_from, show
 
 app = typer.Typer()
 
@@ -42,21 +35,6 @@ def _step_response(text: str) -> dict[str, str] | str:
             f"--step-response takes SIGNAL:REFERENCE, such as speed:target or speed:100, but got '{text}'."
         )
     return {"signal": signal, "reference": reference}
-
-
-def _plan(
-    workspace: Workspace, name: str, stage: str | None, grid: dict[str, list[Any]], arguments: Json, overrides: Json
-) -> "Simulation":
-    """Prepare the simulation of a run, or of a spec. A spec's overrides also hold for the tuning of baselines."""
-    from dqn_core.spec.defaults import likely_defaults
-    from dqn_core.spec.reading.load import load_spec
-    from dqn_core.stages.simulate_command import plan_baselines, plan_simulation
-
-    is_spec = name.lower().endswith((".yaml", ".yml")) or (name.lower() in PRESETS and bool(arguments.get("baselines")))
-    if name in workspace.names() or not is_spec:
-        return plan_simulation(workspace.run(name), stage, grid, arguments, overrides)
-    spec = load_spec(name, overrides, presets=PRESETS, defaults=likely_defaults)
-    return plan_baselines(spec, Path(name).stem, workspace.home, stage, grid, arguments, overrides)
 
 
 @app.command()
@@ -125,29 +103,5 @@ def simulate(
         "format": signal_format,
     }
     arguments = {key: None if _is_null(value) else value for key, value in given.items() if value is not None}
-    overrides = overrides_from(assignments, {"seed": seed})
-    with reporting(as_json) as report:
-        simulation = _plan(Workspace(home), name, stage, parse_grid(grid or []), arguments, overrides)
-        found = simulation.run(output)
-        report({"name": name, **found}, _describe(name, found))
-    exit_if_failed(found)
-
-
-def _describe(name: str, found: Json) -> str:
-    """The figures of each scenario and of all together, and last the requirements of those who are judged."""
-    from dqn_core.control.trials.tables import figure_rows, gain_lines, margin_lines, scenario_title
-
-    scenarios, has_policy = found["scenarios"], "step" in found
-    tables = [(scenario_title(n, each["settings"]), each) for n, each in enumerate(scenarios)]
-    if len(scenarios) > 1:
-        tables.append((f"All {len(scenarios)} scenarios", found))
-    parts = [f"{printable(title)}\n{table(figure_rows(figures))}" for title, figures in tables]
-    judged = {"the policy": found} if has_policy else found["baselines"]
-    for whose, figures in judged.items() if "passed" in found else ():
-        title = f"Requirements of {whose}: {result_word(figures['passed'])}"
-        rate = pass_rate_line(figures | {"scenarios": scenarios})
-        parts.append("\n".join([title, table(requirement_rows(figures)), rate]))
-    played = f"{found['checkpoint']}, step {found['step']:,}" if has_policy else "baselines alone"
-    notes = [*margin_lines(found), *gain_lines(found)]
-    ending = [*map(printable, notes), f"{name} ({played}). The report is {found['file']}."]
-    return "\n\n".join([*parts, "\n".join(ending)])
+    options = {"stage": stage, "grid": parse_grid(grid or []), "seed": seed, "output": output, "home": home}
+    exit_if_failed(show(as_json, control.simulate, name, overrides_from(assignments), **options, **arguments))

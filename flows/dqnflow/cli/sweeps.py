@@ -5,21 +5,17 @@ from typing import Annotated, Literal
 
 import typer
 
-from dqn_core.errors import InputError
-from dqn_core.runs.documents import Json
-from dqn_core.runs.workspace import Workspace
+from dqnflow.api import runs, sweeps
 from dqnflow.cli.common import (
     AsJson,
     Assignments,
     Budget,
     Home,
+    NoServices,
     SpecArgument,
     exit_if_failed,
-    headline,
     overrides_from,
-    reporting,
-    state_of,
-    table,
+    show,
 )
 
 app = typer.Typer()
@@ -44,40 +40,30 @@ def sweep(
     ] = None,
     pool: Pool = None,
     budget_seconds: Budget = None,
+    no_services: NoServices = False,
     as_json: AsJson = False,
     home: Home = None,
 ) -> None:
     """Train a run for each combination of settings. Repeat the command to resume what is unfinished."""
     from dqn_core.sweeps.grid import parse_grid, parse_variants
-    from dqnflow.sweeps.driver import misses_requirements, run_sweep
-    from dqnflow.sweeps.members import Request
+    from dqnflow.sweeps.driver import misses_requirements
 
-    request = Request(
-        spec=spec,
-        grid=parse_grid(grid or []),
+    result = show(
+        as_json,
+        sweeps.sweep,
+        spec,
+        parse_grid(grid or []),
         variants=parse_variants(variants or []),
         overrides=overrides_from(assignments),
         name=name,
         jobs=jobs,
         pool=pool,
+        home=home,
         budget_seconds=budget_seconds,
+        services=not no_services,
     )
-    with reporting(as_json) as report:
-        result = run_sweep(Workspace(home), request)
-        rows = [
-            (run["name"], state_of(run), f"{run['step']:,}", run["best"] and f"{run['best']['return_mean']:,.2f}")
-            for run in result["runs"]
-        ]
-        report(result, _describe(result, table([("NAME", "STATE", "STEP", "BEST"), *rows])))
     exit_if_failed({"passed": not misses_requirements(result["state"], result["runs"])})
     raise typer.Exit(1 if result["state"] == "failed" else 0)
-
-
-def _describe(result: Json, *body: str) -> str:
-    lines = [headline(result), *body]
-    if result["state"] != "finished":
-        lines.append("The same command goes on with what is unfinished.")
-    return "\n".join([*lines, f"Compare the runs with `dqnflow compare {result['name']}`."])
 
 
 @app.command()
@@ -117,50 +103,36 @@ def tune(
     ] = None,
     pool: Pool = None,
     budget_seconds: Budget = None,
+    no_services: NoServices = False,
     as_json: AsJson = False,
     home: Home = None,
 ) -> None:
     """Search for the best settings with Optuna, and write them as a spec. Repeat the command to resume."""
-    from dqn_core.sweeps.objective import StudyObjective
-    from dqn_core.sweeps.ranges import parse_ranges
-    from dqn_core.sweeps.study import Strategy
-    from dqnflow.sweeps.tuning import TuneRequest, run_tune
+    from dqn_core.sweeps.grid import split_assignments
 
-    if maximize is not None and minimize is not None:
-        raise InputError("A study has one score. Give --maximize or --minimize, not both.")
-    metric = minimize or maximize or StudyObjective.name
-    request = TuneRequest(
-        spec=spec,
-        ranges=parse_ranges(ranges or []),
+    result = show(
+        as_json,
+        sweeps.tune,
+        spec,
+        split_assignments(ranges or [], "--range", "KEY=RANGE, such as agent.gamma=0.9..0.999"),
+        overrides_from(assignments),
         trials=trials,
         seeds=seeds,
-        objective=StudyObjective(metric, "minimize" if minimize else "maximize", score),
-        strategy=Strategy(startup_trials, prune, prune_after),
+        maximize=maximize,
+        minimize=minimize,
+        score=score,
+        prune=prune,
+        prune_after=prune_after,
+        startup_trials=startup_trials,
         output=output,
-        overrides=overrides_from(assignments),
         name=name,
         jobs=jobs,
         pool=pool,
+        home=home,
         budget_seconds=budget_seconds,
+        services=not no_services,
     )
-    with reporting(as_json) as report:
-        result = run_tune(Workspace(home), request)
-        report(result, _describe_study(result))
     raise typer.Exit(1 if result["state"] == "failed" else 0)
-
-
-def _describe_study(result: Json) -> str:
-    from dqn_core.sweeps.grid import describe
-
-    rows = [
-        (trial["number"], state_of(trial), trial["score"] and f"{trial['score']:,.6g}", describe(trial["values"]))
-        for trial in result["trials"]
-    ]
-    lines = [table([("TRIAL", "STATE", "SCORE", "VALUES"), *rows])]
-    lines += [f"Trial {trial['number']}: {trial['reason']}" for trial in result["trials"] if trial["state"] == "failed"]
-    if best := result["best"]:
-        lines.append(f"The best is trial {best['number']}. Train it with `dqnflow train {best['file']}`.")
-    return _describe(result, *lines)
 
 
 @app.command()
@@ -177,14 +149,4 @@ def compare(
     home: Home = None,
 ) -> None:
     """Compare configurations, with their seeds as samples."""
-    from dqn_core.compare.comparison import Comparison
-    from dqn_core.compare.formats import format_for
-    from dqn_core.runs.files import write_atomic
-
-    formats = {path: format_for(path) for path in outputs or []}
-    with reporting(as_json) as report:
-        comparison = Comparison.of(Workspace(home), names, metric, score)
-        for path, render in formats.items():
-            write_atomic(path, render(comparison), durable=False)
-        lines = [comparison.title, table(comparison.cells()), *(f"Wrote {path}." for path in formats)]
-        report(comparison.to_json(), "\n".join(lines))
+    show(as_json, runs.compare, *names, metric=metric, score=score, output=outputs or (), home=home)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dqn_core.runs.workspace import Workspace
+from dqnflow.api.text import describe_status
 from dqnflow.cli.common import (
     AsJson,
     Assignments,
@@ -20,7 +21,6 @@ from dqnflow.cli.common import (
     overrides_from,
     reporting,
 )
-from dqnflow.cli.runs import describe_status
 from dqnflow.display import showing_progress
 
 if TYPE_CHECKING:

@@ -115,7 +115,7 @@ def run_sweep(workspace: Workspace, request: Request, page: Page = lambda *_: nu
     with sweep.hold(), handling_signals(stop.on_signal):
         save_record(sweep, members[0].spec, members)
         logger.info("Sweep '%s' has yet to finish %d of %d runs.", sweep.name, len(waiting), len(members))
-        with closing(SweepTracker(sweep)) as tracker, page(sweep, stop):
+        with closing(SweepTracker(sweep, is_on=request.services)) as tracker, page(sweep, stop):
             parent = supervise(executor, queue := _GridQueue(waiting), tracker, stop)
             runs = _report(workspace, members, queue.failures)
             states = {run["state"] for run in runs}
@@ -141,7 +141,7 @@ def make_executor(sweep: Sweep, request: Request, members: list[Member]) -> Abst
         return PoolExecutor(sweep, members, request.pool, request.jobs)
     from dqnflow.sweeps.local import LocalExecutor
 
-    return LocalExecutor(sweep, members, request.jobs or 1)
+    return LocalExecutor(sweep, members, request.jobs or 1, services=request.services)
 
 
 def save_record(sweep: Sweep, spec: Spec, members: list[Member]) -> None:

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from contextlib import closing, nullcontext
+import sys
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -16,10 +17,12 @@ from dqn_core.runs.documents import Json
 from dqn_core.runs.run import UNSTARTED_REASON
 from dqn_core.spec.env import auto_workers
 from dqn_core.sweeps.sweep import SWEEP_STOPPED, Sweep
+from dqn_core.training.provenance import pinned
 from dqnflow.orchestration.prefect_link import EmbeddedServer, needs_embedded_server
 from dqnflow.sweeps import run_process
 from dqnflow.sweeps.device import SharedDevice
 from dqnflow.sweeps.members import Member
+from dqnflow.sweeps.own_code import packed_code
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +44,9 @@ class LocalExecutor:
 
     poll_seconds = 0.1
 
-    def __init__(self, sweep: Sweep, members: list[Member], jobs: int) -> None:
-        self._sweep = sweep
+    def __init__(self, sweep: Sweep, members: list[Member], jobs: int, *, services: bool = True) -> None:
+        self._sweep, self._services = sweep, services
+        self._pins = ExitStack()
         self._members = members
         self._cores = available_cores()
         self.jobs = max(1, min(jobs, len(members), self._cores))
@@ -60,12 +64,13 @@ class LocalExecutor:
             logger.warning("%d runs at a time may need %s MB, more than the RAM here.", self.jobs, f"{ram >> 20:,}")
 
     def __enter__(self) -> Self:
-        if self._members and needs_embedded_server(self._sweep.workspace):  # or each run finds one by itself
+        # Where there is another server, each run finds it by itself.
+        if self._services and self._members and needs_embedded_server(self._sweep.workspace):
             self._server = EmbeddedServer(self._sweep.workspace)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with closing(self._server) if self._server else nullcontext():
+        with self._pins, closing(self._server) if self._server else nullcontext():
             for child in self._children.values():
                 child.ask_to_stop(SWEEP_STOPPED)
             for child in self._children.values():
@@ -81,11 +86,13 @@ class LocalExecutor:
             # What starts with two underscores would make each child the flow run that the sweep itself may be.
             self._env = {key: value for key, value in os.environ.items() if not key.startswith("PREFECT__")}
             self._env |= self._server.client_environment() if self._server else {}
-        order: Json = {"home": str(workspace.home), "name": member.name, "links": links}
+        order: Json = {"home": str(workspace.home), "name": member.name, "links": links, "services": self._services}
         order["mirror"] = member.spec.storage.mirror if member.status and member.status.remote else None
         # NumPy's and OpenCV's pools are sized when they load, and not by `train.threads`.
         limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), str(threads))
         try:
+            self._pins.enter_context(pinned(member.spec))  # to the sweep's end, so that all its runs have one code
+            order["path"], order["code"] = sys.path, packed_code(member.spec)
             device = self._device.override_for(member)
             order["overrides"] = member.changes | device
             if member.status is None:

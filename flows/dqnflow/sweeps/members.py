@@ -6,16 +6,17 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dqn_core.errors import InputError
+from dqn_core.own_code.references import is_object
 from dqn_core.processes.stopping import check_budget
 from dqn_core.runs.documents import Json
 from dqn_core.runs.workspace import Workspace
+from dqn_core.spec.edges import texts_in
 from dqn_core.spec.idle_keys import refuse_idle_variation
 from dqn_core.spec.model import Spec
-from dqn_core.spec.reading.load import SpecSource
+from dqn_core.spec.reading.load import SpecSource, title_of
 from dqn_core.spec.reading.secrets import refuse_secrets
 from dqn_core.spec.resuming import change_spec, keeping_defaults
 from dqn_core.sweeps import grid as grids
@@ -43,10 +44,13 @@ class Request:
     jobs: int | None = None
     pool: str | None = None
     budget_seconds: float | None = None
+    services: bool = True
 
     def __post_init__(self) -> None:
         if self.jobs is not None and self.jobs < 1:
             raise InputError(f"The number of jobs must be 1 or more, but is {self.jobs}.")
+        if self.pool and not self.services:
+            raise InputError("A work pool is Prefect's, so a sweep on one cannot do without services.")
         check_budget(self.budget_seconds)
 
 
@@ -100,7 +104,7 @@ def prepare(workspace: Workspace, request: Request) -> tuple[Sweep, list[Member]
 
 def open_sweep(workspace: Workspace, request: Request, settings: object) -> Sweep:
     """The request's sweep. Without a name, the same spec, `settings` and overrides give the same sweep."""
-    source = request.spec if isinstance(request.spec, Mapping) else Path(request.spec).stem.lower()
+    source = request.spec if isinstance(request.spec, Mapping) else str(title_of(request.spec)).lower()
     stem = re.sub(r"[^\w-]+", "-", source, flags=re.ASCII).strip("-")[:32] if isinstance(source, str) else ""
     name = request.name
     if name is None:
@@ -160,6 +164,8 @@ def read_specs(workspace: Workspace, request: Request, combinations: list[Json])
         refuse_secrets(values)  # before a message can quote them
         with _naming_run({key: "..." if str(key).startswith("storage") else value for key, value in values.items()}):
             spec = read_spec(request.spec, {**request.overrides, **values}, defaults=defaults)
+            if request.pool and (objects := list(filter(is_object, texts_in(spec.to_json())))):
+                raise InputError(f"a work pool's runs cannot be given '{objects[0]}'. Define it in a module.")
             if spec.storage.mirror:
                 open_store(workspace, spec.storage.mirror)
             elif request.pool:

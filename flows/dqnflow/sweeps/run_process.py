@@ -5,6 +5,8 @@ everything to its log.
 """
 
 import logging
+import pickle
+import sys
 
 from dqn_core.errors import CardTaken, DqnflowError
 from dqn_core.processes.child import Parent
@@ -41,10 +43,14 @@ def main(sweep: Parent) -> int:
         for logger in LOGGERS:
             logger.addHandler(handler)
         try:
+            sys.path[:] = order["path"]
+            pickle.loads(order["code"])()
             workspace, name = Workspace(order["home"]), order["name"]
             # The child of a sweep that was just killed may still be taking its checkpoint.
             wait_for(lambda: not (workspace.has(name) and workspace.run(name).is_held()), _HANDOVER_SECONDS)
-            launcher = Launcher(workspace, progress=progress, owns_process=True, on_start=stop_with_sweep)
+            launcher = Launcher(
+                workspace, progress=progress, owns_process=True, on_start=stop_with_sweep, services=order["services"]
+            )
             run = launcher.resume(name, order["overrides"], mirror=order["mirror"], links=order["links"])
         except DqnflowError as error:
             print_error(error)

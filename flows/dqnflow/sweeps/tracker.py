@@ -30,25 +30,30 @@ _END_SECONDS = 30.0
 class SweepTracker:
     """Keeps the sweep's parent run in MLflow from another process, which marks it as failed if the sweep is killed."""
 
-    def __init__(self, sweep: Sweep) -> None:
-        self._child = Child.start(__name__, sweep.workspace.home, sweep.name)
+    def __init__(self, sweep: Sweep, *, is_on: bool = True) -> None:
+        self._child = Child.start(__name__, sweep.workspace.home, sweep.name) if is_on else None
         self._answer: dict[str, str] = {}
-        self._child.listen(self._answer.update)
+        if self._child:
+            self._child.listen(self._answer.update)
 
     def tell(self, state: str, reason: str | None = None) -> None:
         """Send the sweep's state. `running` says that there is something new on disk."""
-        self._child.send((state, reason))
+        if self._child:
+            self._child.send((state, reason))
 
     def wait_for_id(self, is_stopped: Callable[[], bool]) -> str | None:
-        """The parent run's id, or None if MLflow is down."""
-        wait_for(lambda: self._answer or self._child.incoming.closed or is_stopped(), _START_SECONDS)
+        """The parent run's id, or None if MLflow is down or not in use."""
+        if not (child := self._child):
+            return None
+        wait_for(lambda: self._answer or child.incoming.closed or is_stopped(), _START_SECONDS)
         if "id" not in self._answer and not is_stopped():
             cause = self._answer.get("error", "no answer")
             logger.warning("MLflow cannot be written (%s). The sweep goes on with no parent run.", cause)
         return self._answer.get("id")
 
     def close(self) -> None:
-        self._child.close(_END_SECONDS)
+        if self._child:
+            self._child.close(_END_SECONDS)
 
 
 def open_parent_run(store: "MlflowStore", sweep: Sweep) -> str:

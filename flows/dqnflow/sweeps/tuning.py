@@ -80,7 +80,7 @@ def run_tune(workspace: Workspace, request: TuneRequest) -> Json:
         logger.info("Study '%s' has ended %d of %d trials.", sweep.name, ended, max(total, len(study.trials)))
         if total < request.trials:
             logger.info("The ranges hold only %d combinations, and none is tried twice.", total)
-        with closing(SweepTracker(sweep)) as tracker:
+        with closing(SweepTracker(sweep, is_on=request.services)) as tracker:
             parent = supervise(executor, queue, tracker, stop)
             study.save()
             for path in filter(None, (sweep.best_path, request.output)) if study.best else ():

@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from dqn_core.errors import RunError
-from dqnflow.cli.runs import describe_status
+from dqnflow.api.text import describe_status
 from dqnflow.launch import create_run
 from tests.support.hooks import HOOKS, calls_of
 from tests.support.runs import TINY, finish, interrupted, train
