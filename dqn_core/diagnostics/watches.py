@@ -3,11 +3,12 @@
 import ctypes
 import functools
 import logging
+import os
 import platform
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
-from typing import NamedTuple
 
 import psutil
 
@@ -19,31 +20,30 @@ logger = logging.getLogger(__name__)
 _MAX_SAMPLES = 512
 _LEAK_MB = 100
 _SERVICES = ("dqn_tasks.", "dqnflow.")  # the modules that those processes run
-
-
-class Resident(NamedTuple):
-    """A run's resident memory, in MiB."""
-
-    total: float
-    """The memory of this process and of all that it started."""
-    training: float
-    """The total without the MLflow tracker and Prefect's server, which grow for a while after they start."""
+_FORKED_SERVICES = ("tracker_process", "prefect_process", "fork_server", "stage_pool")  # a fork shows only its name
 
 
 def is_service(process: psutil.Process) -> bool:
     """Whether a process is MLflow's tracker, Prefect's server, or that of a stage."""
-    return any(word.startswith(_SERVICES) for word in process.cmdline())
+    return process.name() in _FORKED_SERVICES or any(word.startswith(_SERVICES) for word in process.cmdline())
 
 
-def resident() -> Resident:
-    process = psutil.Process()
-    total = training = process.memory_info().rss
-    for child in process.children(recursive=True):
+def total_memory_mb() -> float:
+    """The RAM of this process and all that it started. On Linux, a page that several of them share counts once."""
+    return _sum_mb(lambda each: each.memory_full_info().pss if sys.platform == "linux" else each.memory_info().rss)
+
+
+def training_memory_mb() -> float:
+    """The resident size of this process and its simulators. Unlike their share, it does not move with the services."""
+    return _sum_mb(lambda each: 0 if each.pid != os.getpid() and is_service(each) else each.memory_info().rss)
+
+
+def _sum_mb(size_of: Callable[[psutil.Process], int]) -> float:
+    total = 0
+    for process in (own := psutil.Process(), *own.children(recursive=True)):
         with suppress(psutil.Error):
-            size = child.memory_info().rss
-            total += size
-            training += 0 if is_service(child) else size
-    return Resident(total / 2**20, training / 2**20)
+            total += size_of(process)
+    return total / 2**20
 
 
 def release_freed_memory() -> None:

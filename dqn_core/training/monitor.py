@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dqn_core.diagnostics.watches import MemoryWatch, Resident, ValueWatch, resident
+from dqn_core.diagnostics.watches import MemoryWatch, ValueWatch, total_memory_mb, training_memory_mb
 from dqn_core.training.collector import EndedEpisode
 from dqn_core.training.scores import Scores
 from dqn_core.training.trainer import Trainer
@@ -15,7 +15,8 @@ Record = Callable[[int, Mapping[str, float]], object]
 """Takes a step and the metrics that belong to it."""
 
 _SUMMARY_SHARE = 1000
-_MEMORY_SECONDS = 0.25  # listing child processes takes a millisecond or two
+_MEMORY_SECONDS = 0.25
+_MEMORY_SHARE = 1 / 200  # of the run's time. Counting shared pages once takes some 20 ms
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,20 @@ class Progress:
     steps_per_s: float | None
     average_return: float | None
     rss_mb: float
+
+
+class _MemoryGauge:
+    """Repeats the last result of `measure` for long enough that measuring does not slow training."""
+
+    def __init__(self, measure: Callable[[], float]) -> None:
+        self._measure, self._megabytes, self._due = measure, 0.0, -math.inf
+
+    def read(self) -> float:
+        if time.monotonic() >= self._due:
+            began = time.thread_time()
+            self._megabytes = self._measure()
+            self._due = time.monotonic() + max(_MEMORY_SECONDS, (time.thread_time() - began) / _MEMORY_SHARE)
+        return self._megabytes
 
 
 class Monitor:
@@ -44,7 +59,7 @@ class Monitor:
         self._logged = trainer.step // self._period
         self._timed_from = (trainer.step, self._training_seconds())
         self._speed: float | None = None
-        self._rss = (-math.inf, Resident(0, 0))
+        self._total_memory, self._training_memory = _MemoryGauge(total_memory_mb), _MemoryGauge(training_memory_mb)
 
     def log_episodes(self, episodes: Sequence[EndedEpisode], of_the_phase: Scores) -> None:
         """Score and record the episodes that one step ended.
@@ -75,10 +90,10 @@ class Monitor:
         step, seconds = trainer.step, self._training_seconds()
         self._speed = (step - self._timed_from[0]) / max(seconds - self._timed_from[1], 1e-9)
         self._timed_from = (step, seconds)
-        rss, averages = self._resident(), trainer.learner.take_averages()
+        averages = trainer.learner.take_averages()
         metrics = {
             "perf/steps_per_s": self._speed,
-            "system/rss_mb": rss.total,
+            "system/rss_mb": self._total_memory.read(),
             "replay/bytes": trainer.log.disk_bytes,
         }
         for number in range(self._logged + 1, step // self._period + 1):
@@ -89,20 +104,15 @@ class Monitor:
         if trainer.learner.updates:
             # Caches and priorities fill up to a known bound, which is no leak.
             bounded = trainer.log.cached_bytes + trainer.experience.bounded_bytes()
-            self._memory.add(step, rss.training - bounded / 2**20)
+            self._memory.add(step, self._training_memory.read() - bounded / 2**20)
         if "q_mean" in averages:
             self._values.add(averages["q_mean"], trainer.log.reward_range, trainer.network.preprocess.reward_unit)
 
     def progress(self, stage: str, total: int | None) -> Progress:
         trainer = self._trainer
         average = self._scores.average_return
-        return Progress(stage, trainer.step, total, self._speed, average, self._resident().total)
+        return Progress(stage, trainer.step, total, self._speed, average, self._total_memory.read())
 
     def _training_seconds(self) -> float:
         clock = self._trainer.clock
         return clock.seconds - sum(clock.parts[part] for part in ("stages", "end_stages", "orchestration", "shutdown"))
-
-    def _resident(self) -> Resident:
-        if (now := time.monotonic()) - self._rss[0] > _MEMORY_SECONDS:
-            self._rss = (now, resident())
-        return self._rss[1]
