@@ -116,7 +116,8 @@ class UnrolledController:
         rows, by_outputs = pair[0].detach().requires_grad_(), pair[1]
         if self._network.memory_size:
             by_outputs[:, self._actions :] = self._by_row[:, self._frames :]
-        (by_row,) = torch.autograd.grad(self._outputs(rows)[0], rows, by_outputs)
+        # Given `by_outputs` as an argument, torch would take half a second to import SymPy.
+        (by_row,) = torch.autograd.grad((self._outputs(rows)[0] * by_outputs).sum(), rows)
         if self._network.stack > 1:
             by_row[:, self._signals : self._frames] += self._by_row[:, : self._newest.start]
         self._by_row.copy_(by_row)

@@ -1,5 +1,6 @@
 """Every figure of one episode that a requirement may name: those of each signal, and of each response."""
 
+import functools
 import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -57,8 +58,13 @@ def responses_of(options: Simulate, plant: Plant | None) -> dict[str, StepRespon
     """By signal, how to measure its response: that of `step_response`, and each output with an entry in `errors`."""
     found = {options.step_response.signal: options.step_response} if options.step_response else {}
     for error in plant.errors.values() if plant else ():
-        found.setdefault(error.output, StepResponse(signal=error.output, reference=error.reference))
+        found.setdefault(error.output, _default_response(error.output, error.reference))
     return found
+
+
+@functools.lru_cache(64)
+def _default_response(signal: str, reference: str | float) -> StepResponse:
+    return StepResponse(signal=signal, reference=reference)
 
 
 def response_figures(plant: Plant | None) -> list[str]:
@@ -134,7 +140,7 @@ def measure(signals: Signals, changes: Signals, peaks: Peaks, responses: Mapping
         known = _reported(name, column)
         if name != TIME and len(known) and math.isfinite(rms := math.sqrt(known @ known / len(known))):
             reached = np.append(known, peaks[name]) if name in peaks else known
-            values = reached.min(), reached.max(), rms, known[-1]
+            values = reached[reached.argmin()], reached[reached.argmax()], rms, known[-1]  # quicker than min and max
             found |= {f"{name}.{key}": [float(value)] for key, value in zip(SIGNAL_FIGURES, values, strict=True)}
     for name, response in responses.items():
         for figure in RESPONSE_FIGURES:
@@ -155,9 +161,9 @@ def _measurable(signals: Collection[str], plant: Plant | None) -> list[str]:
 
 def _reported(name: str, column: np.ndarray) -> np.ndarray:
     """A signal from its first report on. The last row has no action, and no reward."""
-    if name.partition("_")[0] in ("action", "reward") and len(column) and np.isnan(column[-1]):
+    if name.partition("_")[0] in ("action", "reward") and len(column) and math.isnan(column[-1]):
         column = column[:-1]
-    return column[np.isnan(column).argmin() :] if len(column) and np.isnan(column[0]) else column
+    return column[np.isnan(column).argmin() :] if len(column) and math.isnan(column[0]) else column
 
 
 def unit_of(signal: str, figure: str, plant: Plant | None) -> str | None:

@@ -2,6 +2,7 @@
 
 import io
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,10 +10,13 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from pydantic_core import to_json
 
 from dqn_core.control.trials.signals import Signals
 from dqn_core.runs.files import atomic_file
 from dqn_core.text.csv_cells import write_csv_rows
+
+_ROWS_AT_ONCE = 1000
 
 
 class Origin(NamedTuple):
@@ -44,23 +48,29 @@ class _CsvWriter:
     def __init__(self, rows: BinaryIO) -> None:
         self._rows = rows
         self._names: dict[str, None] = {}
+        self._ragged_bytes = 0
+        """The length of the first rows, which lack the cells of signals that came later."""
 
     def __call__(self, origin: Origin, signals: Signals) -> None:
-        self._names |= dict.fromkeys(signals)
+        if not signals.keys() <= self._names.keys():
+            self._names |= dict.fromkeys(signals)
+            self._ragged_bytes = self._rows.tell()
         missing = np.full(len(next(iter(signals.values()))), np.nan)
         write_csv_rows(first := io.BytesIO(), [origin])
         table, start = np.column_stack([signals.get(name, missing) for name in self._names]), first.getvalue().rstrip()
-        for row in table:  # numbers need no quotes, and this takes half the time of a CSV writer
-            self._rows.write(b"%s,%s\r\n" % (start, ",".join(map(repr, row.tolist())).replace("nan", "").encode()))
+        for at in range(0, len(table), _ROWS_AT_ONCE):  # pydantic writes exact numbers five times as fast as Python
+            text = to_json(table[at : at + _ROWS_AT_ONCE].tolist()).replace(b"NaN", b"").replace(b"Infinity", b"inf")
+            self._rows.write(b"%s,%s\r\n" % (start, text[2:-2].replace(b"],[", b"\r\n%s," % start)))
 
     def copy_to(self, file: BinaryIO) -> None:
         """Write the header and the rows, with empty cells for the signals that came after a row."""
         header = distinct([*Origin._fields, *self._names])
         write_csv_rows(file, [header])
         self._rows.seek(0)
-        for line in self._rows:  # a row holds only numbers and a controller's name, so no cell is quoted
-            cells = line.rstrip()
-            file.write(cells + b"," * (len(header) - 1 - cells.count(b",")) + line[len(cells) :])
+        while self._rows.tell() < self._ragged_bytes:
+            cells = self._rows.readline().rstrip()  # only numbers and a controller's name, so no cell is quoted
+            file.write(cells + b"," * (len(header) - 1 - cells.count(b",")) + b"\r\n")
+        shutil.copyfileobj(self._rows, file)
 
 
 class _MatWriter:

@@ -1,5 +1,7 @@
 """Step-response figures, as MATLAB's `stepinfo(y, t, yfinal, yinit)` defines them."""
 
+import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -39,25 +41,24 @@ def stepinfo(
 
     A response that never rises has no overshoot, undershoot or peak time: their zeros would pass any gate.
     """
-    step = StepInfo(float(time[0]), float(y[0]), final)
+    step = float(time[0]), float(y[0]), final
     if not np.isfinite(y).all():
-        return step
+        return StepInfo(*step)
     time, progress = time - time[0], (y - y[0]) / (final - y[0])
     (low, _), (high, risen) = (_first_crossing(time, progress, limit) for limit in limits)
-    peak = int(np.abs(progress).argmax())
-    if progress.max() >= min(limits[1], 1 - threshold):
-        step = step._replace(
-            overshoot=100 * max(0.0, float(progress.max()) - 1),
-            undershoot=100 * max(0.0, -float(progress.min())),
-            peak_time=float(time[peak]),
-        )
-    return step._replace(
+    peak, least, most = int(np.abs(progress).argmax()), float(progress.min()), float(progress.max())
+    has_risen, error = most >= min(limits[1], 1 - threshold), progress - 1
+    return StepInfo(
+        *step,
         rise_time=None if low is None or high is None else high - low,
-        settling_time=_last_crossing(time, progress - 1, threshold),
-        transient_time=_last_crossing(time, progress - 1, threshold * np.abs(progress - 1).max()),
+        settling_time=_last_crossing(time, error, threshold),
+        transient_time=_last_crossing(time, error, threshold * max(most - 1, 1 - least)),
         settling_min=None if high is None else float(y[risen:].min()),
         settling_max=None if high is None else float(y[risen:].max()),
+        overshoot=100 * max(0.0, most - 1) if has_risen else None,
+        undershoot=100 * max(0.0, -least) if has_risen else None,
         peak=float(abs(y[peak] - y[0])),
+        peak_time=float(time[peak]) if has_risen else None,
         steady_state_error=_mean_absolute((final - y)[-_tail_length(y) :]),
     )
 
@@ -73,8 +74,13 @@ def final_error(y: np.ndarray, reference: np.ndarray, disturbances: Iterable[np.
 
 def onsets(signal: np.ndarray) -> list[int]:
     """The samples at which a signal that stood still begins to move."""
-    moves = np.concatenate([[False, False], signal[1:] != signal[:-1]])
-    return np.flatnonzero(moves[1:] & ~moves[:-1]).tolist()
+    moves = _moves(signal)
+    return [at for at, before in zip(moves, [-1, *moves], strict=False) if at > before + 1]
+
+
+def _moves(signal: np.ndarray) -> list[int]:
+    """The samples that differ from the one before."""
+    return ((signal[1:] != signal[:-1]).nonzero()[0] + 1).tolist()
 
 
 def settled_before(step: StepInfo, time: np.ndarray, y: np.ndarray, starts: list[int], threshold: float) -> StepInfo:
@@ -119,6 +125,8 @@ def _time_to_enter(time: np.ndarray, error: np.ndarray, threshold: float, size: 
 def _last_swing(signal: np.ndarray) -> int:
     """The samples in a signal's last period, or 0 if it ends on a level or a ramp."""
     moving = signal[max((level.stop for level in _levels(signal)), default=0) :]
+    if len(moving) < _MIN_HOLD:
+        return 0
     moves = np.flatnonzero(np.diff(moving))
     turns = moves[1:][np.diff(np.sign(np.diff(moving)[moves])) != 0]
     if len(turns) < 2:
@@ -127,8 +135,8 @@ def _last_swing(signal: np.ndarray) -> int:
 
 
 def _mean_absolute(error: np.ndarray) -> float | None:
-    found = float(np.abs(error).mean())
-    return found if np.isfinite(found) else None
+    found = float(np.abs(error).sum() / len(error))
+    return found if math.isfinite(found) else None
 
 
 def _tail_length(samples: np.ndarray) -> int:
@@ -146,7 +154,7 @@ def _first_crossing(time: np.ndarray, progress: np.ndarray, level: float) -> tup
 
 def _last_crossing(time: np.ndarray, error: np.ndarray, band: float) -> float | None:
     """When `error` enters the band for good. An oscillation that is only passing through at the end has not."""
-    last = int(np.flatnonzero(np.abs(error) > band)[-1])
+    last = int((np.abs(error) > band).nonzero()[0][-1])
     if last >= len(error) - _tail_length(error):
         return None
     outside, inside = error[last : last + 2] * np.sign(error[last])
@@ -192,8 +200,8 @@ def _is_no_step(initial: float, final: float, level_before: float | None, later:
 
 def _levels(reference: np.ndarray) -> Iterator[slice]:
     """The span of each step: from where the reference leaves a level, through any ramp, to where it leaves the next."""
-    edges = np.array([0, *np.flatnonzero(np.diff(reference)) + 1, len(reference)])
     start = 0
-    for end in edges[1:][np.diff(edges) >= _MIN_HOLD]:
-        yield slice(start, int(end))
-        start = int(end)
+    for before, end in itertools.pairwise([0, *_moves(reference), len(reference)]):
+        if end - before >= _MIN_HOLD:
+            yield slice(start, end)
+            start = end

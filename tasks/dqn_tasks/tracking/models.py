@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import mlflow
+import mlflow.utils.environment
 import numpy as np
 from gymnasium.spaces import Dict, Discrete
 from mlflow.exceptions import MlflowException
@@ -45,6 +46,8 @@ def model_options(policy: Path, folder: Path) -> dict[str, Any]:
     """The arguments of `log_model` and `save_model`. `folder` must last until they return."""
     # MLflow asks for an example beside a signature, and would then load the model to try it.
     warnings.filterwarnings("ignore", ".*An input example was not provided", UserWarning)
+    # It would also list the files of every installed package, only to compare the versions below with themselves.
+    vars(mlflow.utils.environment)["warn_dependency_requirement_mismatches"] = lambda _: None
     return {
         "loader_module": "dqn_core.policy.pyfunc",
         "data_path": shutil.copyfile(policy, str(folder / "policy.safetensors")),

@@ -32,6 +32,16 @@ def test_a_signal_that_only_a_later_episode_reports_is_kept(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["a.csv"]
 
 
+def test_signals_are_written_exactly_however_long_their_episode(tmp_path):
+    values = np.append(np.random.default_rng(0).normal(size=2500) ** 41, [np.inf, -np.inf, np.nan])
+    with signal_file(tmp_path / "a.csv") as write:
+        write(Origin("NaN", 0, 7), {"time": np.zeros(len(values)), "a": values})
+    _, *rows = rows_of(tmp_path / "a.csv")
+    assert {tuple(row[:4]) for row in rows} == {("NaN", "0", "7", "0.0")}
+    assert [row[4] for row in rows[-3:]] == ["inf", "-inf", ""]
+    assert [float(row[4]) for row in rows[:-1]] == values[:-1].tolist()
+
+
 def test_a_plant_plays_to_its_end_and_its_names_and_units_stay_text(tmp_path, monkeypatch):
     spec = plant_spec({"references": {"=1+1": 1, "$x^$": 2}, "units": {"y": "<b>m</b>"}})
     spec = spec.model_copy(update={"eval": spec.eval.model_copy(update={"max_episode_steps": 5})})
