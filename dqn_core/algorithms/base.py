@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dqn_core.algorithms.acting import ActingFunction
 from dqn_core.algorithms.frozen_values import GuardedCapture
 from dqn_core.algorithms.optimizer import Optimizer
 from dqn_core.algorithms.protocol import Setup, Transitions, Update
@@ -151,24 +153,34 @@ class BaseAlgorithm(ABC, Generic[Network]):
         self.captured_functions.append(captured)
         return captured
 
+    def acting_function(self, function: Callable[[Any], Tensor]) -> ActingFunction:
+        """Capture a function of `inputs` or `(inputs, noise)` for `act`, which calls it with the noise as an array."""
+        return ActingFunction(self.captured(function), self.device)
+
     def run_update(self, learn: Callable[[Transitions], Update], batch: Transitions, step: int) -> Update:
-        """Set the learning rates, and run the method `learn` as one captured program."""
+        """Set the learning rates, and run the method `learn` as one captured program.
+
+        For a group of batches, each of the result's tensors has a first axis for the updates.
+        """
         optimizers = [optimizer for optimizer in self.optimizers.values() if isinstance(optimizer, Optimizer)]
         for optimizer in optimizers:
             optimizer.schedule(step)
         watched = [optimizer for optimizer in optimizers if optimizer.is_watched]
         if (key := (learn, bool(watched))) not in self._programs:
             self._programs[key] = self.captured(partial(self._reporting, learn, watched))
-        update, gradients = self._programs[key](batch)
+        program = self._programs[key]
+        if batch.updates > 1:
+            assert isinstance(program, Captured)
+            update, gradients = program.each(replace(batch, updates=1), batch.updates)
+        else:
+            update, gradients = program(batch)
         for optimizer, found in zip(watched, gradients, strict=True):
-            optimizer.gradients = found
+            optimizer.note_gradients(found)
         return update
 
     def _reporting(
         self, learn: Callable[[Transitions], Update], watched: list[Optimizer], batch: Transitions
     ) -> tuple[Update, list[list[Tensor]]]:
-        for optimizer in watched:
-            optimizer.gradients = []
         update = learn(batch) or Update()
         return update.adding(self.take_logged()), [optimizer.gradients for optimizer in watched]
 
@@ -180,8 +192,13 @@ class BaseAlgorithm(ABC, Generic[Network]):
         metrics = {name: torch.as_tensor(x).detach() for name, x in joined_metrics(metrics, self.take_logged()).items()}
         return Update(priorities, metrics)
 
-    def _random(self, draw: Callable[..., Tensor], shape: tuple[int, ...], purpose: str) -> Tensor:
-        """Random numbers for the present update. They are drawn on the CPU, so they are the same on every device."""
-        generator = torch.Generator().manual_seed(derive_seed(self.spec.seed, purpose, self.updates))
+    def _random(self, draw: Callable[..., Tensor], shape: tuple[int, ...], purpose: str, updates: int = 1) -> Tensor:
+        """Random numbers for the last `updates` updates that were counted, which share the first axis of `shape`.
+
+        They are drawn on the CPU, so they are the same on every device.
+        """
+        values, generator, seed = torch.empty(shape), torch.Generator(), self.spec.seed
+        for number, rows in enumerate(values.chunk(updates), self.updates - updates + 1):
+            draw(rows.shape, generator=generator.manual_seed(derive_seed(seed, purpose, number)), out=rows)
         # On MPS, a copy that does not block reads its source after that has been freed.
-        return draw(shape, generator=generator).to(self.device, non_blocking=self.device.type == "cuda")
+        return values.to(self.device, non_blocking=self.device.type == "cuda")

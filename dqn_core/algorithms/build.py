@@ -10,7 +10,6 @@ from torch import nn
 from dqn_core.algorithms.hindsight import HindsightReplay
 from dqn_core.algorithms.prefetcher import Prefetcher
 from dqn_core.algorithms.protocol import Algorithm, AlgorithmClass, Capabilities, Experience, Setup
-from dqn_core.algorithms.rollout import Rollout
 from dqn_core.algorithms.sequences import Sequences
 from dqn_core.algorithms.user import UserAlgorithm, blaming, require_methods
 from dqn_core.envs.spaces import Spaces
@@ -40,7 +39,7 @@ def experience_class(spec: Spec) -> type[Experience]:
 
 
 def learns_from_rollouts(spec: Spec) -> bool:
-    return Rollout in getattr(experience_class(spec), "__mro__", ())
+    return getattr(experience_class(spec), "is_on_policy", False)
 
 
 def capabilities_of(spec: Spec) -> Capabilities:
@@ -52,7 +51,9 @@ def capabilities_of(spec: Spec) -> Capabilities:
         inherited = Capabilities(overlap=declared.overlap and _OVERLAPPED.isdisjoint(vars(base)))
         declared = own if isinstance(own, Capabilities) else inherited
     if spec.network.module:
-        declared = replace(declared, capture=False, raw_pixels=False)
+        declared = replace(declared, capture=False, raw_pixels=False, reused_inputs=False)
+    if spec.network.noisy:  # its layers get new noise between two updates
+        declared = replace(declared, grouped_updates=False)
     return replace(declared, capture=True) if getattr(found, "capture", False) else declared
 
 

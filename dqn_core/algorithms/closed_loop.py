@@ -46,6 +46,7 @@ class ClosedLoop(Experience):
         self, algorithm: Algorithm, preprocess: Preprocess, setup: Setup, log: ReplayLog, actor: Actor
     ) -> None:
         self._spec = spec = setup.spec
+        self.plays_rounds = spec.simulates
         self._replay = (Sequences if spec.network.recurrent else Prefetcher)(algorithm, preprocess, setup, log, actor)
         self._episode_steps, count = spec.env.episode_steps, spec.env.count
         self.tape = tape_of(spec.env, count, spec.env.horizon)

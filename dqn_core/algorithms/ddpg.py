@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
@@ -14,13 +13,14 @@ from dqn_core.algorithms.exploration import ActionNoise
 from dqn_core.algorithms.protocol import Capabilities, Setup, Transitions, Update
 from dqn_core.networks.actor_critic import ActorCritic
 from dqn_core.networks.preprocess import Tensors
-from dqn_core.networks.tensors import to_array
 from dqn_core.spec.kinds import KINDS
 
 
 class DDPG(ActorCriticAlgorithm[ActorCritic]):
     agent_kind = KINDS["ddpg"]
-    capabilities = Capabilities(capture=True, overlap=True, raw_pixels=True, exact_results=True)
+    capabilities = Capabilities(
+        capture=True, overlap=True, raw_pixels=True, exact_results=True, reused_inputs=True, grouped_updates=True
+    )
 
     @classmethod
     def build_network(cls, setup: Setup) -> ActorCritic:
@@ -30,7 +30,7 @@ class DDPG(ActorCriticAlgorithm[ActorCritic]):
         super().__init__(network, setup)
         assert isinstance(self.spaces.action, Box)
         self._noise = ActionNoise(self.spec.agent.noise, self.spaces.action, self.spec.env.count, network.spread)
-        self._greedy = self.captured(self.acting_network.act)
+        self._greedy = self.acting_function(self.acting_network.act)
 
     # Learning
 
@@ -48,7 +48,7 @@ class DDPG(ActorCriticAlgorithm[ActorCritic]):
         return losses.behavior_cloning(self.online.critics[0](batch.inputs, actions), actions, logged, alpha)
 
     def update(self, batch: Transitions, step: int) -> Update:
-        self.updates += 1
+        self.updates += batch.updates
         return self.run_update(self._learn, batch, step)
 
     def _learn(self, batch: Transitions) -> Update:
@@ -59,8 +59,7 @@ class DDPG(ActorCriticAlgorithm[ActorCritic]):
     # Acting
 
     def act(self, inputs: Tensors, step: int, rng: np.random.Generator) -> np.ndarray:
-        with torch.inference_mode():
-            return self._noise.add_to(to_array(self._greedy(inputs)), step, rng)
+        return self._noise.add_to(self._greedy(inputs), step, rng)
 
     def end_episode(self, index: int) -> None:
         self._noise.reset(index)

@@ -17,7 +17,6 @@ from dqn_core.algorithms.protocol import Capabilities, Setup, Transitions, Updat
 from dqn_core.networks.layers import draw_noise
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.q_network import QNetwork
-from dqn_core.networks.tensors import to_array
 from dqn_core.seeds import derive_seed
 from dqn_core.spec.agent import Munchausen
 from dqn_core.spec.kinds import KINDS
@@ -27,7 +26,15 @@ class DQN(BaseAlgorithm[QNetwork]):
     """Deep Q-learning. `q` is shaped (batch, actions), with a further axis of atoms for a distributional loss."""
 
     agent_kind = KINDS["dqn"]
-    capabilities = Capabilities(capture=True, overlap=True, raw_pixels=True, exact_results=True, early_targets=True)
+    capabilities = Capabilities(
+        capture=True,
+        overlap=True,
+        raw_pixels=True,
+        exact_results=True,
+        early_targets=True,
+        reused_inputs=True,
+        grouped_updates=True,
+    )
 
     @classmethod
     def build_network(cls, setup: Setup) -> QNetwork:
@@ -37,7 +44,7 @@ class DQN(BaseAlgorithm[QNetwork]):
         super().__init__(network, setup)
         self.optimizers["q"] = Optimizer(network.parameters(), self.spec.optimizer)
         self._objective = build_objective(self.spec.agent.loss, network.atoms)
-        self._greedy = self.captured(self.acting_network.act)
+        self._greedy = self.acting_function(self.acting_network.act)
         self._target_q = self.captured(self.target)
         munchausen = self.spec.agent.munchausen
         self._has_online_bonus = munchausen is not None and munchausen.bonus_from == "online"
@@ -79,13 +86,14 @@ class DQN(BaseAlgorithm[QNetwork]):
         return batch.mean(errors)
 
     def update(self, batch: Transitions, step: int) -> Update:
-        self.updates += 1
+        self.updates += batch.updates
         if self.spec.network.noisy:
             draw_noise(self.target, derive_seed(self.spec.seed, "target noise", self.updates))
             draw_noise(self.online, derive_seed(self.spec.seed, "online noise", self.updates))
         if self.spec.agent.loss == "iqn":
             shape = (len(batch.reward), self.spec.agent.iqn.samples)
-            batch.extra |= {name: self._random(torch.rand, shape, name) for name in ("levels", "next_levels")}
+            for name in ("levels", "next_levels"):
+                batch.extra[name] = self._random(torch.rand, shape, name, batch.updates)
         return self.run_update(self._learn, batch, step)
 
     def _learn(self, batch: Transitions) -> Update:
@@ -129,8 +137,7 @@ class DQN(BaseAlgorithm[QNetwork]):
     def act(self, inputs: Tensors, step: int, rng: np.random.Generator) -> np.ndarray:
         def greedy() -> np.ndarray:
             self._draw_acting_noise(step)
-            with torch.inference_mode():
-                return to_array(self._greedy(inputs))
+            return self._greedy(inputs).copy()
 
         epsilon, mask = self.spec.agent.epsilon.at(step), self.action_mask(inputs)
         return epsilon_greedy(greedy, self.spaces.action, self.spec.env.count, epsilon, rng, mask)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dqn_core.capture.capture import Argument, Captured, Kernels, Result
+from dqn_core.capture.capture import Argument, BoundCall, Captured, Kernels, Result
 from dqn_core.errors import RunError
 
 _FROZEN = (bool, int, float, str, type(None), np.generic, Tensor)
@@ -33,7 +33,27 @@ class GuardedCapture(Captured[Argument, Result]):
         self._reads: dict[tuple[int, str], tuple[Any, str, Any]] = {}
 
     def __call__(self, argument: Argument) -> Result:
-        for owner, name, frozen in () if next(self._countdown) else self._reads.values():
+        if not next(self._countdown):
+            self._check()
+        return super().__call__(argument)
+
+    def bound(self, argument: Argument) -> BoundCall | None:
+        if not (unguarded := super().bound(argument)):
+            return None
+
+        def run() -> None:
+            if not next(self._countdown):
+                self._check()
+            unguarded.run()
+
+        return BoundCall(run, unguarded.result)
+
+    def each(self, argument: Argument, count: int) -> Result:
+        self._check()
+        return super().each(argument, count)
+
+    def _check(self) -> None:
+        for owner, name, frozen in self._reads.values():
             if (value := getattr(owner, name)) is not frozen and not _is_same(value, frozen):
                 where = "self" if owner is self._algorithm else type(owner).__name__
                 raise RunError(
@@ -41,7 +61,6 @@ class GuardedCapture(Captured[Argument, Result]):
                     "since its captured code read it. Capture freezes Python values: pass this one as a tensor in "
                     "batch.extra, keep it in a tensor that changes in place, or unset capture."
                 )
-        return super().__call__(argument)
 
     def _watched(self, argument: Argument) -> Result:
         """Run the function, as only a recording does, and note what it reads."""

@@ -52,7 +52,7 @@ class HindsightReplay(Prefetcher):
             self._goal_rows = np.where(self._rng.random(rows.shape) < self._share, later, _KEPT)
 
     def _load(self, steps: np.ndarray, weights: np.ndarray | None) -> Transitions:
-        goal_rows = self._goal_rows[len(self._loaded) :].ravel()[: len(steps)]
+        goal_rows = self._goal_rows[self._next_batch :].ravel()[: len(steps)]
         achieved, desired = self._parts
         chosen, field = goal_rows != _KEPT, self._log.columns[desired].layout.field
         goals = np.zeros((len(steps), *field.shape), field.dtype)

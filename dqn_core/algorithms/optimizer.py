@@ -22,8 +22,7 @@ _FUSED_DEVICES = ("cpu", "cuda")
 class Optimizer:
     def __init__(self, parameters: Iterable[Tensor], spec: OptimizerSpec) -> None:
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        self.gradients: list[Tensor] = []
-        """The gradients of the latest step, after clipping."""
+        self._gradients: list[Tensor] = []
         self.is_watched = False
         """Whether a captured update keeps `gradients`, for diagnostics."""
         self._spec = spec
@@ -40,10 +39,19 @@ class Optimizer:
         self._rate = torch.zeros((), dtype=torch.float64 if device.type == "cpu" else torch.float32, device=device)
         self._present_rate = 0.0
 
+    @property
+    def gradients(self) -> list[Tensor]:
+        """The gradients of the latest step, after clipping."""
+        return self._gradients
+
+    def note_gradients(self, gradients: list[Tensor]) -> None:
+        """Take the gradients of a step that a captured program has taken, which ran none of this code."""
+        self._gradients = gradients
+
     @contextmanager
     def watched(self) -> Iterator[None]:
         """Have `gradients` hold those of a step within this block, captured or not, or none if it takes no step."""
-        self.gradients, self.is_watched = [], True
+        self._gradients, self.is_watched = [], True
         yield
         self.is_watched = False
 
@@ -61,7 +69,7 @@ class Optimizer:
         if step is not None:
             self.schedule(step)
         # The fused kernel walks memory in order, so each gradient must be laid out like its parameter.
-        self.gradients = [
+        self._gradients = [
             gradient
             if gradient.stride() == weight.stride() and gradient.dtype == weight.dtype
             else torch.empty_like(weight).copy_(gradient)

@@ -44,16 +44,21 @@ class Epochs(Rollout):
     """The rollout, `agent.ppo.epochs` times over, in shuffled minibatches."""
 
     def batches(self) -> Iterable[Transitions]:
+        if not self.steps:
+            return []
         spec = self.setup.spec
         size, seed = min(spec.train.batch_size, spec.round_steps), derive_seed(spec.seed, "epochs", self.steps.start)
-        return Minibatches(self.algorithm.prepare(self.load()), size, spec.agent.ppo.epochs, seed) if self.steps else []
+        rollout = self.algorithm.prepare(self.load())
+        return Minibatches(rollout, size, spec.agent.ppo.epochs, seed, grouped=self.setup.groups_updates)
 
 
 class PPO(BaseAlgorithm[StochasticActorCritic]):
     """A minibatch's `extra` holds what the old policy made of it: `log_prob`, `advantage` and `return`."""
 
     agent_kind = KINDS["ppo"]
-    capabilities = Capabilities(capture=True, raw_pixels=True, exact_results=True)
+    capabilities = Capabilities(
+        capture=True, raw_pixels=True, exact_results=True, reused_inputs=True, grouped_updates=True
+    )
     experience_class = Epochs
 
     @classmethod
@@ -63,14 +68,14 @@ class PPO(BaseAlgorithm[StochasticActorCritic]):
     def __init__(self, network: StochasticActorCritic, setup: Setup) -> None:
         super().__init__(network, setup)
         self.optimizers["policy"] = Optimizer(network.parameters(), self.spec.optimizer)
-        self._sample_actions = self.captured(self._sample_from_acting_network)
+        self._noise = self.acting_network.distribution.noise
+        self._sample_actions = self.acting_function(self._sample_from_acting_network)
+        self._old_estimates = self.captured(self._estimate_with_acting_network)
 
     # Acting
 
     def act(self, inputs: Tensors, step: int, rng: np.random.Generator) -> np.ndarray:
-        noise = to_device(self.acting_network.distribution.noise(self.spec.env.count, rng), self.device)
-        with torch.inference_mode():
-            return within_bounds(self.spaces.action, to_array(self._sample_actions((inputs, noise))))
+        return within_bounds(self.spaces.action, self._sample_actions(inputs, self._noise(self.spec.env.count, rng)))
 
     def _sample_from_acting_network(self, inputs_and_noise: tuple[Tensors, Tensor]) -> Tensor:
         (inputs, noise), network = inputs_and_noise, self.acting_network
@@ -92,7 +97,7 @@ class PPO(BaseAlgorithm[StochasticActorCritic]):
         batch.next_inputs, batch.extra = {}, {"log_prob": log_prob, "advantage": advantage, "return": value + advantage}
         return batch
 
-    def _old_estimates(self, batch: Transitions) -> tuple[Tensor, Tensor, Tensor]:
+    def _estimate_with_acting_network(self, batch: Transitions) -> tuple[Tensor, Tensor, Tensor]:
         log_prob, _, value = self.acting_network.evaluate(batch.inputs, batch.action)
         return log_prob, value, self.acting_network.value(batch.next_inputs)
 
@@ -116,7 +121,7 @@ class PPO(BaseAlgorithm[StochasticActorCritic]):
         return batch.mean((value - returns).square())
 
     def update(self, batch: Transitions, step: int) -> Update:
-        self.updates += 1
+        self.updates += batch.updates
         return self.run_update(self._learn, batch, step)
 
     def _learn(self, batch: Transitions) -> Update:

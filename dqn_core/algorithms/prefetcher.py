@@ -53,11 +53,13 @@ class Prefetcher(Experience):
         self._steps = np.zeros((0, self._batch_size), np.int64)
         self._weights: np.ndarray | None = None
         self._loaded: list[Transitions] = []
+        self._next_batch = 0
+        """How many of the drawn batches have been loaded."""
 
     def draw(self, count: int, step: int) -> None:
         if not self._setup.spec.train.overlap:  # the last round's updates are over, but the loop still holds its list
             self._loaded.clear()
-        self._steps, self._weights, self._loaded = self._steps[:0], None, []
+        self._steps, self._weights, self._loaded, self._next_batch = self._steps[:0], None, [], 0
         if not count or not (ready := self._sampler.ready):
             return
         size = count * self._batch_size
@@ -71,10 +73,12 @@ class Prefetcher(Experience):
     def prefetch(self, share: float) -> None:
         if not share and self._steps.size:  # start all the disk reads at once
             self._sampler.advise(self._steps.ravel())
-        for start in range(len(self._loaded), math.ceil(share * len(self._steps)), self._group):
+        for start in range(self._next_batch, math.ceil(share * len(self._steps)), self._group):
             group = slice(start, start + self._group)
             steps, weights = self._steps[group].ravel(), None if self._weights is None else self._weights[group].ravel()
-            self._loaded += self._algorithm.prepare(self._load(steps, weights)).split(self._batch_size)
+            prepared = self._algorithm.prepare(self._load(steps, weights))
+            self._loaded += prepared.split(self._batch_size, grouped=self._setup.groups_updates)
+            self._next_batch += len(steps) // self._batch_size
 
     def _load(self, steps: np.ndarray, weights: np.ndarray | None) -> Transitions:
         return Transitions.of(self._sampler.load(steps), steps, weights, self._preprocess, self._setup)

@@ -1,7 +1,7 @@
 """What the training loop asks of an algorithm and of its experience, and what passes between them."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -45,6 +45,15 @@ class Capabilities:
     """Only `td_target` reads a batch's next observations, so `prepare` may put the targets in their place."""
     exact_results: bool = False
     """`act` and `update` return just what `Algorithm` states, so only the trial needs to check them."""
+    reused_inputs: bool = False
+    """`act` keeps none of its inputs' tensors, so the next step may overwrite them."""
+    grouped_updates: bool = False
+    """`update` can take the batches of `batch.updates` updates at once: it only counts them, draws with `_random`,
+    and calls `run_update` once. It needs `capture` and `exact_results`."""
+
+    @property
+    def can_group_updates(self) -> bool:
+        return self.grouped_updates and self.capture and self.exact_results
 
 
 @dataclass(frozen=True)
@@ -67,6 +76,11 @@ class Setup:
     """Captured functions check at every this many calls that the attributes which they froze are unchanged."""
     goal_rules: GoalRules | None = None
     """The simulator's rules for goals, with `replay.hindsight`."""
+
+    @property
+    def groups_updates(self) -> bool:
+        """Whether several updates run in one call, with the same results as one by one."""
+        return self.capabilities.can_group_updates and self.kernels == "native"
 
     def inputs(self, preprocess: Preprocess, observation: Observation) -> Tensors:
         """Turn stacks of observations into the tensors that the network takes."""
@@ -95,6 +109,8 @@ class Transitions:
     """Whatever the algorithm adds."""
     target: Tensor | None = None
     """The TD targets, if `prepare` has already worked them out."""
+    updates: int = 1
+    """The number of updates whose batches lie end to end in it. It is 1 unless `Setup.groups_updates`."""
 
     @classmethod
     def of(
@@ -119,8 +135,11 @@ class Transitions:
         """The mean of one loss for each transition, weighted as prioritised replay requires."""
         return (losses if self.weight is None else losses.flatten() * self.weight).mean()
 
-    def split(self, size: int) -> list["Transitions"]:
+    def split(self, size: int, *, grouped: bool = False) -> list["Transitions"]:
+        """Cut it into batches of `size` rows. With `grouped` they stay together, and are only counted."""
         count = len(self.reward) // size
+        if grouped:
+            return [replace(self, updates=count)]
 
         def pieces(value: Any) -> Any:
             if isinstance(value, dict):
@@ -130,7 +149,11 @@ class Transitions:
                 return value.reshape(count, size)
             return [None] * count if value is None else value.chunk(count)
 
-        return [Transitions(*fields) for fields in zip(*map(pieces, vars(self).values()), strict=True)]
+        return [Transitions(*fields) for fields in zip(*map(pieces, self.columns()), strict=True)]
+
+    def columns(self) -> list[Any]:
+        """The values of the fields that have rows, in order."""
+        return [value for name, value in vars(self).items() if name != "updates"]
 
 
 def batch_inputs(stacks: Observation, preprocess: Preprocess, setup: Setup) -> Tensors:
@@ -201,6 +224,10 @@ class Experience(Protocol):
 
     has_sequences: ClassVar[bool] = False
     """Whether its batches come from `load_sequences`, as `network.recurrent` needs."""
+    is_on_policy: ClassVar[bool] = False
+    """Whether its batches hold the round just collected, so that the running statistics must count that first."""
+    plays_rounds: bool = False
+    """Whether it plays a whole round's steps by itself during the updates, so that the loop collects none."""
 
     def __init__(
         self, algorithm: Algorithm, preprocess: Preprocess, setup: Setup, log: ReplayLog, actor: Actor

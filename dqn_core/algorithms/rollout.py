@@ -33,7 +33,7 @@ class Rollout(Experience):
     sequence is filled up with its own steps, whose `weight` is 0.
     """
 
-    has_sequences = True
+    has_sequences = is_on_policy = True
 
     def __init__(
         self, algorithm: Algorithm, preprocess: Preprocess, setup: Setup, log: ReplayLog, actor: Actor
@@ -86,10 +86,11 @@ class Minibatches:
     """Several passes over a rollout, each in another random order. A pass leaves out the rows that fill no minibatch.
 
     A recurrent network's sequences stay whole. Rows are gathered as they are needed, so passes take no memory.
+    `grouped` is for `Setup.groups_updates`.
     """
 
-    def __init__(self, rollout: Transitions, size: int, passes: int, seed: int) -> None:
-        self._rollout, self._size, self._passes, self._seed = rollout, size, passes, seed
+    def __init__(self, rollout: Transitions, size: int, passes: int, seed: int, *, grouped: bool = False) -> None:
+        self._rollout, self._size, self._passes, self._seed, self._grouped = rollout, size, passes, seed, grouped
 
     def __iter__(self) -> Iterator[Transitions]:
         rollout, rng = self._rollout, np.random.default_rng(self._seed)
@@ -100,7 +101,7 @@ class Minibatches:
         for _ in range(self._passes):
             order = torch.from_numpy(rng.permutation(sequences)[: sequences - sequences % each])
             for chosen in order.split(group):
-                yield from _picked(rollout, chosen).split(each * length)
+                yield from _picked(rollout, chosen).split(each * length, grouped=self._grouped)
 
 
 def in_pieces(rollout: Transitions) -> Iterator[Transitions]:
@@ -129,4 +130,4 @@ def _picked(batch: Transitions, chosen: Tensor | slice) -> Transitions:
             return None if value is None else value[chosen]
         return value.unflatten(0, (sequences, -1))[chosen].flatten(0, 1)
 
-    return Transitions(*map(pick, vars(batch).values()))
+    return Transitions(*map(pick, batch.columns()))

@@ -17,7 +17,6 @@ from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
 from dqn_core.networks.actor_critic import ActorCritic
 from dqn_core.networks.preprocess import Tensors
-from dqn_core.networks.tensors import to_array, to_device
 from dqn_core.spec.kinds import KINDS
 from dqn_core.spec.model import Spec
 
@@ -60,7 +59,9 @@ class GaussianActorCritic(ActorCritic):
 
 class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
     agent_kind = KINDS["sac"]
-    capabilities = Capabilities(capture=True, overlap=True, raw_pixels=True, exact_results=True)
+    capabilities = Capabilities(
+        capture=True, overlap=True, raw_pixels=True, exact_results=True, reused_inputs=True, grouped_updates=True
+    )
     reward_bonus = None  # entropy has no lower bound
 
     @classmethod
@@ -75,7 +76,7 @@ class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
         self.optimizers["temperature"] = Optimizer([network.log_temperature], undecayed)
         if not spec.agent.sac.learn_temperature:  # whatever `init.weights` has brought
             network.log_temperature.detach().fill_(math.log(spec.agent.sac.initial_temperature))
-        self._sample_actions = self.captured(self._sample_from_acting_network)
+        self._sample_actions = self.acting_function(self._sample_from_acting_network)
 
     @property
     def temperature(self) -> Tensor:
@@ -110,8 +111,9 @@ class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
         return cloning + _SPREAD_WEIGHT * torch.square(log_std - target_log_std).mean()
 
     def update(self, batch: Transitions, step: int) -> Update:
-        self.updates += 1
-        batch.extra |= {name: self._random(torch.randn, batch.action.shape, name) for name in ("noise", "next_noise")}
+        self.updates += batch.updates
+        for name in ("noise", "next_noise"):
+            batch.extra[name] = self._random(torch.randn, batch.action.shape, name, batch.updates)
         return self.run_update(self._learn, batch, step)
 
     def _learn(self, batch: Transitions) -> Update:
@@ -131,9 +133,8 @@ class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
     # Acting
 
     def act(self, inputs: Tensors, step: int, rng: np.random.Generator) -> np.ndarray:
-        noise = to_device(rng.standard_normal((self.spec.env.count, self._size), np.float32), self.device)
-        with torch.inference_mode():
-            return within_bounds(self.spaces.action, to_array(self._sample_actions((inputs, noise))))
+        noise = rng.standard_normal((self.spec.env.count, self._size), np.float32)
+        return within_bounds(self.spaces.action, self._sample_actions(inputs, noise))
 
     def _sample_from_acting_network(self, inputs_and_noise: tuple[Tensors, Tensor]) -> Tensor:
         return self.acting_network.from_unit(self.acting_network.sample(*inputs_and_noise)[0])

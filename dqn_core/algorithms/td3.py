@@ -12,7 +12,7 @@ from dqn_core.spec.kinds import KINDS
 
 class TD3(DDPG):
     agent_kind = KINDS["td3"]
-    capabilities = Capabilities(capture=True, overlap=True, raw_pixels=True, exact_results=True)
+    capabilities = Capabilities(capture=True, overlap=True, raw_pixels=True, exact_results=True, reused_inputs=True)
 
     @classmethod
     def build_network(cls, setup: Setup) -> ActorCritic:

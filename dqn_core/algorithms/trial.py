@@ -56,6 +56,7 @@ def try_algorithm(spec: Spec, spaces: Spaces) -> None:
     with in_trial(name):
         first, second, resumed = (_play(setup, resuming=resuming) for resuming in (False, False, True))
         eager = _play(replace(setup, kernels=None), resuming=False) if setup.capabilities.capture else first
+        grouped = _play(setup, resuming=False, grouped=True) if setup.capabilities.can_group_updates else first
     unsteady = _differences(first, second)
     if results := [key for key in unsteady if not key.startswith("self.")]:
         raise InputError(
@@ -66,6 +67,11 @@ def try_algorithm(spec: Spec, spaces: Spaces) -> None:
         raise InputError(
             f"agent.kind: '{name}' sets capture, but {frozen[0]} then differed from that of its own code. Capture "
             "freezes Python values, such as self.updates: pass them as tensors in batch.extra, or unset capture."
+        )
+    if grouped["the weights"] != first["the weights"]:
+        raise InputError(
+            f"agent.kind: '{name}' declares grouped_updates, but two updates in one call of update gave other weights "
+            "than in two. Take grouped_updates out of its capabilities."
         )
     # What the constructor sets and a load does not bring back is lost, even if no result has shown it yet.
     reset = [key for key in resumed["reset"] if key not in unsteady]
@@ -154,7 +160,7 @@ def _differences(first: Snapshot, second: Snapshot) -> list[str]:
     return [key for key in first | second if key not in _NOTES and first.get(key) != second.get(key)]
 
 
-def _play(setup: Setup, *, resuming: bool) -> Snapshot:
+def _play(setup: Setup, *, resuming: bool, grouped: bool = False) -> Snapshot:
     """The results of a few rounds, in the training loop's order, and the algorithm's attributes after them."""
     spec, rng = setup.spec, np.random.default_rng(0)
     network, algorithm = _build(setup)
@@ -167,11 +173,11 @@ def _play(setup: Setup, *, resuming: bool) -> Snapshot:
             if isinstance(algorithm.wrapped, BaseAlgorithm):
                 algorithm.wrapped.updates += _LEAP
         with _beside_updates(setup):
-            batches = _prepare(algorithm, random_transitions(setup, network, _UPDATES_PER_ROUND, rng), setup)
+            prepared = _prepare(algorithm, random_transitions(setup, network, _UPDATES_PER_ROUND, rng), setup)
         if spec.train.overlap:
             algorithm.begin_round(step)
         torch.manual_seed(step)
-        priorities = [algorithm.update(batch, step).priorities for batch in batches]
+        priorities = _update(algorithm, prepared.split(spec.train.batch_size, grouped=grouped), step, setup)
         if not spec.train.overlap:
             algorithm.begin_round(step)
         inputs = setup.inputs(network.preprocess, random_observations(setup, spec.env.count, rng))
@@ -194,6 +200,14 @@ def _play(setup: Setup, *, resuming: bool) -> Snapshot:
     return seen | {"the weights": weights, "doubts": doubts} | _attributes(algorithm)
 
 
+def _update(algorithm: UserAlgorithm, batches: list[Transitions], step: int, setup: Setup) -> list[Tensor | None]:
+    """Make the updates, and return their priorities. A group's results skip the checks, which are for one batch."""
+    if batches[0].updates == 1:
+        return [algorithm.update(batch, step).priorities for batch in batches]
+    with blaming(setup.spec.agent.kind, "update, with the batches of two updates (grouped_updates),"):
+        return [algorithm.wrapped.update(batch, step).priorities for batch in batches]
+
+
 @contextmanager
 def _beside_updates(setup: Setup) -> Iterator[None]:
     """Refuse a draw from torch's generator in code that may overlap with updates, where no seed can be set for it."""
@@ -213,15 +227,15 @@ def _build(setup: Setup, weights: dict[str, np.ndarray] | None = None) -> tuple[
     return network, UserAlgorithm(algorithm_class(setup.spec), network, setup, is_trial=True)
 
 
-def _prepare(algorithm: UserAlgorithm, batch: Transitions, setup: Setup) -> list[Transitions]:
+def _prepare(algorithm: UserAlgorithm, batch: Transitions, setup: Setup) -> Transitions:
     before = dict(_snapshot(algorithm.state(), ""))
-    batches = algorithm.prepare(batch).split(setup.spec.train.batch_size)
+    prepared = algorithm.prepare(batch)
     if dict(_snapshot(algorithm.state(), "")) != before:
         raise InputError(
             f"agent.kind: prepare of '{setup.spec.agent.kind}' changes its state. A resume repeats prepare, so make "
             "such changes in update."
         )
-    return batches
+    return prepared
 
 
 def _check_policy(network: PolicyNetwork, setup: Setup, rng: np.random.Generator) -> None:

@@ -5,7 +5,8 @@ On a batch of 32, Python, modules and autograd take longer than a small network'
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, Literal, TypeVar
+from contextlib import suppress
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +22,14 @@ Result = TypeVar("Result")
 
 Kernels = Literal["torch", "cuda_graphs", "native"]
 """`torch` and `cuda_graphs` run the function's own kernels. `native` compiles for the CPU, and rounds otherwise."""
+
+
+class BoundCall(NamedTuple):
+    """A captured function that is tied to one argument, whose tensors change in place."""
+
+    run: Callable[[], None]
+    result: Any
+    """What each call of `run` overwrites."""
 
 
 class Captured(Generic[Argument, Result]):
@@ -41,7 +50,7 @@ class Captured(Generic[Argument, Result]):
         if is_recording():  # it becomes a part of the function that calls it
             return self._function(argument)
         tensors = tensors_in(argument)
-        layout = tuple([(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors])
+        layout = _layout_of(tensors)
         if program := self.programs.get(layout):
             return program(*tensors)
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
@@ -56,6 +65,32 @@ class Captured(Generic[Argument, Result]):
         inner, result = self._capture(refiller(argument)(copies(*tensors)))
         self.programs[layout] = lambda *tensors: inner(*copies(*tensors))
         return result
+
+    def bound(self, argument: Argument) -> BoundCall | None:
+        """Tie the function, without gradients, to `argument`. None unless it runs on native kernels."""
+        with torch.no_grad():
+            native = self._native_program(argument)
+        return native and BoundCall(*native.bound(*tensors_in(argument)))
+
+    def each(self, argument: Argument, count: int) -> Result:
+        """Cut the argument's tensors into `count` equal chunks, call the function on each in turn, and stack the
+        results' tensors. On native kernels it is one call."""
+        tensors, refill = tensors_in(argument), refiller(argument)
+        if native := self._native_program(refill(tensor[: len(tensor) // count] for tensor in tensors)):
+            stacked: Result = native.each(count, *tensors)
+            return stacked
+        results = [self(refill(iter(chunks))) for chunks in zip(*(x.chunk(count) for x in tensors), strict=True)]
+        stacked = refiller(results[0])(map(torch.stack, zip(*map(tensors_in, results), strict=True)))
+        return stacked
+
+    def _native_program(self, argument: Argument) -> NativeProgram | None:
+        """The native program for this layout, which is not run. If there is none, an ordinary call says why."""
+        tensors = tensors_in(argument)
+        layout = _layout_of(tensors)
+        if self._kernels == "native" and layout not in self.programs and not any(map(_is_expanded, tensors)):
+            with suppress(Unsupported):
+                self.programs[layout] = NativeProgram(self._function, argument)
+        return program if isinstance(program := self.programs.get(layout), NativeProgram) else None
 
     def _capture(self, argument: Argument) -> tuple[Callable[..., Result], Result]:
         if self._kernels == "cuda_graphs":
@@ -82,6 +117,10 @@ class Captured(Generic[Argument, Result]):
             say_once("A captured function uses a tensor on the CPU, so it cannot be a CUDA graph, and is slower.")
             return functools.partial(run_eagerly, program), result
         return GraphProgram(program, recorder.state()), result
+
+
+def _layout_of(tensors: list[Tensor]) -> tuple[Any, ...]:
+    return tuple([(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors])
 
 
 def _is_expanded(tensor: Tensor) -> bool:

@@ -57,6 +57,7 @@ def combinations(space: Space) -> np.ndarray:
 def within_bounds(space: Space, actions: np.ndarray) -> np.ndarray:
     if not isinstance(space, Box):
         return actions if isinstance(space, Discrete) else actions.astype(space.dtype)
-    if np.isnan(actions).any():
+    if np.count_nonzero(np.isnan(actions)):  # this runs at every step, and `any` and `clip` take twice as long
         raise DivergedError("The actor's output turned NaN. Lower the learning rates, or scale the rewards.")
-    return actions.astype(space.dtype).clip(space.low, space.high)
+    bounded: np.ndarray = np.minimum(np.maximum(actions.astype(space.dtype, copy=False), space.low), space.high)
+    return bounded

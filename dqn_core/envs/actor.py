@@ -42,7 +42,10 @@ class Actor:
         self._memories[_NEXT_MEMORY][indices] = memory_after(actions, states)
 
     def stacks(self, indices: list[int] | slice = slice(None)) -> Observation:
-        """What a policy acts on in these environments, shaped (environments, stack, ...), oldest frame first."""
+        """What a policy acts on in these environments, shaped (environments, stack, ...), oldest frame first.
+
+        Those of all environments are views, which follow every later step.
+        """
         stacks = {name: frames.swapaxes(0, 1)[indices] for name, frames in self._frames.items()}
         return stacks | {MEMORY: self._memories[MEMORY][indices]} if self._memories else stacks
 
@@ -58,5 +61,5 @@ class Actor:
         return self._frames | self._memories
 
     def load_state(self, state: Observation) -> None:
-        self._frames = {name: state[name].copy() for name in self._frames}
-        self._memories = {name: state[name].copy() for name in self._memories}
+        for name, values in self.state().items():
+            values[...] = state[name]

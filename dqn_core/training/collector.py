@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dqn_core.algorithms.acting import input_reader
 from dqn_core.algorithms.protocol import Algorithm, Setup
 from dqn_core.envs.actions import newest_masks, random_actions
 from dqn_core.envs.actor import MEMORY, Actor
@@ -44,6 +45,7 @@ class Collector:
     ) -> None:
         self._algorithm, self._actor, self._preprocess, self._setup = algorithm, actor, preprocess, setup
         self._environments, self._log, self._clock = environments, log, clock
+        self._inputs = input_reader(actor, preprocess, setup)
         count = environments.count
         self._rng = np.random.default_rng(derive_seed(seed, "explore"))
         self._returns = [0.0] * count
@@ -76,7 +78,7 @@ class Collector:
             self._note_first_values(step)
         # A new network with `controller` is its PID, around which the algorithm explores from the start.
         is_random, is_recurrent = step < setup.prefill and not setup.spec.controller, MEMORY in stacks
-        inputs = setup.inputs(self._preprocess, stacks) if is_recurrent or not is_random else {}
+        inputs = self._inputs() if is_recurrent or not is_random else {}
         if is_random:
             masks = newest_masks(setup.spaces, stacks)
             actions = random_actions(setup.spaces.action, self._environments.count, self._rng, masks)

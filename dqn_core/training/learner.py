@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,17 @@ class Errors(NamedTuple):
     priorities: Tensor
 
 
+class _OneByOne:
+    """The single batches of some groups. Like those, it can be read more than once."""
+
+    def __init__(self, groups: Iterable[Transitions]) -> None:
+        self._groups = groups
+
+    def __iter__(self) -> Iterator[Transitions]:
+        for group in self._groups:
+            yield from group.split(len(group.reward) // group.updates)
+
+
 class Learner:
     """Runs updates. Their metrics' sums stay on the device until they are due, so a GPU is not waited for."""
 
@@ -49,12 +60,15 @@ class Learner:
             seed_torch(derive_seed(spec.seed, "module", step), self._setup.device)
         every = spec.diagnostics.every
         stats = LayerStats(self._algorithm, self._network) if every and step % every < spec.round_steps else None
+        if stats and self._setup.groups_updates:  # it looks at each update
+            batches = _OneByOne(batches)
         with flushing_denormals():
-            updates = [(stats or self._algorithm).update(batch, step) for batch in batches]
-        if (pid := self._network.pid) is not None:
-            updates[-1] = updates[-1].adding(pid.tuned_gains())
-        self._tally(updates, reward_unit)
-        errors = [update.priorities for update in updates if update.priorities is not None]
+            # The closed loop of `bptt` is a batch too, and has no count.
+            updates = [(getattr(b, "updates", 1), (stats or self._algorithm).update(b, step)) for b in batches]
+        self.updates += sum(count for count, _ in updates)
+        gains = [] if (pid := self._network.pid) is None else [(1, Update(None, pid.tuned_gains()))]
+        self._tally(updates + gains, reward_unit)
+        errors = [update.priorities.flatten() for _, update in updates if update.priorities is not None]
         priorities = torch.cat(errors) if errors else None
         if every and stats:
             stats.finish(batches, priorities, self._setup.dtype)
@@ -66,16 +80,17 @@ class Learner:
         taken, self._layer_stats = self._layer_stats, None
         return taken
 
-    def _tally(self, updates: list[Update], reward_unit: float) -> None:
-        self.updates += len(updates)
-        by_name = defaultdict(list)
-        for update in updates:
+    def _tally(self, updates: list[tuple[int, Update]], reward_unit: float) -> None:
+        """Add up the metrics. Each result comes with the number of updates that it is for."""
+        by_name, has_groups = defaultdict(list), any(count > 1 for count, _ in updates)
+        for count, update in updates:
             for name, values in update.metrics.items():
-                by_name[name].append(values)
+                by_name[name].append(values[None] if has_groups and count == 1 else values)
         for name, seen in by_name.items():
-            factor = len(seen) * (reward_unit if name in _IN_UNITS_OF_REWARD else 1)
-            self._sums[name] = self._sums.get(name, 0) + torch.stack(seen).mean() * factor
-            self._counts[name] = self._counts.get(name, 0) + len(seen)
+            stacked = torch.cat(seen) if has_groups else torch.stack(seen)
+            factor = len(stacked) * (reward_unit if name in _IN_UNITS_OF_REWARD else 1)
+            self._sums[name] = self._sums.get(name, 0) + stacked.mean() * factor
+            self._counts[name] = self._counts.get(name, 0) + len(stacked)
 
     def take_averages(self) -> dict[str, float]:
         """The averages since the last call; the same ones again if there has been no update since."""

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from dqn_core.algorithms.build import experience_class
 from dqn_core.algorithms.protocol import Algorithm, Setup
-from dqn_core.algorithms.rollout import Rollout
 from dqn_core.envs.actor import Actor
 from dqn_core.envs.pool import Environments
 from dqn_core.networks.base import PolicyNetwork
@@ -60,7 +59,7 @@ class Trainer:
             algorithm, actor, network.preprocess, setup, environments, log, clock, seed
         )
         self._normalizer = Normalizer(network.preprocess, log, self.spec.agent, setup.goal_rules)
-        self._round_steps, self._simulates = self.spec.round_steps, self.spec.simulates
+        self._round_steps = self.spec.round_steps
         self._round_begun_at = -1
         """The step at which the last round began. It keeps a retried first step from beginning the round twice."""
         self._overlap: Overlap[Errors | None] = Overlap(setup.device, parallel=parallel)
@@ -70,7 +69,7 @@ class Trainer:
         collector, count = self.collector, self.spec.env.count
         while self.step < until:
             if self.step % self._round_steps == 0 and self._round_begun_at != self.step:
-                if isinstance(self.experience, Rollout):  # its steps are new, and the first have no scale yet
+                if self.experience.is_on_policy:  # its steps are new, and the first have no scale yet
                     self._normalizer.catch_up()
                 batches = self.clock.timed("sampling", self.experience.batches)
                 unit = self.network.preprocess.reward_unit  # that of these batches
@@ -84,7 +83,7 @@ class Trainer:
                     self._begin_round()
                 self.clock.timed("sampling", self.experience.prefetch, 0.0)
             episodes = collector.collect(self.step, meanwhile=self._load_a_share) if collector else []
-            self.step += self._steps_left(until) if self._simulates else count
+            self.step += self._steps_left(until) if self.experience.plays_rounds else count
             if ends_round := self.step % self._round_steps == 0:
                 episodes += [EndedEpisode(self.step, *each, math.nan, {}) for each in self.experience.take_episodes()]
                 self.clock.timed("sampling", self.experience.prefetch, 1.0)
@@ -92,7 +91,7 @@ class Trainer:
             yield Event(self.step, episodes, ends_round)
 
     def _steps_left(self, until: int) -> int:
-        """The steps to `until` or the round's end. An experience that simulates has played them at its start."""
+        """The steps to `until` or the round's end. With `plays_rounds`, they were played at its start."""
         count = self.spec.env.count
         return min(self._round_steps - self.step % self._round_steps, -(-(until - self.step) // count) * count)
 

@@ -1,20 +1,23 @@
 """A function as machine code: it is recorded, described as kernels, rendered as LLVM's text, and compiled."""
 
 import ctypes
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
 from dqn_core.capture.native.builder import Builder, Unsupported, memory_of
 from dqn_core.capture.native.jit import compiled, has_wide_vectors
-from dqn_core.capture.native.kernels import Kernel, without_unused
+from dqn_core.capture.native.kernels import without_unused
 from dqn_core.capture.native.linking import render
 from dqn_core.capture.native.operations import LOWERED, lower
+from dqn_core.capture.native.repeat import run_on_each
 from dqn_core.capture.recording import BaseRecorder, empty_twin, refiller, tensors_in
 from dqn_core.errors import Stopped
 
@@ -40,7 +43,10 @@ class NativeProgram:
             self.kernels = without_unused(kernels)
             source, scratch_bytes = render(self.kernels)
             self._run, self._refill = compiled(source), refiller(result)
-        self._allocators = [partial(torch.empty_strided, tuple(x.shape), x.stride(), dtype=x.dtype) for x in outputs]
+        self._output_layouts = layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in outputs]
+        self._allocators = [
+            partial(torch.empty_strided, shape, stride, dtype=dtype) for shape, stride, dtype in layouts
+        ]
         self._scratch = torch.empty(scratch_bytes, dtype=torch.uint8)
         addresses = [tensor.untyped_storage().data_ptr() for tensor in (self._scratch, *buffers)]
         self._table = (ctypes.c_uint64 * len(addresses))(*addresses)
@@ -51,14 +57,42 @@ class NativeProgram:
         outputs = [allocate() for allocate in self._allocators]
         self._table[self._passed] = list(map(Tensor.data_ptr, (*inputs, *outputs)))
         if position := self._run(self._table):
-            self._raise_index_error(self.kernels[position - 1])
+            self._raise_index_error(position, self._table)
         return self._refill(iter(outputs))
 
-    def _raise_index_error(self, failed: Kernel) -> None:
+    def bound(self, *inputs: Tensor) -> tuple[Callable[[], None], Any]:
+        """Return a function that runs on whatever these tensors then hold, and the result that it overwrites."""
+        outputs = [allocate() for allocate in self._allocators]
+        passed, table, run = (*inputs, *outputs), type(self._table).from_buffer_copy(self._table), self._run
+        table[self._passed] = list(map(Tensor.data_ptr, passed))
+
+        def call(_kept_alive: object = passed) -> None:
+            if position := run(table):
+                self._raise_index_error(position, table)
+
+        return call, self._refill(iter(outputs))
+
+    def each(self, count: int, *inputs: Tensor) -> Any:
+        """Run on each of `count` equal chunks of the tensors in turn. The results gain a first axis of that size."""
+        outputs = [
+            torch.empty_strided((count, *shape), (math.prod(shape), *stride), dtype=dtype)
+            for shape, stride, dtype in self._output_layouts
+        ]
+        passed = (*inputs, *outputs)
+        strides = [len(tensor) // count * tensor.stride(0) * tensor.itemsize for tensor in passed]
+        tables = np.tile(np.frombuffer(self._table, np.int64), (count, 1))
+        tables[:, self._passed] = np.arange(count)[:, None] * strides + list(map(Tensor.data_ptr, passed))
+        position, done = run_on_each(self._run, tables)
+        if position:
+            self._raise_index_error(position, tables[done].tolist())
+        return self._refill(iter(outputs))
+
+    def _raise_index_error(self, position: int, table: Any) -> None:
         """Give torch the index that a check has found out of range, so that the error is torch's own."""
+        failed = self.kernels[position - 1]
         assert failed.check
         found = failed.outputs[0]
-        index = ctypes.c_int64.from_address(self._table[1 + found.buffer.number]).value
+        index = ctypes.c_int64.from_address(table[1 + found.buffer.number]).value
         torch.zeros(()).expand(failed.check.shape).gather(failed.check.dim, torch.full(found.layout.shape, index))
 
 
