@@ -51,7 +51,7 @@ def capabilities_of(spec: Spec) -> Capabilities:
         inherited = Capabilities(overlap=declared.overlap and _OVERLAPPED.isdisjoint(vars(base)))
         declared = own if isinstance(own, Capabilities) else inherited
     if spec.network.module:
-        declared = replace(declared, capture=False, raw_pixels=False, reused_inputs=False)
+        declared = replace(declared, capture=False, raw_pixels=False, reused_inputs=False, grouped_updates=False)
     if spec.network.noisy:  # its layers get new noise between two updates
         declared = replace(declared, grouped_updates=False)
     return replace(declared, capture=True) if getattr(found, "capture", False) else declared

@@ -75,6 +75,16 @@ def interrupted(run, processes=None):
             return count
 
 
+def cut_at(run, steps, lost):
+    """Take a checkpoint at each of `steps`, train `lost` steps more, and drop those, as a kill would."""
+    for step in steps:
+        with opened(run) as session:
+            session.train_until(step)
+            session.checkpoint()
+            session.train_until(step + lost)
+    return run
+
+
 def train(workspace, spec, overrides=None, name=None, processes=None):
     return finish(create_run(workspace, spec, name, overrides), processes=processes)
 

@@ -2,18 +2,20 @@
 
 import shutil
 import sys
+from dataclasses import replace
 from importlib import import_module
 
 import pytest
 import torch
 
-from dqn_core.algorithms import DQN, Capabilities
+from dqn_core.algorithms import DQN, PPO, SAC, Capabilities
 from dqn_core.algorithms.build import capabilities_of
+from dqn_core.capture.native import jit
 from dqn_core.errors import InputError, RunError
 from dqn_core.spec.kinds import KINDS
 from dqnflow.launch import create_run, read_spec
 from tests.support.own_algorithms import ALGORITHMS
-from tests.support.runs import TINY, train
+from tests.support.runs import TINY, history, train
 
 
 @pytest.fixture
@@ -46,6 +48,28 @@ def test_a_copy_of_a_built_in_file_trains_to_the_same_weights(workspace, copy_of
     )
     assert ours == theirs
     assert runs[0].status()["updates"] > 0
+
+
+@pytest.mark.skipif(not jit.processor(), reason="this processor has no native kernels")
+@pytest.mark.parametrize(
+    ("algorithm", "env", "more"),
+    [
+        (DQN, "CartPole-v1", {"agent.loss": "iqn", "replay.prioritized": {}}),
+        (SAC, "Pendulum-v1", {}),
+        (PPO, "Pendulum-v1", {"replay.prefill": 0}),
+    ],
+)
+def test_grouped_updates_and_reused_inputs_change_no_result(workspace, monkeypatch, algorithm, env, more):
+    spec = {"env": {"id": env, "count": 2}, "agent": {"kind": algorithm.__name__.lower()}}
+    overrides = TINY | more | {"stop.steps": 200, "train.kernels": "native", "pipeline.evaluate": None}
+    fast = train(workspace, spec, overrides)
+    monkeypatch.setattr(
+        algorithm, "capabilities", replace(algorithm.capabilities, grouped_updates=False, reused_inputs=False)
+    )
+    plain = train(workspace, spec, overrides)
+    assert fast.status()["weights_sha256"] == plain.status()["weights_sha256"]
+    assert history(fast) == history(plain)
+    assert history(fast, "train/loss")
 
 
 def test_a_copy_has_the_defaults_and_the_action_spaces_of_its_kind(workspace, copy_of_kind):
@@ -86,8 +110,10 @@ class Claims(DQN):
         return self.weight * super().loss(batch, q, target)
 
     def update(self, batch, step):
-        if self.options["fault"] == "changes" and self.updates == 20:
+        if self.options["fault"] == "changes" and 20 <= self.updates < 1000:
             self.weight = 2.0
+        if self.options["fault"] == "alternates":
+            batch.reward = batch.reward * (self.updates % 2)
         update = super().update(batch, step)
         return update._replace(priorities=-update.priorities) if self.options["fault"] == "signed" else update
 
@@ -98,6 +124,7 @@ class Claims(DQN):
         ("draws", InputError, "declares overlap, but draws from torch's global generator"),
         ("tensor", InputError, "declares exact_results, so it must return a NumPy array"),
         ("signed", InputError, "declares exact_results, so it must return an Update"),
+        ("alternates", InputError, "declares grouped_updates, but two updates in one call"),
         ("changes", RunError, "self.weight has changed since its captured code read it"),
     ],
 )

@@ -9,7 +9,7 @@ from dqn_core.errors import InputError
 from dqn_core.replay import Batch, Outcome
 from dqnflow.launch import create_run
 from tests.support.children import copy_of
-from tests.support.runs import TINY, UNSCALED, finish, history, opened, train
+from tests.support.runs import PLAIN, TINY, UNSCALED, cut_at, finish, history, opened, train
 from tests.support.toys import COUNTER
 
 
@@ -69,15 +69,22 @@ def test_a_class_learns_from_the_round_just_collected(workspace):
     assert run.status()["updates"] == len(range(112, 300, 16))
 
 
+def test_the_statistics_count_a_round_before_an_on_policy_class_learns_from_it(workspace, monkeypatch):
+    monkeypatch.setattr(Rollout, "is_on_policy", True)
+    spec = {"env": {"id": COUNTER}, "agent": {"kind": f"{__name__}:OnPolicy"}}
+    with opened(create_run(workspace, spec, None, ON_POLICY | PLAIN | {"network.normalize": "running"})) as session:
+        trainer, counted = session.trainer, []
+        statistics, batches = trainer.network.preprocess.statistics["observation"], trainer.experience.batches
+        trainer.experience.batches = lambda: counted.append(int(statistics.count)) or batches()
+        session.train_until(50)
+    assert counted == [0, 16, 32, 48]
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 def test_such_a_class_resumes_exactly(workspace, tmp_path, overlap):
     broken = create_run(workspace, "cartpole", None, ON_POLICY | {"train.overlap": overlap})
     unbroken = copy_of(broken, tmp_path / "unbroken")
-    for step in (50, 112, 160, 166):
-        with opened(broken) as session:
-            session.train_until(step)
-            session.checkpoint()
-            session.train_until(step + 20)
+    cut_at(broken, (50, 112, 160, 166), lost=20)
     first, second = ((finish(run).status()["weights_sha256"], history(run)) for run in (broken, unbroken))
     assert first == second
     assert history(broken, "train/loss")

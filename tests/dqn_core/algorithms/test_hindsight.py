@@ -13,7 +13,7 @@ from dqn_core.spec.evaluation import EvalSpec
 from dqnflow.launch import create_run, plan_run
 from tests.support.children import copy_of
 from tests.support.goals import FAR, walk
-from tests.support.runs import TINY, finish, history, opened, train
+from tests.support.runs import TINY, cut_at, finish, history, opened, train
 
 ACHIEVED, DESIRED, STEPS = (f"observation.{key}" for key in ("achieved_goal", "desired_goal", "observation"))
 HINDSIGHT = TINY | {"replay.hindsight": {}, "train.kernels": "torch"}
@@ -195,11 +195,7 @@ def test_a_resume_at_any_step_is_exact(workspace, tmp_path, overrides):
     short = {"env.count": 2, "stop.steps": 200, "replay.capacity": 60, "replay.prefill": 40, "pipeline.evaluate": None}
     broken = create_run(workspace, {"env": walk(goal=9, length=11)}, None, HINDSIGHT | short | overrides)
     unbroken = copy_of(broken, tmp_path / "unbroken")
-    for step in (48, 102, 126):
-        with opened(broken) as session:
-            session.train_until(step)
-            session.checkpoint()
-            session.train_until(step + 20)
+    cut_at(broken, (48, 102, 126), lost=20)
     finish(unbroken, {"env.workers": 0})
     assert (finish(broken).status()["weights_sha256"], history(broken)) == (
         unbroken.status()["weights_sha256"],

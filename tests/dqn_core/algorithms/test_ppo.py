@@ -26,7 +26,7 @@ from tests.support.algorithms import VECTOR, agent_for, always
 from tests.support.exports import DISCRETE_ACTIONS, CompiledPolicy, masked_case, scrambled
 from tests.support.own_code import noise_spec, sample_batch
 from tests.support.rough import rough
-from tests.support.runs import NO_REPORTS, finish, history, interrupted, opened, train
+from tests.support.runs import NO_REPORTS, cut_at, finish, history, interrupted, opened, train
 from tests.support.toys import COUNTER, RECALL
 
 SMALL = {
@@ -236,11 +236,7 @@ def fingerprint(run):
 def test_a_run_resumes_exactly_wherever_it_is_cut(workspace, spec, overrides):
     overrides = SMALL | overrides | {"stop.steps": 130}
     broken = create_run(workspace, spec, None, overrides)
-    for step in (2, 32, 64, 66, 94):
-        with opened(broken) as session:
-            session.train_until(step)
-            session.checkpoint()
-            session.train_until(step + 34)
+    cut_at(broken, (2, 32, 64, 66, 94), lost=34)
     assert fingerprint(finish(broken)) == fingerprint(train(workspace, spec, overrides))
     assert history(broken, "train/loss")
 

@@ -21,7 +21,7 @@ from tests.support.children import KILLED, Child, copy_of, outcome_of
 from tests.support.cli import ROOT
 from tests.support.cues import CUE
 from tests.support.faults import FAULTY, fault
-from tests.support.runs import PLAIN, TINY, finish, history, interrupted, opened, train
+from tests.support.runs import PLAIN, TINY, cut_at, finish, history, interrupted, opened, train
 
 NATIVE = "native" if jit.processor() else "torch"
 SMALL = TINY | {
@@ -99,11 +99,7 @@ VARIANTS = {
 def test_a_resume_is_exact_wherever_it_cuts_a_round(workspace, tmp_path, name):
     broken = create_run(workspace, SPEC, None, SMALL | VARIANTS[name])
     unbroken = copy_of(broken, tmp_path / "unbroken")
-    for step in (50, 98, 128, 134, 174):
-        with opened(broken) as session:
-            session.train_until(step)
-            session.checkpoint()
-            session.train_until(step + 6)
+    cut_at(broken, (50, 98, 128, 134, 174), lost=6)
     first, second = ((finish(run).status()["weights_sha256"], history(run)) for run in (broken, unbroken))
     assert first == second
     assert history(broken, "train/loss")
