@@ -1,5 +1,6 @@
 """Arithmetic on single elements, as a graph that can be compared, inspected and composed."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -95,6 +96,12 @@ Term = Expression | float
 
 def constant(number: float, dtype: torch.dtype) -> Expression:
     """A number, rounded to `dtype`. An integer that is out of range wraps, as torch's scalars do."""
+    return _constant(number, repr(number), dtype)
+
+
+@functools.lru_cache(1024)
+def _constant(number: float, _text: str, dtype: torch.dtype) -> Expression:
+    """The text is a part of the cache's key, which would otherwise take -0.0 for 0.0."""
     rounded = torch.tensor(number, dtype=dtype) if dtype.is_floating_point else torch.tensor(number).to(dtype)
     return Expression("constant", dtype, value=rounded.item())
 
@@ -120,3 +127,13 @@ def evaluate(roots: Sequence[Expression], inputs: Sequence[Value], operate: Call
 def compose(roots: Sequence[Expression], inputs: Sequence[Expression]) -> list[Expression]:
     """Put other expressions, of the same dtypes, in the places of the roots' inputs."""
     return evaluate(roots, inputs, lambda old, *new: Expression(old.operation, old.dtype, *new, value=old.value))
+
+
+def operation_count(roots: Sequence[Expression]) -> int:
+    """The number of distinct operations that the roots take."""
+    parts, pending = set(), list(roots)
+    while pending:
+        if (part := pending.pop()).operands and part not in parts:
+            parts.add(part)
+            pending += part.operands
+    return len(parts)

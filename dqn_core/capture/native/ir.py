@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from dqn_core.capture.native.expressions import DTYPES, Expression, Formula, evaluate, inputs_of
+from dqn_core.capture.native.kernels import Axis
 
 TYPES = {dtype: f"i{8 * dtype.itemsize}" for dtype in DTYPES}
 TYPES |= {torch.float32: "float", torch.float64: "double", torch.bool: "i1"}
@@ -24,14 +25,15 @@ Index = int | str
 class Function:
     """A function under construction, which takes pointers and returns nothing."""
 
-    def __init__(self, dtypes: Sequence[torch.dtype]) -> None:
-        self.pointers = [Pointer(self, dtype, f"%p{number}") for number, dtype in enumerate(dtypes)]
+    def __init__(self, parameters: int) -> None:
+        self.parameters = [f"%p{number}" for number in range(parameters)]
         self._variables: list[str] = []
         self._lines: list[str] = []
+        self._addresses: dict[str, str] = {}
 
     def text(self) -> str:
         """Return the function's definition, from its parameters on."""
-        parameters = ", ".join(f"ptr {pointer.name}" for pointer in self.pointers)
+        parameters = ", ".join(f"ptr {name}" for name in self.parameters)
         return "\n".join([f"({parameters}) noinline nounwind {{", *self._variables, *self._lines, "ret void", "}"])
 
     def do(self, instruction: str) -> None:
@@ -41,6 +43,13 @@ class Function:
         name = f"%v{len(self._lines)}"
         self._lines.append(f"{name} = {instruction}")
         return name
+
+    def address(self, base: str, element: str, index: Index) -> str:
+        """Name the address of an array's element. Operands that move together share one, and so one register."""
+        instruction = f"getelementptr {element}, ptr {base}, i64 {index}"
+        if instruction not in self._addresses:
+            self._addresses[instruction] = self.let(instruction)
+        return self._addresses[instruction]
 
     def allocate(self, llvm_type: str) -> str:
         name = f"%s{len(self._variables)}"
@@ -66,6 +75,9 @@ class Function:
             yield start, width
         if size % width:
             yield size - size % width, size % width
+
+    def minimum(self, left: Index, right: Index) -> str:
+        return self.let(f"call i64 @llvm.umin.i64(i64 {left}, i64 {right})")
 
     def constant(self, number: Expression, lanes: int) -> "Vector":
         literal = f"0x{struct.pack('>d', number.value).hex()}" if number.dtype.is_floating_point else int(number.value)
@@ -125,7 +137,8 @@ class Vector(NamedTuple):
 
     def shuffle(self, lanes: Sequence[int], other: "Vector | None" = None) -> "Vector":
         """Pick lanes from two vectors by index, as LLVM's `shufflevector` does."""
-        mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        picked = f"<{', '.join(f'i32 {lane}' for lane in lanes)}>" if any(lanes) else "zeroinitializer"
+        mask = f"<{len(lanes)} x i32> {picked}"
         return self.derived(f"shufflevector {self}, {other or f'{self.type} poison'}, {mask}", lanes=len(lanes))
 
 
@@ -161,32 +174,53 @@ class Accumulator:
 class Pointer(NamedTuple):
     function: Function
     dtype: torch.dtype
-    name: str
+    base: str
+    offset: int = 0
+    """Elements beyond `base`."""
 
     @property
     def _stored(self) -> torch.dtype:
         return torch.uint8 if self.dtype == torch.bool else self.dtype
 
+    @property
+    def _address(self) -> str:
+        return self.function.address(self.base, TYPES[self._stored], self.offset) if self.offset else self.base
+
     def moved(self, index: Index, stride: int = 1) -> "Pointer":
-        if not index or not stride:
+        if isinstance(index, int):
+            return Pointer(self.function, self.dtype, self.base, self.offset + index * stride)
+        if not stride:
             return self
-        element = f"[{stride} x {TYPES[self._stored]}]"
-        return self._replace(name=self.function.let(f"getelementptr {element}, ptr {self.name}, i64 {index}"))
+        base = self.function.address(self.base, f"[{stride} x {TYPES[self._stored]}]", index)
+        return Pointer(self.function, self.dtype, base, self.offset)
 
     def load(self, lanes: int, stride: int = 1) -> Vector:
         """Load elements that lie `stride` apart."""
         vector = Vector(self.function, self._stored, lanes, "poison")
         if stride == 1:
-            return vector.derived(f"load {vector.type}, ptr {self.name}, align 1").to(self.dtype)
+            return vector.derived(f"load {vector.type}, ptr {self._address}, align 1").to(self.dtype)
         scalar = TYPES[self._stored]
         for lane in range(lanes if stride else 1):
-            element = self.function.let(f"load {scalar}, ptr {self.moved(lane, stride).name}, align 1")
+            element = self.function.let(f"load {scalar}, ptr {self.moved(lane, stride)._address}, align 1")
             vector = vector.derived(f"insertelement {vector}, {scalar} {element}, i32 {lane}")
         return (vector if stride else vector.shuffle([0] * lanes)).to(self.dtype)
 
     def store(self, value: Vector, stride: int = 1) -> None:
         value = value.to(self.dtype).to(self._stored)
         if stride == 1 or value.lanes == 1:
-            return self.function.do(f"store {value}, ptr {self.name}, align 1")
+            return self.function.do(f"store {value}, ptr {self._address}, align 1")
         for lane in range(value.lanes):
             self.moved(lane, stride).store(value.shuffle([lane]))
+
+
+def moved(pointers: Sequence[Pointer], index: Index, axis: Axis) -> list[Pointer]:
+    return [pointer.moved(index, stride) for pointer, stride in zip(pointers, axis.strides, strict=True)]
+
+
+def nest(pointers: Sequence[Pointer], axes: Sequence[Axis]) -> Iterator[Sequence[Pointer]]:
+    """Write a loop for each axis, the first outermost, and yield the pointers as they stand in the innermost."""
+    if not axes:
+        yield pointers
+        return
+    for index in pointers[0].function.loop(axes[0].size):
+        yield from nest(moved(pointers, index, axes[0]), axes[1:])

@@ -1,6 +1,6 @@
 """A program as data: a list of kernels, which run in order. They hold no tensor, no function and no text.
 
-A pass, such as `without_unused`, is a function from one such list to another.
+A pass (`passes.py`) is a function from one such list to another.
 """
 
 import math
@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from dqn_core.capture.native.expressions import Expression
+from dqn_core.capture.native.expressions import Expression, inputs_of
 
 
 class Buffer(NamedTuple):
@@ -65,15 +65,17 @@ class Reduce(NamedTuple):
 
 
 class Product(NamedTuple):
-    """A matrix product, of which a tile of `rows` by `vectors` of `lanes` elements stays in registers.
+    """A batch of matrix products, of which a tile of `rows` by `vectors` of `lanes` elements stays in registers.
 
-    The output is shaped (*rows, columns). The inputs are the left matrix (*rows, *inner), the right one in contiguous
-    panels (panels, *inner, a tile's width), and perhaps an addend that is shaped like the output.
+    The output is shaped (batch, *rows, columns). The inputs are the left matrices (batch, *rows, *inner), the right
+    ones in panels (batch, panels, *inner, a tile's width), and any others that `finish` takes, shaped like the output.
     """
 
     rows: int
     vectors: int
     lanes: int
+    finish: Expression = inputs_of(torch.float32)[0]
+    """An element of the output, from that of the product and those of the other inputs."""
 
 
 Kind = Map | Reduce | Product
@@ -98,12 +100,22 @@ class Kernel(NamedTuple):
         return self.outputs + self.inputs
 
 
-def without_unused(kernels: Sequence[Kernel]) -> list[Kernel]:
-    """Leave out the kernels that write only to temporaries that nothing reads."""
-    read: set[Buffer] = set()
-    needed = []
-    for kernel in reversed(kernels):
-        if any(output.buffer in read or not output.buffer.is_temporary for output in kernel.outputs):
-            read.update(operand.buffer for operand in kernel.inputs)
-            needed.append(kernel)
-    return needed[::-1]
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]
+    """Each operand's stride along the axis."""
+
+
+def loop_axes(layouts: Sequence[Strided], dims: Sequence[int], order_by: int | None = None) -> list[Axis]:
+    """The fewest loops that cover `dims` of the operands, in the order of one operand's memory if that is given."""
+    shape, strides = layouts[0].shape, list(zip(*(layout.strides for layout in layouts), strict=False))
+    axes = [Axis(shape[dim], strides[dim]) for dim in dims if shape[dim] != 1]
+    if order_by is not None:
+        axes.sort(key=lambda axis: -(axis.strides[order_by] or math.inf))
+    merged: list[Axis] = []
+    for axis in axes:
+        if merged and merged[-1].strides == tuple([stride * axis.size for stride in axis.strides]):
+            merged[-1] = Axis(merged[-1].size * axis.size, axis.strides)
+        else:
+            merged.append(axis)
+    return merged or [Axis(1, (1,) * len(layouts))]

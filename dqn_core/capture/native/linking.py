@@ -6,8 +6,8 @@ by their numbers. It returns 0, or the position of the kernel whose check has en
 
 from collections.abc import Sequence
 
-from dqn_core.capture.native.kernels import Buffer, Kernel
-from dqn_core.capture.native.loops import render_kernel
+from dqn_core.capture.native.kernels import Buffer, Kernel, Operand, Strided
+from dqn_core.capture.native.loops import Argument, render_kernel
 
 ENTRY = "run"
 _ALIGNMENT = 64
@@ -17,17 +17,17 @@ def render(kernels: Sequence[Kernel]) -> tuple[str, int]:
     """Return the text, and the bytes of scratch memory that it needs."""
     offsets, scratch_bytes = _place(kernels)
     texts: dict[str, int] = {}
-    body = []
+    slots = sorted({0 if buffer.is_temporary else 1 + buffer.number for k in kernels for buffer, *_ in k.operands})
+    body = [f"%slot{n} = getelementptr ptr, ptr %table, i64 {n}\n%base{n} = load ptr, ptr %slot{n}" for n in slots]
     for number, kernel in enumerate(kernels, 1):
-        names = [f"%a{number}.{position}" for position in range(len(kernel.operands))]
-        for name, (buffer, offset, layout) in zip(names, kernel.operands, strict=True):
-            slot, start = (0, offsets[buffer]) if buffer.is_temporary else (1 + buffer.number, 0)
-            body += [
-                f"{name}.slot = getelementptr ptr, ptr %table, i64 {slot}",
-                f"{name}.base = load ptr, ptr {name}.slot",
-                f"{name} = getelementptr i8, ptr {name}.base, i64 {start + offset * layout.dtype.itemsize}",
-            ]
-        text = render_kernel(kernel.kind, *(operand.layout for operand in kernel.operands))
+        passed, arguments = _arguments(kernel)
+        names = []
+        for buffer, offset, layout in passed:
+            name, start = ("%base0", offsets[buffer]) if buffer.is_temporary else (f"%base{1 + buffer.number}", 0)
+            if start := start + offset * layout.dtype.itemsize:
+                body.append(f"%a{number}.{len(names)} = getelementptr i8, ptr {name}, i64 {start}")
+            names.append(f"%a{number}.{len(names)}" if start else name)
+        text = render_kernel(kernel.kind, *arguments)
         body.append(f"call void @kernel{texts.setdefault(text, len(texts))}({', '.join(f'ptr {x}' for x in names)})")
         if kernel.check:
             body += [
@@ -39,6 +39,16 @@ def render(kernels: Sequence[Kernel]) -> tuple[str, int]:
     functions = [f"define internal void @kernel{number}{text}" for text, number in texts.items()]
     entry = [f"define i32 @{ENTRY}(ptr %table) noinline nounwind optnone {{", *body, "ret i32 0", "}"]
     return "\n".join(functions + entry), scratch_bytes
+
+
+def _arguments(kernel: Kernel) -> tuple[list[Operand], list[Argument]]:
+    """The operands whose addresses a kernel is given, and where all lie. Equal layouts in a buffer share an address."""
+    firsts: dict[tuple[Buffer, Strided], tuple[int, Operand]] = {}
+    arguments = []
+    for operand in kernel.operands:
+        parameter, first = firsts.setdefault((operand.buffer, operand.layout), (len(firsts), operand))
+        arguments.append(Argument(parameter, operand.offset - first.offset, operand.layout))
+    return [first for _, first in firsts.values()], arguments
 
 
 def _place(kernels: Sequence[Kernel]) -> tuple[dict[Buffer, int], int]:

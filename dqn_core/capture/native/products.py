@@ -5,14 +5,17 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from dqn_core.capture.native.builder import Builder, Unsupported, require_float32
+from dqn_core.capture.native.expressions import inputs_of
 from dqn_core.capture.native.kernels import GRADIENT_SUM, SUM, Product
 
 _DEPTH = 384  # terms of each sum that are added in one pass
 _PACKED = 32_768  # elements of the right matrix that are packed at a time; they stay in the second-level cache
 _THIN = 4  # with no more rows or columns than this, dot products are faster than packing
+_PLUS_ADDEND = operator.add(*inputs_of(torch.float32, torch.float32))
 
 
 class PackedBlock(NamedTuple):
@@ -78,7 +81,8 @@ def multiply_packed(
     for columns, top, tile, panels in blocks:
         added = output if top else addend
         operands = [output[..., columns], left.narrow(output.ndim - 1, top, panels.shape[1]), panels]
-        builder.add(tile, operands if added is None else [*operands, added[..., columns]])
+        operands += [] if added is None else [added[..., columns]]
+        builder.add(tile if added is None else tile._replace(finish=_PLUS_ADDEND), [x[None] for x in operands])
 
 
 def _column_blocks(columns: int, depth: int, wide: bool) -> list[tuple[int, int, Product]]:

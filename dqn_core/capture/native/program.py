@@ -14,9 +14,9 @@ from torch._ops import OpOverload
 
 from dqn_core.capture.native.builder import Builder, Unsupported, memory_of
 from dqn_core.capture.native.jit import compiled, has_wide_vectors
-from dqn_core.capture.native.kernels import without_unused
 from dqn_core.capture.native.linking import render
 from dqn_core.capture.native.operations import LOWERED, lower
+from dqn_core.capture.native.passes import optimize
 from dqn_core.capture.native.repeat import run_on_each
 from dqn_core.capture.recording import BaseRecorder, empty_twin, refiller, tensors_in
 from dqn_core.errors import Stopped
@@ -40,7 +40,7 @@ class NativeProgram:
         with _or_unsupported("one of its operations"):
             outputs = _own_memory(recorder.builder, tensors_in(result))
             kernels, buffers = recorder.builder.describe([*inputs, *outputs])
-            self.kernels = without_unused(kernels)
+            self.kernels = optimize(kernels)
             source, scratch_bytes = render(self.kernels)
             self._run, self._refill = compiled(source), refiller(result)
         self._output_layouts = layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in outputs]
