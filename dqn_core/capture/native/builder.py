@@ -27,6 +27,8 @@ class Builder:
         """Whether the processor has AVX-512's registers."""
         self.temporaries: dict[int, Tensor] = {}
         """The tensors that the program makes, by their `memory_of`."""
+        self.rectified: set[int] = set()
+        """The `memory_of` each result of a ReLU or of its gradient. About half of their elements are 0, or more."""
         self._steps: list[tuple[Kind, list[Tensor], int, IndexCheck | None]] = []
 
     def describe(self, passed: Sequence[Tensor]) -> tuple[list[Kernel], list[Tensor]]:

@@ -76,6 +76,22 @@ class Function:
         if size % width:
             yield size - size % width, size % width
 
+    def set_bits(self, bits: "Vector") -> Iterator[Index]:
+        """Write a loop over the positions of the bits that are set in one `int64`, from the lowest."""
+        place, label, known = self.allocate("i64"), f"bits{len(self._lines)}", dict(self._addresses)
+
+        def continue_with(rest: str) -> None:
+            again = self.let(f"icmp ne i64 {rest}, 0")
+            self.do(f"store i64 {rest}, ptr {place}\nbr i1 {again}, label %{label}, label %{label}end")
+
+        continue_with(self.let(f"bitcast {bits} to i64"))
+        self.do(f"{label}:")
+        rest = self.let(f"load i64, ptr {place}")
+        yield self.let(f"call i64 @llvm.cttz.i64(i64 {rest}, i1 true)")
+        continue_with(self.let(f"and i64 {rest}, {self.let(f'sub i64 {rest}, 1')}"))
+        self.do(f"{label}end:")
+        self._addresses = known  # the body may never run
+
     def minimum(self, left: Index, right: Index) -> str:
         return self.let(f"call i64 @llvm.umin.i64(i64 {left}, i64 {right})")
 
@@ -204,6 +220,17 @@ class Pointer(NamedTuple):
             element = self.function.let(f"load {scalar}, ptr {self.moved(lane, stride)._address}, align 1")
             vector = vector.derived(f"insertelement {vector}, {scalar} {element}, i32 {lane}")
         return (vector if stride else vector.shuffle([0] * lanes)).to(self.dtype)
+
+    def nonzero_bits(self, count: int) -> Vector:
+        """One `int64` with a bit for each of up to 64 elements, which is set unless the element is 0."""
+        flags = self.load(count).to(torch.bool)
+        bits = self.function.let(f"bitcast {flags} to i{count}")
+        wide = bits if count == 64 else self.function.let(f"zext i{count} {bits} to i64")
+        return flags.derived(f"bitcast i64 {wide} to <1 x i64>", torch.int64, 1)
+
+    def pinned(self) -> "Pointer":
+        """The same address, in one register. Intel's processors split an instruction that must add two of them."""
+        return Pointer(self.function, self.dtype, self.function.let(f'call ptr asm "", "=r,0"(ptr {self._address})'))
 
     def store(self, value: Vector, stride: int = 1) -> None:
         value = value.to(self.dtype).to(self._stored)

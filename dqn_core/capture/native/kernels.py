@@ -74,6 +74,8 @@ class Product(NamedTuple):
     rows: int
     vectors: int
     lanes: int
+    skips_zeros: bool = False
+    """Whether each row takes only its factors that are not 0. It has at most 64, side by side, and a tile has 1 row."""
     finish: Expression = inputs_of(torch.float32)[0]
     """An element of the output, from that of the product and those of the other inputs."""
 

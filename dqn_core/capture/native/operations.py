@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dqn_core.capture.native import indexing, normalization, products, recurrence
-from dqn_core.capture.native.builder import Builder, Unsupported, require_float32
+from dqn_core.capture.native.builder import Builder, Unsupported, memory_of, require_float32
 from dqn_core.capture.native.expressions import Expression, Formula
 from dqn_core.capture.native.functions import exp, expm1, log, rsqrt
 from dqn_core.capture.native.kernels import GRADIENT_SUM, MAX, MIN, SUM, Reduction
@@ -38,6 +38,8 @@ def lower(builder: Builder, name: str, result: Any, arguments: list[Any]) -> Non
         if name in FLOAT_FORMULAS and dtype != torch.float32:
             raise Unsupported(f"{name} of {dtype}")
         _pointwise(builder, result, FORMULAS[name], dtype, arguments)
+        if name in ("relu", "threshold_backward"):
+            builder.rectified.add(memory_of(result))
     else:
         _loss(builder, name, result, arguments)
 

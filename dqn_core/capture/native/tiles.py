@@ -14,7 +14,7 @@ def write_product(operands: Sequence[Pointer], tile: Product, layouts: Sequence[
     """Write a `Product`. The output's rows may overlap if it is its own addend: each is read as it is written."""
     matrices = [Strided(dtype, shape[1:], strides[1:]) for dtype, shape, strides in layouts]
     for pointers in nest(operands, loop_axes(layouts, [0])):
-        _dense(pointers, tile, matrices)
+        (_sparse if tile.skips_zeros else _dense)(pointers, tile, matrices)
 
 
 def _dense(operands: Sequence[Pointer], tile: Product, layouts: Sequence[Strided]) -> None:
@@ -36,6 +36,25 @@ def _dense(operands: Sequence[Pointer], tile: Product, layouts: Sequence[Strided
                 _accumulate(tile, sums, factors, terms)
             for row, start in zip(sums, starts, strict=True):
                 _finish(tile, row, panel, start[1:], [output, *others])
+
+
+def _sparse(operands: Sequence[Pointer], tile: Product, layouts: Sequence[Strided]) -> None:
+    """Go through the rows for each panel, which so stays in the first-level cache.
+
+    A row's factors are looked at one row early, or the processor would wait for them at the start of each.
+    """
+    function, (output, left, right, *others) = operands[0].function, layouts
+    (height, depth), (rows,) = left.shape, loop_axes([left, output, *others], [0])
+    for panel in function.loop(right.shape[0]):
+        upcoming, terms = Accumulator(operands[1].nonzero_bits(depth)), operands[2].moved(panel, right.strides[0])
+        for row in function.loop(height):
+            factors, *starts = moved([operands[1], operands[0], *operands[3:]], row, rows)
+            bits, following = upcoming.get(), function.minimum(function.let(f"add i64 {row}, 1"), height - 1)
+            upcoming.set(operands[1].moved(following, left.strides[0]).nonzero_bits(depth))
+            sums = _zeros(operands[0], tile)
+            for index in function.set_bits(bits):
+                _accumulate(tile, [sums], [factors.moved(index)], terms.moved(index, right.strides[1]).pinned())
+            _finish(tile, sums, panel, starts, [output, *others])
 
 
 def _zeros(output: Pointer, tile: Product) -> list[Accumulator]:

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from dqn_core.capture.capture import Captured
 from dqn_core.capture.native import jit, pointwise, program
 from dqn_core.capture.native.program import NativeProgram
+from dqn_core.capture.recording import tensors_in
 from tests.support.algorithms import agent_for, random_batch, transitions
 from tests.support.toys import AGENTS, is_continuous
 
@@ -55,6 +56,26 @@ def _tiles(request, monkeypatch):
 def test_dense_layers(shape):
     batch, inputs, outputs = shape
     assert_close_to_float64(F.linear, normal(batch, inputs), normal(outputs, inputs), normal(outputs))
+
+
+def skips_zeros(compiled):
+    return any(getattr(kernel.kind, "skips_zeros", False) for kernel in compiled.kernels)
+
+
+@pytest.mark.parametrize("shape", [(100, 64, 64), (37, 150, 128), (128, 192, 40)])
+def test_dense_layers_between_rectifiers_skip_zeros_whatever_their_share(shape, monkeypatch):
+    monkeypatch.setattr(program, "has_wide_vectors", lambda: False)
+    batch, inputs, outputs = shape
+    function = with_gradients(lambda x, weight, bias: F.linear(x.relu(), weight, bias).relu())
+    x, *weights = normal(batch, inputs), normal(outputs, inputs), normal(outputs)
+    compiled = NativeProgram(lambda given: function(*given), (x, *weights))
+    assert skips_zeros(compiled)
+    for shifted in (x, x + 9, x - 9, x - 2, x.index_fill(0, torch.tensor([0, batch - 1]), 0)):
+        exact = function(shifted.double(), *(weight.double() for weight in weights))
+        for ours, theirs in zip(tensors_in(compiled(shifted, *weights)), tensors_in(exact), strict=True):
+            torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=3e-6 * float(theirs.abs().max()))
+    x[3, -1] = NAN
+    assert torch.equal(compiled(x, *weights)[0].isnan(), function(x, *weights)[0].isnan())
 
 
 @pytest.mark.usefixtures("_tiles")
