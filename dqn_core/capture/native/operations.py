@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dqn_core.capture.native import indexing, normalization, products, recurrence
+from dqn_core.capture.native import convolutions, indexing, normalization, products, recurrence
 from dqn_core.capture.native.builder import Builder, Unsupported, memory_of, require_float32
 from dqn_core.capture.native.expressions import Expression, Formula
 from dqn_core.capture.native.functions import exp, expm1, log, rsqrt
@@ -204,8 +204,8 @@ _OPERATIONS: dict[str, Callable[..., object]] = {
     "bmm": products.batched_matmul,
     "addmm": _addmm,
     "_linear_pointwise": _linear,
-    "convolution": products.convolution,
-    "convolution_backward": products.convolution_backward,
+    "convolution": convolutions.convolution,
+    "convolution_backward": convolutions.convolution_backward,
     "gru_sequence": recurrence.gru_sequence,
     "gru_sequence_backward": recurrence.gru_sequence_backward,
     "_fused_adam": _adam,

@@ -1,19 +1,20 @@
-"""Dense layers and convolutions, forward and backward, as matrix products that read their operands in place."""
+"""Matrix products, in blocks that stay in the caches."""
 
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dqn_core.capture.native.builder import Builder, Unsupported, memory_of, require_float32
+from dqn_core.capture.native.builder import Builder, memory_of, require_float32
 from dqn_core.capture.native.expressions import inputs_of
-from dqn_core.capture.native.kernels import GRADIENT_SUM, SUM, Product
+from dqn_core.capture.native.kernels import SUM, Product
 
 _DEPTH = 384  # terms of each sum that are added in one pass
 _PACKED = 32_768  # elements of the right matrix that are packed at a time; they stay in the second-level cache
+_CACHED = 131_072  # elements that the second-level cache holds
 _THIN = 4  # with no more rows or columns than this, dot products are faster than packing
 _NARROW = 64  # elements from one row of a right matrix to the next
 _FEW_ROWS = 18
@@ -45,7 +46,7 @@ def matmul(builder: Builder, output: Tensor, left: Tensor, right: Tensor, addend
     transposed = output.t(), right.t(), left.t(), None if addend is None else addend.t()
     routes = [(operands, skips) for operands in ((output, left, right, addend), transposed) for skips in (False, True)]
     operands, skips_zeros = min(routes, key=lambda route: _cost(builder, *route[0][:3], skips_zeros=route[1]))
-    _multiply(builder, *operands, skips_zeros=skips_zeros)
+    multiply(builder, *operands, skips_zeros=skips_zeros)
 
 
 def batched_matmul(builder: Builder, output: Tensor, left: Tensor, right: Tensor) -> None:
@@ -57,8 +58,9 @@ def _cost(builder: Builder, output: Tensor, left: Tensor, right: Tensor, *, skip
     """Estimate the cycles that a product takes."""
     (rows, depth), columns = left.shape, right.shape[1]
     arithmetic = rows * depth * math.ceil(columns / 8) / 2
+    packing = (0.15 if right.stride(1) == 1 else 0.5) + 0.5 * (right.numel() > _CACHED)
     moving = output.numel() * 0.5 * (output.stride(1) != 1 and columns > 1)
-    moving += 0 if _is_read_in_place(right, rows) else right.numel() * (0.15 if right.stride(1) == 1 else 0.5)
+    moving += 0 if _is_read_in_place(right, rows) else right.numel() * packing
     if not skips_zeros:
         return arithmetic + moving
     # With AVX-512, the dense tiles are twice as fast, and a row's 64 sums too few to keep the processor busy.
@@ -72,18 +74,29 @@ def _is_read_in_place(right: Tensor, rows: int) -> bool:
     return right.stride(-1) == 1 and (right.stride(-2) <= _NARROW or rows <= _FEW_ROWS)
 
 
-def _multiply(
+def multiply(
     builder: Builder, output: Tensor, left: Tensor, right: Tensor, addend: Tensor | None, *, skips_zeros: bool = False
 ) -> None:
     """Multiply (*rows, *inner) by (*inner, columns) in blocks. The addend is (*rows, columns), like the output."""
     if output.stride(-1) != 1 and output.shape[-1] > 1:
-        _multiply(builder, upright := builder.empty(*output.shape), left, right, addend, skips_zeros=skips_zeros)
+        multiply(builder, upright := builder.empty(*output.shape), left, right, addend, skips_zeros=skips_zeros)
         builder.copy(output, upright)
     elif skips_zeros:
         multiply_packed(builder, output, builder.contiguous(left), _sparse_blocks(builder, right), addend)
     else:
         in_place = _is_read_in_place(right, math.prod(output.shape[:-1]))
         multiply_packed(builder, output, left, packed_blocks(builder, right, in_place=in_place), addend)
+
+
+def multiply_batch(builder: Builder, output: Tensor, left: Tensor, right: Tensor, addend: Tensor | None = None) -> None:
+    """Multiply small matrices in place, one pair after another. All but the left ones have contiguous rows."""
+    for start, stop, tile in _column_blocks(right.shape[2], 1, builder.wide):
+        operands = [output[..., start:stop], left, _panels(right[..., start:stop], tile).movedim(0, 1)]
+        _add_product(builder, tile, operands if addend is None else [*operands, addend[..., start:stop]])
+
+
+def _add_product(builder: Builder, tile: Product, operands: list[Tensor]) -> None:
+    builder.add(tile._replace(finish=_PLUS_ADDEND) if len(operands) > 3 else tile, operands)
 
 
 def packed_blocks(builder: Builder, right: Tensor, *, in_place: bool = False) -> Iterator[PackedBlock]:
@@ -119,7 +132,7 @@ def multiply_packed(
         added = output if top else addend
         operands = [output[..., columns], left.narrow(output.ndim - 1, top, panels.shape[1]), panels]
         operands += [] if added is None else [added[..., columns]]
-        builder.add(tile if added is None else tile._replace(finish=_PLUS_ADDEND), [x[None] for x in operands])
+        _add_product(builder, tile, [operand[None] for operand in operands])
 
 
 def _column_blocks(columns: int, depth: int, wide: bool) -> list[tuple[int, int, Product]]:
@@ -132,63 +145,3 @@ def _column_blocks(columns: int, depth: int, wide: bool) -> list[tuple[int, int,
     if rest := columns % lanes:
         blocks.append((columns - rest, columns, 1, rest))
     return [(start, stop, Product(min(8, registers // count), count, size)) for start, stop, count, size in blocks]
-
-
-def _require_plain(images: Tensor, dilation: Sequence[int], transposed: bool, _: Any, groups: int) -> None:
-    if images.ndim != 4 or set(dilation) != {1} or transposed or groups != 1:
-        raise Unsupported("a convolution that is dilated, transposed, grouped or not of images")
-
-
-def convolution(builder: Builder, output: Tensor, images: Tensor, weight: Tensor, bias: Any, *options: Any) -> None:
-    stride, padding, *others = options
-    _require_plain(images, *others)
-    require_float32(output, images, weight)
-    output, patches = _channels_last(output), _patches(_padded(builder, images, padding), weight, stride)
-    _multiply(builder, output, patches, weight.permute(2, 3, 1, 0), None if bias is None else bias.expand_as(output))
-
-
-def convolution_backward(builder: Builder, results: Sequence[Tensor | None], *arguments: Any) -> None:
-    gradient, images, weight, _, stride, padding, *others, wanted = arguments
-    _require_plain(images, *others)
-    require_float32(gradient, images, weight)
-    to_images, to_weight, to_bias = (x if is_wanted else None for x, is_wanted in zip(results, wanted, strict=True))
-    gradient = builder.contiguous(_channels_last(gradient))
-    if to_bias is not None:
-        builder.reduce(GRADIENT_SUM, [0, 1, 2], gradient, output=to_bias)
-    if to_weight is not None:
-        patches = _patches(_padded(builder, images, padding), weight, stride)
-        _multiply(builder, to_weight.permute(2, 3, 1, 0), patches.permute(3, 4, 5, 0, 1, 2), gradient, None)
-    if to_images is not None:
-        in_place = not any(padding) and _channels_last(to_images).is_contiguous()
-        total, inside = (_channels_last(to_images),) * 2 if in_place else _framed(builder, images, padding)
-        builder.fill(total, 0)
-        filters = builder.contiguous(_channels_last(weight)).flatten(2)
-        for line, patch_lines in enumerate(_patches(total, weight, stride).flatten(4).unbind(3)):
-            _multiply(builder, patch_lines, gradient, filters[:, line], patch_lines)
-        if not in_place:
-            builder.copy(_channels_last(to_images), inside)
-
-
-def _channels_last(tensor: Tensor) -> Tensor:
-    return tensor.permute(0, 2, 3, 1)
-
-
-def _framed(builder: Builder, images: Tensor, padding: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """Return room for the images with their padding, channels last, and the part of it that they take."""
-    (batch, channels, height, width), (top, left) = images.shape, (padding[0], padding[-1])
-    total = builder.empty(batch, height + 2 * top, width + 2 * left, channels)
-    return total, total[:, top : top + height, left : left + width]
-
-
-def _padded(builder: Builder, images: Tensor, padding: Sequence[int]) -> Tensor:
-    if not any(padding):
-        return _channels_last(images)
-    total, inside = _framed(builder, images, padding)
-    builder.fill(total, 0)
-    builder.copy(inside, _channels_last(images))
-    return total
-
-
-def _patches(images: Tensor, weight: Tensor, stride: Sequence[int]) -> Tensor:
-    """A view shaped (batch, output height, output width, kernel height, kernel width, channels)."""
-    return images.unfold(1, weight.shape[2], stride[0]).unfold(2, weight.shape[3], stride[-1]).movedim(3, 5)

@@ -1,5 +1,7 @@
 """Native kernels, against torch's."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from gymnasium.spaces import Box, Discrete
 from torch.nn import functional as F
 
 from dqn_core.capture.capture import Captured
-from dqn_core.capture.native import jit, pointwise, program
+from dqn_core.capture.native import jit, pointwise, program, winograd
 from dqn_core.capture.native.program import NativeProgram
 from dqn_core.capture.recording import tensors_in
 from tests.support.algorithms import agent_for, random_batch, transitions
@@ -39,11 +41,11 @@ def with_gradients(function):
     return both
 
 
-def assert_close_to_float64(function, *tensors):
+def assert_close_to_float64(function, *tensors, error=3e-6):
     exact, gradients = with_gradients(function)(*(tensor.double() for tensor in tensors))
     found, found_gradients = native(with_gradients(function), *tensors)
     for ours, theirs in zip((found, *found_gradients), (exact, *gradients), strict=True):
-        torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=3e-6 * float(theirs.abs().max()))
+        torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=error * float(theirs.abs().max()))
 
 
 @pytest.fixture(params=[False, True], ids=["AVX2 tiles", "AVX-512 tiles"])
@@ -92,6 +94,24 @@ def test_convolutions(channels, kernel, stride, padding, layout):
     images, weight = normal(5, channels[0], 21, 18), normal(channels[1], channels[0], kernel, kernel)
     tensors = [tensor.contiguous(memory_format=layout) for tensor in (images, weight)]
     assert_close_to_float64(lambda *given: F.conv2d(*given, stride, padding), *tensors, normal(channels[1]))
+
+
+@pytest.mark.parametrize(
+    ("images", "filters", "kernel", "stride", "padding", "layout"),
+    [
+        ((4, 4, 84, 84), 32, 8, 4, 0, torch.channels_last),  # the Nature network's first layer, in several parts
+        ((13, 32, 21, 20), 64, 4, 2, 0, torch.channels_last),  # a row is never read, and the last part is smaller
+        ((9, 40, 8, 11), 56, 3, 1, 1, torch.contiguous_format),  # squares reach beyond the image
+    ],
+)
+def test_convolutions_by_winograds_filtering(images, filters, kernel, stride, padding, layout, monkeypatch):
+    monkeypatch.setattr(program, "has_wide_vectors", lambda: False)
+    tensors = [
+        x.contiguous(memory_format=layout) for x in (normal(*images), normal(filters, images[1], kernel, kernel))
+    ]
+    with mock.patch.object(winograd, "convolve_backward", wraps=winograd.convolve_backward) as backward:
+        assert_close_to_float64(lambda *given: F.conv2d(*given, stride, padding), *tensors, normal(filters), error=6e-6)
+    backward.assert_called_once()
 
 
 @pytest.mark.parametrize(
