@@ -19,7 +19,6 @@ from pathlib import Path
 import torch
 
 from benchmarks import plain_dqn
-from benchmarks.without_prefect import drive
 from dqn_core.cores import available_cores
 from dqn_core.diagnostics.probe import average_max_q
 from dqn_core.planning.plan import make_plan
@@ -32,6 +31,7 @@ from dqn_core.session.session import Session
 from dqn_core.spec.defaults import likely_defaults
 from dqn_core.spec.evaluation import EvalSpec
 from dqn_core.spec.reading.load import load_spec
+from dqn_core.stages.local import drive
 
 ROOT = Path(__file__).resolve().parents[1]
 PRESETS = {path.stem: path for path in (ROOT / "flows/dqnflow/presets").glob("*.yaml")}

@@ -142,6 +142,7 @@ class GivenObjects:
         earlier = (each for each in self._known.values() if each.value is value and each.last_digest == given.digest)
         given = next(earlier, given)
         self._known[reference := _reference(value, given.digest)] = given
+        self._note_use(reference)
         return reference
 
     def replace(self, reference: str, value: Any) -> None:
@@ -153,7 +154,7 @@ class GivenObjects:
         for reference, given in copies.items():
             self._known[reference] = GivenObject(given.value, given.digest, given.modules, None)
 
-    def find(self, reference: str, key: str) -> GivenObject:
+    def find(self, reference: str) -> GivenObject:
         """The object that `reference` was made of. If this process was not given it, the script may define it."""
         if self._in_use and reference in self._in_use:
             return self._known[reference]
@@ -162,10 +163,13 @@ class GivenObjects:
             title = reference.partition(":")[2].rpartition("_")[0]
             namesakes = [each for each in _callables_in(vars(sys.modules[SCRIPT]).values()) if _title(each) == title]
             if not any(self.name(each) == reference for each in namesakes):
-                raise InputError(_why_not_found(reference, key, title, is_changed=bool(given or namesakes)))
+                raise InputError(_why_not_found(reference, title, is_changed=bool(given or namesakes)))
+        self._note_use(reference)
+        return self._known[reference]
+
+    def _note_use(self, reference: str) -> None:
         if self._in_use is not None:
             self._in_use.add(reference)
-        return self._known[reference]
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -191,8 +195,8 @@ def _callables_in(values: Iterable[Any], depth: int = _MAX_SEARCHED_DEPTH) -> It
             yield from _callables_in(value.values() if isinstance(value, dict) else value, depth - 1)
 
 
-def _why_not_found(reference: str, key: str, title: str, *, is_changed: bool) -> str:
-    made = f"{key}: the run was made from the Python object '{title}'"
+def _why_not_found(reference: str, title: str, *, is_changed: bool) -> str:
+    made = f"The run was made from the Python object '{title}'"
     if not is_changed:
         return (
             f"{made}, and stores no code. Go on from Python: define it again as it was, and unless it is a global of "

@@ -229,7 +229,7 @@ class Pins:
             for place, each in variables[name].items():
                 if each.is_set and each.pickle is None:
                     raise TypeError(f"{name}.{name_of(place)} has been set to a value that cannot be pickled")
-        given = {reference: OBJECTS.find(reference, "the spec") for reference in filter(is_object, references)}
+        given = {reference: OBJECTS.find(reference) for reference in filter(is_object, references)}
         if not (objects := pickled(given)):
             culprits = [reference for reference, each in given.items() if not pickled(each)]
             raise TypeError(f"{', '.join(culprits)} cannot be pickled")

@@ -75,11 +75,10 @@ class Reach:
     def _add_reference(self, text: str) -> None:
         """Follow a text of the spec, if it is a `module:name` or the id of a registered simulator."""
         if is_object(text):
-            with suppress(InputError):  # the part of the run that needs the object reports this
-                given = OBJECTS.find(text, "")
-                self.code[text] = given.digest
-                for module in sorted(given.modules):
-                    self._add_module(module)
+            given = OBJECTS.find(text)
+            self.code[text] = given.digest
+            for module in sorted(given.modules):
+                self._add_module(module)
         elif found := _REFERENCE.fullmatch(text):
             if found[1] == SCRIPT:
                 self._add_global(found[2])

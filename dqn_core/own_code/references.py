@@ -74,7 +74,7 @@ def resolve(reference: str, key: str, subclass_of: type | None = None) -> Any:
     if is_object(reference):
         from dqn_core.own_code.objects import OBJECTS  # it imports NumPy, which the quick commands do without
 
-        found = OBJECTS.find(reference, key).value
+        found = OBJECTS.find(reference).value
     else:
         found = _imported(reference, key)
     if subclass_of and not (isinstance(found, type) and issubclass(found, subclass_of)):

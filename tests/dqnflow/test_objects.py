@@ -69,7 +69,7 @@ def test_a_run_of_objects_resumes_exactly_when_given_them_again_and_only_then(ke
     assert dqnflow.status("cut")["env"] == dqnflow.status("whole")["env"]  # counting is no change
 
     kernel()
-    with pytest.raises(InputError, match=r"env\.make: the run was made from the Python object 'make', and stores no"):
+    with pytest.raises(InputError, match="The run was made from the Python object 'make', and stores no"):
         extend("cut")
     for edited in (CELL.replace("10.0", "11.0"), CELL.replace("step(action)", "step(1 - action)")):
         main = kernel(edited)

@@ -59,12 +59,13 @@ def test_an_install_trains_resumes_and_serves_beside_a_users_own_tasks_and_flows
     assert subprocess.check_output(where, cwd=cli.home, env=cli.env, text=True).startswith(str(target))
 
     try:
-        assert "step             600 of 600" in cli("train", "cartpole", "--name", "a", *sets(TINY)).stdout
+        assert "step             600 of 600" in cli("train", "Acrobot-v1", "--name", "a", *sets(TINY)).stdout
         assert "step             800 of 800" in cli("resume", "a", "--set", "stop.steps=800").stdout
         shutil.copytree(ROOT / "examples/motor", cli.home, dirs_exist_ok=True)
         motor = dict(SHORT)
         del motor["pipeline.register"]
-        stages = cli.json("train", "motor.yaml", *sets(motor))["stages"]
+        assert cli.json("train", "motor.yaml", "--name", "m", "--no-services", *sets(motor))["passed"]
+        stages = cli.json("resume", "m")["stages"]
         assert {stage["state"] for stage in stages.values()} == {"done"}
         api = served.start().api
         assert api.end(api.start("resume", name="a", steps=1000))["message"].startswith("Finished at step 1,000")

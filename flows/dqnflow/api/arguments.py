@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from numbers import Real
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
 
 from dqn_core.errors import InputError
@@ -46,7 +46,7 @@ _EXPECTED: dict[str, tuple[Any, str]] = {
     "output": (_PATH, "a path"),
     "mirror": (_PATH, "a URL, or the path of a folder"),
     "budget_seconds": (Real, "a number of seconds"),
-    **dict.fromkeys(("jobs", "trials", "seeds", "startup_trials", "prune_after"), (int, "a whole number")),
+    **dict.fromkeys(("seed", "jobs", "trials", "seeds", "startup_trials", "prune_after"), (Integral, "a whole number")),
 }
 
 

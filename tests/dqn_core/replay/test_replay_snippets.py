@@ -8,8 +8,9 @@ def test_the_snippets_in_the_docs_run(workspace, monkeypatch):
     train(workspace, "cartpole", TINY, "p")
     monkeypatch.chdir(workspace.home)
     pages = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("storage.md", "api.md"))
-    with_zarr, with_sb3, own_loop = re.findall(r"```python\n(.*?)```", pages, re.S)
-    exec(own_loop, {})
+    with_zarr, _, with_sb3, own_loop = re.findall(r"```python\n(.*?)```", pages, re.S)
+    exec(own_loop, names := {})
+    assert names["batch"].observation["observation"].shape == (32, 1, 4)
     exec(with_sb3, names := {})
     assert names["model"].replay_buffer.size() == 500
     exec(with_zarr, names := {})
