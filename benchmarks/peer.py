@@ -25,12 +25,14 @@ def build(library, task, envs, prefill):
         network = {"net_arch": [64, 64], "activation_fn": torch.nn.ReLU, "log_std_init": float(np.log(0.5))}
         options = {"n_steps": 1024, "batch_size": 256, "n_epochs": 2, "ent_coef": 0.01, "policy_kwargs": network}
         return library.PPO("MlpPolicy", make_vec_env("Pendulum-v1", envs), 1e-3, device="cpu", seed=0, **options)
-    kind, _, large = task.partition("-")
-    width, batch = (256, 256) if large else (64, 128)
-    options = {"batch_size": batch, "train_freq": 64 // envs, "gradient_steps": 64, "gamma": 0.98, **common}
-    options |= {"action_noise": NormalActionNoise(np.zeros(1), np.full(1, 0.1))} if kind == "td3" else {}
-    env, network = make_vec_env("Pendulum-v1", envs), {"net_arch": [width, width]}
-    return getattr(library, kind.upper())("MlpPolicy", env, learning_rate=1e-3, policy_kwargs=network, **options)
+    if task == "hopper":  # the library's defaults are 256×256, batch 256 and a rate of 3e-4
+        return library.SAC(
+            "MlpPolicy", make_vec_env("Hopper-v5", envs), train_freq=64 // envs, gradient_steps=64, **common
+        )
+    options = {"batch_size": 128, "train_freq": 64 // envs, "gradient_steps": 64, "gamma": 0.98, **common}
+    options |= {"action_noise": NormalActionNoise(np.zeros(1), np.full(1, 0.1))} if task == "td3" else {}
+    env, network = make_vec_env("Pendulum-v1", envs), {"net_arch": [64, 64]}
+    return getattr(library, task.upper())("MlpPolicy", env, learning_rate=1e-3, policy_kwargs=network, **options)
 
 
 def train(library, task, envs, threads, prefill):

@@ -38,15 +38,22 @@ def _small(task, preset, recipe, envs):
     }
 
 
-def pendulum(task):
-    kind, _, large = task.partition("-")
-    recipe = {
-        "network": {"hidden": [256, 256] if large else [64, 64], "layer_norm": False, "normalize": False},
+def _actor_critic(width, batch, rate):
+    return {
+        "network": {"hidden": [width, width], "layer_norm": False, "normalize": False},
         "agent": {"n_step": 1, "return_scale": None, "target": {"tau": 0.005}},
-        "optimizer": {"lr": 1e-3, "lr_scale": {"end": 1}},
-        "train": {"batch_size": 256 if large else 128, "steps_per_update": 1, "round_steps": 64},
+        "optimizer": {"lr": rate, "lr_scale": {"end": 1}},
+        "train": {"batch_size": batch, "steps_per_update": 1, "round_steps": 64},
     }
-    return _small(task, f"pendulum-{kind}", recipe, 8)
+
+
+def pendulum(kind):
+    return _small(kind, f"pendulum-{kind}", _actor_critic(64, 128, 1e-3), 8)
+
+
+def hopper():
+    recipe = _actor_critic(256, 256, 3e-4) | {"env.id": "Hopper-v5", "agent.sac.initial_temperature": 1}
+    return _small("hopper", "pendulum-sac", recipe, 8)
 
 
 def _on_rltools_recipe(name):
@@ -67,11 +74,14 @@ CONTESTS = {
     **ON_ONE_CORE,
     "pong": pong,
     "cartpole": partial(_small, "cartpole", "cartpole", _ZOO_CARTPOLE, 8),
-    **{task: partial(pendulum, task) for task in ("td3", "sac", "sac-large")},
+    **{task: partial(pendulum, task) for task in ("td3", "sac")},
+    "hopper": hopper,
 }
 TARGETS = {
     "rltools-sac": [("dqnflow", "RLtools", 1)],
     "rltools-ppo": [("dqnflow", "RLtools", 0.7), ("dqnflow", "SB3", 3), ("dqnflow, as a plant", "RLtools", 3)],
+    "hopper": [("dqnflow", "SB3", 3), ("dqnflow", "SBX", 1)],
+    "pong": [("dqnflow, fp32", "SB3", 2.2)],
 }
 """By task: one of ours, how the names of its rivals begin, and the ratio to the best of those that it should reach."""
 

@@ -50,4 +50,5 @@ def main(arguments):
             if rival:
                 before, after = after, rival.steps_per_second(4)
                 score = evaluation(home, name, "--episodes=20")["return_mean"]
-                print(f"  {wall * (before + after) / 2:,.0f} steps of SB3. 20 fresh episodes: {score:.1f}.", flush=True)
+                steps = f"{wall * (before + after) / 2:,.0f} steps of SB3 (target 15,000)"
+                print(f"  {steps}. 20 fresh episodes: {score:.1f} (target 475).", flush=True)
