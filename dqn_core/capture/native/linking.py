@@ -21,7 +21,7 @@ def render(kernels: Sequence[Kernel]) -> tuple[str, int]:
     body = [f"%slot{n} = getelementptr ptr, ptr %table, i64 {n}\n%base{n} = load ptr, ptr %slot{n}" for n in slots]
     for number, kernel in enumerate(kernels, 1):
         passed, arguments = _arguments(kernel)
-        names = []
+        names: list[str] = []
         for buffer, offset, layout in passed:
             name, start = ("%base0", offsets[buffer]) if buffer.is_temporary else (f"%base{1 + buffer.number}", 0)
             if start := start + offset * layout.dtype.itemsize:

@@ -122,7 +122,7 @@ def _sparse_blocks(builder: Builder, right: Tensor) -> Iterator[PackedBlock]:
 
 
 def _panels(block: Tensor, tile: Product) -> Tensor:
-    return block.unflatten(-1, (-1, tile.vectors * tile.lanes)).movedim(-2, 0)
+    return torch.unflatten(block, -1, (-1, tile.vectors * tile.lanes)).movedim(-2, 0)
 
 
 def multiply_packed(

@@ -137,7 +137,7 @@ def _transformed(builder: Builder, matrix: Matrix, places: Sequence[Tensor]) -> 
 
 def _product(builder: Builder, left: Tensor, right: Tensor) -> Tensor:
     shape = left.shape[1], right.shape[2]
-    output = _planes(builder, len(left), math.prod(shape)).unflatten(1, shape)
+    output = _planes(builder, len(left), math.prod(shape)).view(-1, *shape)
     multiply_batch(builder, output, left, right)
     return output
 
