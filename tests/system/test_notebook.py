@@ -73,10 +73,12 @@ def test_the_manuals_plant_needs_no_file_and_goes_on_in_a_new_kernel_which_also_
     example = example.replace('"tank")', '"tank", {"stop.steps": 20_000}, services=False)')
     (tmp_path / "mine.py").write_text(MINE)
     again = "assert dqnflow.resume('tank', {'stop.steps': 30_000}, services=False).step >= 30_000"
-    kernels = [example], [example.partition("A, B, C, D")[0], again, f"TINY = {TINY}\n{SWEEP}"]
+    alone = "import sys; assert not {'prefect', 'mlflow'} & set(sys.modules)"
+    kernels = [example, alone], [example.partition("A, B, C, D")[0], again, f"TINY = {TINY}\n{SWEEP}"]
     first, second = (
         outputs_of(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells))), tmp_path)
         for cells in kernels
     )
     assert re.search("Requirements of the policy.*<img", html_in(first), re.S)
+    assert {"mlruns", ".prefect"}.isdisjoint(path.name for path in tmp_path.iterdir())
     assert "has changed" not in "".join(output.get("text", "") for output in second)

@@ -34,7 +34,7 @@ from dqn_tasks.tracking.mlflow_sync import MlflowSync
 from dqn_tasks.tracking.thinning import Thinning
 from dqn_tasks.tracking.tracker import Tracker
 from dqnflow.launch import Launcher, create_run
-from tests.support.cli import Cli, wait_for
+from tests.support.cli import wait_for
 from tests.support.runs import TINY, finish, history, opened, train
 
 RUN = TINY | {"tracking.log_model": False}
@@ -63,10 +63,6 @@ def launch(workspace, run):
     return Launcher(workspace, orchestrator=lambda *_: nullcontext(drive)).run(run)
 
 
-def here(session, _):
-    return drive(session, BuiltInTasks(session))
-
-
 def assert_mlflow_has_the_journal(run):
     found = mlflow_history(run)
     sent = sorted((key, step, value) for key in found for step, value in found[key] if value is not None)
@@ -76,19 +72,16 @@ def assert_mlflow_has_the_journal(run):
 def test_a_run_without_services_retries_its_stages_and_a_resume_gives_mlflow_all_of_it(workspace, store):
     flaky = {"task": "tests.support.hooks:flaky", "at": "end", "retries": 2, "retry_seconds": 0}
     pipeline = {"pipeline.post": flaky | {"with": {"failures": 2}}, "pipeline.ship": {"task": "register", "at": "end"}}
-    program = (
-        f"import dqnflow, sys; dqnflow.train('cartpole', 'run', {RUN | pipeline}, services=False); "
-        "assert not {'prefect', 'mlflow'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", program], cwd=workspace.home, env=Cli(workspace.home).env, check=True)
-    run = workspace.run("run")
+    run = create_run(workspace, "cartpole", "run", RUN | pipeline)
+    with opened(run) as session:
+        run.set_state("finished", drive(session, BuiltInTasks(session, has_mlflow=False)))
     before = run.status()
     assert history(run, "mine/attempt") == [(600, 3)]
     assert (before["state"], before["stages"]["ship"]["state"]) == ("finished", "skipped")
-    assert (run.tracking(), workspace.prefect_path.exists()) == ({}, False)
     assert choose_export(run, None, force=False) == ("best", None)
 
-    after = Launcher(workspace, orchestrator=lambda *_: nullcontext(here)).run(run, {}).status()
+    MlflowSync(store, run).sync("running", None)
+    after = finish(run).status()
     assert (after["weights_sha256"], after["stages"]["post"]) == (before["weights_sha256"], before["stages"]["post"])
     assert_mlflow_has_the_journal(run)
     assert store.client.get_model_version_by_alias("run", "champion").run_id == after["mlflow_run_id"]
