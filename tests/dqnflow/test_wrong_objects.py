@@ -38,7 +38,7 @@ def _leaves_nothing(tmp_path, monkeypatch):
         ),
         ([gym.make_vec("CartPole-v1", 2)], "is a Gymnasium environment"),
         ([RESULT], "pass it to dqnflow.resume"),
-        (["Taxi"], "id ends in its version"),
+        (["MyTank"], "id ends in its version"),
         (["Acrobat-v1"], "Did you mean 'Acrobot-v1'"),
         ([lambda: make_env], "must return a Gymnasium environment, but returned a function"),
         ([dict], "standard library"),
