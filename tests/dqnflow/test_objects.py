@@ -12,7 +12,6 @@ import torch
 from gymnasium.envs.classic_control import CartPoleEnv
 
 import dqnflow
-from dqn_core.algorithms import DQN
 from dqn_core.own_code.objects import OBJECTS
 from dqn_core.spec.reading.python_values import name_of, plain
 from dqnflow import InputError
@@ -102,9 +101,9 @@ def test_local_classes_and_closures_reach_workers_and_stages(kernel, workspace, 
             def reward(self, reward):
                 return reward + bonus
 
-        class Agent(DQN):
-            def td_target(self, *arguments):
-                return super().td_target(*arguments)
+        class Encoder(torch.nn.Flatten):
+            def __init__(self, shape):
+                super().__init__()
 
         def note(context):
             return {"bonus": bonus, "action": context.policy().act([0, 0, 0, 0])}
@@ -114,7 +113,7 @@ def test_local_classes_and_closures_reach_workers_and_stages(kernel, workspace, 
             "evaluate": {"task": "evaluate", "at": "end"},
             "note": {"task": note, "at": "end", "background": True},
         }
-        return {"env": env, "agent": {"kind": Agent}, "pipeline": SMALL["pipeline"] | stages}
+        return {"env": env, "network": {"module": Encoder}, "pipeline": SMALL["pipeline"] | stages}
 
     kernel()
     sizes = {key: value for key, value in SMALL.items() if key != "pipeline"}

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from dqn_core.errors import InputError
+from dqn_core.policy import evaluation
 from tests.support.cli import ROOT, Cli
 from tests.support.own_code import COUNTER, SHORT
 from tests.support.runs import train
@@ -89,10 +90,12 @@ def test_eval_plays_the_episodes_asked_for_when_the_run_evaluates_by_steps(in_pr
     assert len(json.loads(in_process("eval", "timed", "--episodes", 3, "--json"))["returns"]) == 3
 
 
-def test_eval_leaves_the_other_cores_to_a_run_that_trains(in_process, run):
+def test_eval_leaves_the_other_cores_to_a_run_that_trains(in_process, run, monkeypatch):
+    threads, play = [], evaluation.evaluate
+    monkeypatch.setattr(evaluation, "evaluate", lambda *given: threads.append(torch.get_num_threads()) or play(*given))
     torch.set_num_threads(2)
     in_process("eval", "counter")
-    assert torch.get_num_threads() == 1
+    assert (threads, torch.get_num_threads()) == ([1], 2)
 
 
 def test_export_says_where_the_file_is_and_what_it_takes(in_process, run):
