@@ -70,7 +70,7 @@ class Captured(Generic[Argument, Result]):
         """Tie the function, without gradients, to `argument`. None unless it runs on native kernels."""
         with torch.no_grad():
             native = self._native_program(argument)
-        return native and BoundCall(*native.bound(*tensors_in(argument)))
+        return BoundCall(*native.bound(*tensors_in(argument))) if native else None
 
     def each(self, argument: Argument, count: int) -> Result:
         """Cut the argument's tensors into `count` equal chunks, call the function on each in turn, and stack the

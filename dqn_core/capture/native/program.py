@@ -80,7 +80,7 @@ class NativeProgram:
         ]
         passed = (*inputs, *outputs)
         strides = [len(tensor) // count * tensor.stride(0) * tensor.itemsize for tensor in passed]
-        tables = np.tile(np.frombuffer(self._table, np.int64), (count, 1))
+        tables = np.tile(np.frombuffer(memoryview(self._table), np.int64), (count, 1))
         tables[:, self._passed] = np.arange(count)[:, None] * strides + list(map(Tensor.data_ptr, passed))
         position, done = run_on_each(self._run, tables)
         if position:

@@ -37,6 +37,6 @@ ret i32 %fault
 def run_on_each(function: Callable[[Any], int], tables: np.ndarray) -> tuple[int, int]:
     """Call `function` on each row of `tables` until one fails. Return the last result, and how many rows passed."""
     first, stride = tables.ctypes.data, tables.strides[0]
-    address = ctypes.cast(function, ctypes.c_void_p).value  # type: ignore[arg-type]
+    address = ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
     arguments = (ctypes.c_uint64 * 4)(address, first, stride, first + stride * len(tables))
     return compiled(_SOURCE)(arguments), (arguments[1] - first) // stride
