@@ -6,7 +6,7 @@
       lr_scale: {end: 0.05, steps: {share: 1.0}}
       eps: 1.0e-5
       max_grad_norm: 0.5
-    replay: {prefill: 0, capacity: 16_384}  # only the newest round is read
+    replay: {prefill: 0, capacity: 131_072}  # only the newest round is read, but less means many small files
     train: {round_steps: 2_048, batch_size: 128}
 - when: {copies: true}
   unless: {atari: true}
