@@ -14,7 +14,7 @@ from dqn_core.algorithms.base import BaseAlgorithm
 from dqn_core.algorithms.optimizer import Optimizer
 from dqn_core.algorithms.protocol import Capabilities, Setup, Transitions, Update
 from dqn_core.algorithms.rollout import Minibatches, Rollout, in_pieces
-from dqn_core.envs.actions import within_bounds
+from dqn_core.envs.actions import bounding
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.stochastic_actor_critic import StochasticActorCritic
 from dqn_core.networks.tensors import to_array, to_device
@@ -30,8 +30,10 @@ def generalized_advantages(errors: np.ndarray, decay: np.ndarray) -> np.ndarray:
     `decay` is γλ, or 0 where an episode ends. The sum stops with the rollout too, whose last δ bootstraps.
     """
     advantages = errors.copy()
-    for t in reversed(range(len(errors) - 1)):
-        advantages[t] += decay[t] * advantages[t + 1]
+    following = advantages[-1]
+    for advantage, factor in zip(advantages[-2::-1], decay[-2::-1], strict=True):
+        advantage += factor * following
+        following = advantage
     return advantages
 
 
@@ -69,13 +71,14 @@ class PPO(BaseAlgorithm[StochasticActorCritic]):
         super().__init__(network, setup)
         self.optimizers["policy"] = Optimizer(network.parameters(), self.spec.optimizer)
         self._noise = self.acting_network.distribution.noise
+        self._bounded = bounding(self.spaces.action, self.spec.env.count)
         self._sample_actions = self.acting_function(self._sample_from_acting_network)
         self._old_estimates = self.captured(self._estimate_with_acting_network)
 
     # Acting
 
     def act(self, inputs: Tensors, step: int, rng: np.random.Generator) -> np.ndarray:
-        return within_bounds(self.spaces.action, self._sample_actions(inputs, self._noise(self.spec.env.count, rng)))
+        return self._bounded(self._sample_actions(inputs, self._noise(self.spec.env.count, rng)))
 
     def _sample_from_acting_network(self, inputs_and_noise: tuple[Tensors, Tensor]) -> Tensor:
         (inputs, noise), network = inputs_and_noise, self.acting_network

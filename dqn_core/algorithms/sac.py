@@ -12,7 +12,7 @@ from dqn_core.algorithms.actor_critic import ActorCriticAlgorithm
 from dqn_core.algorithms.base import evaluation_mode
 from dqn_core.algorithms.optimizer import Optimizer
 from dqn_core.algorithms.protocol import Capabilities, Setup, Transitions, Update
-from dqn_core.envs.actions import within_bounds
+from dqn_core.envs.actions import bounding
 from dqn_core.envs.spaces import Spaces
 from dqn_core.errors import InputError
 from dqn_core.networks.actor_critic import ActorCritic
@@ -76,6 +76,7 @@ class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
         self.optimizers["temperature"] = Optimizer([network.log_temperature], undecayed)
         if not spec.agent.sac.learn_temperature:  # whatever `init.weights` has brought
             network.log_temperature.detach().fill_(math.log(spec.agent.sac.initial_temperature))
+        self._bounded = bounding(self.spaces.action, self.spec.env.count)
         self._sample_actions = self.acting_function(self._sample_from_acting_network)
 
     @property
@@ -134,7 +135,7 @@ class SAC(ActorCriticAlgorithm[GaussianActorCritic]):
 
     def act(self, inputs: Tensors, step: int, rng: np.random.Generator) -> np.ndarray:
         noise = rng.standard_normal((self.spec.env.count, self._size), np.float32)
-        return within_bounds(self.spaces.action, self._sample_actions(inputs, noise))
+        return self._bounded(self._sample_actions(inputs, noise))
 
     def _sample_from_acting_network(self, inputs_and_noise: tuple[Tensors, Tensor]) -> Tensor:
         return self.acting_network.from_unit(self.acting_network.sample(*inputs_and_noise)[0])

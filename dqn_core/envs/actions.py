@@ -1,11 +1,17 @@
 """Actions that fit an action space."""
 
+import operator
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from dqn_core.envs.spaces import MASK, Observation, Space, Spaces, action_elements, one_line
 from dqn_core.errors import DivergedError, InputError
 from dqn_core.spec.env import HUGE_BOUND
+
+_FEW_NUMBERS = 32
 
 
 def refuse_huge_bounds(space: Space) -> None:
@@ -52,6 +58,23 @@ def combinations(space: Space) -> np.ndarray:
     first, counts = action_elements(space)
     strides = np.cumprod([1, *counts[:0:-1]])[::-1]
     return np.asarray(np.arange(np.prod(counts))[:, None] // strides % counts + first).reshape(-1, *space.shape or ())
+
+
+def bounding(space: Space, count: int) -> Callable[[np.ndarray], np.ndarray]:
+    """`within_bounds` for the float32 actions of `count` environments, as a function that may return its argument.
+
+    Python checks a few numbers sooner than NumPy does.
+    """
+    if not (isinstance(space, Box) and space.dtype == np.float32 and count * space.low.size <= _FEW_NUMBERS):
+        return partial(within_bounds, space)
+    lows, highs = (bound.ravel().tolist() * count for bound in (space.low, space.high))
+
+    def bounded(actions: np.ndarray) -> np.ndarray:
+        values = actions.ravel().tolist()
+        are_within = all(map(operator.le, lows, values)) and all(map(operator.le, values, highs))
+        return actions if are_within else within_bounds(space, actions)
+
+    return bounded
 
 
 def within_bounds(space: Space, actions: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from dqn_core.envs.spaces import Observation, Spaces
+from dqn_core.replay.log import OBSERVATION
 
 MEMORY = "recurrent_state"
 """Beside the stacks, a recurrent policy's float32 rows of a 1, the previous action and the states of its GRUs.
@@ -24,6 +25,7 @@ class Actor:
         self._frames = {name: np.zeros((stack, count, *f.shape), f.dtype) for name, f in spaces.fields.items()}
         names = (MEMORY, _NEXT_MEMORY) if memory_size else ()
         self._memories = {name: np.zeros((count, memory_size), np.float32) for name in names}
+        self._only_frame = self._frames[OBSERVATION][0] if stack == 1 and list(self.state()) == [OBSERVATION] else None
 
     def observe(self, index: int | slice, observation: Observation, *, first: bool) -> None:
         """Take in one environment's next observation. The `first` of an episode replaces all that was remembered."""
@@ -35,6 +37,13 @@ class Actor:
                 frames[-1, index] = observation[name]
         if self._memories:
             self._memories[MEMORY][index] = 0 if first else self._memories[_NEXT_MEMORY][index]
+
+    def observe_all(self, observations: np.ndarray) -> None:
+        """Take in every environment's next observation, which is one array and begins no episode."""
+        if self._only_frame is None:
+            self.observe(slice(None), {OBSERVATION: observations}, first=False)
+        else:
+            self._only_frame[...] = observations
 
     def remember(self, actions: np.ndarray, states: np.ndarray, indices: list[int] | slice = slice(None)) -> None:
         """Note what a recurrent policy does, and its GRUs' new states. They count from each environment's next

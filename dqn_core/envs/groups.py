@@ -29,7 +29,7 @@ class Recipe(NamedTuple):
 class EnvGroup:
     def __init__(self, recipe: Recipe, indices: Sequence[int]) -> None:
         self._recipe, self._factory, self._indices = recipe, recipe.factory, list(indices)
-        self._simulators: dict[int, Simulator] = {}
+        self.simulators: dict[int, Simulator] = {}
         self._members: Members | None = None
 
     def call(self, method: str, calls: Calls) -> Results:
@@ -43,7 +43,7 @@ class EnvGroup:
                 return dict.fromkeys(calls, error)
         results: Results = {}
         for index, arguments in calls.items():
-            simulator = self._simulators[index]
+            simulator = self.simulators[index]
             try:
                 results[index] = (
                     notices_of(simulator) if method == "notices" else getattr(simulator, method)(*arguments)
@@ -54,19 +54,20 @@ class EnvGroup:
 
     def close(self, indices: Sequence[int] | None = None) -> None:
         if self._members:
-            members, self._members, self._simulators = self._members, None, {}
+            members, self._members = self._members, None
+            self.simulators.clear()
             close_simulator(members.vector, self._factory.spec.name)
         for index in self._indices if indices is None else indices:
-            if simulator := self._simulators.pop(index, None):
+            if simulator := self.simulators.pop(index, None):
                 close_simulator(simulator.env, simulator.name)
 
     def _build(self, indices: list[int]) -> Results:
         """Make the environments anew. Each result is the spaces, and whether they are one `VectorEnv`."""
         self.close(indices)
         for index in indices:
-            if index not in self._simulators:
-                self._simulators[index] = Simulator(self._make(index), self._factory.spec)
-        return {index: (self._simulators[index].spaces, bool(self._members)) for index in indices}
+            if index not in self.simulators:
+                self.simulators[index] = Simulator(self._make(index), self._factory.spec)
+        return {index: (self.simulators[index].spaces, bool(self._members)) for index in indices}
 
     def _make(self, index: int) -> Env:
         factory, count = self._factory, len(self._indices)
@@ -85,7 +86,7 @@ class EnvGroup:
                 members.step(first_arguments)
         results: Results = {}
         for index, member, argument in zip(self._indices, members.envs, first_arguments, strict=True):
-            simulator = self._simulators[index]
+            simulator = self.simulators[index]
             if method == "start":
                 results[index] = simulator.start(argument)
             else:

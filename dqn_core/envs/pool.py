@@ -2,11 +2,15 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Protocol, Self
+
+import numpy as np
 
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.groups import Calls, EnvGroup, Recipe, Results
 from dqn_core.envs.history import ACTION_HISTORY_BYTES, VECTOR_HISTORY_BYTES, History, pack, unpack
+from dqn_core.envs.lockstep import Lockstep, Stretch, lockstep_class
 from dqn_core.envs.silence import SilenceWatch
 from dqn_core.envs.simulator import Reset, Step
 from dqn_core.envs.spaces import Env, Observation
@@ -33,6 +37,13 @@ class Environments(Protocol):
 
     def begin_step(self, actions: Mapping[int, Any]) -> Callable[[], dict[int, Step | Reset]]:
         """Set the environments of these numbers going. The function that it returns waits for their results."""
+
+    @property
+    def lockstep(self) -> Lockstep | None:
+        """What steps all environments together at a small part of the cost, if they allow it."""
+
+    def recover(self, actions: np.ndarray, stretch: Stretch) -> dict[int, Step | Reset]:
+        """Finish the step of `lockstep` in which a simulator has failed, as one of `begin_step` would be finished."""
 
     def state(self) -> dict[str, Any]:
         """The state after the last step that all environments completed, even if one has failed since."""
@@ -71,6 +82,7 @@ class EnvPool:
         self._shares = [range(number, self.count, groups) for number in range(groups)]
         self._groups: list[Worker | EnvGroup] = []
         self._waiting_for: Worker | None = None
+        self._lockstep: Lockstep | None = None
         self._failures = [0] * self.count
         self.watch = SilenceWatch(
             self._spec.name, lambda: self._waiting_for.kill() if self._waiting_for else None, on_silence
@@ -93,46 +105,33 @@ class EnvPool:
         return self.begin_step(actions)()
 
     def begin_step(self, actions: Mapping[int, Any]) -> Callable[[], dict[int, Step | Reset]]:
-        histories = self._histories
-        calls = {
-            index: (action, histories[index].next_seed if histories[index].is_due_for_a_seed else None)
-            for index, action in actions.items()
-        }
-        receive = self._begin("step", calls)
+        self._pause()
+        receive = self._begin("step", {i: (action, self._histories[i].due_seed) for i, action in actions.items()})
+        return lambda: self._record(actions, receive())
 
-        def finish() -> dict[int, Step | Reset]:
-            results = receive()
-            failed = {index: error for index, error in results.items() if isinstance(error, SimulatorError)}
-            if failed and self._spec.on_error == "fail":
-                raise next(iter(failed.values()))
-            restarted = self._restart(failed) if failed else {}
-            for index, (action, seed) in calls.items():
-                result = results[index]
-                if index in restarted:
-                    continue
-                self._failures[index] = 0
-                if seed is not None and not self._is_vector and result.last_observation is not None:
-                    histories[index].begin(result.observation)
-                else:
-                    histories[index].add(action, result)
-            for index, first in restarted.items():
-                ending = vars(failed[index]).get("step") if index in failed and not self._is_vector else None
-                if ending:
-                    self._failures[index] = 0
-                results[index] = ending._replace(observation=first) if ending else Reset(first, failed=True)
-            return results
+    @cached_property
+    def lockstep(self) -> Lockstep | None:
+        group = self._groups[0]
+        if len(self._groups) == 1 and isinstance(group, EnvGroup) and not self._is_vector:
+            kind = lockstep_class(group.simulators[0], self._spec)
+            self._lockstep = kind(group.simulators, self._histories, self.watch) if kind else None
+        return self._lockstep
 
-        return finish
+    def recover(self, actions: np.ndarray, stretch: Stretch) -> dict[int, Step | Reset]:
+        self._pause()
+        return self._record(dict(enumerate(actions)), stretch.failed)
 
     def notices(self) -> list[str]:
         """What the user should be told about the simulator. Call it before `start`."""
         return list(self._checked(self._call("notices", {0: ()}))[0])
 
     def state(self) -> dict[str, Any]:
+        self._pause()
         return pack(self._histories, self.spaces.action_field)
 
     def restore(self, state: dict[str, Any]) -> list[Observation | None]:
         """Replay each environment's recent actions. An error counts only if it had not already gone another way."""
+        self._pause()
         stored, histories = unpack(state), self._histories
         on_track = [index for index, each in enumerate(stored) if each["actions"] is not None]
         for history, each in zip(histories, stored, strict=True):
@@ -179,7 +178,30 @@ class EnvPool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _pause(self) -> None:
+        if self._lockstep and self._lockstep.pause():
+            self._failures = [0] * self.count
+
+    def _record(self, actions: Mapping[int, Any], results: Results) -> dict[int, Step | Reset]:
+        """Add a step to the histories. Simulators that have failed in it are restarted, if the spec says so."""
+        failed = {index: error for index, error in results.items() if isinstance(error, SimulatorError)}
+        if failed and self._spec.on_error == "fail":
+            raise next(iter(failed.values()))
+        restarted = self._restart(failed) if failed else {}
+        for index, action in actions.items():
+            if index not in restarted:
+                self._failures[index] = 0
+                history = self._histories[index]
+                (history.add if self._is_vector else history.add_or_begin)(action, results[index])
+        for index, first in restarted.items():
+            ending = vars(failed[index]).get("step") if index in failed and not self._is_vector else None
+            if ending:
+                self._failures[index] = 0
+            results[index] = ending._replace(observation=first) if ending else Reset(first, failed=True)
+        return results
+
     def _start(self, indices: Iterable[int]) -> dict[int, Observation]:
+        self._pause()
         results = self._call("start", {index: (self._histories[index].next_seed,) for index in indices})
         if self._spec.on_error == "fail":
             self._checked(results)

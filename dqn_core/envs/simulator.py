@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 UNUSED_MASK = "It offers an action mask, which is not used. To take only legal actions, set env.action_mask to true."
 SUCCESS_KEYS = ("is_success", "success")
 """The keys of `info` under which simulators report a success."""
+_PLAIN_NUMBERS = frozenset({float, int, np.float32, np.float64})
 _CALLERS = ("dqn_core.envs.", "dqn_core.policy.", "contextlib", "gymnasium.core", "gymnasium.wrappers.")
 _OLD_API = {
     "reset": (
@@ -111,7 +112,7 @@ class Simulator:
         self.spaces = Spaces(env.observation_space, env.action_space, spec.action_mask)
         self.has_unused_mask = False
         self._is_scalar, self._action_dtype = isinstance(env.action_space, Discrete), self.spaces.action_field.dtype
-        self._log_info = spec.log_info
+        self._log_info, self._shape = spec.log_info, env.observation_space.shape
         self._latest: dict[str, Any] = {}
         self._info_keys: list[str] = []
         self._unlogged: set[str] = set()
@@ -129,8 +130,38 @@ class Simulator:
     def step(self, action: Any, seed: int | None = None) -> Step:
         """Take an action. If that ends the episode, reset with `seed`."""
         try:
-            action = int(action) if self._is_scalar else np.array(action, self._action_dtype)
-            raw, reward, terminated, truncated, info = self.env.step(action)
+            returned = self.env.step(int(action) if self._is_scalar else np.array(action, self._action_dtype))
+        except (Stopped, InputError):
+            raise
+        except (Exception, SystemExit) as error:
+            raise self._step_failure(error) from error
+        return self.step_from(returned, seed)
+
+    def step_into(self, observations: np.ndarray, index: int, action: Any) -> tuple[float, Any]:
+        """Take an action as it is. If the step is plainly valid and ends nothing, write its vector of floats to
+        `observations[index]`, and return its reward and None. Or else return 0 and the argument for `step_from`."""
+        try:
+            returned = raw, reward, terminated, truncated, info = self.env.step(action)
+            if (
+                type(raw) is np.ndarray
+                and not (terminated or truncated or (info and info.get(LIFE_LOST)))
+                and type(reward) in _PLAIN_NUMBERS
+                and raw.dtype.char in "fd"
+                and raw.shape == self._shape
+                and sum(map(abs, raw.tolist()), abs(number := float(reward))) <= LARGEST_REWARD
+            ):
+                observations[index] = raw
+                return number, None
+        except (Stopped, InputError):
+            raise
+        except (Exception, SystemExit) as error:
+            raise self._step_failure(error) from error
+        return 0.0, returned
+
+    def step_from(self, returned: Any, seed: int | None) -> Step:
+        """Check what the environment's step has returned. If that ends the episode, reset with `seed`."""
+        try:
+            raw, reward, terminated, truncated, info = returned
             reward = float(reward if isinstance(reward, float) else as_array(reward).item())
             if not abs(reward) <= LARGEST_REWARD:
                 raise SimulatorError(f"The simulator's reward is {'NaN' if math.isnan(reward) else reward}.")
@@ -143,13 +174,16 @@ class Simulator:
         except (Stopped, InputError):
             raise
         except (Exception, SystemExit) as error:
-            found = failure(self.name, "step", error)
-            raise (type(found)(f"{found} {UNUSED_MASK}") if self.has_unused_mask else found) from error
+            raise self._step_failure(error) from error
         try:
             return ending._replace(observation=self.start(seed))
         except SimulatorError as error:
             vars(error)["step"] = ending  # a restart keeps it
             raise
+
+    def _step_failure(self, error: BaseException) -> SimulatorError | InputError:
+        found = failure(self.name, "step", error)
+        return type(found)(f"{found} {UNUSED_MASK}") if self.has_unused_mask else found
 
     def _observation(self, raw: Any, info: Any) -> Observation:
         observation = self.spaces.split(raw)

@@ -82,15 +82,23 @@ class Column:
         raise InputError(f"The {self.path.name} must be {field.dtype} of shape {field.shape}, but is {value!r:.80}.")
 
     def append(self, stream: int, value: ArrayLike) -> None:
-        layout, row = self.layout, self.lengths[stream]
-        slot = row % self._cache_rows
-        self._cache[stream, slot] = value
+        row = self.lengths[stream]
+        self._cache[stream, row % self._cache_rows] = value
         self.lengths[stream] = row + 1
-        if (row + 1) % layout.chunk_rows == 0:
-            chunk = self._cache[stream, slot + 1 - layout.chunk_rows : slot + 1]
-            self._parts.setdefault((stream, row // layout.shard_rows), []).append(self._codec.encode(chunk))
-            if (row + 1) % layout.shard_rows == 0:
-                self._complete(stream, row // layout.shard_rows)
+        if (row + 1) % self.layout.chunk_rows == 0:
+            self._close_chunk(stream)
+
+    def extend(self, streams: slice, values: np.ndarray) -> None:
+        """Append to some streams of equal length. `values` is shaped (rows, streams, ...)."""
+        numbers, size = range(len(self.lengths))[streams], self.layout.chunk_rows
+        while len(values):
+            row = self.lengths[numbers[0]]
+            count, slot = min(len(values), size - row % size), row % self._cache_rows
+            self._cache[streams, slot : slot + count], values = values[:count].swapaxes(0, 1), values[count:]
+            for stream in numbers:
+                self.lengths[stream] = row + count
+                if (row + count) % size == 0:
+                    self._close_chunk(stream)
 
     def read(self, streams: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The values at `[streams, rows]`. `streams` broadcasts against `rows`."""
@@ -275,6 +283,14 @@ class Column:
         if file := self._files.get(key):
             return file
         return self._files.add(key, ShardFile(self._shard_path(stream, shard), self.layout.index_entries))
+
+    def _close_chunk(self, stream: int) -> None:
+        layout, row = self.layout, self.lengths[stream] - 1
+        end = row % self._cache_rows + 1
+        chunk = self._cache[stream, end - layout.chunk_rows : end]
+        self._parts.setdefault((stream, row // layout.shard_rows), []).append(self._codec.encode(chunk))
+        if (row + 1) % layout.shard_rows == 0:
+            self._complete(stream, row // layout.shard_rows)
 
     def _complete(self, stream: int, shard: int) -> None:
         """Close a stream's full part. It waits in RAM for the rest of its group, unless too much waits already."""

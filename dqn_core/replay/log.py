@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum
 from os import PathLike
 from pathlib import Path
@@ -160,6 +160,24 @@ class ReplayLog:
         """Close the stream's episode. A truncated one bootstraps from `last_observation`."""
         for column, value in self._fitted(LAST, last_observation, stream):
             column.append(stream, value)
+
+    def extend(self, steps: Mapping[str, np.ndarray], endings: Sequence[tuple[int, int, np.ndarray]]) -> None:
+        """Append steps to all streams, unchecked. `steps` has every column of `add`, shaped (rows, streams, ...).
+
+        `endings` has, in time order, the row, the stream and the last observation of each step that ended an episode.
+        """
+        rewards, lengths = steps["reward"], self.columns["reward"].lengths
+        episodes = np.empty(rewards.shape, np.uint32)
+        episodes[:] = self.episodes
+        for row, stream, last_observation in endings:
+            episodes[row + 1 :, stream] += 1
+            self.end_episode(last_observation, stream=stream)
+        are_level = min(lengths) == max(lengths)
+        for streams in [slice(None)] if are_level else (slice(each, each + 1) for each in range(self.streams)):
+            for name, values in {**steps, "episode": episodes}.items():
+                self.columns[name].extend(streams, values[:, streams])
+        low, high = self.reward_range
+        self.reward_range = (min(low, float(rewards.min())), max(high, float(rewards.max())))
 
     @property
     def rows(self) -> int:

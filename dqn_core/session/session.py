@@ -244,7 +244,9 @@ class Session:
 
     def _run_round(self, until: int) -> None:
         """Step to the round's end, or until something is due that cannot wait for it."""
-        for event in self.trainer.run(until):
+        if save_steps := self.spec.save.steps:
+            until = min(until, (self.step // save_steps + 1) * save_steps)
+        for event in self.trainer.run(until, self._checkpoint_is_due):
             if event.episodes:
                 self._monitor.log_episodes(event.episodes, self.phase.scores)
             if event.ends_round or self._cannot_wait(event):
@@ -254,8 +256,7 @@ class Session:
         self.saved_policies.save_if_due(self._figures())
 
     def _cannot_wait(self, event: Event) -> bool:
-        save_steps = self.spec.save.steps
-        if self._checkpoint_is_due() or (save_steps and event.step % save_steps < self.spec.env.count):
+        if self._checkpoint_is_due():
             return True
         return bool(event.episodes and (self.phase_finished() or self.saved_policies.is_due(self._figures())))
 

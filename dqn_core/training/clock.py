@@ -39,6 +39,11 @@ class Clock:
             self._accounted_to += spent
         return result
 
+    def add(self, part: str, seconds: float) -> None:
+        """Charge time that the training thread has measured by itself."""
+        self.parts[part] += seconds
+        self._accounted_to += seconds
+
     @contextmanager
     def charging(self, part: str) -> Iterator[None]:
         """Charge a block's time, less what is charged to other parts within it."""

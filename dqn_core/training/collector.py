@@ -2,18 +2,22 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dqn_core.algorithms.acting import input_reader
+from dqn_core.algorithms.acting import InputReader
 from dqn_core.algorithms.protocol import Algorithm, Setup
 from dqn_core.envs.actions import newest_masks, random_actions
 from dqn_core.envs.actor import MEMORY, Actor
+from dqn_core.envs.lockstep import Lockstep, Stretch
 from dqn_core.envs.pool import Environments
 from dqn_core.envs.simulator import Reset, Step
 from dqn_core.networks.preprocess import Preprocess
 from dqn_core.replay import ReplayLog
+from dqn_core.replay.backlog import Backlog
+from dqn_core.replay.log import OBSERVATION
 from dqn_core.seeds import derive_seed
 from dqn_core.training.clock import Clock
 
@@ -45,7 +49,13 @@ class Collector:
     ) -> None:
         self._algorithm, self._actor, self._preprocess, self._setup = algorithm, actor, preprocess, setup
         self._environments, self._log, self._clock = environments, log, clock
-        self._inputs = input_reader(actor, preprocess, setup)
+        self._inputs = InputReader(actor, preprocess, setup)
+        self._stacks = actor.stacks()
+        self._backlog: Backlog | None = None
+        # A new network with `controller` is its PID, around which the algorithm explores from the start.
+        self._random_until = 0 if setup.spec.controller else setup.prefill
+        self.step = 0
+        """The step that the last call of `collect` has reached."""
         count = environments.count
         self._rng = np.random.default_rng(derive_seed(seed, "explore"))
         self._returns = [0.0] * count
@@ -60,35 +70,94 @@ class Collector:
         for index, observation in enumerate(self._environments.start()):
             self._actor.observe(index, observation, first=True)
 
-    def collect(self, step: int, meanwhile: Callable[[], None]) -> list[EndedEpisode]:
-        """Take a step in every environment, call `meanwhile` as they work, and return the episodes that ended."""
-        timed = self._clock.timed
+    def collect(
+        self, step: int, end: int, meanwhile: Callable[[], None], interrupt: Callable[[], bool]
+    ) -> list[EndedEpisode]:
+        """Take a step in every environment, call `meanwhile` as they work, and return the episodes that ended.
+
+        In lockstep it goes on towards `end`, until an episode ends or `interrupt` says so. `step` then says how far it
+        has come, even after an error.
+        """
+        self.step, count, timed = step, len(self._lengths), self._clock.timed
+        if self._actions is None and len(self._waiting) == count and (lockstep := self._environments.lockstep):
+            self._backlog = self._backlog or Backlog(self._log, lockstep.longest)
+            self._collect_in_lockstep(lockstep, end, interrupt)
+        if self._waiting:
+            self.write_backlog()
         while self._waiting:  # more than once only after `env.on_error` has restarted a simulator
             if self._actions is None:
-                self._actions = timed("acting", self._act, step)
+                timed("acting", self._note_first_values, self.step)
+                self._actions = timed("acting", self._act, self.step)
             finish = timed("simulator", self._environments.begin_step, {i: self._actions[i] for i in self._waiting})
             meanwhile()
-            timed("storing", self._store, step, self._actions, timed("simulator", finish))
-        ended, self._ended, self._waiting = self._ended, [], list(range(self._environments.count))
+            timed("storing", self._store, self._actions, timed("simulator", finish))
+        ended, self._ended, self._waiting = self._ended, [], list(range(count))
         return ended
 
+    def write_backlog(self) -> None:
+        """Put the steps so far into the log. Call it before reading the log's newest steps."""
+        if self._backlog:
+            self._clock.timed("storing", self._backlog.write)
+
+    def _collect_in_lockstep(self, lockstep: Lockstep, end: int, interrupt: Callable[[], bool]) -> None:
+        step, count, observe = self.step, len(self._lengths), self._actor.observe_all
+        first, acting, simulating, now = self._stacks[OBSERVATION][:, -1].copy(), 0.0, 0.0, perf_counter()
+        self._note_first_values(step)
+        try:
+            while True:
+                self._actions = actions = self._act(step)
+                acted = perf_counter()
+                observations = lockstep.step(actions)
+                acting, now = acting + acted - now, perf_counter()
+                simulating, step = simulating + now - acted, step + count
+                self._actions = None
+                if observations is None or step >= end or interrupt():
+                    break
+                observe(observations)
+        finally:
+            stretch = lockstep.take_stretch()
+            self._clock.add("acting", acting)
+            self._clock.add("simulator", simulating)
+            self._clock.timed("storing", self._store_stretch, first, stretch)
+        if stretch.failed:
+            self._actions = actions
+            self.write_backlog()
+            self._store(actions, self._clock.timed("simulator", self._environments.recover, actions, stretch))
+            return
+        observe(stretch.observations[-1])
+        for index, result in stretch.unusual.items():
+            if result.last_observation is not None:
+                self._end_episode(self.step - count, index, result)
+                self._actor.observe(index, result.observation, first=True)
+        self._waiting = []
+
+    def _store_stretch(self, first: np.ndarray, stretch: Stretch) -> None:
+        """Count a stretch's steps and put them into the backlog. `first` is what its first actions were chosen for."""
+        if not (rows := len(stretch.rewards)):
+            return
+        assert self._backlog
+        self._backlog.add(np.concatenate([first[None], stretch.observations[:-1]]), stretch.actions, stretch.rewards)
+        for index, result in stretch.unusual.items():
+            last = result.last_observation
+            self._backlog.amend(index, result.outcome, None if last is None else last[OBSERVATION])
+        # One by one, so that the sums do not depend on where stretches end.
+        self._returns = np.add.accumulate(np.concatenate([[self._returns], stretch.rewards]))[-1].tolist()
+        self._lengths = [length + rows for length in self._lengths]
+        self.step += stretch.rewards.size
+
     def _act(self, step: int) -> np.ndarray:
-        setup, stacks = self._setup, self._actor.stacks()
-        if 0 in self._lengths:
-            self._note_first_values(step)
-        # A new network with `controller` is its PID, around which the algorithm explores from the start.
-        is_random, is_recurrent = step < setup.prefill and not setup.spec.controller, MEMORY in stacks
-        inputs = self._inputs() if is_recurrent or not is_random else {}
+        is_random, is_recurrent = step < self._random_until, MEMORY in self._stacks
+        inputs = self._inputs.read() if is_recurrent or not is_random else {}
         if is_random:
-            masks = newest_masks(setup.spaces, stacks)
-            actions = random_actions(setup.spaces.action, self._environments.count, self._rng, masks)
+            spaces = self._setup.spaces
+            actions = random_actions(spaces.action, len(self._lengths), self._rng, newest_masks(spaces, self._stacks))
         else:
             actions = self._algorithm.act(inputs, step, self._rng)
         if is_recurrent:
             self._actor.remember(actions, self._algorithm.recurrent_states(inputs))
         return actions
 
-    def _store(self, step: int, actions: np.ndarray, results: dict[int, Step | Reset]) -> None:
+    def _store(self, actions: np.ndarray, results: dict[int, Step | Reset]) -> None:
         actor, again = self._actor, []
         for index, result in results.items():
             if isinstance(result, Reset):
@@ -103,14 +172,15 @@ class Collector:
             self._lengths[index] += 1
             if result.last_observation is not None:
                 self._log.end_episode(result.last_observation, stream=index)
-                total, length, value = self._returns[index], self._lengths[index], self._first_values[index]
-                self._ended.append(EndedEpisode(step + index + 1, total, length, value, result.logged))
-                self._forget_episode(index)
+                self._end_episode(self.step, index, result)
             actor.observe(index, result.observation, first=result.last_observation is not None)
         self._actions, self._waiting = None, again
+        if not again:
+            self.step += len(self._lengths)
 
     def cut_episodes(self) -> None:
         """End the open episodes in replay, as a time limit would. They are not scored."""
+        self.write_backlog()
         for index in range(self._environments.count):
             self._cut_episode(index)
 
@@ -152,10 +222,18 @@ class Collector:
             )
 
     def _note_first_values(self, step: int) -> None:
+        if 0 not in self._lengths:
+            return
         starting = [index for index, length in enumerate(self._lengths) if not length]
-        values = self._algorithm.value(self._setup.inputs(self._preprocess, self._actor.stacks(starting)), step)
+        inputs, rows = self._inputs.read_some(starting)
+        values = self._algorithm.value(inputs, step)[rows]
         for index, value in zip(starting, values.tolist(), strict=True):
             self._first_values[index] = value * self._preprocess.reward_unit
+
+    def _end_episode(self, step: int, index: int, last: Step) -> None:
+        total, length, value = self._returns[index], self._lengths[index], self._first_values[index]
+        self._ended.append(EndedEpisode(step + index + 1, total, length, value, last.logged))
+        self._forget_episode(index)
 
     def _cut_episode(self, index: int) -> None:
         if self._lengths[index]:

@@ -1,7 +1,7 @@
 """The one training loop."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,11 +19,11 @@ from dqn_core.training.overlap import Overlap
 
 
 class Event(NamedTuple):
-    """What the loop yields each time that every environment has taken one step."""
+    """What the loop yields after one or more steps of every environment."""
 
     step: int
     episodes: Sequence[EndedEpisode]
-    """The episodes that this step ended."""
+    """The episodes that the last of those steps ended."""
     ends_round: bool
 
 
@@ -64,9 +64,11 @@ class Trainer:
         """The step at which the last round began. It keeps a retried first step from beginning the round twice."""
         self._overlap: Overlap[Errors | None] = Overlap(setup.device, parallel=parallel)
 
-    def run(self, until: int) -> Iterator[Event]:
-        """Train to step `until`. A caller may leave at any event, and call again to go on."""
-        collector, count = self.collector, self.spec.env.count
+    def run(self, until: int, interrupt: Callable[[], bool] = lambda: True) -> Iterator[Event]:
+        """Train to step `until`. A caller may leave at any event, and call again to go on.
+
+        A step that ends no episode and no round may go without an event, unless `interrupt` asks for one.
+        """
         while self.step < until:
             if self.step % self._round_steps == 0 and self._round_begun_at != self.step:
                 if self.experience.is_on_policy:  # its steps are new, and the first have no scale yet
@@ -82,22 +84,35 @@ class Trainer:
                     self._reprioritize(learn())
                     self._begin_round()
                 self.clock.timed("sampling", self.experience.prefetch, 0.0)
-            episodes = collector.collect(self.step, meanwhile=self._load_a_share) if collector else []
-            self.step += self._steps_left(until) if self.experience.plays_rounds else count
+            episodes = self._advance(until, interrupt)
             if ends_round := self.step % self._round_steps == 0:
                 episodes += [EndedEpisode(self.step, *each, math.nan, {}) for each in self.experience.take_episodes()]
+                self._write_backlog()
                 self.clock.timed("sampling", self.experience.prefetch, 1.0)
                 self.finish_updates()
             yield Event(self.step, episodes, ends_round)
 
-    def _steps_left(self, until: int) -> int:
-        """The steps to `until` or the round's end. With `plays_rounds`, they were played at its start."""
-        count = self.spec.env.count
-        return min(self._round_steps - self.step % self._round_steps, -(-(until - self.step) // count) * count)
+    def _advance(self, until: int, interrupt: Callable[[], bool]) -> list[EndedEpisode]:
+        """Take one step in every environment, or several within the round. Return the episodes that ended."""
+        count, left_in_round = self.spec.env.count, self._round_steps - self.step % self._round_steps
+        end = self.step + min(left_in_round, -(-(until - self.step) // count) * count)
+        if not self.collector:
+            self.step = end if self.experience.plays_rounds else self.step + count
+            return []
+        try:
+            return self.collector.collect(self.step, end, self._load_a_share, interrupt)
+        finally:  # the steps before a simulator's failure count
+            self.step = self.collector.step
 
     def finish_updates(self) -> None:
-        """Wait for overlapped updates. Call it between two events, before reading the weights or their averages."""
+        """Wait for overlapped updates, and store the newest steps. Call it between two events, before reading the
+        weights, their averages or the log."""
+        self._write_backlog()
         self._reprioritize(self.clock.timed("update_wait", self._overlap.result))
+
+    def _write_backlog(self) -> None:
+        if self.collector:
+            self.collector.write_backlog()
 
     def _begin_round(self) -> None:
         self._round_begun_at, end = self.step, self.step + self._round_steps

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,6 +41,16 @@ def model_builder(plant: Plant) -> Callable[[], PlantModel]:
     if plant.transfer_function:
         return transfer_function_builder(plant)
     return (ode_builder if plant.ode else fmu_builder if plant.fmu else state_space_builder)(plant)
+
+
+class _WatchedParameters(Parameters):
+    """Parameters that note whether any was looked up by its name."""
+
+    were_read = False
+
+    def __getitem__(self, value: float | str) -> Any:
+        self.were_read |= isinstance(value, str)
+        return super().__getitem__(value)
 
 
 class PlantBatch:
@@ -131,12 +142,23 @@ class PlantBatch:
         rows = np.repeat(self._blank[None], len(parameters), axis=0)
         rows[:, c.parameters], rows[:, c.noise] = parameters, noise
         p = self._parameters(rows[0, c.parameters].tolist() if len(rows) == 1 else rows[:, c.parameters].T)
-        conditioning_of(plant, p), sensors_of(plant, p)
+        if self._has_checked_parameters:
+            conditioning_of(plant, p), sensors_of(plant, p)
         for delay in (*c.input_delays, *c.output_delays):
             delay.check(p)
         for row in rows if self.model.constant_count else ():
             row[c.constants] = self.model.constants(self._parameters(row[c.parameters].tolist()))
         return rows
+
+    @functools.cached_property
+    def _has_checked_parameters(self) -> bool:
+        """Whether a limit or a sensor names a parameter. If none does, this check serves every episode."""
+        p = _WatchedParameters(self.plant.parameters)
+        p.were_read = False
+        with suppress(InputError):  # the episodes' own values decide
+            conditioning_of(self.plant, p), sensors_of(self.plant, p)
+            return p.were_read
+        return True
 
     def _parameters(self, values: Any, kind: type[Parameters] = Parameters) -> Parameters:
         return kind(self.plant.parameters, given=dict(zip(self.plant.parameters, values, strict=True)))

@@ -1,6 +1,7 @@
 """A plant's step as machine code, and the check of that against the same step in Python."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,11 @@ class CompiledStep:
     def step(self, rows: np.ndarray, actions: np.ndarray, noise: np.ndarray) -> int:
         """Take a step in each running episode, and return how many of them it broke."""
         return kernels.step(self.program, rows, actions, noise)
+
+    def plain_stepper(self, *arrays: np.ndarray) -> Callable[[int], bool]:
+        """Return `kernels.step_plainly` for these arrays, from `rows` on, as a function of its `time`."""
+        step: Callable[..., bool] = kernels.step_plainly
+        return partial(step, self.program, self._columns.observation, self._columns.reward, *arrays)
 
     def differentiate(self) -> Callable[..., None]:
         """Compile the derivatives, and return `kernels.step_back` without its first argument."""

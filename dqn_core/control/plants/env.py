@@ -53,6 +53,8 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
 
     _rows: np.ndarray
     _noise: np.random.Generator
+    _drawn_noise: np.ndarray
+    """The noise of the next steps, as far as `lend` has drawn it."""
 
     def __init__(self, batch: PlantBatch, build_model: Callable[[], PlantModel], render: bool) -> None:
         self.batch, self._build_model = batch, build_model
@@ -76,7 +78,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self._noise = noise_generator(self.np_random)
+        self._noise, self._drawn_noise = noise_generator(self.np_random), np.zeros((0, len(self.output_names)))
         self._rows = self.batch.start(self.batch.draw(self.np_random), self._next_noise(), strict=True)
         if self._renderer:
             self._renderer.clear()
@@ -90,6 +92,17 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         self.batch.step(rows, np.asarray(action).reshape(1, -1), self._next_noise(), strict=True)
         row = rows[0].tolist()
         return self._observation(), row[c.reward], row[c.failures] > 0, row[c.steps] >= self._last_step, self._info(row)
+
+    def lend(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
+        """The episode's row and the noise of its next `steps`, for a caller that steps it until `take_back`."""
+        if (missing := steps - len(self._drawn_noise)) > 0:
+            more = self._noise.standard_normal((missing, len(self.output_names)))
+            self._drawn_noise = np.concatenate([self._drawn_noise, more])
+        return self._rows[0], self._drawn_noise[:steps]
+
+    def take_back(self, row: np.ndarray, steps: int) -> None:
+        """Go on from `row`, to which that many steps have led since `lend`."""
+        self._rows[0], self._drawn_noise = row, self._drawn_noise[steps:]
 
     def render(self) -> Any:
         return self._renderer.draw() if self._renderer else None
@@ -151,7 +164,8 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         return [limits.initial for limits in conditioning_of(self.plant).inputs]
 
     def _next_noise(self) -> np.ndarray:
-        return self._noise.standard_normal((1, len(self.output_names)))
+        noise, self._drawn_noise = self._drawn_noise[:1], self._drawn_noise[1:]
+        return noise if len(noise) else self._noise.standard_normal((1, len(self.output_names)))
 
     def _observation(self) -> np.ndarray:
         return np.array(self._rows.take(self._columns.observation), np.float32)

@@ -18,6 +18,7 @@ ACTUATE_BACK, SUBSTEP_BACK, RATES_BACK, SOLVE_BACK, SENSE_BACK = range(7, 12)
 WIDTH, ORDER, ACTION, NOISE, STATUS, STEPS, REWARD, MARGINS, MODEL, DXDT = range(12, 22)
 TIME, POINT, NUMBER, SUBSTEPS, SOLVER, PROGRAM_SIZE = range(22, 28)
 
+_LARGEST = float(np.finfo(np.float32).max)
 _kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
 
 
@@ -76,6 +77,40 @@ def step(program: np.ndarray, rows: np.ndarray, actions: np.ndarray, noise: np.n
             row[program[STATUS]] = BROKEN
             broken += 1
     return broken
+
+
+@_kernel
+def step_plainly(
+    program: np.ndarray,
+    observed: np.ndarray,
+    reward: int,
+    rows: np.ndarray,
+    actions: np.ndarray,
+    noise: np.ndarray,
+    observations: np.ndarray,
+    rewards: np.ndarray,
+    is_left: np.ndarray,
+    time: int,
+) -> bool:
+    """Take step `time` of the arrays, which are shaped (steps, episodes, ...). Return whether any episode `is_left`
+    as it was, because the step would end it, or give a number that float32 cannot hold."""
+    before, wide, any_left = np.empty(rows.shape), np.empty(actions[time].shape), False
+    for number in range(len(rows)):
+        copy(rows[number], before[number], 0)
+        for at in range(len(wide[number])):
+            wide[number, at] = actions[time, number, at]
+    step(program, rows, wide, noise[time])
+    for number in range(len(rows)):
+        row = rows[number]
+        rewards[time, number], size = row[reward], abs(row[reward])
+        for at in range(len(observed)):
+            observations[time, number, at] = row[observed[at]]
+            size += abs(row[observed[at]])
+        is_left[number] = row[program[STATUS]] != RUNNING or not size <= _LARGEST
+        if is_left[number]:
+            copy(before[number], row, 0)
+            any_left = True
+    return any_left
 
 
 @_kernel
