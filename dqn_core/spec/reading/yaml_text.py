@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import ftfy
 import yaml
 
 from dqn_core.errors import InputError
@@ -53,10 +52,19 @@ def read_yaml(path: Path) -> Document:
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a spec.")
     try:
-        text, _ = ftfy.guess_bytes(raw)
+        text = _decoded(raw)
     except UnicodeError:
         raise InputError(f"{path} is not a text file, or is cut short. Save it as UTF-8.") from None
     return parse_yaml(text, str(path))
+
+
+def _decoded(raw: bytes) -> str:
+    try:
+        return raw.decode()
+    except UnicodeError:
+        import ftfy  # only now, since every command would wait for it
+
+        return ftfy.guess_bytes(raw)[0]
 
 
 def parse_yaml(text: str, source: str) -> Document:
