@@ -80,7 +80,7 @@ def onsets(signal: np.ndarray) -> list[int]:
 
 def _moves(signal: np.ndarray) -> list[int]:
     """The samples that differ from the one before."""
-    return ((signal[1:] != signal[:-1]).nonzero()[0] + 1).tolist()
+    return [at + 1 for at in (signal[1:] != signal[:-1]).nonzero()[0].tolist()]
 
 
 def settled_before(step: StepInfo, time: np.ndarray, y: np.ndarray, starts: list[int], threshold: float) -> StepInfo:
