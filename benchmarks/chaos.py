@@ -80,11 +80,8 @@ def _is_at_a_boundary(run: Run) -> bool:
 
 
 def _runs_a_stage(command: Command) -> bool:
-    """A stage's process is a child of the fork server."""
     with suppress(psutil.Error):
-        return any(
-            p.ppid() != command.process.pid and "fork_server" in "".join(p.cmdline()) for p in command.children()
-        )
+        return any(process.name() == "stage_pool" for process in command.children())
     return False
 
 

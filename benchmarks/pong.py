@@ -25,7 +25,7 @@ def train(home, name, seed):
         while command.alive:
             for child in command.children():
                 with suppress(psutil.Error):
-                    if any(word.endswith(("tracker_process", "prefect_process")) for word in child.cmdline()):
+                    if child.name() in ("tracker_process", "prefect_process"):
                         services[child.pid] = sum(child.cpu_times()[:2])
             time.sleep(0.5)
         command.finish()

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from dqn_core.control.plants.checks import check_new_plant
-from dqn_core.diagnostics.watches import memory_growth, resident
+from dqn_core.diagnostics.watches import memory_growth, training_memory_mb
 from dqn_core.envs.actions import random_action
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.history import ACTION_HISTORY_BYTES
@@ -100,7 +100,7 @@ def _play(pool: EnvPool, found: EnvCheck, steps: int, seconds: float) -> None:
             found.episodes += 1
             found.terminated += result.outcome == Outcome.TERMINATED
         if found.steps % spacing == 0:
-            memory.append(resident().total)
+            memory.append(training_memory_mb())
             if len(memory) == _MAX_MEMORY_SAMPLES:
                 memory, spacing = memory[1::2], spacing * 2
     found.steps_per_s = found.steps / max(busy, 1e-9)

@@ -2,8 +2,12 @@
 
 A child is a module with a function `main(parent, *arguments)`. `multiprocessing` is not used, because it would run
 the user's main script again in each child.
+
+On Linux, a process that has started no thread, used no GPU and run none of the user's code may fork its children
+instead. They then share its imports.
 """
 
+import gc
 import importlib
 import io
 import os
@@ -12,10 +16,11 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+import traceback
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any, NoReturn, Protocol, Self
+from typing import Any, BinaryIO, NoReturn, Protocol, Self, cast
 
 import psutil
 
@@ -23,11 +28,14 @@ from dqn_core.processes.channel import Channel
 from dqn_core.processes.signals import ignore_signals
 from dqn_core.runs.files import writing
 
+CAN_FORK = sys.platform == "linux"
+"""Whether forking is safe here. The system libraries of macOS do not survive it."""
+
 _GREETING = b"\0dqnflow\0"
 
 
 class Process(Protocol):
-    """The part of `subprocess.Popen` that a process from the fork server has too."""
+    """The part of `subprocess.Popen` that a forked process has too."""
 
     @property
     def pid(self) -> int: ...
@@ -58,20 +66,27 @@ class Child(Channel):
     ) -> Self:
         """Run `module.main` in a new interpreter. What it prints is added to `log_path`, or else to our stderr."""
         if log_path:
-            with writing(log_path):
-                log_path.parent.mkdir(parents=True, exist_ok=True)
-                log_path.touch()
             env = {"PYTHONUTF8": "1", **(os.environ if env is None else env)}  # or Windows could not print all text
-        (their_input, outgoing), (incoming, their_output) = os.pipe(), os.pipe()
-        with (
-            io.FileIO(their_input) as stdin,
-            io.FileIO(their_output, "w") as stdout,
-            log_path.open("ab") if log_path else nullcontext() as log,
-        ):
-            process = start_module(
-                __name__, module, *arguments, stdin=stdin, stdout=stdout, stderr=log, env=env, cwd=cwd
-            )
+        with open_log(log_path) if log_path else nullcontext() as log:
+            (their_input, outgoing), (incoming, their_output) = os.pipe(), os.pipe()
+            with io.FileIO(their_input) as stdin, io.FileIO(their_output, "w") as stdout:
+                process = start_module(
+                    __name__, module, *arguments, stdin=stdin, stdout=stdout, stderr=log, env=env, cwd=cwd
+                )
         return cls(process, incoming, outgoing)
+
+    @classmethod
+    def fork(cls, module: str) -> Self:
+        """Run `module.main` in a copy of this process."""
+        (their_input, outgoing), (incoming, their_output), parent_pid = os.pipe(), os.pipe(), os.getpid()
+
+        def run() -> int | None:
+            os.close(incoming)
+            os.close(outgoing)
+            return _run_main(Parent(parent_pid, their_input, their_output), module)
+
+        with io.FileIO(their_input), io.FileIO(their_output, "w"):
+            return cls(fork_this_process(run), incoming, outgoing)
 
     def receive(self) -> Any:
         seen = b""  # what Python printed as it started, such as a site's banner, lies before the greeting
@@ -80,11 +95,7 @@ class Child(Channel):
         return super().receive()
 
     def has_ended(self, within: float = 0) -> bool:
-        try:
-            self.process.wait(within)
-        except (subprocess.TimeoutExpired, TimeoutError):
-            return False
-        return True
+        return has_ended(self.process, within)
 
     def ask_to_stop(self, reason: str, kill_after: float = 0) -> None:
         """Send the reason to stop, and with `kill_after`, kill the process if it still runs that many seconds later."""
@@ -151,6 +162,49 @@ def start_module(module: str, *arguments: object, **options: Any) -> subprocess.
     return subprocess.Popen(command, start_new_session=True, creationflags=group, **options)
 
 
+def fork_this_process(run: Callable[[], int | None]) -> Process:
+    """Call `run` in a copy of this process, in a session of its own. What it returns is the copy's exit code."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    gc.freeze()  # or each side's collector would copy every page that holds an object
+    if pid := os.fork():
+        return cast(Process, psutil.Process(pid))
+    try:
+        gc.enable()  # the parent may be amid its imports
+        os.setsid()
+        os._exit(run() or 0)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(1)  # the rest of the stack is the parent's to unwind
+
+
+def has_ended(process: Process, within: float = 0) -> bool:
+    try:
+        process.wait(within)
+    except (subprocess.TimeoutExpired, psutil.TimeoutExpired, TimeoutError):
+        return False
+    return True
+
+
+def name_process(module: str) -> None:
+    """Name this process after its module, for `ps` and `top` on Linux. A fork has its parent's command line."""
+    with suppress(OSError):
+        Path("/proc/self/comm").write_bytes(module.rpartition(".")[2].encode())
+
+
+def open_log(path: Path) -> BinaryIO:
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("ab")
+
+
+def print_to(descriptor: int) -> None:
+    """Send this process's standard output and error to an open file."""
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+
+
 def kill_descendants(pid: int | None = None) -> None:
     """Kill every process below `pid`, which by default is this process."""
     with suppress(psutil.Error):
@@ -172,16 +226,17 @@ def exit_now(code: int) -> NoReturn:
     os._exit(code)
 
 
-def _run_main(parent_pid: str, module: str, *arguments: str) -> None:
+def _run_main(parent: Parent, module: str, *arguments: str) -> int | None:
     ignore_signals()
-    # The pipes get handles of their own before anything is imported. A simulator then cannot read or print among the
-    # messages, and on Windows, a thread that waits for one does not stall the loading of libraries.
-    parent = Parent(int(parent_pid), os.dup(0), os.dup(1))
+    name_process(module)
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)
-    sys.exit(importlib.import_module(module).main(parent, *arguments))
+    code: int | None = importlib.import_module(module).main(parent, *arguments)
+    return code
 
 
 if __name__ == "__main__":
-    _run_main(*sys.argv[1:])
+    # The pipes get handles of their own before anything is imported. A simulator then cannot read or print among the
+    # messages, and on Windows, a thread that waits for one does not stall the loading of libraries.
+    sys.exit(_run_main(Parent(int(sys.argv[1]), os.dup(0), os.dup(1)), *sys.argv[2:]))

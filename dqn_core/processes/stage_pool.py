@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from dqn_core.errors import DqnflowError, RunError, Stopped
-from dqn_core.processes.child import Child, Parent, exit_now, kill_tree
-from dqn_core.processes.fork_server import ForkServer
+from dqn_core.processes.child import CAN_FORK, Child, Parent, exit_now, kill_tree
+from dqn_core.processes.fork_server import ForkServer, seed_anew
 from dqn_core.processes.signals import STOP_SIGNALS
 from dqn_core.processes.watchdog import Watchdog
 
@@ -24,15 +24,21 @@ _PROGRESS_SECONDS = 0.05
 class StageProcesses:
     """Runs stages in processes that have imported the module `preload`, but none of the user's code.
 
-    With `forks`, which is safe on Linux alone, they come from a fork server. Otherwise each takes seconds to start.
+    With `forks`, they come from a fork server. Otherwise each takes seconds to start.
     """
 
-    def __init__(self, preload: str, *, forks: bool = sys.platform == "linux") -> None:
+    def __init__(self, preload: str, *, forks: bool = CAN_FORK) -> None:
         self._preload, self._forks = preload, forks
         self._server: ForkServer | None = None
         self._running: set[Child] = set()
+        self._waiting_preloads: list[str] = []
         self._is_cancelled = False
         self._lock = threading.Lock()
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether a fork server has been started."""
+        return self._server is not None
 
     def start(self) -> None:
         """Begin the imports, so that the first stage need not wait for them. Call it again after `cancel`."""
@@ -41,16 +47,34 @@ class StageProcesses:
             if self._forks:
                 self._ensure_server()
 
+    def start_as_copy(self) -> None:
+        """Do the imports here, and fork the server from this process, which must be fit for that as a `Child`'s is."""
+        importlib.import_module(self._preload)
+        self._server = ForkServer(__name__, ends_children=True, is_copy=True)
+
+    def preload(self, name: str, *, can_wait: bool = False) -> None:
+        """Import a further module, or call a `module:function`, once for all later stages, where they are forked.
+
+        What `can_wait` is left until the first stage has started, so that it takes no core from the start of the run.
+        """
+        with self._lock:
+            if can_wait:
+                self._waiting_preloads.append(name)
+            elif self._server:
+                self._server.preload(name, os.environ)
+
     def run(self, work: bytes, label: str, timeout: float | None) -> Any:
         """Call the pickled function in a new process, with a function that it calls to show progress."""
         with self._lock:
             if self._is_cancelled:
                 raise Stopped("the run has ended")
-            child = self._ensure_server().fork() if self._forks else Child.start(__name__, self._preload)
+            child = self._ensure_server().fork() if self._forks else Child.start(__name__)
             self._running.add(child)
+            while self._server and self._waiting_preloads:
+                self._server.preload(self._waiting_preloads.pop(), os.environ)
         try:
             with Watchdog(lambda: kill_tree(child.process.pid)) as watchdog, child.incoming:
-                kind, value = _last_message(child, work, watchdog, timeout)
+                kind, value = _last_message(child, self._preload, work, watchdog, timeout)
         finally:
             code = child.process.wait()
             with self._lock:
@@ -92,13 +116,17 @@ class StageProcesses:
     def _ensure_server(self) -> ForkServer:
         if self._server and self._server.has_ended():
             self._close_server()
-        self._server = self._server or ForkServer(__name__, self._preload)
+        if not self._server:
+            self._server = ForkServer(__name__, ends_children=True)
+            self._server.preload(self._preload)
         return self._server
 
 
-def _last_message(child: Child, work: bytes, watchdog: Watchdog, timeout: float | None) -> tuple[str, Any]:
+def _last_message(
+    child: Child, preload: str, work: bytes, watchdog: Watchdog, timeout: float | None
+) -> tuple[str, Any]:
     """Send the work, pass the child's log on, and return its `result`, its `error`, or `none` if it dies."""
-    child.send((sys.path, os.getcwd(), dict(os.environ), work))
+    child.send((preload, sys.path, os.getcwd(), dict(os.environ), work))
     child.hang_up()
     for kind, value in child:
         watchdog.begin("stage", timeout)  # the first message comes after the imports, which are not timed
@@ -125,25 +153,24 @@ class _ToParent(logging.Handler):
             self._parent.send(("progress", None))
 
 
-def main(parent: Parent, preload: str) -> NoReturn:
+def main(parent: Parent) -> NoReturn:
     """Run one stage, within its own process."""
     parent.exit_when_dead()
     for number in STOP_SIGNALS:  # a stage is ended at once, and a resume starts it again
         signal.signal(number, signal.SIG_DFL)
     to_parent = _ToParent(parent)
     try:
-        import numpy as np
         import torch
 
+        preload, path, folder, environment, work = parent.receive()
         importlib.import_module(preload)
-        np.random.seed()  # or every fork would draw the same unseeded numbers
-        torch.default_generator.seed()
+        seed_anew()
         torch.set_num_threads(1)  # beside training, more would spend their time waiting for each other
         for name in ("dqn_core", preload.partition(".")[0]):
             logger = logging.getLogger(name)
             logger.handlers, logger.propagate = [to_parent], False
             logger.setLevel(logging.INFO)
-        sys.path[:], folder, environment, work = parent.receive()
+        sys.path[:] = path
         parent.send(("progress", None))
         os.chdir(folder)
         os.environ.clear()

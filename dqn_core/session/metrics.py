@@ -1,8 +1,10 @@
 """The metrics of an open run: its journal, the latest value of each, and the learning curve."""
 
+import operator
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 
 from dqn_core.diagnostics.curve import Curve
 from dqn_core.errors import StorageError
@@ -40,9 +42,9 @@ class MetricLog:
         changed = {name: value for name, value in metrics.items() if value != self.latest.get(name)}
         return self._note(step, self._journal.revise(step, changed))
 
-    def draw_curve(self) -> None:
+    def draw_curve(self, offload: Callable[[Callable[[], None]], object] = operator.call) -> None:
         self._drawn_at = time.monotonic()
-        self._curve.draw(self._curve_path)
+        offload(partial(self._curve.draw, self._curve_path))
 
     def draw_curve_if_due(self) -> None:
         if time.monotonic() - self._drawn_at > _CURVE_SECONDS:

@@ -1,5 +1,6 @@
 """What a task is given for one piece of a job, its `Call`, and the `Result` that it returns."""
 
+import operator
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,6 +50,8 @@ class Call:
     env_factory: EnvFactory | None = None
     on_progress: Callable[[], None] = field(default=lambda: None, compare=False)
     """A long task calls this often, which obeys a request to stop, and shows that the task does not hang."""
+    offload: Callable[[Callable[[], None]], object] = field(default=operator.call, compare=False)
+    """Calls a picklable function that draws, and waits for it. It may be in a process that has imported matplotlib."""
     policy_step: int | None = None
     """The step of the policy that the task took last."""
     taken: dict[str, str] = field(default_factory=dict)

@@ -2,9 +2,11 @@
 
 import functools
 import logging
+import sys
+import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +18,7 @@ from dqn_core.mirror.commits import Mirror
 from dqn_core.mirror.pull import pull
 from dqn_core.mirror.store import MirrorError, Store, locate
 from dqn_core.mirror.uploader import Uploader
+from dqn_core.processes.child import CAN_FORK
 from dqn_core.processes.stage_pool import StageProcesses
 from dqn_core.processes.stopping import ProcessOwner, StopControl, check_budget
 from dqn_core.runs.documents import Json, write_document
@@ -32,8 +35,10 @@ from dqn_core.spec.reading.yaml_text import Document
 from dqn_core.spec.resuming import change_spec, differing_keys, keeping_defaults, overrides_for_repeat
 from dqn_core.spec.storage import StorageSpec
 from dqn_tasks.tracking.tracker import Tracker
+from dqnflow.display import showing_progress
 from dqnflow.orchestration.prefect_link import PrefectLink
 from dqnflow.presets import PRESETS
+from dqnflow.side_processes import STAGES_MODULE, SideProcesses
 
 if TYPE_CHECKING:
     from dqn_core.planning.plan import Plan
@@ -204,11 +209,14 @@ class Launcher:
     progress: Callable[["Progress"], None] | None = None
     owns_process: bool = False
     """Whether a stop that hangs may end the whole process."""
-    orchestrator: Callable[[Workspace, StopControl], AbstractContextManager[Orchestrate]] = PrefectLink
+    orchestrator: Callable[[Workspace, StopControl], AbstractContextManager[Orchestrate]] | None = None
+    """By default, a `PrefectLink`."""
     on_start: Callable[[StopControl], None] | None = None
     """A function that receives the run's `StopControl` as the run starts."""
     services: bool = True
     """Whether Prefect and MLflow record the run. Without them, `orchestrator` is not used."""
+    started: SideProcesses | None = None
+    """Processes that were started ahead for this launcher's one run."""
     _made_at: float = field(default_factory=time.perf_counter, init=False)
 
     def __post_init__(self) -> None:
@@ -264,12 +272,16 @@ class Launcher:
             orchestrate: Orchestrate = drive
             tracker = None
             if self.services:
-                orchestrate = stack.enter_context(self.orchestrator(self.workspace, control))
-                tracker = Tracker(self.workspace, run)
+                link = functools.partial(PrefectLink, held=self.started.prefect if self.started else None)
+                orchestrate = stack.enter_context((self.orchestrator or link)(self.workspace, control))
+                tracker = Tracker(self.workspace, run, self.started.tracker if self.started else None)
                 stack.callback(_close_tracker, tracker, run, control, uploader)
-            processes = stack.enter_context(closing(StageProcesses("dqn_tasks.stages")))
+            processes = self.started.stages if self.started else StageProcesses(STAGES_MODULE)
+            stack.callback(processes.close)
             if any(stage.has_process for stage in Spec.model_validate(run.record()["spec"]).pipeline.values()):
                 processes.start()
+            else:
+                processes.close()
             with suppress(Stopped), recording_outcome(run), Session(run, control, checkpoint) as session:
                 machine = session.machine
                 logger.info(
@@ -302,6 +314,18 @@ class Launcher:
         if not self.owns_process:
             return self._made_at
         return time.perf_counter() - (time.time() - psutil.Process().create_time())
+
+
+@contextmanager
+def launching(
+    workspace: Workspace, budget_seconds: float | None, stated: Spec | None = None, *, services: bool
+) -> Iterator[Launcher]:
+    """Yield the launcher of a command, whose side processes start while the caller finds or creates the run."""
+    check_budget(budget_seconds)
+    is_untouched = threading.active_count() == 1 and "torch" not in sys.modules
+    started = SideProcesses(workspace, stated, services=services, forks=CAN_FORK and is_untouched)
+    with closing(started), showing_progress() as progress:
+        yield Launcher(workspace, budget_seconds, progress, owns_process=True, services=services, started=started)
 
 
 def _storage(run: Run, overrides: Mapping[str, Any]) -> StorageSpec:

@@ -6,5 +6,5 @@ from dqn_core.stages.calls import Call, Result
 
 
 def report(session: Session, call: Call) -> Result:
-    session.metrics.draw_curve()
+    session.metrics.draw_curve(call.offload)
     return Result({"file": CURVE})

@@ -1,7 +1,7 @@
 """Setting up a SQLite database quickly, and safely when processes race or are killed halfway."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -40,15 +40,39 @@ def migrating(database: Path) -> Iterator[None]:
         unfinished.unlink(missing_ok=True)
 
 
-def _template_path(database: Path) -> Path:
-    library = _LIBRARIES[database.name]
+def prepare_template(name: str, build: Callable[[], bytes]) -> None:
+    """Cache what `build` returns as the empty database for files of that name, unless there is one."""
+    with suppress(Exception):  # the library then builds the schema its own way
+        if not (path := _template_path(name)).exists():
+            path.parent.mkdir(parents=True, exist_ok=True)  # first, since building is wasted if this fails
+            write_atomic(path, build())
+
+
+def is_up_to_date(database: Path) -> bool:
+    """Whether the database is known to have the schema of the installed version, and so needs no migration."""
+    with suppress(*_CACHE_FAILURES):
+        own, newest = (
+            rows_of(path, "SELECT * FROM alembic_version") for path in (database, _template_path(database.name))
+        )
+        return own == newest
+    return False
+
+
+def rows_of(database: Path, query: str) -> list[tuple[object, ...]]:
+    """The result of a query. A database that does not exist is not created."""
+    with closing(sqlite3.connect(f"{database.resolve().as_uri()}?mode=rw", uri=True)) as connection:
+        return connection.execute(query).fetchall()
+
+
+def _template_path(name: str) -> Path:
+    library = _LIBRARIES[name]
     return cache_folder() / f"{library}-{version(library)}.db"
 
 
 def _copy_template(database: Path) -> bool:
     """Copy the cached empty database into place, and return whether there was an intact one."""
     with suppress(*_CACHE_FAILURES):
-        write_atomic(database, _template_path(database).read_bytes())
+        write_atomic(database, _template_path(database.name).read_bytes())
         with closing(sqlite3.connect(database)) as copy:
             if copy.execute("PRAGMA quick_check").fetchall() == [("ok",)] and _tables(copy):
                 return True
@@ -67,7 +91,7 @@ def _keep_template(database: Path) -> None:
         others = tables.difference(_FILLED_BY_MIGRATIONS)
         if not any(copy.execute(f'SELECT 1 FROM "{table}"').fetchone() for table in others):
             copy.execute("VACUUM")
-            write_atomic(_template_path(database), copy.serialize())
+            write_atomic(_template_path(database.name), copy.serialize())
 
 
 def _tables(database: sqlite3.Connection) -> set[str]:

@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -22,6 +23,7 @@ from dqn_core.spec.edges import texts_in
 from dqn_core.spec.tasks import TASKS, USER_TASK
 from dqn_core.stages.calls import Call, Result
 from dqn_core.stages.data_files import noting_data_files
+from dqn_tasks.preloading import preload_for
 from dqn_tasks.register import move_alias
 from dqn_tasks.train_epoch import train_epoch
 
@@ -63,6 +65,10 @@ def _perform_packed(work: bytes, home: Path, on_progress: Callable[[], None]) ->
     return replace(result, files=files | result.files)
 
 
+def _without_progress(work: Callable[[], None], _: object) -> None:
+    work()
+
+
 def _baseline_code(call: Call) -> list[str]:
     """The kinds of a stage's baselines, and the functions of the plant that an LQR is designed on."""
     given = call.arguments.get("baselines") if call.stage.simulates else None
@@ -77,6 +83,8 @@ class BuiltInTasks:
     def __init__(self, session: Session, processes: StageProcesses | None = None, *, has_mlflow: bool = True) -> None:
         self._session, self._processes, self.has_mlflow = session, processes, has_mlflow
         self._unsendable: set[str] = set()
+        if processes:
+            preload_for(session.spec, processes, has_mlflow=has_mlflow)
 
     def train_epoch(self, end: int) -> Generator[None, None, None]:
         return train_epoch(self._session, end)
@@ -86,9 +94,16 @@ class BuiltInTasks:
         session.control.check()
         if call.stage.row.process == "training":
             with _naming_failures(call):
-                return _FUNCTIONS[call.stage.row.function](session, call)
+                return _FUNCTIONS[call.stage.row.function](session, replace(call, offload=partial(self._offload, call)))
         with PINS.open_to_changes() if call.stage.is_users else nullcontext(), session.control.interruptible():
             return _perform(call, self._keep_responsive)
+
+    def _offload(self, call: Call, draw: Callable[[], None]) -> None:
+        """Draw in a fork, unless this process has matplotlib too. The fork server has imported it on another core."""
+        if self._processes and self._processes.is_serving and "matplotlib.figure" not in sys.modules:
+            self._processes.run(pickle.dumps(partial(_without_progress, draw)), call.label, call.stage.timeout)
+        else:
+            draw()
 
     def _keep_responsive(self) -> None:
         self._session.control.check()

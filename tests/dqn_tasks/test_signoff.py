@@ -1,7 +1,7 @@
 """A trial's requirements as a gate: what ships, what the run says of itself, and what a resume decides."""
 
 import json
-from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 
@@ -10,9 +10,9 @@ from dqn_core.control.trials.plot import SignalPlot
 from dqn_core.errors import InputError
 from dqn_core.stages.export_choice import choose_export
 from dqn_core.sweeps.run_status import RunStatuses
+from dqnflow import launch
 from dqnflow.cli import app
 from dqnflow.launch import Launcher, create_run
-from dqnflow.orchestration import prefect_link
 from tests.support.controllers import LOADED
 from tests.support.gated import Project, exported
 from tests.support.hooks import HOOKS
@@ -132,7 +132,7 @@ def test_margins_that_can_never_exist_are_refused_before_the_run_exists(workspac
 
 def test_the_commands_exit_with_3_and_the_api_says_why(workspace, spec, capsys, monkeypatch):
     monkeypatch.setattr(Launcher, "run", lambda _, run, overrides=None: finish(run, overrides))
-    monkeypatch.setattr(prefect_link, "early_server", lambda _: nullcontext())
+    monkeypatch.setattr(launch, "SideProcesses", mock.Mock())
     (path := workspace.home / "toy.yaml").write_text(json.dumps(spec(MISSED)))
     assert app(["train", str(path), "--name", "toy", "--home", str(workspace.home)], standalone_mode=False) == 3
     assert "toy: finished, requirements FAILED" in capsys.readouterr().out

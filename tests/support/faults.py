@@ -45,7 +45,7 @@ def _is_within(function):
 def _strike():
     if _fault["do"] == "kill":
         ancestry = (psutil.Process(), *psutil.Process().parents())  # from within a stage's process, kill the run too
-        next(process for process in ancestry if "fork_server" not in "".join(process.cmdline()[:4])).kill()
+        next(process for process in ancestry if process.name() not in ("stage_pool", "fork_server")).kill()
         os.kill(os.getpid(), signal.SIGKILL)
     elif _fault["do"] == "raise":
         raise ConnectionError("the licence server is gone")

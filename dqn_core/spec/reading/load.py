@@ -50,6 +50,11 @@ def load_spec(
     return Spec.model_validate(_as_json(check_spec(merged, name)))
 
 
+def spec_as_stated(source: SpecSource, overrides: Mapping[str, Any] | None, presets: Mapping[str, Path]) -> Spec:
+    """Check a spec without its defaults. This is quick, and runs no code of the user's."""
+    return check_spec(merged_document(source, overrides, presets, None), _name_of(source), AS_STATED)
+
+
 def _as_json(spec: Spec) -> dict[str, Any]:
     try:
         return spec.to_json()

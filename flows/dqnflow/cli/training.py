@@ -1,9 +1,6 @@
 """Commands that train."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -21,10 +18,6 @@ from dqnflow.cli.common import (
     overrides_from,
     reporting,
 )
-from dqnflow.display import showing_progress
-
-if TYPE_CHECKING:
-    from dqnflow.launch import Launcher
 
 app = typer.Typer()
 
@@ -43,10 +36,16 @@ def train(
     home: Home = None,
 ) -> None:
     """Train a new run. It exits with 3 if the run fails its requirements."""
-    from dqnflow.launch import find_or_create_run
+    from dqn_core.spec.reading.load import spec_as_stated
+    from dqnflow.launch import find_or_create_run, launching
+    from dqnflow.presets import PRESETS
 
     overrides, workspace = overrides_from(assignments), Workspace(home)
-    with reporting(as_json) as report, _launcher(workspace, budget_seconds, not no_services) as launcher:
+    if name is not None and not resume_if_exists:  # mistakes are told before the slow imports
+        workspace.require_free(name)
+    stated = spec_as_stated(spec, overrides, PRESETS)
+    launch = launching(workspace, budget_seconds, stated, services=not no_services)
+    with reporting(as_json) as report, launch as launcher:
         found = find_or_create_run(workspace, spec, name, overrides, resume_if_exists=resume_if_exists)
         status = launcher.run(*found).status()
         report(status, describe_status(status))
@@ -66,18 +65,13 @@ def resume(
     home: Home = None,
 ) -> None:
     """Go on from a run's last checkpoint. To extend a finished run, raise or unset the stop rule that ended it."""
-    overrides = overrides_from(assignments)
-    with reporting(as_json) as report, _launcher(Workspace(home), budget_seconds, not no_services) as launcher:
+    from dqnflow.launch import launching
+
+    overrides, workspace = overrides_from(assignments), Workspace(home)
+    if mirror is None:
+        workspace.run(name)  # a wrong name is told before the slow imports
+    launch = launching(workspace, budget_seconds, services=not no_services)
+    with reporting(as_json) as report, launch as launcher:
         status = launcher.resume(name, overrides, mirror=mirror).status()
         report(status, describe_status(status))
     exit_if_failed(status)
-
-
-@contextmanager
-def _launcher(workspace: Workspace, budget: float | None, services: bool) -> Iterator["Launcher"]:
-    from dqnflow.launch import Launcher
-    from dqnflow.orchestration.prefect_link import PrefectLink, early_server
-
-    with showing_progress() as progress, early_server(workspace) if services else nullcontext() as server:
-        link = partial(PrefectLink, early=server)
-        yield Launcher(workspace, budget, progress, owns_process=True, orchestrator=link, services=services)

@@ -6,15 +6,18 @@ import re
 import secrets
 import socket
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dqn_core.errors import InputError, RunError, Stopped
+from dqn_core.errors import InputError, RunError, Stopped, StorageError
+from dqn_core.processes.child import open_log
 from dqn_core.processes.stopping import StopControl
 from dqn_core.runs.files import is_on_a_network
 from dqn_core.runs.workspace import Workspace
+from dqnflow.orchestration import prefect_process
 from dqnflow.serving.addresses import PAGES, Addresses, bypass_proxy_for_loopback
 from dqnflow.serving.server import Server, http_url
 
@@ -27,19 +30,31 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_CONSOLE_LEVEL = "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"
+
 
 class PrefectServer(Server):
     """A Prefect server with its records in the workspace.
 
     Prefect's own launcher would open it to any web page, and start it in our process group, where Ctrl-C kills it too
-    early and SIGKILL not at all.
+    early and SIGKILL not at all. A server that `is_held` gets ready, but writes nothing until `release`. With `forks`,
+    it is a copy of this process.
     """
 
     kind = "server"
 
-    def __init__(self, workspace: Workspace, host: str, port: int, auth: str | None) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        host: str,
+        port: int,
+        auth: str | None,
+        *,
+        is_held: bool = False,
+        forks: bool = False,
+    ) -> None:
         home = self.home(workspace)
-        env = {key: value for key, value in os.environ.items() if key != "PREFECT_API_URL"} | {
+        env = {key: value for key, value in os.environ.items() if key not in ("PREFECT_API_URL", _CONSOLE_LEVEL)} | {
             "PREFECT_HOME": str(home),
             "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
             "PREFECT_SERVER_UI_API_URL": "/api",  # the default names port 4200
@@ -50,8 +65,22 @@ class PrefectServer(Server):
         }
         env.pop("PREFECT_SERVER_API_AUTH_STRING", None)
         env |= {"PREFECT_SERVER_API_AUTH_STRING": auth} if auth else {}
-        arguments = "dqnflow.orchestration.prefect_process", self.kind, host, str(port)
-        super().__init__("Prefect's server", *arguments, env=env, log_path=home / f"{self.kind}.log")
+        child = prefect_process.fork() if forks else prefect_process.start()
+        child.send(prefect_process.Order(self.kind == "embedded", host, port, env))
+        super().__init__("Prefect's server", child, home / f"{self.kind}.log")
+        if not is_held:
+            self.release()
+
+    def release(self) -> None:
+        """Let the server open its database and a new log."""
+        with suppress(OSError):
+            self._log_path.unlink()
+        try:
+            open_log(self._log_path).close()
+        except StorageError:
+            self.close()
+            raise
+        self._child.send(self._log_path)
 
     @staticmethod
     def home(workspace: Workspace) -> Path:
@@ -69,10 +98,10 @@ class EmbeddedServer(PrefectServer):
 
     kind = "embedded"
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, *, is_held: bool = False, forks: bool = False) -> None:
         self.auth = f"dqnflow:{secrets.token_urlsafe()}"
         self._workspace = workspace
-        super().__init__(workspace, "127.0.0.1", 0, self.auth)
+        super().__init__(workspace, "127.0.0.1", 0, self.auth, is_held=is_held, forks=forks)
 
     @staticmethod
     def home(workspace: Workspace) -> Path:
@@ -97,10 +126,12 @@ def prepare_client(workspace: Workspace | None) -> None:
     """Set the client's variables, before Prefect is imported. Pass the workspace if the server is its own."""
     bypass_proxy_for_loopback()
     if "prefect" not in sys.modules:
-        # dqnflow prints its own messages, and no traceback for an error that it can explain.
-        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-        if workspace:
-            os.environ.setdefault("PREFECT_HOME", str(workspace.prefect_path))
+        os.environ.update(client_defaults(workspace) | dict(os.environ))
+
+
+def client_defaults(workspace: Workspace | None) -> dict[str, str]:
+    # dqnflow prints its own messages, and no traceback for an error that it can explain.
+    return {_CONSOLE_LEVEL: "CRITICAL"} | ({"PREFECT_HOME": str(workspace.prefect_path)} if workspace else {})
 
 
 def run_as(flow: "Flow[..., Any]", flow_run: "FlowRun", parameters: dict[str, Any]) -> None:
@@ -121,36 +152,31 @@ def needs_embedded_server(workspace: Workspace) -> bool:
     return not (os.environ.get("PREFECT_API_URL") or _is_inside_a_flow() or Addresses.live(workspace))
 
 
-@contextmanager
-def early_server(workspace: Workspace) -> Iterator[EmbeddedServer | None]:
-    """Start the embedded server first, since that takes longer than loading torch and checking a spec.
-
-    This is only done where it has run before, so that a refused spec leaves nothing behind.
-    """
-    is_due = (EmbeddedServer.home(workspace) / "prefect.db").exists() and needs_embedded_server(workspace)
-    with closing(EmbeddedServer(workspace)) if is_due else nullcontext() as server:
-        yield server
-
-
 class PrefectLink:
     """The `Launcher.orchestrator` that runs a pipeline as a flow run of its own.
 
     A calling flow's server wins, then `PREFECT_API_URL`, then that of `dqnflow up`. With none of them, an embedded
-    server keeps the records in the workspace. It starts up while the session opens.
+    server keeps the records in the workspace. It starts up while the session opens, unless it was `held` ready.
     """
 
-    def __init__(self, workspace: Workspace, control: StopControl, early: EmbeddedServer | None = None) -> None:
+    def __init__(self, workspace: Workspace, control: StopControl, held: EmbeddedServer | None = None) -> None:
         self._workspace = workspace
         self._control = control
         self._is_subflow = _is_inside_a_flow()
         named, up = os.environ.get("PREFECT_API_URL"), None if self._is_subflow else Addresses.live(workspace)
         self._up = up if up and (not named or named.rstrip("/") == up.api) else None
         self._url = self._up.api if self._up else named
-        self._server = None if self._url or self._is_subflow else early or EmbeddedServer(workspace)
+        self._server = None if self._url or self._is_subflow else held or EmbeddedServer(workspace)
         self._cleanup = ExitStack()
         if self._server:
             self._cleanup.callback(self._server.close)
         prepare_client(None if named else workspace)
+        if held:
+            if self._server:
+                held.release()
+            else:  # another has turned up since
+                held.close()
+            prefect_process.read_settings_anew()
 
     def __enter__(self) -> Callable[["Session", "Tasks"], None]:
         return self._run_pipeline
@@ -167,6 +193,8 @@ class PrefectLink:
         from dqnflow.orchestration.outbox import Outbox
         from dqnflow.orchestration.pipeline import in_this_flow
 
+        for module in ("prefect.flow_engine", "dqnflow.orchestration.stage_task"):  # while the server starts
+            import_module(module)
         run, orchestrate = session.run, self._cleanup.enter_context(in_this_flow(self._workspace, self._control))
         outcome: list[BaseException | None] = []
 

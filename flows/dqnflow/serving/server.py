@@ -4,8 +4,7 @@ import asyncio
 import gc
 import os
 import socket
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,14 +26,10 @@ def http_url(host: str, port: int) -> str:
 
 
 class Server:
-    """The handle on a web server's process. `module` is to serve through a `Serving`."""
+    """The handle on a web server's process, a child that serves through a `Serving` and prints to `log_path`."""
 
-    def __init__(self, title: str, module: str, *arguments: str, env: Mapping[str, str], log_path: Path) -> None:
-        self._title = title
-        self._log_path = log_path
-        with suppress(OSError):
-            log_path.unlink()
-        self._child = Child.start(module, *arguments, env=env, log_path=log_path)
+    def __init__(self, title: str, child: Child, log_path: Path) -> None:
+        self._title, self._child, self._log_path = title, child, log_path
 
     def wait_for_port(self) -> int:
         if not (port := self._child.receive()):
@@ -57,13 +52,14 @@ class Serving:
 
     def __init__(self, parent: Parent, host: str, port: int, *, has_password: bool) -> None:
         gc.set_threshold(50_000)  # the default spends a second of start-up on searching imports for garbage
-        parent.listen(on_close=lambda: os._exit(0))
+        parent.exit_when_dead()
         self._parent = parent
         self._listener = listen(host, port) if has_password else for_own_account(listen(host, port))
         self.port: int = self._listener.getsockname()[1]
 
     def run(self, app: "ASGIApp", starting: AbstractContextManager[object]) -> None:
         """Serve the app until the parent ends. `starting` is held while the app starts up."""
+        self._parent.listen(on_close=lambda: os._exit(0))
         asyncio.run(self._serve(app, starting))
 
     async def _serve(self, app: "ASGIApp", starting: AbstractContextManager[object]) -> None:

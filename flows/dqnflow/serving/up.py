@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass
 
 from dqn_core.errors import InputError
+from dqn_core.processes.child import Child
 from dqn_core.processes.stopping import handling_signals
 from dqn_core.runs.files import take_lock
 from dqn_core.runs.workspace import Workspace
@@ -80,7 +81,10 @@ class Up:
         if not tracking.startswith("http"):
             arguments = "dqnflow.serving.mlflow_process", str(self.workspace.home), self.host, str(self.mlflow_port)
             log_path = self.workspace.prefect_path / "mlflow.log"
-            mlflow = stack.enter_context(closing(Server("MLflow", *arguments, env=os.environ, log_path=log_path)))
+            with suppress(OSError):
+                log_path.unlink()
+            mlflow = Server("MLflow", Child.start(*arguments, log_path=log_path), log_path)
+            stack.callback(mlflow.close)
         public = socket.gethostname() if self.host in _EVERY_ADDRESS else self.host
         if prefect:
             port = prefect.wait_for_port()

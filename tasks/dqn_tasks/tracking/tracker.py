@@ -1,6 +1,7 @@
 """The training process's handle on the process that talks to MLflow."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable
 
@@ -13,15 +14,20 @@ logger = logging.getLogger(__name__)
 
 _MAX_WAIT_SECONDS = 300
 
+TRACKER_MODULE = "dqn_tasks.tracking.tracker_process"
+
 
 class Tracker:
     """Copies a run to MLflow from another process, where MLflow's imports, locks and timeouts cannot slow training.
 
-    If the training process is killed, that process marks the MLflow run as crashed."""
+    If the training process is killed, that process marks the MLflow run as crashed. `started` is a child that runs
+    `TRACKER_MODULE` with no arguments, and has got ahead with its imports."""
 
-    def __init__(self, workspace: Workspace, run: Run) -> None:
+    def __init__(self, workspace: Workspace, run: Run, started: Child | None = None) -> None:
         self._run = run
-        self._child = Child.start("dqn_tasks.tracking.tracker_process", workspace.home, run.name)
+        self._child = started or Child.start(TRACKER_MODULE, workspace.home, run.name)
+        if started:
+            started.send((str(workspace.home), run.name, dict(os.environ)))
         self._state: tuple[State, str | None] = ("running", None)
         self._flushed = threading.Event()
         self._child.listen(lambda notice: logger.warning("%s", notice) if notice else self._flushed.set())

@@ -6,11 +6,14 @@ An empty warning says that it has tried to send the run's outcome.
 import os
 import threading
 import time
+from contextlib import suppress
 from typing import NoReturn
 
 from dqn_core.processes.child import Parent
+from dqn_core.processes.importing import importing
 from dqn_core.runs.run import CRASH_REASON, Run, State
 from dqn_core.runs.workspace import Workspace
+from dqn_tasks.preloading import load_mlflow
 from dqn_tasks.tracking.quiet import prepare_process, short_cause
 
 _REST_SECONDS = 5.0  # between syncs, so that a burst of checkpoints costs one upload
@@ -60,9 +63,18 @@ def _outcome_on_disk(run: Run, pid: int) -> tuple[State, str | None] | None:
     return None if run.recorded_pid() not in (pid, None) and run.is_held() else ("crashed", CRASH_REASON)
 
 
-def main(parent: Parent, home: str, name: str) -> NoReturn:
+def main(parent: Parent, *home_and_name: str) -> NoReturn:
+    """Track a run. If it does not exist yet, its workspace, its name and the variables are the first message."""
     prepare_process()
-    os._exit(_track(parent, home, name))  # a normal exit would take half a second
+    if not home_and_name:
+        with importing(), suppress(Exception):  # an error is met again, and reported, once there is a run
+            load_mlflow()
+        if not (order := parent.receive()):
+            os._exit(0)
+        home_and_name = order[:2]
+        os.environ |= order[2]  # the user's modules may have set some
+        prepare_process()
+    os._exit(_track(parent, *home_and_name))  # a normal exit would take half a second
 
 
 def _track(parent: Parent, home: str, name: str) -> int:

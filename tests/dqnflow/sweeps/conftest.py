@@ -51,6 +51,7 @@ class InProcess:
 def children(monkeypatch):
     monkeypatch.setenv("PREFECT_API_URL", "unused")
     monkeypatch.setattr(local, "Child", fake := InProcess())
+    monkeypatch.setattr(local, "CAN_FORK", False)
     monkeypatch.setattr(local, "available_cores", lambda: CORES)
     monkeypatch.setattr(local.LocalExecutor, "poll_seconds", 0)
     for module in (driver, tuning):

@@ -4,11 +4,13 @@ import os
 import signal
 import sys
 
-if "dqn_tasks.tracking.tracker_process" in sys.orig_argv:
-    parent = os.getppid()
+
+def patch_the_tracker(event, arguments):
+    if event != "import" or arguments[0] != "dqn_tasks.tracking.mlflow_store":
+        return
     from mlflow import MlflowClient
 
-    log_batch = MlflowClient.log_batch
+    parent, log_batch = os.getppid(), MlflowClient.log_batch
 
     def log_half(self, run_id, metrics=(), **others):
         log_batch(self, run_id, metrics[: len(metrics) // 2], **others)
@@ -17,3 +19,6 @@ if "dqn_tasks.tracking.tracker_process" in sys.orig_argv:
             os.kill(os.getpid(), signal.SIGKILL)
 
     MlflowClient.log_batch = log_half
+
+
+sys.addaudithook(patch_the_tracker)
