@@ -21,36 +21,27 @@ class ReusedInputs(Tensors):
     """A network's inputs whose tensors are overwritten at each step."""
 
 
-class InputReader:
-    """Gives the network's inputs for what `actor` holds at the time."""
+def input_reader(actor: Actor, preprocess: Preprocess, setup: Setup) -> Callable[[], Tensors]:
+    """Return a function that gives the network's inputs for all that `actor` holds at the time."""
+    if setup.kernels == "native" and setup.capabilities.reused_inputs and not preprocess.images:
 
-    def __init__(self, actor: Actor, preprocess: Preprocess, setup: Setup) -> None:
-        self._actor, self._preprocess, self._setup = actor, preprocess, setup
-        self._reused: ReusedInputs | None = None
-        self._refresh: Callable[[], None] | None = None
-        if setup.kernels == "native" and setup.capabilities.reused_inputs and not preprocess.images:
-            stacks = {name: torch.from_numpy(values) for name, values in actor.stacks().items()}
-            inputs, addresses = self._forward(stacks), {each.data_ptr() for each in stacks.values()}
-            if all(each.data_ptr() in addresses for each in inputs.values()):  # they are views of the actor's arrays
-                self._reused = ReusedInputs(inputs)
-            elif bound := Captured(self._forward, "native").bound(stacks):
-                self._reused, self._refresh = ReusedInputs(bound.result), bound.run
+        def forward(stacks: Tensors) -> Tensors:
+            in_float32 = {name: each.float() if each.dtype == torch.float64 else each for name, each in stacks.items()}
+            return preprocess.forward(in_float32, setup.dtype)
 
-    def read(self) -> Tensors:
-        """The inputs of all environments."""
-        if self._refresh:
-            self._refresh()
-        return self._reused or self._setup.inputs(self._preprocess, self._actor.stacks())
+        stacks = {name: torch.from_numpy(values) for name, values in actor.stacks().items()}
+        views, addresses = ReusedInputs(forward(stacks)), {each.data_ptr() for each in stacks.values()}
+        if all(each.data_ptr() in addresses for each in views.values()):  # there is nothing to compute
+            return lambda: views
+        if bound := Captured(forward, "native").bound(stacks):
+            refresh, inputs = bound.run, ReusedInputs(bound.result)
 
-    def read_some(self, indices: list[int]) -> tuple[Tensors, list[int] | slice]:
-        """Inputs that include those of these environments, and their rows in them."""
-        if self._reused:
-            return self.read(), indices
-        return self._setup.inputs(self._preprocess, self._actor.stacks(indices)), slice(None)
+            def read() -> Tensors:
+                refresh()
+                return inputs
 
-    def _forward(self, stacks: Tensors) -> Tensors:
-        in_float32 = {name: each.float() if each.dtype == torch.float64 else each for name, each in stacks.items()}
-        return self._preprocess.forward(in_float32, self._setup.dtype)
+            return read
+    return lambda: setup.inputs(preprocess, actor.stacks())
 
 
 class ActingFunction:

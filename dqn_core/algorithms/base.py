@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dqn_core.algorithms.acting import ActingFunction, ReusedInputs
+from dqn_core.algorithms.acting import ActingFunction
 from dqn_core.algorithms.frozen_values import GuardedCapture
 from dqn_core.algorithms.optimizer import Optimizer
 from dqn_core.algorithms.protocol import Setup, Transitions, Update
@@ -70,7 +70,6 @@ class BaseAlgorithm(ABC, Generic[Network]):
         self.captured_functions: list[Captured[Any, Any]] = []
         """The functions that `captured` has returned."""
         self._logged: dict[str, Tensor] = {}
-        self._values = self.acting_function(self.acting_network.value)
         if self.spec.network.recurrent:
             self._recurrent_states = self.captured(self.acting_network.recurrent_states)
 
@@ -84,11 +83,9 @@ class BaseAlgorithm(ABC, Generic[Network]):
     @abstractmethod
     def update(self, batch: Transitions, step: int) -> Update: ...
 
+    @torch.no_grad()
     def value(self, inputs: Tensors, step: int) -> np.ndarray:
-        if isinstance(inputs, ReusedInputs):  # others come in many sizes, each of which would be compiled
-            return self._values(inputs)
-        with torch.no_grad():
-            return to_array(self.acting_network.value(inputs))
+        return to_array(self.acting_network.value(inputs))
 
     @torch.inference_mode()
     def recurrent_states(self, inputs: Tensors) -> np.ndarray:

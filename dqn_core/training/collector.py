@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dqn_core.algorithms.acting import InputReader
+from dqn_core.algorithms.acting import input_reader
 from dqn_core.algorithms.protocol import Algorithm, Setup
 from dqn_core.envs.actions import newest_masks, random_actions
 from dqn_core.envs.actor import MEMORY, Actor
@@ -49,7 +49,7 @@ class Collector:
     ) -> None:
         self._algorithm, self._actor, self._preprocess, self._setup = algorithm, actor, preprocess, setup
         self._environments, self._log, self._clock = environments, log, clock
-        self._inputs = InputReader(actor, preprocess, setup)
+        self._read_inputs = input_reader(actor, preprocess, setup)
         self._stacks = actor.stacks()
         self._backlog: Backlog | None = None
         # A new network with `controller` is its PID, around which the algorithm explores from the start.
@@ -147,7 +147,7 @@ class Collector:
 
     def _act(self, step: int) -> np.ndarray:
         is_random, is_recurrent = step < self._random_until, MEMORY in self._stacks
-        inputs = self._inputs.read() if is_recurrent or not is_random else {}
+        inputs = self._read_inputs() if is_recurrent or not is_random else {}
         if is_random:
             spaces = self._setup.spaces
             actions = random_actions(spaces.action, len(self._lengths), self._rng, newest_masks(spaces, self._stacks))
@@ -225,8 +225,7 @@ class Collector:
         if 0 not in self._lengths:
             return
         starting = [index for index, length in enumerate(self._lengths) if not length]
-        inputs, rows = self._inputs.read_some(starting)
-        values = self._algorithm.value(inputs, step)[rows]
+        values = self._algorithm.value(self._setup.inputs(self._preprocess, self._actor.stacks(starting)), step)
         for index, value in zip(starting, values.tolist(), strict=True):
             self._first_values[index] = value * self._preprocess.reward_unit
 
