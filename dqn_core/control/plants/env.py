@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 from dqn_core.control.plants.batch import PlantBatch, model_builder
 from dqn_core.control.plants.columns import RUNNING, Peaks
 from dqn_core.control.plants.conditioning import conditioning_of
-from dqn_core.control.plants.episodes import noise_generator
+from dqn_core.control.plants.episodes import noise_seed
 from dqn_core.control.plants.model import Matrices, PlantModel
 from dqn_core.control.plants.parameters import Parameters
 from dqn_core.control.plants.rendering import EpisodeRenderer
@@ -52,7 +52,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
     """
 
     _rows: np.ndarray
-    _noise: np.random.Generator
+    _noise: np.random.Generator | None
     _drawn_noise: np.ndarray
     """The noise of the next steps, as far as `lend` has drawn it."""
 
@@ -67,7 +67,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         self.metadata = {"render_modes": ["rgb_array"]}
         self.render_mode = "rgb_array" if render else None
         self._renderer = EpisodeRenderer(plant) if render else None
-        self._last_step = plant.steps
+        self._last_step, self._has_noise = plant.steps, any(sensor.noise for sensor in plant.sensors.values())
         self._columns, model = self.batch.columns, self.batch.model
         self.input_delays = [delay.nominal for delay in self._columns.input_delays]
         self.output_delays = [delay.nominal for delay in self._columns.output_delays]
@@ -78,7 +78,9 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self._noise, self._drawn_noise = noise_generator(self.np_random), np.zeros((0, len(self.output_names)))
+        seed = noise_seed(self.np_random)
+        self._noise = np.random.default_rng(seed) if self._has_noise else None  # it takes a third of a reset
+        self._drawn_noise = np.zeros((0, len(self.output_names)))
         self._rows = self.batch.start(self.batch.draw(self.np_random), self._next_noise(), strict=True)
         if self._renderer:
             self._renderer.clear()
@@ -96,8 +98,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
     def lend(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """The episode's row and the noise of its next `steps`, for a caller that steps it until `take_back`."""
         if (missing := steps - len(self._drawn_noise)) > 0:
-            more = self._noise.standard_normal((missing, len(self.output_names)))
-            self._drawn_noise = np.concatenate([self._drawn_noise, more])
+            self._drawn_noise = np.concatenate([self._drawn_noise, self._draw_noise(missing)])
         return self._rows[0], self._drawn_noise[:steps]
 
     def take_back(self, row: np.ndarray, steps: int) -> None:
@@ -165,7 +166,11 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
 
     def _next_noise(self) -> np.ndarray:
         noise, self._drawn_noise = self._drawn_noise[:1], self._drawn_noise[1:]
-        return noise if len(noise) else self._noise.standard_normal((1, len(self.output_names)))
+        return noise if len(noise) else self._draw_noise(1)
+
+    def _draw_noise(self, steps: int) -> np.ndarray:
+        shape = steps, len(self.output_names)
+        return self._noise.standard_normal(shape) if self._noise else np.zeros(shape)
 
     def _observation(self) -> np.ndarray:
         return np.array(self._rows.take(self._columns.observation), np.float32)

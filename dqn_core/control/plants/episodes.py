@@ -11,9 +11,9 @@ from dqn_core.control.plants.columns import RUNNING
 _NOISE_STEPS = 128  # drawn at a time
 
 
-def noise_generator(rng: np.random.Generator) -> np.random.Generator:
+def noise_seed(rng: np.random.Generator) -> int:
     """An episode's noise has a stream of its own, so that its length changes nothing about the next episode."""
-    return np.random.default_rng(rng.integers(2**63))
+    return int(rng.integers(2**63))
 
 
 class Episodes:
@@ -41,11 +41,11 @@ class Episodes:
             raise ValueError(f"The plant has no parameters {sorted(unknown)}.")
         if seeds is None:
             rng = rng or np.random.default_rng(0)
-            self._generators = [noise_generator(rng)]
+            self._generators = [np.random.default_rng(noise_seed(rng))]
             drawn = batch.draw(rng, count, given)
         else:
             own = [np.random.default_rng(seed) for seed in seeds]
-            self._generators = list(map(noise_generator, own))
+            self._generators = [np.random.default_rng(noise_seed(each)) for each in own]
             givens = ({name: float(values[n]) for name, values in given.items()} for n in range(count))
             drawn = np.concatenate([batch.draw(each, None, fixed) for each, fixed in zip(own, givens, strict=True)])
         self._has_noise, self._noise, self._samples = noise, np.zeros(0), 0
