@@ -13,7 +13,7 @@ from torch import Tensor
 from dqn_core.algorithms.base import BaseAlgorithm
 from dqn_core.algorithms.optimizer import Optimizer
 from dqn_core.algorithms.protocol import Capabilities, Setup, Transitions, Update
-from dqn_core.algorithms.rollout import Minibatches, Rollout, in_pieces
+from dqn_core.algorithms.rollout import Minibatches, Rollout, map_pieces
 from dqn_core.envs.actions import bounding
 from dqn_core.networks.preprocess import Tensors
 from dqn_core.networks.stochastic_actor_critic import StochasticActorCritic
@@ -73,7 +73,7 @@ class PPO(BaseAlgorithm[StochasticActorCritic]):
         self._noise = self.acting_network.distribution.noise
         self._bounded = bounding(self.spaces.action, self.spec.env.count)
         self._sample_actions = self.acting_function(self._sample_from_acting_network)
-        self._old_estimates = self.captured(self._estimate_with_acting_network)
+        self._old_estimates, self._grouped = self.captured(self._estimate_with_acting_network), setup.groups_updates
 
     # Acting
 
@@ -90,8 +90,7 @@ class PPO(BaseAlgorithm[StochasticActorCritic]):
     def prepare(self, batch: Transitions) -> Transitions:
         """Add the old policy's estimates to a whole rollout. The network that collected it has not changed since."""
         batch.action = self.acting_network.distribution.encode(batch.action)
-        estimates = [self._old_estimates(piece) for piece in in_pieces(batch)]
-        log_prob, value, next_value = map(torch.cat, zip(*estimates, strict=True))
+        log_prob, value, next_value = map_pieces(self._old_estimates, batch, grouped=self._grouped)
         errors = batch.reward + batch.discount * next_value - value  # equation 12
         decay = self.spec.agent.ppo.gae_lambda * batch.discount * ~batch.extra["ended"]
         _, in_time_order, places = np.unique(batch.replay_steps, return_index=True, return_inverse=True)

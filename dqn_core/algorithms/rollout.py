@@ -1,6 +1,6 @@
 """The experience of on-policy algorithms: the round just collected, read back from the replay log."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from dqn_core.algorithms.prefetcher import make_sampler
 from dqn_core.algorithms.protocol import Algorithm, Experience, Setup, Transitions
 from dqn_core.algorithms.sequences import load_sequences
+from dqn_core.capture.capture import Captured
 from dqn_core.envs.actor import Actor
 from dqn_core.networks.memory import SELECTION
 from dqn_core.networks.preprocess import Preprocess
@@ -104,11 +105,19 @@ class Minibatches:
                 yield from _picked(rollout, chosen).split(each * length, grouped=self._grouped)
 
 
-def in_pieces(rollout: Transitions) -> Iterator[Transitions]:
-    """Cut a rollout into views of about `ROWS_AT_ONCE` rows, without cutting a recurrent network's sequences."""
+def map_pieces(
+    function: Callable[[Transitions], tuple[Tensor, ...]], rollout: Transitions, *, grouped: bool = False
+) -> list[Tensor]:
+    """Call `function` on about `ROWS_AT_ONCE` rows at a time, and join its results. Sequences are not cut.
+
+    `grouped` is for `Setup.groups_updates`.
+    """
     sequences, length = _sequences_in(rollout)
     each = max(1, ROWS_AT_ONCE // length)
-    return (_picked(rollout, slice(start, start + each)) for start in range(0, sequences, each))
+    if grouped and isinstance(function, Captured) and length == 1 and sequences % each == 0:
+        return [stacked.flatten(0, 1) for stacked in function.each(rollout, sequences // each)]
+    results = [function(_picked(rollout, slice(start, start + each))) for start in range(0, sequences, each)]
+    return list(map(torch.cat, zip(*results, strict=True)))
 
 
 def _sequences_in(batch: Transitions) -> tuple[int, int]:
@@ -126,8 +135,12 @@ def _picked(batch: Transitions, chosen: Tensor | slice) -> Transitions:
             return {name: pick(each) for name, each in value.items()}
         if isinstance(value, np.ndarray):
             return pick(torch.from_numpy(value)).numpy()
-        if value is None or len(value) == sequences:
-            return None if value is None else value[chosen]
-        return value.unflatten(0, (sequences, -1))[chosen].flatten(0, 1)
+        if value is None:
+            return None
+        if len(value) != sequences:
+            return value.unflatten(0, (sequences, -1))[chosen].flatten(0, 1)
+        # `index_select` is the faster, but would not keep the layout of images.
+        can_select = isinstance(chosen, Tensor) and value.is_cpu and value.ndim <= 2
+        return value.index_select(0, chosen) if can_select else value[chosen]
 
     return Transitions(*map(pick, batch.columns()))

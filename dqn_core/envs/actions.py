@@ -1,6 +1,5 @@
 """Actions that fit an action space."""
 
-import operator
 from collections.abc import Callable
 from functools import partial
 
@@ -67,12 +66,13 @@ def bounding(space: Space, count: int) -> Callable[[np.ndarray], np.ndarray]:
     """
     if not (isinstance(space, Box) and space.dtype == np.float32 and count * space.low.size <= _FEW_NUMBERS):
         return partial(within_bounds, space)
-    lows, highs = (bound.ravel().tolist() * count for bound in (space.low, space.high))
+    low, high = float(space.low.max()), float(space.high.min())
 
     def bounded(actions: np.ndarray) -> np.ndarray:
-        values = actions.ravel().tolist()
-        are_within = all(map(operator.le, lows, values)) and all(map(operator.le, values, highs))
-        return actions if are_within else within_bounds(space, actions)
+        for value in actions.ravel().tolist():
+            if not low <= value <= high:
+                return within_bounds(space, actions)
+        return actions
 
     return bounded
 

@@ -57,11 +57,12 @@ def test_a_copy_of_a_built_in_file_trains_to_the_same_weights(workspace, copy_of
         (DQN, "CartPole-v1", {"agent.loss": "iqn", "replay.prioritized": {}}),
         (SAC, "Pendulum-v1", {}),
         (PPO, "Pendulum-v1", {"replay.prefill": 0}),
+        (PPO, "CartPole-v1", {"replay": {"prefill": 0, "capacity": 512}, "train.round_steps": 512, "stop.steps": 1100}),
     ],
 )
 def test_grouped_updates_and_reused_inputs_change_no_result(workspace, monkeypatch, algorithm, env, more):
     spec = {"env": {"id": env, "count": 2}, "agent": {"kind": algorithm.__name__.lower()}}
-    overrides = TINY | more | {"stop.steps": 200, "train.kernels": "native", "pipeline.evaluate": None}
+    overrides = TINY | {"stop.steps": 200, "train.kernels": "native", "pipeline.evaluate": None} | more
     fast = train(workspace, spec, overrides)
     monkeypatch.setattr(
         algorithm, "capabilities", replace(algorithm.capabilities, grouped_updates=False, reused_inputs=False)

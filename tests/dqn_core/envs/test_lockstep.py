@@ -7,7 +7,8 @@ import pytest
 from benchmarks.fingerprint import local_fingerprint
 from dqn_core.envs import history as action_history
 from dqn_core.envs import lockstep, pool
-from dqn_core.errors import SimulatorError, Stopped
+from dqn_core.envs.actions import bounding
+from dqn_core.errors import DivergedError, SimulatorError, Stopped
 from dqnflow.launch import create_run
 from tests.support.plant_models import LAG, TRACKING
 from tests.support.runs import NO_REPORTS, TINY, cut_at, history, opened
@@ -157,6 +158,15 @@ def test_a_failed_simulator_is_restarted_alike(compared):
     found = compared(odd("nan", chance=0.03), UNTRAINED | {"env.on_error": "restart"})
     assert (found["step"], found["error"]) == (STEPS, None)
     assert any(name == "simulator/restarts" for name, _, _ in found["metrics"])
+
+
+@pytest.mark.parametrize("count", [1, 40], ids=["few", "many"])
+def test_sampled_actions_are_held_to_each_elements_own_bounds_and_nan_is_refused(count):
+    bounded = bounding(gym.spaces.Box(np.float32([-1, 0]), np.float32([1, 5])), count)
+    for action, expected in [([0.5, 0.5], [0.5, 0.5]), ([0, 4], [0, 4]), ([2, 0], [1, 0]), ([0, -0.5], [0, 0])]:
+        assert bounded(np.float32([action] * count)).tolist() == [expected] * count
+    with pytest.raises(DivergedError):
+        bounded(np.float32([[0, np.nan]] * count))
 
 
 def test_a_request_to_stop_is_heard_at_the_next_step(workspace, monkeypatch):
