@@ -29,7 +29,7 @@ main()
 
 def ours(preset, overrides):
     """The real command, with Prefect, MLflow and a checkpoint each minute."""
-    settings = {**_GREEDY, **overrides, "stop.steps": 10**7, "train.epoch_steps": 10**7}
+    settings = {**_GREEDY, **overrides, "stop.steps": 10**8, "train.epoch_steps": 10**8}
     return ("-c", _REPORTING_CLI), ("train", preset, "--name", "timed", *sets(settings))
 
 
