@@ -30,7 +30,7 @@ _BASE = {"replay": {"prefill": _PREFILL, "cache_mb": 1}, "agent.epsilon": {"star
 def leave_out_the_learner(trainer):
     algorithm = trainer.algorithm
     algorithm.prepare = lambda batch: batch
-    trainer.learner.learn = lambda batches, step: None
+    trainer.learner.learn = lambda *_: None
     algorithm.act = lambda inputs, step, rng: rng.integers(2, size=len(inputs["observation"]))
     algorithm.value = lambda inputs, step: np.zeros(len(inputs["observation"]))
 
