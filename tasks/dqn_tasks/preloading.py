@@ -1,5 +1,6 @@
 """The slow imports that tasks put off. A fork server does them once, so that its children need not."""
 
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -37,6 +38,14 @@ def load_matplotlib() -> None:
 
 
 def load_mlflow() -> None:
+    """Import MLflow, and what it puts off until it opens a database or logs a model."""
     import_module("dqn_tasks.tracking.mlflow_sync")
-    import_module("mlflow.pyfunc")
-    import_module("mlflow.store.tracking.sqlalchemy_store")
+    for module in (
+        "mlflow.store.tracking.sqlalchemy_store",
+        "mlflow.store.model_registry.sqlalchemy_store",
+        "mlflow.pyfunc",
+        "opentelemetry.sdk.metrics.export",
+        "git",
+    ):
+        with suppress(ImportError):
+            import_module(module)

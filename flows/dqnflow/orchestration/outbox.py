@@ -48,11 +48,15 @@ class Outbox:
         self._thread.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def finish(self) -> None:
+        """Begin to send the rest, since the flow is over. The end of the block waits for that."""
         self._closing.set()
+
+    def __exit__(self, *_: object) -> None:
+        self.finish()
         deadline = time.monotonic() + _TIMEOUT_SECONDS
         while self._thread.is_alive() and time.monotonic() < deadline:
-            if (left := self._seconds_left()) is not None and left < 3:  # MLflow's tracker needs the rest
+            if (left := self._seconds_left()) is not None and left < 3:  # the process must end within its grace period
                 break
             self._thread.join(0.05)
         EventsWorker.set_client_override(None)

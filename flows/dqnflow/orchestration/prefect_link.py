@@ -214,7 +214,8 @@ class PrefectLink:
         with ExitStack() as stack:
             if not self._is_subflow:
                 stack.enter_context(temporary_settings(self._settings()))
-                stack.enter_context(Outbox(self._control.seconds_left))
+                outbox = self._cleanup.enter_context(Outbox(self._control.seconds_left))
+                stack.callback(outbox.finish)  # it sends while MLflow's tracker does
             try:
                 with suppress(Pause):
                     if flow_run := self._up and self._deployed_flow_run(run.name):

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from contextlib import suppress
+from importlib import import_module
 from typing import NoReturn
 
 from dqn_core.processes.child import Parent
@@ -68,7 +69,7 @@ def main(parent: Parent, *home_and_name: str) -> NoReturn:
     prepare_process()
     if not home_and_name:
         with importing(), suppress(Exception):  # an error is met again, and reported, once there is a run
-            load_mlflow()
+            import_module("mlflow")  # the rest would take a core from what the run waits for
         if not (order := parent.receive()):
             os._exit(0)
         home_and_name = order[:2]
@@ -116,6 +117,9 @@ def _track(parent: Parent, home: str, name: str) -> int:
                 return 0
             if message[0] != "running":
                 parent.send("")
+            else:
+                with suppress(Exception):
+                    load_mlflow()  # now, so that the run's end need not wait for it
             inbox.urgent.wait(_REST_SECONDS)
             if not inbox.closed.is_set():
                 inbox.news.wait()
