@@ -24,6 +24,8 @@ from dqn_core.own_code.values import (
     attributes_of,
     enclosed_by,
     globals_read_by,
+    is_address,
+    is_numeric,
     is_own,
     members_of,
     require_importable,
@@ -32,6 +34,7 @@ from dqn_core.own_code.values import (
 _APPENDERS = ("append", "appendleft", "extend")
 _MAX_SEARCHED_ITEMS = 100  # a script's larger dict or list is data, and no spec
 _MAX_SEARCHED_DEPTH = 8
+_MAX_LIBRARY_DEPTH = 4
 
 
 def importable_name(value: Any) -> str | None:
@@ -47,7 +50,9 @@ def importable_name(value: Any) -> str | None:
 
 
 class _ObjectDescription(Description):
-    """A `Description` that also looks into closures and local classes, and leaves out the variables in `state`."""
+    """A `Description` that leaves out the variables in `state`, and looks further, since two objects with one digest
+    would stand for each other: into closures, local classes, simulators, and the private data of a library's objects.
+    """
 
     def __init__(self, value: object, state: Iterable[str] = ()) -> None:
         self._state = set(state)
@@ -57,6 +62,12 @@ class _ObjectDescription(Description):
 
     def _settings(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in variables.items() if name not in self._state}
+
+    def _add_again(self, number: int) -> None:
+        self._write((..., number))
+
+    def _is_opaque(self, kind: type) -> bool:
+        return super()._is_opaque(kind) and not (_is_users(kind) or hasattr(kind, "unwrapped"))
 
     def _parts(self, value: Any) -> Iterator[Any]:
         if isinstance(value, CodeType):
@@ -79,12 +90,42 @@ class _ObjectDescription(Description):
 
     def _parts_of_instance(self, value: Any) -> Iterator[Any]:
         kind, attributes = type(value), self._settings(attributes_of(value))
-        if kind.__module__ == SCRIPT or is_own(kind.__module__):
+        if super()._is_opaque(kind):
+            attributes = {name: item for name, item in attributes.items() if not is_address(item)}
+        if _is_users(kind):
             yield from (kind, attributes)
         else:
             yield from super()._parts_of_instance(value)
-            if kind.__module__.partition(".")[0] not in sys.stdlib_module_names:
+            if kind.__module__ == "operator":
+                yield value.__reduce__()[1]
+            elif (package := _package_of(kind)) not in sys.stdlib_module_names:
                 yield {name: item for name, item in attributes.items() if isinstance(item, str) and name[0] != "_"}
+                if not (callable(value) and "__wrapped__" in attributes):  # a compiler's wrapper holds its caches
+                    yield from _data_in(attributes, package)
+
+
+def _is_users(kind: type) -> bool:
+    return kind.__module__ == SCRIPT or is_own(kind.__module__)
+
+
+def _package_of(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
+def _data_in(value: Any, package: str, depth: int = _MAX_LIBRARY_DEPTH) -> Iterator[Any]:
+    """Yield the numbers, arrays and user's code within an object of a library, such as a spline's coefficients."""
+    if isinstance(value, FunctionType):
+        if (home := str(value.__globals__.get("__name__"))) == SCRIPT or is_own(home):
+            yield value
+    elif is_numeric(value) or _is_users(type(value)):
+        if not is_address(value):
+            yield value
+    elif depth and isinstance(value, dict | list | tuple):
+        for item in list(value.values() if isinstance(value, dict) else value):
+            yield from _data_in(item, package, depth - 1)
+    elif depth and _package_of(type(value)) == package:
+        yield type(value).__qualname__
+        yield from _data_in(attributes_of(value), package, depth)
 
 
 def _names_changed_by(code: CodeType) -> Iterator[str]:

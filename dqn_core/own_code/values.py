@@ -56,7 +56,7 @@ class Description:
         """The modules of the functions and classes that the value holds."""
         self._with_paths = with_paths
         self._hash, self._depth = hashlib.sha256(), 0
-        self._met: dict[int, object] = {}
+        self._met: dict[int, tuple[int, object]] = {}
         self._add(value)
         self.digest = self._hash.hexdigest()
 
@@ -67,15 +67,20 @@ class Description:
             self._write(value.item() if isinstance(value, np.generic) else value)
         elif type(value) in (list, tuple) and set(map(type, value)) <= {int, float}:
             self._write(value)  # a long table is written far faster in one piece
-        elif id(value) not in self._met and self._depth < _MAX_DEPTH:
+        elif id(value) in self._met:
+            self._add_again(self._met[id(value)][0])
+        elif self._depth < _MAX_DEPTH:
             if not isinstance(value, tuple | frozenset | CodeType):  # Python shares equal ones as it likes
-                self._met[id(value)] = value
+                self._met[id(value)] = len(self._met), value
             self._depth += 1
             self._write(type(value).__qualname__)
             for part in self._parts(value):
                 self._add(part)
             self._write(...)
             self._depth -= 1
+
+    def _add_again(self, number: int) -> None:
+        """Note a value that was met before, as the one of that `number`."""
 
     def _write(self, value: object) -> None:
         try:
@@ -113,7 +118,7 @@ class Description:
             yield from sorted(Description(item).digest for item in value)
         elif isinstance(value, list | tuple | deque | bytearray):
             yield from list(value)
-        elif isinstance(value, (*GENERATORS, np.memmap)) or _is_resource(type(value)):
+        elif isinstance(value, (*GENERATORS, np.memmap)) or self._is_opaque(type(value)):
             self.has_resource = True
         elif (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame | pandas.Series):
             yield from self._parts_of_table(pandas, value)
@@ -121,6 +126,9 @@ class Description:
             yield from self._parts_of_array(value)
         else:
             yield from self._parts_of_instance(value)
+
+    def _is_opaque(self, kind: type) -> bool:
+        return _is_resource(kind)
 
     def _parts_of_function(self, function: FunctionType) -> Iterator[Any]:
         self.modules.add(home := str(function.__globals__.get("__name__")))
@@ -161,7 +169,7 @@ class Description:
         elif kind.__module__ in ("array", "datetime", "re") or kind.__name__ == "Namespace":
             yield repr(value)
         elif kind.__module__.partition(".")[0] not in sys.stdlib_module_names:
-            yield {name: item for name, item in attributes.items() if _is_numeric(item) and name[0] != "_"}
+            yield {name: item for name, item in attributes.items() if is_numeric(item) and name[0] != "_"}
         if hasattr(kind, "state_dict") and hasattr(kind, "forward"):  # a torch module
             yield dict(value.state_dict())
 
@@ -176,7 +184,7 @@ def _is_resource(kind: type) -> bool:
     return is_generator or kind.__module__.startswith("ctypes") or hasattr(kind, "close") or hasattr(kind, "__del__")
 
 
-def _is_numeric(value: object) -> bool:
+def is_numeric(value: object) -> bool:
     return isinstance(value, numbers.Number) or hasattr(type(value), "__array__")
 
 

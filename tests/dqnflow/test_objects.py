@@ -1,15 +1,18 @@
 """Functions and classes in place of `module:name`."""
 
 import functools
+import operator
 import re
 import sys
 import threading
 import types
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from gymnasium.envs.classic_control import CartPoleEnv
+from scipy import interpolate, signal, stats
 
 import dqnflow
 from dqn_core.own_code.objects import OBJECTS
@@ -145,6 +148,14 @@ class Scaled:
         return self.gain
 
 
+class Closable(Scaled):
+    def close(self):
+        pass
+
+
+TRACKS = [{"bends": 1}, {"bends": 2}, {"bends": 3}]
+
+
 @pytest.mark.parametrize(
     "given",
     [
@@ -155,6 +166,15 @@ class Scaled:
         lambda value: functools.partial(gym.make, f"Env-v{value}"),
         lambda value: functools.partial(Scaled, torch.full([2], value)),
         lambda value: functools.partial(Scaled, gym.envs.registration.EnvSpec(f"Env{value}")),
+        Closable,
+        operator.itemgetter,
+        lambda value: functools.partial(Scaled, TRACKS, TRACKS[value]),
+        lambda value: Scaled(interpolate.CubicSpline([0, 1, 2], [0, value, 0])),
+        lambda value: Scaled(signal.lti([value], [1, 1])),
+        lambda value: Scaled(stats.norm(0, value)),
+        lambda value: Scaled(np.vectorize(lambda x: value * x)),
+        lambda value: Scaled(gym.spaces.Dict(cell=gym.spaces.Discrete(value))),
+        lambda value: Scaled(gym.make("Pendulum-v1", g=value)),
     ],
 )
 def test_an_objects_name_follows_what_it_holds(given):
