@@ -1,5 +1,6 @@
 """A child process that steps environments, and its parent's handle on it."""
 
+import io
 import logging
 import os
 import pickle
@@ -9,11 +10,10 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 
-import cloudpickle
-
 from dqn_core.envs.groups import Calls, EnvGroup, Recipe, Results
 from dqn_core.errors import DqnflowError, InputError, SimulatorError
 from dqn_core.own_code.pins import PINS
+from dqn_core.own_code.values import CodePickler
 from dqn_core.processes.child import Child, Parent
 from dqn_core.processes.guard import start_guard
 
@@ -22,7 +22,8 @@ _CLOSING_SECONDS = 3.0
 
 def _pickled(make: Callable[[], object]) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(make()))
+        CodePickler(file := io.BytesIO()).dump(make())
+        return file.getvalue()
     except Exception as error:
         raise InputError(
             f"The simulator cannot be sent to a worker ({error}). Set env.workers to 0, and env.timeout_seconds "

@@ -222,11 +222,27 @@ def code_objects(code: CodeType) -> Iterator[CodeType]:
 
 
 def globals_read_by(code: CodeType) -> Iterator[str]:
-    steps = (step for each in code_objects(code) for step in dis.get_instructions(each))
-    return (step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+    for each in code_objects(code):
+        members = {"__name__", "__annotations__"}  # a class's body reads its members and globals alike
+        for step in dis.get_instructions(each):
+            if step.opname == "STORE_NAME":
+                members.add(step.argval)
+            elif step.opname == "LOAD_GLOBAL" or (step.opname == "LOAD_NAME" and step.argval not in members):
+                yield step.argval
 
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, which by itself would leave out the globals that only the body of a function's class reads."""
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if isinstance(value, FunctionType) and reduced is not NotImplemented:
+            (_, slots), scope = reduced[2], value.__globals__
+            slots["__globals__"] |= {name: scope[name] for name in globals_read_by(value.__code__) if name in scope}
+        return reduced
+
+
+class Pickler(CodePickler):
     """A pickler that fails where another process could not import what is pickled by name."""
 
     def reducer_override(self, value: Any) -> Any:

@@ -132,6 +132,29 @@ def test_local_classes_and_closures_reach_workers_and_stages(kernel, workspace, 
     assert dqnflow.evaluate("local", home=workspace.home)["step"] == 200
 
 
+def test_a_global_that_only_an_inner_class_reads_counts_and_reaches_workers_and_stages(kernel, workspace, processes):
+    cell = """
+import gymnasium as gym
+
+PAY = 3.0
+
+def make():
+    class Paid(gym.RewardWrapper):
+        pay = PAY
+
+        def reward(self, reward):
+            return self.pay
+
+    return Paid(gym.make("CartPole-v1"))
+"""
+    other, main = name_of(kernel(cell.replace("3.0", "4.0")).make), kernel(cell)
+    assert name_of(main.make) != other
+    spec = plain({"env": {"make": main.make, "workers": 1}})
+    overrides = SMALL | {"stop.steps": 20, "pipeline.evaluate": {"task": "evaluate", "at": "end"}}
+    outputs = train(workspace, spec, overrides, "inner", processes).status()["stages"]["evaluate"]["outputs"]
+    assert outputs["return_mean"] == 3 * outputs["length_mean"]
+
+
 def test_what_an_import_finds_is_named_as_in_a_file():
     spec = {"env": {"make": CartPoleEnv}, "pipeline": {"easy": {"set": {"env.wrappers": [gym.wrappers.ClipAction]}}}}
     assert plain(spec) == {
