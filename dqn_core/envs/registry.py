@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, cast
+from weakref import WeakValueDictionary
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec as Registration
@@ -23,6 +24,9 @@ from dqn_core.errors import InputError, suggest
 from dqn_core.spec.reading.merging import with_tuples
 
 logger = logging.getLogger(__name__)
+
+_MADE = WeakValueDictionary[int, object]()
+"""The simulators that an `env.make` has returned, by their ids."""
 
 
 def find_registration(module: str, env_id: str, frame_skip: int | None) -> tuple[Registration, int]:
@@ -106,6 +110,12 @@ def call_maker(maker: Callable[..., Any], name: str, kwargs: dict[str, Any], ren
         returned = "None" if env is None else "a function. Give env.make that inner function"
         raise InputError(f"env.make: '{name}' must return a Gymnasium environment, but returned {returned}.")
     env = env if isinstance(env, VectorEnv) else _checked(env, name)
+    if id(env.unwrapped) in _MADE:
+        raise InputError(
+            f"env.make: '{name}' returns the same simulator each time, but training and evaluation each need their "
+            "own. Build it inside the function, as in `lambda: MyEnv()`."
+        )
+    _MADE[id(env.unwrapped)] = env.unwrapped
     if mode:
         env.unwrapped.render_mode = mode
     return env

@@ -12,6 +12,7 @@ from dqnflow.launch import plan_run, read_spec
 
 RESULT = dqnflow.RunResult(**{field.name: "first" for field in dataclasses.fields(dqnflow.RunResult)})
 SPACE = gym.spaces.Box(0, 1)
+BUILT = gym.make("CartPole-v1")
 
 
 def context():
@@ -41,6 +42,8 @@ def _leaves_nothing(tmp_path, monkeypatch):
         (["MyTank"], "id ends in its version"),
         (["Acrobat-v1"], "Did you mean 'Acrobot-v1'"),
         ([lambda: make_env], "must return a Gymnasium environment, but returned a function"),
+        ([lambda env=BUILT: env], "returns the same simulator each time"),
+        ([lambda: gym.wrappers.TimeLimit(BUILT, 9)], "returns the same simulator each time"),
         ([dict], "standard library"),
         (["cartpole", None, {"seed": make_env}], "seed: must be a valid integer"),
         ([None], "spec must be a preset's name, .* but is None"),
