@@ -67,6 +67,8 @@ def test_train_names_a_wrong_object(arguments, message):
         (lambda: dqnflow.load_policy(torch.nn.Linear(1, 1)), "safetensors file, but is an object of the class Linear"),
         (lambda: dqnflow.load_policy("logs/model.zip"), "Stable-Baselines3"),
         (lambda: dqnflow.metrics("first", 5), "names must be a run's name, but is 5"),
+        (lambda: dqnflow.metrics(["first", "second"]), "Pass each as an argument"),
+        (lambda: dqnflow.compare({"name": "swept", "runs": []}), r"Pass its \['name'\]"),
         (lambda: dqnflow.sweep("cartpole", {"seed": 3}), "needs a list of values for seed"),
         (lambda: dqnflow.fit("cartpole", [1, 2]), "must be a path or a DataFrame"),
         (lambda: dqnflow.linearize("cartpole"), "Only an env.plant"),
@@ -83,6 +85,11 @@ def test_train_names_a_wrong_object(arguments, message):
 def test_every_function_names_a_wrong_object(call, message):
     with pytest.raises(dqnflow.InputError, match=message):
         call()
+
+
+def test_a_setting_that_is_passed_as_a_keyword_is_sent_to_overrides():
+    with pytest.raises(TypeError, match=r"dqnflow.train: .* 'steps'. It takes spec, name, .*overrides=\{'stop.steps'"):
+        dqnflow.train("cartpole", steps=100)
 
 
 @pytest.mark.parametrize(

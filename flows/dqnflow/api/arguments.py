@@ -59,7 +59,7 @@ def checked(**rows: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
 
         @functools.wraps(function)
         def call(*arguments: P.args, **keywords: P.kwargs) -> T:
-            for name, value in signature.bind(*arguments, **keywords).arguments.items():
+            for name, value in _bound(function.__name__, signature, arguments, keywords).items():
                 is_unset = value is None and signature.parameters[name].default is None
                 if not is_unset and (row := _EXPECTED.get(rows.get(name, name))):
                     for each in value if name == "names" else [value]:
@@ -70,6 +70,18 @@ def checked(**rows: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
         return call
 
     return decorate
+
+
+def _bound(
+    function: str, signature: inspect.Signature, arguments: tuple[Any, ...], keywords: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    try:
+        return signature.bind(*arguments, **keywords).arguments
+    except TypeError as error:
+        message = f"dqnflow.{function}: {error}. It takes {', '.join(signature.parameters)}."
+        if "overrides" in signature.parameters and keywords.keys() - signature.parameters.keys():
+            message += " A spec's keys go into overrides, as in overrides={'stop.steps': 100_000}."
+        raise TypeError(message) from None
 
 
 def _require(function: str, argument: str, value: Any, types: Any, wanted: str) -> None:
@@ -83,6 +95,8 @@ def _advice(argument: str, value: Any) -> str:
         return " To go on with that run, pass it to dqnflow.resume." if argument == "spec" else ""
     if argument == "name" and isinstance(value, Mapping):
         return " Pass a mapping of settings as overrides=."
+    if argument == "names" and isinstance(value, Mapping | list | tuple):
+        return " Pass its ['name']." if isinstance(value, Mapping) else " Pass each as an argument, as in *names."
     if argument == "spec" and hasattr(value, "to_json"):
         return " Pass its to_json()."
     if argument == "spec" or is_simulator(value):
