@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ftfy
 import numpy as np
 
 from dqn_core.datasets.table import refusing_damage
@@ -62,6 +61,8 @@ def in_blocks(rows: Iterable[SheetRow], max_bytes: int) -> Iterator[tuple[np.nda
 
 def text_sheets(path: Path) -> list[Sheet]:
     """A sheet for each delimiter that the file could have. `find_header` chooses among them."""
+    import ftfy  # only now, since every run would wait for it
+
     with refusing_damage(path), path.open("rb") as file:
         # The file's start holds its names and units, and stands for the rest, which may not fit in memory.
         sample = file.read(_SAMPLE_BYTES)
