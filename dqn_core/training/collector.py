@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from dqn_core.envs.actor import MEMORY, Actor
 from dqn_core.envs.lockstep import Lockstep, Stretch
 from dqn_core.envs.pool import Environments
 from dqn_core.envs.simulator import Reset, Step
-from dqn_core.networks.preprocess import Preprocess
+from dqn_core.networks.preprocess import Preprocess, Tensors
 from dqn_core.replay import ReplayLog
 from dqn_core.replay.backlog import Backlog
 from dqn_core.replay.log import OBSERVATION
@@ -49,7 +50,6 @@ class Collector:
     ) -> None:
         self._algorithm, self._actor, self._preprocess, self._setup = algorithm, actor, preprocess, setup
         self._environments, self._log, self._clock = environments, log, clock
-        self._read_inputs = input_reader(actor, preprocess, setup)
         self._stacks = actor.stacks()
         self._backlog: Backlog | None = None
         # A new network with `controller` is its PID, around which the algorithm explores from the start.
@@ -144,6 +144,11 @@ class Collector:
         self._returns = np.add.accumulate(np.concatenate([[self._returns], stretch.rewards]))[-1].tolist()
         self._lengths = [length + rows for length in self._lengths]
         self.step += stretch.rewards.size
+
+    @cached_property
+    def _read_inputs(self) -> Callable[[], Tensors]:
+        """Made at its first use, since the zeros that the actor holds before then need not be an observation."""
+        return input_reader(self._actor, self._preprocess, self._setup)
 
     def _act(self, step: int) -> np.ndarray:
         is_random, is_recurrent = step < self._random_until, MEMORY in self._stacks
