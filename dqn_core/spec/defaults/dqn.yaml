@@ -23,7 +23,7 @@
 - when: {images: true, atari: true}
   set:
     agent:
-      gamma: 0.995
+      n_step: 1
       double: false
       target: {period: 2_000}
       epsilon: {end: 0.01, steps: {share: 0.024, min: 1_500, max: 250_000}}
@@ -44,6 +44,6 @@
       munchausen: {bonus_from: online}
       loss: c51
       v_min: -5
-      v_max: 20
+      v_max: 15
     replay:
       prioritized: {alpha: 0.5, beta: {start: 0.4, end: 0.4}}
