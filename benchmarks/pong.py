@@ -47,10 +47,10 @@ def main(arguments):
             entries = list(read_journal(path, path.stat().st_size))
             evaluations = [entry for entry in entries if "eval/return_mean" in entry.metrics]
             print(f"Seed {seed}; SB3 made {before:.0f} steps/s before it, and {after:.0f} after")
-            for step, timestamp_ms, metrics, _ in evaluations:
-                seconds, score = timestamp_ms / 1000 - launch, metrics["eval/return_mean"]
+            for entry in evaluations:
+                seconds, score = entry.timestamp_ms / 1000 - launch, entry.metrics["eval/return_mean"]
                 steps = seconds * (before + after) / 2
-                print(f"  {score:+.1f} at step {step:,}, after {seconds:.0f} s or {steps:,.0f} steps of SB3")
+                print(f"  {score:+.1f} at step {entry.step:,}, after {seconds:.0f} s or {steps:,.0f} steps of SB3")
             last = {key: value for entry in entries for key, value in entry.metrics.items()}
             split = ", ".join(f"{key[5:-2]} {value:.1f}" for key, value in last.items() if key.startswith("time/"))
             print(f"  Seconds: {split}; whole command {wall:.0f}; CPU of the two services {services:.1f}")
