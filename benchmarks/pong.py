@@ -32,6 +32,15 @@ def train(home, name, seed):
     return launch, sum(services.values())
 
 
+def evaluation_lines(entries, launch, rival_speed):
+    """A line for each evaluation in the journal, with its time since the launch."""
+    for entry in entries:
+        if (score := entry.metrics.get("eval/return_mean")) is not None:
+            seconds = entry.timestamp_ms / 1000 - launch
+            steps = seconds * rival_speed
+            yield f"  {score:+.1f} at step {entry.step:,}, after {seconds:.0f} s or {steps:,.0f} steps of SB3"
+
+
 def main(arguments):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
@@ -45,12 +54,8 @@ def main(arguments):
             wall, before, after = time.time() - launch, after, rival.steps_per_second(10)
             path = Workspace(home).run(name).journal_path
             entries = list(read_journal(path, path.stat().st_size))
-            evaluations = [entry for entry in entries if "eval/return_mean" in entry.metrics]
             print(f"Seed {seed}; SB3 made {before:.0f} steps/s before it, and {after:.0f} after")
-            for entry in evaluations:
-                seconds, score = entry.timestamp_ms / 1000 - launch, entry.metrics["eval/return_mean"]
-                steps = seconds * (before + after) / 2
-                print(f"  {score:+.1f} at step {entry.step:,}, after {seconds:.0f} s or {steps:,.0f} steps of SB3")
+            print(*evaluation_lines(entries, launch, (before + after) / 2), sep="\n")
             last = {key: value for entry in entries for key, value in entry.metrics.items()}
             split = ", ".join(f"{key[5:-2]} {value:.1f}" for key, value in last.items() if key.startswith("time/"))
             print(f"  Seconds: {split}; whole command {wall:.0f}; CPU of the two services {services:.1f}")
