@@ -1,12 +1,21 @@
-import importlib
-import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
 
-import benchmarks
+ROOT = Path(__file__).parents[2]
+BENCH_EXTRA = ["gymnasium_robotics", "mujoco", "popgym", "rltools", "sbx", "torchrl"]
 
 
-def test_every_benchmark_finds_what_it_imports():
-    names = [module.name for module in pkgutil.iter_modules(benchmarks.__path__) if module.name != "__main__"]
-    modules = [importlib.import_module(f"benchmarks.{name}") for name in names]
-    assert {"benchmarks.cold", "benchmarks.memory"} <= {
-        module.__name__ for module in modules if hasattr(module, "main")
-    }
+def python(*arguments):
+    """Benchmarks register simulators as they load, so they are kept out of the tests' process."""
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_every_listed_benchmark_loads_without_the_bench_extra():
+    names = re.findall(r"^  (\w+) ", python("-m", "benchmarks"), re.MULTILINE)
+    assert {"cold", "memory", "plant_speed", "speed"} <= set(names)
+    imports = "; ".join(f"import benchmarks.{name}" for name in names)
+    python("-c", f"import sys; sys.modules.update(dict.fromkeys({BENCH_EXTRA})); {imports}")
