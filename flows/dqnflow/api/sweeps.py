@@ -123,5 +123,8 @@ def _describe_study(result: Json) -> str:
     lines = [table([("TRIAL", "STATE", "SCORE", "VALUES"), *rows])]
     lines += [f"Trial {trial['number']}: {trial['reason']}" for trial in result["trials"] if trial["state"] == "failed"]
     if best := result["best"]:
-        lines.append(f"The best is trial {best['number']}. Train it with `dqnflow train {best['file']}`.")
+        advice = f"Train it with `dqnflow train {best['file']}`."
+        if best["passed"] is False:
+            advice = f"It FAILED its requirements. Its spec is {best['file']}."
+        lines.append(f"The best is trial {best['number']}. {advice}")
     return _describe(result, *lines)

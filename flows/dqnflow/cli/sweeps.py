@@ -132,6 +132,7 @@ def tune(
         budget_seconds=budget_seconds,
         services=not no_services,
     )
+    exit_if_failed(result)
     raise typer.Exit(1 if result["state"] == "failed" else 0)
 
 

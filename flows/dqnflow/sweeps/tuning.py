@@ -86,19 +86,17 @@ def run_tune(workspace: Workspace, request: TuneRequest) -> Json:
             for path in filter(None, (sweep.best_path, request.output)) if study.best else ():
                 study.write_best(path)
             state, reason = _outcome(study, queue, total, stop)
-            tracker.tell(state, reason)
+            trials = _report(workspace, study, queue)
+            passed = trials[study.best.number]["passed"] if study.best and state == "finished" else None
+            tracker.tell("failed" if passed is False else state, reason)
     if queue.error:
         raise queue.error
-    known = sweep.record()["runs"]
-    trials = [_report(study, trial, queue, known) for trial in study.trials]
-    statuses = RunStatuses(workspace)
-    for trial in trials:
-        trial["passed"] = _have_passed(statuses.of(name, study.spec.storage.mirror) for name in trial["runs"])
     best = study.best and trials[study.best.number] | {"file": str((request.output or sweep.best_path).resolve())}
     return {
         "name": sweep.name,
         "state": state,
         "reason": reason,
+        "passed": passed,
         "mlflow_run_id": parent,
         "objective": asdict(study.objective),
         "seeds": list(study.seeds),
@@ -136,14 +134,21 @@ def _have_passed(runs: Iterable[RunStatus | None]) -> bool | None:
     return False if False in results else True if results == {True} else None
 
 
-def _report(study: Study, trial: Trial, queue: TrialQueue, known: Json) -> Json:
-    names = study.run_names(trial)
-    return {
-        "number": trial.number,
-        "values": trial.values,
-        "state": "stopped" if trial.state == "running" else trial.state,
-        "reason": trial.reason or next(filter(None, map(queue.failures.get, names)), None),
-        "score": trial.score,
-        "scores": trial.scores,
-        "runs": [name for name in names if name in known],
-    }
+def _report(workspace: Workspace, study: Study, queue: TrialQueue) -> list[Json]:
+    known, statuses = study.sweep.record()["runs"], RunStatuses(workspace)
+
+    def describe(trial: Trial) -> Json:
+        names = study.run_names(trial)
+        runs = [name for name in names if name in known]
+        return {
+            "number": trial.number,
+            "values": trial.values,
+            "state": "stopped" if trial.state == "running" else trial.state,
+            "reason": trial.reason or next(filter(None, map(queue.failures.get, names)), None),
+            "score": trial.score,
+            "scores": trial.scores,
+            "runs": runs,
+            "passed": _have_passed(statuses.of(name, study.spec.storage.mirror) for name in runs),
+        }
+
+    return [describe(trial) for trial in study.trials]

@@ -13,6 +13,7 @@ from dqn_core.sweeps.objective import StudyObjective
 from dqn_core.sweeps.ranges import parse_ranges
 from dqn_core.sweeps.study import Strategy, Study
 from dqn_core.sweeps.sweep import PRUNED, Sweep
+from dqnflow.cli import app
 from dqnflow.sweeps import local
 from dqnflow.sweeps.driver import run_sweep
 from dqnflow.sweeps.members import Request
@@ -55,6 +56,19 @@ def test_the_command_finds_the_lowest_mean_and_writes_a_spec_that_trains_alike(w
     assert len(children.started) == 4
     rows = json.loads(in_process("compare", result["name"], "--metric", "quality", "--json"))["rows"]
     assert [row["score"]["mean"] for row in rows] == [trial["score"] for trial in result["trials"]]
+
+
+@pytest.mark.parametrize(("goal", "code", "word"), [("--maximize", 0, "PASSED"), ("--minimize", 3, "FAILED")])
+def test_a_study_is_judged_by_the_requirements_of_its_best_trial(
+    workspace, children, monkeypatch, capsys, goal, code, word
+):
+    monkeypatch.setattr("dqn_core.control.trials.plot.SignalPlot.draw", lambda *_: None)
+    trial = {"task": "simulate", "at": "end", "with": {"requirements": "reward.min > 0"}}
+    overrides = sets(SPEC | {"stop.steps": 10, "pipeline.trial": trial})
+    rewards = "env.kwargs.sutton_barto_reward=true,false"  # 0 or −1, against always 1
+    arguments = ["tune", "cartpole", "--name", "s", "--seeds", "1", "--range", rewards, goal, "trial.return_mean"]
+    assert app([*arguments, *overrides, "--home", str(workspace.home)], standalone_mode=False) == code
+    assert f"s: finished, requirements {word}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("number", STOP_SIGNALS[-3:])
