@@ -15,6 +15,15 @@ def run_verdict(stages: Mapping[str, Json]) -> tuple[bool | None, str | None]:
     return not failed, ". ".join(failed or [sentence for _, sentence in found])
 
 
+def joint_verdict(runs: Mapping[str, tuple[bool | None, str | None]]) -> tuple[bool | None, str | None]:
+    """The verdict on several runs, from each one's by name. One that has failed decides it; a pass needs them all."""
+    if failed := [f"{name}: {sentence}" for name, (passed, sentence) in runs.items() if passed is False]:
+        return False, failed[0] + f". In all, {_count(len(failed), len(runs), 'run')} failed" * (len(runs) > 1)
+    if runs and all(passed for passed, _ in runs.values()):
+        return True, f"The requirements are met in {_count(len(runs), len(runs), 'run')}"
+    return None, None
+
+
 def trial_verdict(name: str, stage: Json) -> tuple[bool, str]:
     """The result of one trial, from its entry in `status`. A trial that judged nothing has not passed."""
     outputs = stage["outputs"]

@@ -16,6 +16,7 @@ from dqn_core.extras import import_extra
 from dqn_core.runs.documents import Json, read_document, write_document
 from dqn_core.runs.files import write_atomic
 from dqn_core.runs.migrations import migrate_spec
+from dqn_core.runs.signoff import joint_verdict
 from dqn_core.seeds import derive_seed
 from dqn_core.spec.model import Spec
 from dqn_core.spec.reading.load import dump_spec
@@ -42,6 +43,8 @@ class Trial:
     state: Literal["running", "finished", "pruned", "failed"] = "running"
     """A trial is `running` until it ends, whether or not any of its runs trains now."""
     reason: str | None = None
+    verdicts: dict[str, tuple[bool | None, str | None]] = field(default_factory=dict)
+    """Each finished run's verdict when it was scored. Like the score, it outlasts a later change to the run."""
 
     @property
     def scores(self) -> list[float | None]:
@@ -114,6 +117,10 @@ class Study:
     @property
     def can_prune(self) -> bool:
         return self.strategy.prune and len(self._finished()) >= self.strategy.startup_trials
+
+    def verdict(self, trial: Trial) -> tuple[bool | None, str | None]:
+        """Whether all of a trial's runs have met their requirements, and why."""
+        return joint_verdict({name: trial.verdicts.get(name, (None, None)) for name in self.run_names(trial)})
 
     def run_names(self, trial: Trial) -> list[str]:
         return [f"{trial.run_prefix(self.sweep.name)}seed={seed}" for seed in self.seeds]

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from dqn_core.errors import InputError
 from dqn_core.runs.documents import Json
 from dqn_core.runs.workspace import Workspace
+from dqn_core.text.safe_text import printable
 from dqnflow.api.arguments import Overrides, PathLike, SpecLike, checked, grid_of, running_own_code, settings, source_of
 from dqnflow.api.report import Report
 from dqnflow.api.text import headline, state_of, table
@@ -108,6 +109,8 @@ def tune(
 
 def _describe(result: Json, *body: str) -> str:
     lines = [headline(result), *body]
+    if result["passed"] is False:
+        lines.append(printable(f"{result['verdict']}."))
     if result["state"] != "finished":
         lines.append("The same command goes on with what is unfinished.")
     return "\n".join([*lines, f"Compare the runs with `dqnflow compare {result['name']}`."])
@@ -126,5 +129,7 @@ def _describe_study(result: Json) -> str:
         advice = f"Train it with `dqnflow train {best['file']}`."
         if best["passed"] is False:
             advice = f"It FAILED its requirements. Its spec is {best['file']}."
+            if passing := [str(trial["number"]) for trial in result["trials"] if trial["passed"]]:
+                advice += f" Trials that met them: {', '.join(passing)}."
         lines.append(f"The best is trial {best['number']}. {advice}")
     return _describe(result, *lines)

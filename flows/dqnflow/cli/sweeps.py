@@ -46,7 +46,6 @@ def sweep(
 ) -> None:
     """Train a run for each combination of settings. Repeat the command to resume what is unfinished."""
     from dqn_core.sweeps.grid import parse_grid, parse_variants
-    from dqnflow.sweeps.driver import misses_requirements
 
     result = show(
         as_json,
@@ -62,7 +61,7 @@ def sweep(
         budget_seconds=budget_seconds,
         services=not no_services,
     )
-    exit_if_failed({"passed": not misses_requirements(result["state"], result["runs"])})
+    exit_if_failed(result)
     raise typer.Exit(1 if result["state"] == "failed" else 0)
 
 

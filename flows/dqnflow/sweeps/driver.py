@@ -13,6 +13,7 @@ from typing import Protocol
 from dqn_core.processes.stopping import BUDGET_SPENT, handling_signals, signal_reason
 from dqn_core.runs.documents import Json, write_document
 from dqn_core.runs.run import now
+from dqn_core.runs.signoff import joint_verdict
 from dqn_core.runs.workspace import Workspace
 from dqn_core.spec.model import Spec
 from dqn_core.sweeps.grid import digest
@@ -120,14 +121,19 @@ def run_sweep(workspace: Workspace, request: Request, page: Page = lambda *_: nu
             runs = _report(workspace, members, queue.failures)
             states = {run["state"] for run in runs}
             state = "failed" if states & {"failed", "crashed"} else "finished" if states == {"finished"} else "stopped"
-            tracker.tell("failed" if misses_requirements(state, runs) else state, stop.first_reason)
+            verdicts = {run["name"]: (run["passed"], run["verdict"]) for run in runs if state == "finished"}
+            passed, verdict = joint_verdict(verdicts)
+            tracker.tell(state, stop.first_reason, passed, verdict)
     reason = stop.first_reason if state != "finished" else None
-    return {"name": sweep.name, "state": state, "reason": reason, "mlflow_run_id": parent, "runs": runs}
-
-
-def misses_requirements(state: str, runs: list[Json]) -> bool:
-    """Whether a sweep has finished, and one of its runs has failed its requirements."""
-    return state == "finished" and any(run["passed"] is False for run in runs)
+    return {
+        "name": sweep.name,
+        "state": state,
+        "reason": reason,
+        "passed": passed,
+        "verdict": verdict,
+        "mlflow_run_id": parent,
+        "runs": runs,
+    }
 
 
 def make_executor(sweep: Sweep, request: Request, members: list[Member]) -> AbstractContextManager[Executor]:

@@ -20,7 +20,7 @@ from dqnflow.launch import Launcher, Orchestrate
 from dqnflow.orchestration.flow_page import REQUIREMENTS_FAILED, final_state, this_flow_run
 from dqnflow.orchestration.pipeline import in_this_flow, logs_in_prefect
 from dqnflow.orchestration.titles import title
-from dqnflow.sweeps.driver import misses_requirements, run_sweep
+from dqnflow.sweeps.driver import run_sweep
 from dqnflow.sweeps.members import Request
 from dqnflow.sweeps.page import SweepPage
 from dqnflow.sweeps.pool import FLOW_NAME, planned_stop, require_shared_mlflow
@@ -77,7 +77,7 @@ def sweep_flow(
     if result["state"] == "failed":
         failed = (run["name"] for run in result["runs"] if run["state"] in ("failed", "crashed"))
         return Failed(message=f"{message} Failed: {', '.join(failed)}.")
-    if misses_requirements(result["state"], result["runs"]):
+    if result["passed"] is False:
         return Failed(name=REQUIREMENTS_FAILED, message=message)
     as_planned = result["state"] == "finished" or result["reason"] == BUDGET_SPENT
     return Completed(message=message) if as_planned else Cancelled(message=message)

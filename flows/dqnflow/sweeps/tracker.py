@@ -11,10 +11,13 @@ from typing import TYPE_CHECKING, NoReturn
 from dqn_core.processes.child import Child, Parent
 from dqn_core.retrying import wait_for
 from dqn_core.runs.documents import read_document
+from dqn_core.runs.signoff import result_word
 from dqn_core.runs.workspace import Workspace
 from dqn_core.sweeps.study import Trial
 from dqn_core.sweeps.sweep import PRUNED, Sweep
+from dqn_core.text.safe_text import printable
 from dqn_tasks.tracking.quiet import prepare_process, short_cause
+from dqn_tasks.tracking.verdict_tags import RESULT, VERDICT
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -36,10 +39,12 @@ class SweepTracker:
         if self._child:
             self._child.listen(self._answer.update)
 
-    def tell(self, state: str, reason: str | None = None) -> None:
-        """Send the sweep's state. `running` says that there is something new on disk."""
+    def tell(
+        self, state: str, reason: str | None = None, passed: bool | None = None, verdict: str | None = None
+    ) -> None:
+        """Send the sweep's state and verdict. `running` says that there is something new on disk."""
         if self._child:
-            self._child.send((state, reason))
+            self._child.send((state, reason, passed, verdict))
 
     def wait_for_id(self, is_stopped: Callable[[], bool]) -> str | None:
         """The parent run's id, or None if MLflow is down or not in use."""
@@ -80,6 +85,16 @@ def describe_sweep(client: "MlflowClient", parent: str, sweep: Sweep) -> None:
         _describe_study(client, parent, sweep)
 
 
+def _send_verdict(client: "MlflowClient", parent: str, passed: bool | None, verdict: str | None) -> None:
+    """Tag the parent run with the sweep's verdict, or remove that of an earlier call."""
+    if passed is None:
+        for key in client.get_run(parent).data.tags.keys() & {RESULT, VERDICT}:
+            client.delete_tag(parent, key)
+    else:
+        client.set_tag(parent, RESULT, f"requirements {result_word(passed)}")
+        client.set_tag(parent, VERDICT, printable(f"{verdict}.")[:5000])
+
+
 def _describe_study(client: "MlflowClient", parent: str, sweep: Sweep) -> None:
     record = read_document(sweep.study_path)
     trials, found = [Trial(**trial) for trial in record["trials"]], client.get_run(parent)
@@ -112,9 +127,10 @@ def main(channel: Parent, home: str, name: str) -> NoReturn:
         store = MlflowStore(workspace)
         parent = open_parent_run(store, sweep := Sweep(workspace, name))
         channel.send({"id": parent})
-        for state, reason in itertools.chain([("running", None)], channel):
-            status = "FAILED" if state == "running" else mlflow_status(state, reason)
+        for state, reason, passed, verdict in itertools.chain([("running", None, None, None)], channel):
+            status = "FAILED" if state == "running" or passed is False else mlflow_status(state, reason)
             with suppress(Exception):  # MLflow may be down for a while, and the next call makes up for this one
+                _send_verdict(store.client, parent, passed, verdict)
                 describe_sweep(store.client, parent, sweep)
         store.client.set_terminated(parent, status)
     except Exception as error:

@@ -141,6 +141,8 @@ class TrialQueue:
                 ):
                     self.error = InputError(f"Cannot score {name}: {error} Give the right name with the same --name.")
                 return self._fail(trial, f"{name} has no score: {error}")
+            if (status := statuses.get(name)) and status.state == "finished":
+                trial.verdicts[name] = status.verdict
         if curves != trial.curves:
             study.tell(trial, curves)
             if trial.state != "running":

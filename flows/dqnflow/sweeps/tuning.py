@@ -1,7 +1,7 @@
 """`dqnflow tune`: checking a study, running it as a sweep, and reporting on it."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -15,7 +15,6 @@ from dqn_core.spec.model import Spec
 from dqn_core.sweeps.grid import MAX_RUNS, canonical
 from dqn_core.sweeps.objective import StudyObjective
 from dqn_core.sweeps.ranges import Range, check_keys, try_extremes, with_integer_keys
-from dqn_core.sweeps.run_status import RunStatus, RunStatuses
 from dqn_core.sweeps.study import Strategy, Study, Trial, require_optuna
 from dqnflow.sweeps.driver import SweepStop, make_executor, save_record, supervise
 from dqnflow.sweeps.members import Member, Request, open_sweep, plan_runs, read_specs, warn_of_costs
@@ -86,17 +85,18 @@ def run_tune(workspace: Workspace, request: TuneRequest) -> Json:
             for path in filter(None, (sweep.best_path, request.output)) if study.best else ():
                 study.write_best(path)
             state, reason = _outcome(study, queue, total, stop)
-            trials = _report(workspace, study, queue)
-            passed = trials[study.best.number]["passed"] if study.best and state == "finished" else None
-            tracker.tell("failed" if passed is False else state, reason)
+            passed, verdict = study.verdict(study.best) if study.best and state == "finished" else (None, None)
+            tracker.tell(state, reason, passed, verdict)
     if queue.error:
         raise queue.error
+    trials = _report(study, queue)
     best = study.best and trials[study.best.number] | {"file": str((request.output or sweep.best_path).resolve())}
     return {
         "name": sweep.name,
         "state": state,
         "reason": reason,
         "passed": passed,
+        "verdict": verdict,
         "mlflow_run_id": parent,
         "objective": asdict(study.objective),
         "seeds": list(study.seeds),
@@ -128,18 +128,12 @@ def _outcome(study: Study, queue: TrialQueue, total: int, stop: SweepStop) -> tu
     return ("finished", None) if study.best else ("failed", "no trial has a score")
 
 
-def _have_passed(runs: Iterable[RunStatus | None]) -> bool | None:
-    """Whether all of a trial's runs have met their requirements. None if none has failed, and some were not judged."""
-    results = {run.verdict[0] if run else None for run in runs}
-    return False if False in results else True if results == {True} else None
-
-
-def _report(workspace: Workspace, study: Study, queue: TrialQueue) -> list[Json]:
-    known, statuses = study.sweep.record()["runs"], RunStatuses(workspace)
+def _report(study: Study, queue: TrialQueue) -> list[Json]:
+    known = study.sweep.record()["runs"]
 
     def describe(trial: Trial) -> Json:
         names = study.run_names(trial)
-        runs = [name for name in names if name in known]
+        passed, verdict = study.verdict(trial)
         return {
             "number": trial.number,
             "values": trial.values,
@@ -147,8 +141,9 @@ def _report(workspace: Workspace, study: Study, queue: TrialQueue) -> list[Json]
             "reason": trial.reason or next(filter(None, map(queue.failures.get, names)), None),
             "score": trial.score,
             "scores": trial.scores,
-            "runs": runs,
-            "passed": _have_passed(statuses.of(name, study.spec.storage.mirror) for name in runs),
+            "runs": [name for name in names if name in known],
+            "passed": passed,
+            "verdict": verdict,
         }
 
     return [describe(trial) for trial in study.trials]

@@ -7,8 +7,9 @@ from dqn_core.runs.signoff import met_text, result_word, worst_text
 from dqn_core.text.markdown import as_markdown
 from dqn_core.text.safe_text import printable
 
+RESULT = "dqnflow.result"
 VERDICT = "dqnflow.verdict"
-VERDICT_TAGS = ("dqnflow.result", VERDICT, "dqnflow.gate.", "dqnflow.requirement.")
+VERDICT_TAGS = (RESULT, VERDICT, "dqnflow.gate.", "dqnflow.requirement.")
 """How the keys of these tags begin."""
 
 _LINE_IN_NOTE = re.compile(r"^\*\*Verdict of dqnflow:\*\* .*\n{0,2}", re.MULTILINE)
@@ -16,7 +17,7 @@ _MAX_LINE_LENGTH = 1000
 
 
 def verdict_tags(outcome: RunOutcome) -> dict[str, str]:
-    tags = {"dqnflow.result": outcome.result, VERDICT: " ".join(outcome.sentences())}
+    tags = {RESULT: outcome.result, VERDICT: " ".join(outcome.sentences())}
     tags |= {f"dqnflow.gate.{name}": conditions for name, conditions in outcome.gates.items()}
     for name, outputs in outcome.trials.items():
         for number, each in enumerate(outputs["requirements"], 1):

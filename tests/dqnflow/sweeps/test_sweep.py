@@ -1,7 +1,7 @@
 import json
 import signal
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -17,6 +17,7 @@ from dqnflow.cli import app
 from dqnflow.sweeps import driver, local
 from dqnflow.sweeps.driver import run_sweep
 from dqnflow.sweeps.members import Request, prepare
+from dqnflow.sweeps.tracker import SweepTracker
 from tests.support.cli import Cli, sets, wait_for
 from tests.support.mirrors import Machine, stop_at
 from tests.support.runs import TINY, train
@@ -74,12 +75,30 @@ def test_a_second_call_takes_up_only_what_is_unfinished_new_or_extended(workspac
 
 
 @pytest.mark.parametrize(("limit", "code"), [(0, 0), (2, 3)])
-def test_a_sweep_exits_with_3_if_a_run_fails_its_requirements(workspace, children, monkeypatch, limit, code):
+def test_a_sweep_exits_with_3_if_a_run_fails_its_requirements(workspace, children, monkeypatch, capsys, limit, code):
     monkeypatch.setattr("dqn_core.control.trials.plot.SignalPlot.draw", lambda *_: None)
     overrides = sets(SPEC | {"stop.steps": 10, "pipeline.trial": {"task": "simulate", "at": "end"}})
     grid = f"pipeline.trial.with.requirements=reward.min > -1,reward.min > {limit}"
     arguments = ["sweep", "cartpole", "--grid", grid, *overrides, "--home", str(workspace.home)]
     assert app(arguments, standalone_mode=False) == code
+    text = capsys.readouterr().out
+    assert ("reward.min > 2 holds in 0 of" in text) == ("In all, 1 of 2 runs failed." in text) == bool(code)
+
+
+def test_the_parent_run_in_mlflow_has_the_verdict_of_the_last_call(workspace, children):
+    from dqn_tasks.tracking.mlflow_store import MlflowStore
+
+    sweep(workspace, (0,))
+
+    def parent_after(*news):
+        with closing(SweepTracker(Sweep(workspace, "s"))) as tracker:
+            parent = tracker.wait_for_id(lambda: False)
+            tracker.tell(*news)
+        found = MlflowStore(workspace).client.get_run(parent)
+        return found.info.status, found.data.tags.get("dqnflow.result"), found.data.tags.get("dqnflow.verdict")
+
+    assert parent_after("finished", None, False, "Too slow") == ("FAILED", "requirements FAILED", "Too slow.")
+    assert parent_after("finished") == ("FINISHED", None, None)
 
 
 def test_a_third_call_undoes_what_the_second_changed(workspace, children):

@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import sys
 
@@ -68,7 +69,23 @@ def test_a_study_is_judged_by_the_requirements_of_its_best_trial(
     rewards = "env.kwargs.sutton_barto_reward=true,false"  # 0 or −1, against always 1
     arguments = ["tune", "cartpole", "--name", "s", "--seeds", "1", "--range", rewards, goal, "trial.return_mean"]
     assert app([*arguments, *overrides, "--home", str(workspace.home)], standalone_mode=False) == code
-    assert f"s: finished, requirements {word}" in capsys.readouterr().out
+    text = capsys.readouterr().out
+    assert f"s: finished, requirements {word}" in text
+    assert ("-seed=0: 'trial' failed: reward.min > 0 holds in 0 of" in text) == ("that met them" in text) == bool(code)
+
+
+def test_a_verdict_outlasts_changes_to_the_runs_of_a_trial(workspace, children, monkeypatch, in_process):
+    monkeypatch.setattr("dqn_core.control.trials.plot.SignalPlot.draw", lambda *_: None)
+    trial = {"task": "simulate", "at": "end", "with": {"requirements": "reward.min > 5"}}
+    options = {"trials": 1, "overrides": {"stop.steps": 10, "pipeline.trial": trial}}
+    first = tune(workspace, **options)
+    (name,) = first["best"]["runs"]
+    assert (first["passed"], first["verdict"].startswith(f"{name}: 'trial' failed: reward.min > 5")) == (False, True)
+    looser = "pipeline.trial.with.requirements=reward.min > 0"
+    assert json.loads(in_process("resume", name, "--set", looser, "--no-services", "--json"))["passed"]
+    assert tune(workspace, **options) == first
+    shutil.rmtree(workspace.run(name).path)
+    assert tune(workspace, **options) == first
 
 
 @pytest.mark.parametrize("number", STOP_SIGNALS[-3:])
