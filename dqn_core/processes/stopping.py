@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from types import FrameType
 from typing import ClassVar, NamedTuple, NoReturn
 
 from dqn_core.errors import InputError, Stopped
+from dqn_core.processes.child import exit_now, fork_this_process
 from dqn_core.processes.guard import start_guard
 from dqn_core.processes.signals import STOP_SIGNALS
 
@@ -43,6 +45,16 @@ def handling_signals(
     finally:
         for number, earlier in previous.items():
             signal.signal(number, earlier)
+
+
+def interrupt_start(_: int, frame: FrameType | None) -> NoReturn:
+    """Handle Ctrl-C while a command starts. Imports and forks may swallow `KeyboardInterrupt`, or crash on it, so amid
+    those the process ends at once."""
+    for caller, _ in traceback.walk_stack(frame):
+        if caller.f_code is fork_this_process.__code__ or caller.f_globals.get("__name__") == "importlib._bootstrap":
+            _show_cursor()
+            exit_now(130)
+    raise KeyboardInterrupt
 
 
 def check_budget(seconds: float | None) -> None:
@@ -233,11 +245,16 @@ class StopControl:
 
 def _exit(owner: ProcessOwner, code: int, reason: str) -> NoReturn:
     owner.record_stop(reason)
+    _show_cursor()
     with suppress(OSError):  # not through `logging`, whose lock the interrupted code may hold
-        if os.isatty(2):
-            os.write(2, _SHOW_CURSOR)
         os.write(2, f"Stopped: {reason}. Go on with `dqnflow resume {owner.name}`.\n".encode())
     os._exit(code)
+
+
+def _show_cursor() -> None:
+    with suppress(OSError):
+        if os.isatty(2):
+            os.write(2, _SHOW_CURSOR)
 
 
 def _wake_main_thread() -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import signal
 import sys
 import threading
 import time
@@ -20,7 +21,7 @@ from dqn_core.mirror.store import MirrorError, Store, locate
 from dqn_core.mirror.uploader import Uploader
 from dqn_core.processes.child import CAN_FORK
 from dqn_core.processes.stage_pool import StageProcesses
-from dqn_core.processes.stopping import ProcessOwner, StopControl, check_budget
+from dqn_core.processes.stopping import ProcessOwner, StopControl, check_budget, handling_signals, interrupt_start
 from dqn_core.runs.documents import Json, write_document
 from dqn_core.runs.run import Run
 from dqn_core.runs.workspace import Workspace
@@ -323,9 +324,10 @@ def launching(
     """Yield the launcher of a command, whose side processes start while the caller finds or creates the run."""
     check_budget(budget_seconds)
     is_untouched = threading.active_count() == 1 and "torch" not in sys.modules
-    started = SideProcesses(workspace, stated, services=services, forks=CAN_FORK and is_untouched)
-    with closing(started), showing_progress() as progress:
-        yield Launcher(workspace, budget_seconds, progress, owns_process=True, services=services, started=started)
+    with handling_signals(interrupt_start, [signal.SIGINT]):
+        started = SideProcesses(workspace, stated, services=services, forks=CAN_FORK and is_untouched)
+        with closing(started), showing_progress() as progress:
+            yield Launcher(workspace, budget_seconds, progress, owns_process=True, services=services, started=started)
 
 
 def _storage(run: Run, overrides: Mapping[str, Any]) -> StorageSpec:

@@ -94,6 +94,35 @@ def test_a_start_that_ends_before_the_run_exists_leaves_no_process_and_no_file(w
     assert {path.name for path in workspace.home.iterdir()} <= {"own.py", "__pycache__"}
 
 
+SWALLOWS_CTRL_C = """
+import signal
+
+try:
+    signal.raise_signal(signal.SIGINT)
+except KeyboardInterrupt:
+    pass
+"""
+CLEANS_UP = """
+import pathlib, signal
+
+def make():
+    try:
+        signal.raise_signal(signal.SIGINT)
+    finally:
+        pathlib.Path("closed").touch()
+"""
+
+
+@pytest.mark.parametrize(("own", "cleans_up"), [(SWALLOWS_CTRL_C, False), (CLEANS_UP, True)], ids=["import", "call"])
+def test_ctrl_c_ends_a_start_even_in_an_import_that_would_swallow_it(workspace, alone, own, cleans_up):
+    (workspace.home / "own.py").write_text(own)
+    process = alone.start("train", "own:make", "--no-services")
+    _, stderr = process.communicate(timeout=120)
+    assert process.returncode == 130, stderr
+    assert (workspace.home / "closed").exists() == cleans_up
+    assert not workspace.names()
+
+
 def test_a_sweeps_runs_share_one_import_and_each_is_the_run_that_it_would_be_alone(workspace, alone):
     alone("sweep", "cartpole", "--grid", "seed=0,1,2", "--name", "s", *sets(SPEC), "--no-services")
     assert alone.imports() == {"torch": 2}  # the sweep's own process plans the runs
