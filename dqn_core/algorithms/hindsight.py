@@ -71,7 +71,7 @@ class HindsightReplay(Prefetcher):
         terminal: np.ndarray,
         in_episode: np.ndarray,
     ) -> None:
-        """Rewrite `rewards` and `terminal`, shaped (n_step, batch), for the `goals` of the `chosen` steps."""
+        """Rewrite `rewards` and `terminal`, shaped (horizon, batch), for the `goals` of the `chosen` steps."""
         offsets, places = at = (in_episode & chosen).nonzero()
         if not places.size:
             return

@@ -62,6 +62,7 @@ class Prefetcher(Experience):
         self._steps, self._weights, self._loaded, self._next_batch = self._steps[:0], None, [], 0
         if not count or not (ready := self._sampler.ready):
             return
+        self._sampler.horizon = self._setup.spec.agent.n_step_at(step)
         size = count * self._batch_size
         if self._priorities and self._prioritized:
             self._priorities.admit(ready)
@@ -101,11 +102,12 @@ class Prefetcher(Experience):
             "rng": self._rng.bit_generator.state,
             "steps": self._steps,
             "weights": self._weights,
+            "horizon": self._sampler.horizon,
             "priorities": self._priorities.state() if self._priorities else None,
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self._rng.bit_generator.state = state["rng"]
+        self._rng.bit_generator.state, self._sampler.horizon = state["rng"], state["horizon"]
         if state["steps"].shape[1] == self._batch_size:  # or a new phase has changed it, and skips a round
             self._steps, self._weights = state["steps"].copy(), state["weights"]
         if self._priorities:

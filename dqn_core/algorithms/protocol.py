@@ -97,7 +97,7 @@ class Transitions:
     inputs: Tensors
     action: Tensor
     reward: Tensor
-    """The discounted sum of `agent.n_step` rewards, divided by `Preprocess.reward_unit`."""
+    """The discounted sum of up to `agent.n_step` rewards, divided by `Preprocess.reward_unit`."""
     discount: Tensor
     """γⁿ, or 0 where the episode terminated."""
     next_inputs: Tensors

@@ -11,8 +11,8 @@ from dqn_core.text.foreign import described
 
 Stacks = Mapping[str, np.ndarray]
 Rescore = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
-"""Changes rewards and terminal flags in place, before they are summed. Both are shaped (n_step, batch), as is the third
-argument, which says which of them lie within the sampled step's episode."""
+"""Changes rewards and terminal flags in place, before they are summed. Both are shaped (horizon, batch), as is the
+third argument, which says which of them lie within the sampled step's episode."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,17 @@ class Sampler:
         self.log = log
         self.stack = stack
         self.n_step = n_step
+        self.horizon = n_step
+        """The rewards that `load` sums. It may be set to anything from 1 to `n_step`, and `ready` stays the same."""
         self._clip_rewards = clip_rewards
         self._life_loss = life_loss
         self._powers = gamma ** np.arange(n_step + 1)
         # Offsets from a sampled row. Time is the first axis of every index array below.
-        self._span = np.arange(1 - stack, n_step + 1)[:, None]
+        self._offsets = np.arange(1 - stack, n_step + 1)[:, None]
+
+    @property
+    def _span(self) -> np.ndarray:
+        return self._offsets[: self.stack + self.horizon]
 
     @property
     def ready(self) -> range:
@@ -104,7 +110,7 @@ class Sampler:
         taken = counted.sum(0)
         if self._clip_rewards:
             rewards = rewards.clip(-1, 1)
-        reward = (rewards * counted * self._powers[:-1, None]).sum(0)
+        reward = (rewards * counted * self._powers[: self.horizon, None]).sum(0)
         discount = np.where((terminal & counted).any(0), 0.0, self._powers[taken])
 
         first = rows - in_episode[:now].sum(0)

@@ -89,7 +89,7 @@ class SequenceSampler:
         )
         is_first = np.zeros(actions.shape[:2], bool)
         is_first[:, 0] = earliest == first
-        next_rows = np.minimum(rows + n_step, last[:, None] + 1)
+        next_rows = np.minimum(rows + self.sampler.horizon, last[:, None] + 1)
         return Histories(observation, actions, is_first, rows - first[:, None], next_rows - first[:, None])
 
     def _first_rows(self, step: int, streams: np.ndarray) -> np.ndarray:

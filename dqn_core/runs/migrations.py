@@ -63,7 +63,8 @@ def migrate_arrays(trainer: Json, record: Json) -> None:
     """Migrate a trainer's state in place, once its arrays are loaded. `record` is the run's."""
     spec, learner, collector = record["spec"], trainer["learner"], trainer["collector"]
     learner["sums"] = learner["sums"][: len(learner["counts"])]  # format 1 kept sums even of no updates
-    if "normalizer" not in trainer:  # before format 4, rewards were never scaled
+    if "normalizer" not in trainer:  # before format 4, rewards were never scaled, and n_step had no schedule
+        trainer["prefetcher"]["horizon"] = spec["agent"]["n_step"]
         zeros = np.zeros(spec["env"]["count"])
         trainer["normalizer"] = {"rows": trainer.pop("normalized_rows", 0), "returns": zeros, "episodes": zeros}
     if spec["agent"]["kind"] in ("ddpg", "td3"):  # an offline run of format 1 has no noise

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_
 
 from dqn_core.errors import suggest
 from dqn_core.spec.kinds import KINDS
-from dqn_core.spec.ramps import Epsilon, Sigma
+from dqn_core.spec.ramps import Epsilon, Share, Sigma
 from dqn_core.spec.section import Probability, Section
 from dqn_core.spec.traits import PER_PHASE
 
@@ -90,6 +90,9 @@ class AgentSpec(Section):
     """Discount per step."""
     n_step: Annotated[int, Field(ge=1, le=1000)] = 1
     """Rewards summed before bootstrapping."""
+    n_step_scale: Annotated[Share, PER_PHASE] = Share()
+    """Multiplies `n_step`, which is then rounded and at least 1. Long sums learn sooner, and short ones owe less to
+    the older policies in replay (Schwarzer et al. 2023)."""
     double: bool = False
     """The online network picks the next action and the target network values it (van Hasselt et al. 2016)."""
     loss: Literal["huber", "squared", "c51", "quantile", "iqn"] = "huber"
@@ -156,3 +159,6 @@ class AgentSpec(Section):
                 "Set agent.munchausen to null, or agent.double to false"
             )
         return self
+
+    def n_step_at(self, step: int) -> int:
+        return max(1, round(self.n_step * self.n_step_scale.at(step)))

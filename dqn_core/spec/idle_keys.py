@@ -10,6 +10,7 @@ from dqn_core.spec.reading.merging import flatten
 
 _NOT_OF_THE_CLOSED_LOOP = (
     *(f"agent.{key}" for key in ("gamma", "n_step", "loss", "clip_rewards", "return_scale", "behavior_cloning")),
+    "agent.n_step_scale",
     "network.normalize",
 )
 _OF_CLONING = ("train.batch_size", "train.steps_per_update", "train.round_steps")
@@ -50,6 +51,7 @@ def unmet_conditions(spec: Spec) -> dict[str, str]:
         "train.sequence_length": (spec.network.recurrent or agent.kind not in KINDS, "network.recurrent is set"),
         "agent.target.tau": (target == "soft", "agent.target.kind is soft"),
         "agent.target.period": (target == "hard", "agent.target.kind is hard"),
+        "agent.n_step_scale": (agent.n_step > 1, "agent.n_step is above 1"),
         "agent.atoms": (agent.loss in ("c51", "quantile"), "agent.loss is c51 or quantile"),
         "agent.v_min": (agent.loss == "c51", "agent.loss is c51"),
         "agent.v_max": (agent.loss == "c51", "agent.loss is c51"),

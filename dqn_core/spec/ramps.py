@@ -41,6 +41,13 @@ class Epsilon(Ramp):
     """The value from `after + steps` on."""
 
 
+class Share(Ramp):
+    start: Probability = 1.0
+    """The value until `after`."""
+    end: Probability = 1.0
+    """The value from `after + steps` on."""
+
+
 class Sigma(Ramp):
     start: NonNegativeFloat = 0.1
     """The value until `after`."""

@@ -14,6 +14,7 @@ from dqn_core.spec.traits import FIXED, PER_PHASE, PER_STAGE, Trait, has_trait, 
 
 _SCHEDULES = (
     "agent.epsilon",
+    "agent.n_step_scale",
     "agent.noise.sigma",
     "optimizer.lr_scale",
     "actor_optimizer.lr_scale",
