@@ -159,12 +159,13 @@ def train_for(session, seconds, enough=lambda: False):
     return (session.step - first) / (time.perf_counter() - start)
 
 
-def is_fast(home, device, seconds):
+def is_fast(home, device, seconds, prefill):
     """Both have the Nature network, batches of 32, an update per 4 steps, and act greedily."""
     overrides = {"env": {"id": "PongNoFrameskip-v4", "count": "auto", "workers": "auto"}, "device": device}
-    overrides |= {"replay.prefill": 2000, "agent.epsilon": {"start": 0.01, "end": 0.01}}
+    overrides |= {"replay.prefill": prefill, "agent.epsilon": {"start": 0.01, "end": 0.01}}
+    overrides |= {"replay.cache_mb": 4}  # so that nearly all samples come from disk, as in a long run
     with opened(create(home, "atari-zoo", overrides)) as session:
-        session.train_until(2500)
+        session.train_until(prefill + 500)
         ours = train_for(session, seconds)
     torch.set_num_threads(available_cores())
     # cuDNN at its fastest, where ours must repeat itself
@@ -227,7 +228,7 @@ def main(arguments):
         exact["evaluation stage"] = partial(evaluates_in_a_stage, processes=processes)
         timed = {
             "CartPole": partial(learns_cartpole, processes=processes, seconds=share * options.cartpole_seconds),
-            "speed": partial(is_fast, seconds=share * options.speed_seconds),
+            "speed": partial(is_fast, seconds=share * options.speed_seconds, prefill=round(share * 20_000)),
             "Pong": partial(
                 learns_pong, seconds=share * options.pong_seconds, deadline=deadline, episodes=round(share * 10)
             ),

@@ -16,6 +16,7 @@ from dqn_core.seeds import derive_seed
 from dqn_core.spec.model import Spec
 
 _GROUP_BYTES = 2 << 20  # batches are loaded together up to this size, which still fits a CPU's cache
+_GPU_GROUP_BYTES = 8 << 20  # each load costs a dozen copies and launches, whatever its size
 _SAMPLER_KEYS = {"n_step", "gamma", "clip_rewards", "life_loss"}
 
 
@@ -24,11 +25,11 @@ def history_share(spec: Spec) -> float:
     return spec.history_length / spec.sequence_length if spec.network.recurrent else 0
 
 
-def batches_per_load(spec: Spec, frame_bytes: int) -> int:
+def batches_per_load(spec: Spec, frame_bytes: int, *, on_gpu: bool) -> int:
     stack_bytes = frame_bytes * spec.env.stack
     gru_bytes = 4 * spec.network.recurrent.size if spec.network.recurrent else 0
     row_bytes = stack_bytes + int(history_share(spec) * (stack_bytes + gru_bytes))
-    return max(1, _GROUP_BYTES // (row_bytes * spec.train.batch_size))
+    return max(1, (_GPU_GROUP_BYTES if on_gpu else _GROUP_BYTES) // (row_bytes * spec.train.batch_size))
 
 
 def make_sampler(spec: Spec, log: ReplayLog) -> Sampler:
@@ -49,7 +50,7 @@ class Prefetcher(Experience):
         self._priorities = Priorities(log.capacity, self._prioritized.alpha) if self._prioritized else None
         self._rng = np.random.default_rng(derive_seed(spec.seed, "sampler"))
         self._batch_size = spec.train.batch_size
-        self._group = batches_per_load(spec, log.frame_bytes)
+        self._group = batches_per_load(spec, log.frame_bytes, on_gpu=setup.device.type != "cpu")
         self._steps = np.zeros((0, self._batch_size), np.int64)
         self._weights: np.ndarray | None = None
         self._loaded: list[Transitions] = []

@@ -23,7 +23,9 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def observation_to_device(observation: Mapping[str, np.ndarray], device: torch.device) -> Tensors:
-    return {name: to_device(_interleave(values), device) for name, values in observation.items()}
+    """Move stacks of observations. A GPU lays images out by itself, far sooner than the core that feeds it could."""
+    on_cpu = device.type == "cpu"
+    return {name: to_device(_interleave(values) if on_cpu else values, device) for name, values in observation.items()}
 
 
 def _interleave(stacks: np.ndarray) -> np.ndarray:

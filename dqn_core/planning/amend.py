@@ -23,7 +23,7 @@ from dqn_core.spec.reading.load import check_spec
 from dqn_core.spec.reading.yaml_text import Document
 from dqn_core.spec.resuming import absent_stages, change_spec, differing_keys, is_changeable
 from dqn_core.spec.stage_specs import phase_spec
-from dqn_core.training.devices import pick_device
+from dqn_core.training.devices import require_device
 from dqn_core.training.provenance import pinned
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def amend(run: Run, overrides: Mapping[str, Any]) -> Checkpoint | None:
     for stage in absent_stages(spec, overrides).values():
         logger.warning("Run '%s' has no stage '%s' to remove.%s", run.name, stage, suggest(stage, spec.pipeline))
     before, (spec, changed) = spec, change_spec(spec, overrides)
-    pick_device(spec.device)
+    require_device(spec.device)
     stored = Spaces.from_json(record["spaces"])
     spaces = spaces_after_change(spec, stored) if changed else stored
     with pinned(spec):

@@ -76,7 +76,8 @@ def _needs_of_phase(spec: Spec, spaces: Spaces, frame: int, activations: int) ->
         return [_Need(steps, "the steps that a gradient goes back through", "env.count or env.stack")]
     agent, batch, count, raw = spec.agent, spec.train.batch_size, spec.env.count, frame * spec.env.stack
     # `inputs` and `outputs` are the bytes of one observation. A GPU holds them in its own memory.
-    float_bytes = 0 if spec.device != "cpu" and torch.cuda.is_available() else FLOAT_BYTES
+    on_gpu = spec.device != "cpu" and torch.cuda.is_available()
+    float_bytes = 0 if on_gpu else FLOAT_BYTES
     widths = (
         float(np.sum(part.categories[1], dtype=float)) if part.categories else math.prod(part.field.shape)
         for part in spaces.parts.values()
@@ -91,7 +92,7 @@ def _needs_of_phase(spec: Spec, spaces: Spaces, frame: int, activations: int) ->
     history = history_share(spec)
     marks = 2 * spec.history_length * float_bytes if history else 0  # of each row's two positions in its history
     held = rounds * _batches(spec) * batch * (inputs * (history + (1 if drops_next else 2)) + marks)
-    loading = preparing = min(_batches(spec), batches_per_load(spec, frame)) * batch
+    loading = preparing = min(_batches(spec), batches_per_load(spec, frame, on_gpu=on_gpu)) * batch
     if learns_from_rollouts(spec):  # it is loaded whole, and its minibatches are gathered from it in turn
         held, loading, preparing = batch * inputs * (1 + history), spec.round_steps, ROWS_AT_ONCE
         batch = min(batch, spec.round_steps)

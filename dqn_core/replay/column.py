@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from dqn_core.replay.layout import Layout
 from dqn_core.replay.shards import ChunkCodec, OpenShards, ShardFile, checksum, write_shard
 from dqn_core.runs.files import sync_folder, write_atomic
 
-_DECODE_BYTES = 4 << 20  # decoded at a time, however many rows a read asks for
+_DECODE_BYTES = 2 << 20  # decoded at a time, so that the rows are picked out while they are in a core's cache
 _WAITING_BYTES = 16 << 20  # of complete parts, whose shards other streams have yet to fill
 
 
@@ -233,22 +234,36 @@ class Column:
         layout = self.layout
         unique: dict[int, int] = {}  # quicker than `np.unique` on a batch's few hundred keys
         which = np.array([unique.setdefault(key, len(unique)) for key in keys.tolist()])
-        at_once = max(1, _DECODE_BYTES // layout.chunk_bytes)
-        if len(unique) > at_once:
-            values = np.empty((len(keys), *layout.field.shape), layout.field.dtype)
-            for start in range(0, len(unique), at_once):
-                part = (which >= start) & (which < start + at_once)
-                values[part] = self._read_chunks(keys[part], offsets[part])
-            return values
-        stored = [
+        places, at_once = self._places(unique), max(1, _DECODE_BYTES // layout.chunk_bytes)
+        pieces, rows = which // at_once, which % at_once * layout.chunk_rows + offsets
+        if len(places) <= at_once:
+            return self._rows_in(self._stored(places), rows)
+        values = np.empty((len(keys), *layout.field.shape), layout.field.dtype)
+
+        def fill(piece: int, stored: list[bytes]) -> None:
+            part = pieces == piece
+            values[part] = self._rows_in(stored, rows[part])
+
+        self._codec.run_all(
+            partial(fill, piece, self._stored(places[start : start + at_once]))
+            for piece, start in enumerate(range(0, len(places), at_once))
+        )
+        return values
+
+    def _stored(self, places: list[tuple[int, int, int]]) -> list[bytes]:
+        return [
             in_ram[chunk]
             if (in_ram := self._parts.get((stream, shard)))
-            else self._open(stream, shard).read(layout.entry(stream, chunk))
-            for stream, shard, chunk in self._places(unique)
+            else self._open(stream, shard).read(self.layout.entry(stream, chunk))
+            for stream, shard, chunk in places
         ]
-        decoded = np.empty((len(unique) * layout.chunk_rows, *layout.field.shape), layout.field.dtype)
+
+    def _rows_in(self, stored: list[bytes], rows: np.ndarray) -> np.ndarray:
+        """Decode chunks, and pick rows from all of them, counted end to end."""
+        layout = self.layout
+        decoded = np.empty((len(stored) * layout.chunk_rows, *layout.field.shape), layout.field.dtype)
         self._decode(stored, decoded)
-        return np.asarray(decoded.take(which * layout.chunk_rows + offsets, axis=0))
+        return np.asarray(decoded.take(rows, axis=0))
 
     def _decode(self, stored: list[bytes], out: np.ndarray) -> None:
         try:

@@ -56,10 +56,10 @@ class ReplayLog:
         expected = {"action", *_STEP_FIELDS, *self.observation_names, *(LAST + n for n in self.observation_names)}
         if set(layouts) != expected or any(np.dtype(x.field.dtype).kind not in "biuf" for x in layouts.values()):
             raise CorruptError(f"Replay in {path} is damaged: its columns are not those of a replay log.")
-        codec = ChunkCodec(threads)
+        self._codec = ChunkCodec(threads)
         cache_rows = self._share_cache(layouts, cache_bytes)
         self.columns = {
-            name: Column(path / name, layout, self.streams, cache_rows[name], self._files, codec)
+            name: Column(path / name, layout, self.streams, cache_rows[name], self._files, self._codec)
             for name, layout in layouts.items()
         }
         self._episodes = self.columns[LAST + self.observation_names[0]]
@@ -241,6 +241,7 @@ class ReplayLog:
     def close(self) -> None:
         """Release the open files. Steps added since the last `commit` are dropped."""
         self._files.close()
+        self._codec.close()
 
     def __enter__(self) -> Self:
         return self

@@ -5,10 +5,13 @@ here. The tests hold both directions against zarr itself.
 """
 
 import functools
+import operator
 import os
 import sys
+import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -37,14 +40,20 @@ def _index_bytes(entries: int) -> int:
     return 16 * entries + _CRC_BYTES
 
 
+class _Decompressor(threading.local):
+    """One for each thread."""
+
+    def __init__(self) -> None:
+        self.stream_reader = zstandard.ZstdDecompressor().stream_reader
+
+
 class ChunkCodec:
-    """Compresses and decompresses chunks. One thread at a time may use it."""
+    """Compresses and decompresses chunks. Only `decode` may be called by several threads at once."""
 
     def __init__(self, threads: int = 1) -> None:
         self._compressor = zstandard.ZstdCompressor(level=ZSTD_LEVEL)
-        self._decompressor = zstandard.ZstdDecompressor()
-        # A build on the system's libzstd, as conda-forge's is, cannot decompress on several threads.
-        self._threads = threads if "multi_decompress_to_buffer" in zstandard.backend_features else 1
+        self._decompressor = _Decompressor()
+        self._pool = ThreadPoolExecutor(threads, "dqnflow-replay") if threads > 1 else None
 
     def encode(self, rows: np.ndarray) -> bytes:
         # zstandard's result holds on to a buffer as large as the raw rows, and a copy does not.
@@ -53,14 +62,21 @@ class ChunkCodec:
     def decode(self, chunks: list[bytes], out: np.ndarray) -> None:
         """Decompress `chunks` into `out`, one after the other, in one call that releases the GIL."""
         flat = out.reshape(-1).view(np.uint8)
-        if self._threads > 1 and len(chunks) >= 8 * self._threads:
-            decoded = self._decompressor.multi_decompress_to_buffer(chunks, threads=self._threads)  # type: ignore[arg-type]
-            for number, part in enumerate(flat.reshape(len(chunks), -1)):
-                part[:] = np.frombuffer(decoded[number], np.uint8)  # type: ignore[call-overload]
-            return
         reader = self._decompressor.stream_reader(b"".join(chunks), read_across_frames=True)
         if reader.readinto(flat.data) != flat.size:
             raise zstandard.ZstdError("the chunks hold fewer bytes than their shape needs")
+
+    def run_all(self, decodings: Iterable[Callable[[], None]]) -> None:
+        """Call each function, on the codec's threads if it has several. The caller's own thread iterates."""
+        if self._pool is None:
+            for decoding in decodings:
+                decoding()
+        else:
+            list(self._pool.map(operator.call, decodings))
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown()
 
 
 def write_shard(path: Path, chunks: Mapping[int, bytes], entries: int) -> int:

@@ -19,7 +19,7 @@ def open_replay(
     """Open the log as it was at `state`, or else create it with the transitions of `init.replay`."""
     path = run.replay_path
     # On a CPU the other cores are busy with the updates.
-    threads = 1 if machine.device == "cpu" else min(max(1, machine.cores - spec.env.workers), 4)
+    threads = 1 if machine.device == "cpu" else machine.torch_threads
     if state:
         return ReplayLog.open(path, state, cache_bytes=spec.replay.cache_mb << 20, threads=threads)
     shutil.rmtree(path, ignore_errors=True)  # left by a start that never reached its first checkpoint

@@ -42,7 +42,7 @@ class Spec(Section):
     seed: Annotated[NonNegativeInt, PER_STAGE] = 0
     """Every random stream derives from it."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"), CHANGEABLE, INCIDENTAL] = "auto"
-    """`auto`, `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes CUDA if it works, or else the CPU."""
+    """`auto`, `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes CUDA if it works, but not for a small network."""
     env: EnvSpec = EnvSpec()
     """The simulator."""
     controller: ControllerSpec | None = None

@@ -65,6 +65,12 @@ def pick_device(wanted: str) -> str:
     return device
 
 
+def require_device(wanted: str) -> None:
+    """Refuse a named device that is absent or taken. `auto` refuses nothing, and may not need the card."""
+    if wanted != "auto":
+        pick_device(wanted)
+
+
 def stage_device(device: str) -> str:
     """The run's `device` if a stage can share it with training, or else the CPU."""
     if not device.startswith("cuda"):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from dqn_core.algorithms.build import capabilities_of
+from dqn_core.algorithms.build import capabilities_of, is_built_in
 from dqn_core.algorithms.kernel_trial import can_run_natively
 from dqn_core.capture.capture import Kernels
 from dqn_core.capture.native.jit import processor
@@ -26,7 +26,9 @@ logger = logging.getLogger(__name__)
 
 _ARITHMETIC = ("device", "precision", "torch_threads", "kernels", "hardware")
 _MAX_TORCH_THREADS = 8  # a batch of 32 has too little work for more
+_MAX_FEEDING_THREADS = 4  # more wait for the GIL and for memory
 _SMALL_NETWORK = 1_000_000  # weights; below it, waking a second thread costs more than it saves
+_SMALL_UPDATE = 12_000_000  # weights × rows of a batch; docs/benchmarks.md has the speeds on either side
 
 
 @dataclass(frozen=True)
@@ -61,16 +63,29 @@ class Machine:
 
 def probe_machine(spec: Spec, network: PolicyNetwork, recorded: Json | None = None) -> Machine:
     """Choose the device, precision, threads and kernels. On the same hardware, the `recorded` choices stand."""
-    return _machine(spec, network, pick_device(_wanted_device(spec)), recorded)
+    return _machine(spec, network, pick_device(_wanted_device(spec, network, recorded)), recorded)
 
 
 def expected_machine(spec: Spec, network: PolicyNetwork) -> Machine:
     """What `probe_machine` chooses for a new run unless the card is taken. No CUDA context is opened."""
-    return _machine(spec, network, expected_device(_wanted_device(spec)), None)
+    return _machine(spec, network, expected_device(_wanted_device(spec, network, None)), None)
 
 
-def _wanted_device(spec: Spec) -> str:
-    return "cpu" if spec.learns_through_plant else spec.device
+def _wanted_device(spec: Spec, network: PolicyNetwork, recorded: Json | None) -> str:
+    if spec.learns_through_plant:
+        return "cpu"
+    was_on_gpu = recorded and recorded["device"] != "cpu"
+    return "cpu" if spec.device == "auto" and not was_on_gpu and _is_faster_on_cpu(spec, network) else spec.device
+
+
+def _is_faster_on_cpu(spec: Spec, network: PolicyNetwork) -> bool:
+    """Whether one core ends an update sooner than a GPU's can be launched and its actions fetched."""
+    if not is_built_in(spec) or spec.network.module:  # their weights do not tell how much they compute
+        return False
+    if network.preprocess.images or spec.train.kernels == "cuda_graphs":
+        return False
+    rows = spec.train.batch_size * (spec.agent.iqn.samples if spec.agent.loss == "iqn" else 1)
+    return rows * sum(p.numel() for p in network.parameters()) < _SMALL_UPDATE
 
 
 def _machine(spec: Spec, network: PolicyNetwork, device: str, recorded: Json | None) -> Machine:
@@ -83,6 +98,8 @@ def _machine(spec: Spec, network: PolicyNetwork, device: str, recorded: Json | N
         threads = same.torch_threads
     elif device == "cpu" and (convolves or sum(p.numel() for p in network.parameters()) > _SMALL_NETWORK):
         threads = min(max(1, cores // 2 if spec.train.overlap else cores), _MAX_TORCH_THREADS)
+    elif convolves:  # they copy a GPU's batches, and as many others decompress them
+        threads = min(max(1, (cores - spec.env.workers) // 2), _MAX_FEEDING_THREADS)
     else:
         threads = 1
     precision: str = spec.train.precision

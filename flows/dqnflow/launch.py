@@ -132,9 +132,9 @@ def create_run(
     workspace.require_free(name)
     spec = read_spec(source, overrides, folder, defaults_for_runs(workspace, folder))
     plan = _plan(workspace, spec, folder)
-    from dqn_core.training.devices import pick_device
+    from dqn_core.training.devices import require_device
 
-    pick_device(plan.spec.device)  # a plan does not see that a card is taken
+    require_device(plan.spec.device)  # a plan does not see that a card is taken
     for warning in plan.warnings:
         logger.warning(warning)
     if url := plan.spec.storage.mirror:

@@ -16,8 +16,8 @@ class SharedDevice:
     precisions.
     """
 
-    def __init__(self, sweep: Sweep) -> None:
-        self._sweep = sweep
+    def __init__(self, sweep: Sweep, members: list[Member]) -> None:
+        self._sweep, self._members = sweep, members
 
     def override_for(self, member: Member) -> Json:
         from dqn_core.training.devices import expected_device
@@ -34,9 +34,7 @@ class SharedDevice:
 
     @cached_property
     def _device(self) -> str:
-        """The device of the first run that has trained, or else the best of this machine."""
-        from dqn_core.training.devices import expected_device
-
+        """The device of the first run that has trained, or else the GPU if the plan of any run takes it."""
         statuses = RunStatuses(self._sweep.workspace)
         for name, entry in self._sweep.record()["runs"].items():
             if "device" in entry["values"] or not (status := statuses.of(name, entry["mirror"])) or not status.step:
@@ -45,4 +43,5 @@ class SharedDevice:
                 return str(device)
             if not status.remote and (checkpoint := self._sweep.workspace.run(name).checkpoints.latest()):
                 return str(checkpoint.manifest["machine"]["device"])
-        return expected_device("auto")
+        planned = (member.plan.machine.device for member in self._members if member.spec.device == "auto")
+        return next((device for device in planned if device != "cpu"), "cpu")

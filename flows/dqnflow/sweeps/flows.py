@@ -98,10 +98,19 @@ def _in_pooled_flow(workspace: Workspace, control: StopControl) -> Iterator[Orch
 
 
 def _require_own_gpu(workspace: Workspace, name: str, overrides: dict[str, Any]) -> None:
-    """Refuse the run if the worker's GPU is taken. With `auto`, it would train on the CPU, unlike the others."""
-    from dqn_core.training.devices import expected_device, pick_device
+    """Refuse the run if it needs the worker's GPU, which is taken. With `auto`, it would train on the CPU, unlike the
+    others."""
+    from dqn_core.algorithms.build import build_network
+    from dqn_core.envs.spaces import Spaces
+    from dqn_core.spec.model import Spec
+    from dqn_core.training.devices import pick_device
+    from dqn_core.training.machine import expected_machine
+    from dqn_core.training.provenance import pinned
 
-    pick_device(expected_device(overrides.get("device") or workspace.run(name).record()["spec"]["device"]))
+    record = workspace.run(name).record()
+    spec = Spec.model_validate(record["spec"] | {"device": overrides.get("device") or record["spec"]["device"]})
+    with pinned(spec):
+        pick_device(expected_machine(spec, build_network(spec, Spaces.from_json(record["spaces"]))).device)
 
 
 @flow(name=FLOW_NAME, persist_result=False, retries=0)

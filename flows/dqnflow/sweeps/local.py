@@ -57,7 +57,7 @@ class LocalExecutor:
         self._children: dict[str, Child] = {}
         self._launches: dict[str, _Launch] = {}
         self._unstarted: dict[str, str | None] = {}
-        self._device = SharedDevice(sweep)
+        self._device = SharedDevice(sweep, members)
         self._waiting_for_card: list[str] = []
         self._server_variables: dict[str, str] | None = None
         self._fork_servers: dict[int, ForkServer] = {}

@@ -3,13 +3,12 @@ import json
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import zarr
-import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -119,19 +118,26 @@ def test_plain_zarr_reads_the_store(filled):
     np.testing.assert_array_equal(group["last_observation"][1, len(lasts) - 1], lasts[-1])
 
 
-@pytest.mark.parametrize(("threads", "has_threaded_zstd"), [(1, True), (2, True), (2, False)])
-def test_the_fast_reader_reads_what_zarr_writes(filled, monkeypatch, threads, has_threaded_zstd):
-    if not has_threaded_zstd:  # as conda-forge builds it
-        reduced = SimpleNamespace(stream_reader=zstandard.ZstdDecompressor().stream_reader)
-        monkeypatch.setattr(zstandard, "ZstdDecompressor", lambda: reduced)
-        monkeypatch.setattr(zstandard, "backend_features", {"buffer_types"})
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("decode_bytes", [1, 30_000, 1 << 20])
+def test_the_fast_reader_reads_what_zarr_writes(filled, monkeypatch, threads, decode_bytes):
+    monkeypatch.setattr("dqn_core.replay.column._DECODE_BYTES", decode_bytes)
     log, _ = filled
     array = zarr.open(log.path, mode="r+")["observation"]
     values = np.random.default_rng(2).integers(1, 256, array.shape, np.uint8)
     array[:] = values
     with ReplayLog.open(log.path, cache_bytes=0, threads=threads) as again:
-        rows = np.arange(133, 333)
+        rows = np.random.default_rng(3).permutation(np.arange(133, 333).repeat(2))
         np.testing.assert_array_equal(again.columns["observation"].read(np.ones_like(rows), rows), values[1, rows])
+
+
+def test_a_threads_failure_to_decode_reaches_the_reader(filled, monkeypatch):
+    monkeypatch.setattr("dqn_core.replay.column._DECODE_BYTES", 1)
+    with ReplayLog.open(filled[0].path, cache_bytes=0, threads=2) as log:
+        monkeypatch.setattr("dqn_core.replay.shards.ShardFile.read", lambda *_: b"not zstd")
+        with pytest.raises(CorruptError, match="is damaged"):
+            log.columns["observation"].read(np.array(1), np.arange(133, 333))
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("dqnflow-replay")]
 
 
 def test_a_flipped_bit_is_never_sampled(filled):

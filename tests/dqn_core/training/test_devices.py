@@ -8,11 +8,14 @@ from unittest import mock
 import pytest
 import torch
 
+from dqn_core.algorithms.build import build_network
 from dqn_core.errors import CardTaken, InputError
 from dqn_core.training.devices import expected_device, pick_device, stage_device
+from dqn_core.training.machine import probe_machine
 from dqn_core.training.overlap import Overlap
-from dqnflow.launch import create_run, plan_run
+from dqnflow.launch import Launcher, create_run, plan_run
 from tests.support.cards import BUSY, FULL, Cards
+from tests.support.runs import TINY
 
 NO_CARDS = "No CUDA GPUs are available"
 
@@ -74,6 +77,44 @@ def test_a_plan_opens_no_context(cards, workspace, device):
     assert not cards.contexts
 
 
+@pytest.mark.parametrize(
+    ("overrides", "device"),
+    [
+        ({}, "cpu"),
+        ({"agent.kind": "ppo"}, "cpu"),
+        ({"network.recurrent": {}}, "cpu"),
+        ({"env.id": "Pendulum-v1"}, "cpu"),
+        ({"env.id": "Pendulum-v1", "network.hidden": [256, 256], "train.batch_size": 256}, "cuda"),
+        ({"network.hidden": [256, 256]}, "cpu"),
+        ({"network.hidden": [256, 256], "agent.loss": "iqn"}, "cuda"),
+        ({"network.hidden": [512, 512]}, "cuda"),
+        ({"train.kernels": "cuda_graphs"}, "cuda"),
+        ({"device": "cuda"}, "cuda"),
+    ],
+)
+def test_auto_takes_the_card_only_where_it_is_faster(cards, workspace, overrides, device):
+    assert plan_run(workspace, {"env": {"id": "CartPole-v1"}}, overrides).machine.device == device
+
+
+def test_a_small_network_trains_without_touching_the_card(cards, workspace, caplog):
+    run = create_run(workspace, "cartpole", "run", TINY | {"device": "auto", "stop.steps": 16})
+    Launcher(workspace, services=False).run(run, {"stop.steps": 32})
+    assert (run.checkpoints.latest().manifest["machine"]["device"], cards.contexts) == ("cpu", set())
+    assert "GPU" not in caplog.text
+
+
+def test_a_small_network_that_began_on_the_card_stays_there(cards, workspace):
+    plan = plan_run(workspace, "cartpole", {"device": "cuda"})
+    spec = plan.spec.model_copy(update={"device": "auto"})
+    assert probe_machine(spec, build_network(spec, plan.spaces), plan.machine.to_json()) == plan.machine
+
+
+@pytest.mark.parametrize(("cores", "workers", "threads"), [(2, 1, 1), (8, 4, 2), (16, 8, 4), (64, 8, 4)])
+def test_spare_cores_feed_the_card(cards, workspace, cores, workers, threads):
+    overrides = {"train.threads": cores, "env.workers": workers, "env.count": 8}
+    assert plan_run(workspace, "moving-dot", overrides).machine.torch_threads == threads
+
+
 def test_a_taken_card_is_refused_before_a_run_exists(cards, workspace):
     cards.kernel_error = BUSY
     with pytest.raises(InputError, match="the card is busy"):
@@ -84,7 +125,7 @@ def test_a_taken_card_is_refused_before_a_run_exists(cards, workspace):
 def test_rocm_gets_no_graphs(cards, workspace, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["gfx90a"])
-    machine = plan_run(workspace, "cartpole").machine
+    machine = plan_run(workspace, "moving-dot").machine
     assert (machine.device, machine.kernels) == ("cuda", "torch")
     with pytest.raises(InputError, match="needs an NVIDIA GPU"):
         plan_run(workspace, "cartpole", {"train.kernels": "cuda_graphs"})

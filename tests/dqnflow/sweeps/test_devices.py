@@ -17,6 +17,7 @@ SPEC = TINY | {"device": "auto", "stop.steps": 16, "tracking.log_model": False}
 
 @pytest.fixture
 def cards(monkeypatch):
+    monkeypatch.setattr(machine, "_SMALL_UPDATE", 1_000)  # under that of SPEC
     monkeypatch.setattr(machine, "pick_device", lambda wanted: pick_device(wanted) and "cpu")
     return Cards(monkeypatch)
 
@@ -31,8 +32,15 @@ def devices_of(workspace):
 
 def test_the_parent_opens_no_context(workspace, cards):
     sweep, members = prepare(workspace, request([0, 1]))
-    assert local.SharedDevice(sweep).override_for(members[0]) == {"device": "cuda"}
+    assert local.SharedDevice(sweep, members).override_for(members[0]) == {"device": "cuda"}
     assert not cards.contexts
+
+
+@pytest.mark.parametrize(("sizes", "device"), [([1, 2], "cpu"), ([1, 8], "cuda")])
+def test_the_runs_share_the_card_if_any_gains_from_it(workspace, cards, sizes, device):
+    overrides = {key: value for key, value in SPEC.items() if key != "train.batch_size"}
+    sweep, members = prepare(workspace, Request(spec="cartpole", grid={"train.batch_size": sizes}, overrides=overrides))
+    assert [local.SharedDevice(sweep, members).override_for(member) for member in members] == [{"device": device}] * 2
 
 
 def test_no_run_slips_onto_the_cpu_while_the_card_is_busy(workspace, cards, children):
@@ -54,7 +62,7 @@ def test_runs_take_turns_on_an_exclusive_card(workspace, cards, children, monkey
         return pick_device(wanted) and "cpu"
 
     monkeypatch.setattr(machine, "pick_device", pick)
-    monkeypatch.setattr("dqn_core.planning.amend.pick_device", pick)
+    monkeypatch.setattr("dqn_core.planning.amend.require_device", pick)
     assert run_sweep(workspace, request([0, 1, 2, 3], jobs=3))["state"] == "finished"
     assert [name[-1] for name in children.started] == list("012013")
     assert devices_of(workspace) == ["cuda"] * 4
@@ -89,3 +97,5 @@ def test_a_pools_worker_whose_card_is_busy_does_not_take_the_cpu(workspace, card
     state = flows.pooled_run.fn("run", mirror, {"stop.steps": 32}, {})
     assert state.is_failed()
     assert "the card is busy" in state.message
+    monkeypatch.setattr(machine, "_SMALL_UPDATE", 1_000_000)
+    flows._require_own_gpu(workspace, "run", {})  # a small network does not need it
