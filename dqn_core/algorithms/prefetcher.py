@@ -17,6 +17,7 @@ from dqn_core.spec.model import Spec
 
 _GROUP_BYTES = 2 << 20  # batches are loaded together up to this size, which still fits a CPU's cache
 _GPU_GROUP_BYTES = 8 << 20  # each load costs a dozen copies and launches, whatever its size
+_ALWAYS_WARM_BYTES = 256 << 20  # a store that is sampled all the time, and smaller than the process itself
 _SAMPLER_KEYS = {"n_step", "gamma", "clip_rewards", "life_loss"}
 
 
@@ -30,6 +31,11 @@ def batches_per_load(spec: Spec, frame_bytes: int, *, on_gpu: bool) -> int:
     gru_bytes = 4 * spec.network.recurrent.size if spec.network.recurrent else 0
     row_bytes = stack_bytes + int(history_share(spec) * (stack_bytes + gru_bytes))
     return max(1, (_GPU_GROUP_BYTES if on_gpu else _GROUP_BYTES) // (row_bytes * spec.train.batch_size))
+
+
+def may_be_cold(log: ReplayLog) -> bool:
+    """Whether the store may have left the page cache. If not, advising reads only costs a system call for each."""
+    return log.disk_bytes > _ALWAYS_WARM_BYTES
 
 
 def make_sampler(spec: Spec, log: ReplayLog) -> Sampler:
@@ -73,7 +79,7 @@ class Prefetcher(Experience):
             self._steps = self._rng.integers(ready.start, ready.stop, size).reshape(count, -1)
 
     def prefetch(self, share: float) -> None:
-        if not share and self._steps.size:  # start all the disk reads at once
+        if not share and self._steps.size and may_be_cold(self._sampler.log):  # start all the disk reads at once
             self._sampler.advise(self._steps.ravel())
         for start in range(self._next_batch, math.ceil(share * len(self._steps)), self._group):
             group = slice(start, start + self._group)
