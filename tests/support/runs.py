@@ -101,3 +101,9 @@ def history(run, key=None):
     if key:
         return [(step, value) for name, step, value in points if name == key]
     return [point for point in points if not point[0].startswith(MACHINE_METRICS)]
+
+
+def fingerprint(run):
+    """What an exact resume must leave the same."""
+    status = run.status()
+    return status["step"], status["updates"], status["weights_sha256"], history(run)

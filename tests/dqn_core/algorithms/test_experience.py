@@ -106,3 +106,16 @@ def test_an_incomplete_experience_is_refused(workspace, monkeypatch, experience,
     monkeypatch.setattr(OnPolicy, "experience_class", experience)
     with pytest.raises(InputError, match=message):
         create_run(workspace, "cartpole", None, ON_POLICY | overrides)
+
+
+@pytest.mark.parametrize("overrides", [{}, {"network.recurrent": {"size": 4}, "train.kernels": "torch"}])
+def test_reads_are_advised_only_once_the_store_is_large(workspace, monkeypatch, overrides):
+    advised = []
+    monkeypatch.setattr("dqn_core.replay.Sampler.advise", lambda _, steps: advised.append(steps))
+    with opened(create_run(workspace, "cartpole", None, TINY | overrides)) as session:
+        session.train_until(200)
+        session.checkpoint()
+        assert not advised
+        monkeypatch.setattr("dqn_core.algorithms.prefetcher._ALWAYS_WARM_BYTES", 100)
+        session.train_until(240)
+        assert advised

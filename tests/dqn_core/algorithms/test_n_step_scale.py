@@ -4,7 +4,7 @@ import pytest
 
 from dqn_core.networks.memory import SELECTION
 from dqnflow.launch import create_run
-from tests.support.runs import TINY, UNSCALED, cut_at, finish, history, opened, train
+from tests.support.runs import TINY, UNSCALED, cut_at, fingerprint, finish, opened, train
 from tests.support.toys import COUNTER
 
 ENDLESS = {"env": {"id": COUNTER, "kwargs": {"lengths": [10_000]}}}
@@ -56,7 +56,4 @@ def test_a_phase_that_sets_the_start_begins_the_schedule_again(workspace):
 def test_a_resume_is_exact_while_the_sums_shorten(workspace, overrides):
     spec, overrides = {"env": {"id": "CartPole-v1"}}, SHORTENING | overrides | {"stop.steps": 280}
     broken = cut_at(create_run(workspace, spec, None, overrides), (126, 130, 140, 176, 180), lost=6)
-    first, second = (
-        (run.status()["weights_sha256"], history(run)) for run in (finish(broken), train(workspace, spec, overrides))
-    )
-    assert first == second
+    assert fingerprint(finish(broken)) == fingerprint(train(workspace, spec, overrides))

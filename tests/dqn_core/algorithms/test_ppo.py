@@ -26,7 +26,7 @@ from tests.support.algorithms import VECTOR, agent_for, always
 from tests.support.exports import DISCRETE_ACTIONS, CompiledPolicy, masked_case, scrambled
 from tests.support.own_code import noise_spec, sample_batch
 from tests.support.rough import rough
-from tests.support.runs import NO_REPORTS, cut_at, finish, history, interrupted, opened, train
+from tests.support.runs import NO_REPORTS, cut_at, fingerprint, finish, history, interrupted, opened, train
 from tests.support.toys import COUNTER, RECALL
 
 SMALL = {
@@ -218,10 +218,6 @@ def test_actions_of_several_elements_are_learned_with_their_offsets_and_masks(wo
 
 FRAMES = {"env": {"id": "MovingDot-v0", "pixels": {"size": [8, 8]}, "max_episode_steps": 7}}
 RECURRENT = {"network.recurrent.size": 8, "train.sequence_length": 4, "train.burn_in": 3}
-
-
-def fingerprint(run):
-    return run.status()["weights_sha256"], history(run)
 
 
 @pytest.mark.parametrize(

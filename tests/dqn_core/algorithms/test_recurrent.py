@@ -21,7 +21,7 @@ from tests.support.children import KILLED, Child, copy_of, outcome_of
 from tests.support.cli import ROOT
 from tests.support.cues import CUE
 from tests.support.faults import FAULTY, fault
-from tests.support.runs import PLAIN, TINY, cut_at, finish, history, interrupted, opened, train
+from tests.support.runs import PLAIN, TINY, cut_at, fingerprint, finish, history, interrupted, opened, train
 
 NATIVE = "native" if jit.processor() else "torch"
 SMALL = TINY | {
@@ -100,8 +100,7 @@ def test_a_resume_is_exact_wherever_it_cuts_a_round(workspace, tmp_path, name):
     broken = create_run(workspace, SPEC, None, SMALL | VARIANTS[name])
     unbroken = copy_of(broken, tmp_path / "unbroken")
     cut_at(broken, (50, 98, 128, 134, 174), lost=6)
-    first, second = ((finish(run).status()["weights_sha256"], history(run)) for run in (broken, unbroken))
-    assert first == second
+    assert fingerprint(finish(broken)) == fingerprint(finish(unbroken))
     assert history(broken, "train/loss")
 
 

@@ -11,15 +11,11 @@ from dqnflow.launch import create_run, read_spec
 from tests.support import own_algorithms
 from tests.support.children import copy_of
 from tests.support.own_algorithms import ALGORITHMS
-from tests.support.runs import TINY, finish, history, opened, train
+from tests.support.runs import TINY, fingerprint, finish, history, opened, train
 
 
 def using(name, **more):
     return {**TINY, "agent.kind": f"{ALGORITHMS}:{name}", **more}
-
-
-def fingerprint(run):
-    return run.status()["weights_sha256"], history(run)
 
 
 @pytest.mark.parametrize(

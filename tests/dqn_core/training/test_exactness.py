@@ -9,7 +9,7 @@ import pytest
 from dqn_core.runs.workspace import Workspace
 from dqnflow.launch import create_run
 from tests.support.cli import ROOT
-from tests.support.runs import TINY, finish, history, opened, train
+from tests.support.runs import TINY, fingerprint, finish, history, opened, train
 from tests.support.toys import AGENTS, is_continuous
 
 BASE = {**TINY, "env.count": 2, "env.stack": 2}
@@ -17,11 +17,6 @@ BASE = {**TINY, "env.count": 2, "env.stack": 2}
 
 def spec_of(agent):
     return {"env": {"id": "Pendulum-v1" if is_continuous(AGENTS[agent]) else "CartPole-v1"}}
-
-
-def fingerprint(run):
-    status = run.status()
-    return status["step"], status["updates"], status["weights_sha256"], history(run)
 
 
 KILL_ALL_MID_ROUND = """
