@@ -9,6 +9,7 @@ env:
 network: {conv: mnih2013, hidden: [256], layer_norm: true, dueling: true, pixel_offset: 32, pixel_scale: 128}
 agent:
   loss: huber
+  gamma: 0.99
   n_step: 5
   clip_rewards: true
   life_loss: true

@@ -23,7 +23,7 @@
 - when: {images: true, atari: true}
   set:
     agent:
-      n_step: 1
+      gamma: 0.995
       double: false
       target: {period: 2_000}
       epsilon: {end: 0.01, steps: {share: 0.024, min: 1_500, max: 250_000}}
@@ -31,6 +31,12 @@
       lr_scale: {after: {share: 0.2, min: 2_000}, steps: {share: 0.8, min: 8_000}}
     replay: {prefill: {share: 0.05, min: 1_000, max: 8_000}}
     train: {batch_size: 64, steps_per_update: 16, overlap: true}
+- when: {images: true, atari: true}  # Seaquest needs long returns to find the surface, and Breakout stalls on them
+  unless: {agent.n_step: true, own_class: true, offline: true}
+  set:
+    agent:
+      n_step: 10
+      n_step_scale: {end: 0.1, steps: {share: 0.5, min: 5_000}, shape: exponential}
 - when: {images: true, atari: true}
   unless: {imports: true}
   set:
@@ -44,6 +50,6 @@
       munchausen: {bonus_from: online}
       loss: c51
       v_min: -5
-      v_max: 15
+      v_max: 20
     replay:
       prioritized: {alpha: 0.5, beta: {start: 0.4, end: 0.4}}

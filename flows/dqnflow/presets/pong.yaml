@@ -16,6 +16,7 @@ network:
   pixel_scale: 32
   motion_scale: null
 agent:
+  gamma: 0.99
   n_step: 5
   munchausen: null
   loss: huber

@@ -91,6 +91,19 @@ def test_a_map_of_codes_is_not_shrunk_as_a_picture(new_spec):
     assert new_spec({"env": {"id": f"{__name__}:Map-v0"}}).env.pixels is None
 
 
+@pytest.mark.parametrize(
+    ("stated", "steps", "returns"),
+    [
+        ({}, (0, 625_000, 1_250_000, 2_500_000), [10, 3, 1, 1]),
+        ({"stop.steps": 100_000}, (0, 25_000, 50_000), [10, 3, 1]),
+        ({"agent.n_step": 4}, (0, 2_500_000), [4, 4]),
+        ({"agent.n_step_scale.end": 0.5}, (0, 2_500_000), [10, 5]),
+    ],
+)
+def test_ataris_returns_shorten_over_half_of_the_run_unless_n_is_stated(new_spec, stated, steps, returns):
+    assert list(map(new_spec(PONG, stated).agent.n_step_at, steps)) == returns
+
+
 def test_pictures_get_a_recipe_for_pictures(new_spec):
     pong, dot = new_spec(PONG), new_spec(DOT)
     assert pong == read_spec("atari", {"env.id": "PongNoFrameskip-v4", "description": ""})
