@@ -63,15 +63,16 @@ class Machine:
 
 def probe_machine(spec: Spec, network: PolicyNetwork, recorded: Json | None = None) -> Machine:
     """Choose the device, precision, threads and kernels. On the same hardware, the `recorded` choices stand."""
-    return _machine(spec, network, pick_device(_wanted_device(spec, network, recorded)), recorded)
+    return _machine(spec, network, pick_device(wanted_device(spec, network, recorded)), recorded)
 
 
 def expected_machine(spec: Spec, network: PolicyNetwork) -> Machine:
     """What `probe_machine` chooses for a new run unless the card is taken. No CUDA context is opened."""
-    return _machine(spec, network, expected_device(_wanted_device(spec, network, None)), None)
+    return _machine(spec, network, expected_device(wanted_device(spec, network)), None)
 
 
-def _wanted_device(spec: Spec, network: PolicyNetwork, recorded: Json | None) -> str:
+def wanted_device(spec: Spec, network: PolicyNetwork, recorded: Json | None = None) -> str:
+    """The spec's device, or `cpu` for a run that would gain nothing from a GPU."""
     if spec.learns_through_plant:
         return "cpu"
     was_on_gpu = recorded and recorded["device"] != "cpu"

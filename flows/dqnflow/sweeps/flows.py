@@ -103,14 +103,15 @@ def _require_own_gpu(workspace: Workspace, name: str, overrides: dict[str, Any])
     from dqn_core.algorithms.build import build_network
     from dqn_core.envs.spaces import Spaces
     from dqn_core.spec.model import Spec
-    from dqn_core.training.devices import pick_device
-    from dqn_core.training.machine import expected_machine
+    from dqn_core.training.devices import expected_device, pick_device
+    from dqn_core.training.machine import wanted_device
     from dqn_core.training.provenance import pinned
 
     record = workspace.run(name).record()
     spec = Spec.model_validate(record["spec"] | {"device": overrides.get("device") or record["spec"]["device"]})
     with pinned(spec):
-        pick_device(expected_machine(spec, build_network(spec, Spaces.from_json(record["spaces"]))).device)
+        network = build_network(spec, Spaces.from_json(record["spaces"]))
+    pick_device(expected_device(wanted_device(spec, network)))
 
 
 @flow(name=FLOW_NAME, persist_result=False, retries=0)
