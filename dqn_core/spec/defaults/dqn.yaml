@@ -31,7 +31,7 @@
       lr_scale: {after: {share: 0.2, min: 2_000}, steps: {share: 0.8, min: 8_000}}
     replay: {prefill: {share: 0.05, min: 1_000, max: 8_000}}
     train: {batch_size: 64, steps_per_update: 16, overlap: true}
-- when: {images: true, atari: true}  # Seaquest needs long returns to find the surface, and Breakout stalls on them
+- when: {images: true, atari: true}  # Seaquest gains from long returns, and Breakout stalls on them
   unless: {agent.n_step: true, own_class: true, offline: true}
   set:
     agent:
