@@ -55,8 +55,10 @@ class Trainer:
         actor = Actor(setup.spaces, self.spec.env.count, self.spec.env.stack, network.memory_size)
         self.experience = experience_class(self.spec)(algorithm, network.preprocess, setup, log, actor)
         self.learner = Learner(algorithm, network, setup)
-        self.collector = environments and Collector(
-            algorithm, actor, network.preprocess, setup, environments, log, clock, seed
+        self.collector = (
+            Collector(algorithm, actor, network.preprocess, setup, environments, log, clock, seed)
+            if environments
+            else None
         )
         self._normalizer = Normalizer(network.preprocess, log, self.spec.agent, setup.goal_rules)
         self._round_steps = self.spec.round_steps
