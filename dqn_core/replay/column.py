@@ -235,9 +235,9 @@ class Column:
         unique: dict[int, int] = {}  # quicker than `np.unique` on a batch's few hundred keys
         which = np.array([unique.setdefault(key, len(unique)) for key in keys.tolist()])
         places, at_once = self._places(unique), max(1, _DECODE_BYTES // layout.chunk_bytes)
-        pieces, rows = which // at_once, which % at_once * layout.chunk_rows + offsets
         if len(places) <= at_once:
-            return self._rows_in(self._stored(places), rows)
+            return self._rows_in(self._stored(places), which * layout.chunk_rows + offsets)
+        pieces, rows = which // at_once, which % at_once * layout.chunk_rows + offsets
         values = np.empty((len(keys), *layout.field.shape), layout.field.dtype)
 
         def fill(piece: int, stored: list[bytes]) -> None:
