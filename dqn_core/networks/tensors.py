@@ -43,6 +43,10 @@ def to_array(tensor: Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).contiguous().numpy()
 
 
+def count_weights(network: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in network.parameters())
+
+
 def weights_of(network: nn.Module) -> dict[str, np.ndarray]:
     return {name: to_array(tensor) for name, tensor in network.state_dict().items()}
 

@@ -15,7 +15,7 @@ from dqn_core.envs.spaces import Spaces
 from dqn_core.networks.actor_critic import ActorCritic
 from dqn_core.networks.base import PolicyNetwork
 from dqn_core.networks.stochastic_actor_critic import StochasticActorCritic
-from dqn_core.networks.tensors import observation_to_device
+from dqn_core.networks.tensors import count_weights, observation_to_device
 from dqn_core.networks.tower import Tower
 from dqn_core.spec.model import Spec
 
@@ -42,10 +42,6 @@ class _Sketching(TorchFunctionMode):
             if self.elements > _MAX_REAL_ELEMENTS:
                 return torch.empty(shape, dtype=kwargs.get("dtype"), device="meta")
         return func(*args, **kwargs)
-
-
-def count_weights(network: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in network.parameters())
 
 
 def count_weights_unbuilt(spec: Spec, spaces: Spaces) -> int:

@@ -11,11 +11,11 @@ from dqn_core.datasets.sources import is_file_reference
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.envs.sharing import refuse_shared_state
 from dqn_core.envs.spaces import Spaces
+from dqn_core.networks.tensors import count_weights
 from dqn_core.planning.closed_loop import check_closed_loop
 from dqn_core.planning.code_checks import check_own_code, check_tasks
 from dqn_core.planning.fitting import with_fitted_parameters
 from dqn_core.planning.memory_limits import in_mb, memory_limit
-from dqn_core.planning.network_size import count_weights
 from dqn_core.planning.recorded import keeps_all_imports, sources_of, spaces_and_rows
 from dqn_core.planning.simulator_checks import check_hindsight, check_simulators, random_play
 from dqn_core.planning.sizes import estimate, refuse_what_cannot_fit

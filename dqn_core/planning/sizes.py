@@ -11,8 +11,9 @@ from dqn_core.algorithms.prefetcher import history_share
 from dqn_core.envs.spaces import Observation, Spaces
 from dqn_core.errors import InputError
 from dqn_core.networks.base import PolicyNetwork
+from dqn_core.networks.tensors import count_weights
 from dqn_core.planning.memory_limits import in_mb
-from dqn_core.planning.network_size import count_activations, count_weights, count_weights_unbuilt
+from dqn_core.planning.network_size import count_activations, count_weights_unbuilt
 from dqn_core.planning.ram import FLOAT_BYTES, refuse_huge_round, replay_layouts, require_ram
 from dqn_core.replay.layout import Layout
 from dqn_core.replay.shards import ChunkCodec

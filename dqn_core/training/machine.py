@@ -17,6 +17,7 @@ from dqn_core.capture.native.jit import processor
 from dqn_core.cores import available_cores
 from dqn_core.errors import InputError
 from dqn_core.networks.base import PolicyNetwork
+from dqn_core.networks.tensors import count_weights
 from dqn_core.runs.documents import Json
 from dqn_core.spec.model import Spec
 from dqn_core.training.devices import expected_device, pick_device
@@ -86,7 +87,7 @@ def _is_faster_on_cpu(spec: Spec, network: PolicyNetwork) -> bool:
     if network.preprocess.images or spec.train.kernels == "cuda_graphs":
         return False
     rows = spec.train.batch_size * (spec.agent.iqn.samples if spec.agent.loss == "iqn" else 1)
-    return rows * sum(p.numel() for p in network.parameters()) < _SMALL_UPDATE
+    return rows * count_weights(network) < _SMALL_UPDATE
 
 
 def _machine(spec: Spec, network: PolicyNetwork, device: str, recorded: Json | None) -> Machine:
@@ -97,7 +98,7 @@ def _machine(spec: Spec, network: PolicyNetwork, device: str, recorded: Json | N
     cores = spec.train.threads or available_cores()
     if same and not spec.train.threads:
         threads = same.torch_threads
-    elif device == "cpu" and (convolves or sum(p.numel() for p in network.parameters()) > _SMALL_NETWORK):
+    elif device == "cpu" and (convolves or count_weights(network) > _SMALL_NETWORK):
         threads = min(max(1, cores // 2 if spec.train.overlap else cores), _MAX_TORCH_THREADS)
     elif convolves:  # they copy a GPU's batches, and as many others decompress them
         threads = min(max(1, (cores - spec.env.workers) // 2), _MAX_FEEDING_THREADS)

@@ -12,9 +12,10 @@ from dqn_core.algorithms.build import build_network
 from dqn_core.diagnostics.probe import average_max_q
 from dqn_core.envs.factory import EnvFactory
 from dqn_core.errors import InputError
+from dqn_core.networks.tensors import count_weights
 from dqn_core.planning import ram, sizes
 from dqn_core.planning.memory_limits import Limit, memory_limit
-from dqn_core.planning.network_size import count_activations, count_weights, count_weights_unbuilt
+from dqn_core.planning.network_size import count_activations, count_weights_unbuilt
 from dqn_core.policy.policy import Policy
 from dqnflow.launch import create_run, plan_run, read_spec
 from tests.support.runs import TINY, history, opened, train
