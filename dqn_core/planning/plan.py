@@ -97,7 +97,7 @@ def _make_plan(spec: Spec, workspace: Workspace, folder: Path | None) -> Plan:
     machine = expected_machine(spec, network)
     if spec.env.name:
         refuse_shared_state(spec.env)
-    ram, disk = estimate(spec, spaces, network, imported, random_play(spec, spaces, findings))
+    ram, disk = estimate(spec, spaces, network, machine.device, imported, random_play(spec, spaces, findings))
     return Plan(spec, spaces, machine, count_weights(network), ram, disk, free, findings)
 
 

@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from dqn_core.algorithms.build import capabilities_of, learns_from_rollouts
 from dqn_core.algorithms.prefetcher import batches_per_load, history_share
@@ -39,9 +38,11 @@ class _Need(NamedTuple):
     """The keys of the spec that make this need smaller."""
 
 
-def require_ram(spec: Spec, spaces: Spaces, stored: float, weights: int = 0, activations: int = 0) -> float:
+def require_ram(
+    spec: Spec, spaces: Spaces, stored: float, weights: int = 0, activations: int = 0, *, on_gpu: bool
+) -> float:
     """Return the bytes that a run takes once replay holds `stored` steps, or raise if it cannot have that many."""
-    training = _needs_of_training(spec, spaces, stored, weights, activations)
+    training = _needs_of_training(spec, spaces, stored, weights, activations, on_gpu=on_gpu)
     needs = [*training, *_needs_of_processes(spec)]
     _require_within(memory_limit(), needs)
     if left := address_space_left():
@@ -49,14 +50,16 @@ def require_ram(spec: Spec, spaces: Spaces, stored: float, weights: int = 0, act
     return sum(need.size for need in needs)
 
 
-def _needs_of_training(spec: Spec, spaces: Spaces, stored: float, weights: int, activations: int) -> list[_Need]:
+def _needs_of_training(
+    spec: Spec, spaces: Spaces, stored: float, weights: int, activations: int, *, on_gpu: bool
+) -> list[_Need]:
     """What the training process needs in its largest phase."""
     frame = sum(field.nbytes for field in spaces.fields.values())
     chunks = spec.env.count * sum(layout.chunk_bytes for layout in replay_layouts(spec, spaces).values())
     cache = min(spec.replay.cache_mb * MB, stored * (frame + spaces.action_field.nbytes + 9))
     priorities = stored * Priorities.BYTES_PER_STEP if spec.replay.prioritized else 0
     gru_key = "network.recurrent.size, " if spec.network.recurrent else ""
-    phases = (_needs_of_phase(phase, spaces, frame, activations) for phase in phase_specs(spec).values())
+    phases = (_needs_of_phase(phase, spaces, frame, activations, on_gpu=on_gpu) for phase in phase_specs(spec).values())
     return [
         _Need(
             _WEIGHT_COPIES * weights * FLOAT_BYTES,
@@ -69,14 +72,13 @@ def _needs_of_training(spec: Spec, spaces: Spaces, stored: float, weights: int, 
     ]
 
 
-def _needs_of_phase(spec: Spec, spaces: Spaces, frame: int, activations: int) -> list[_Need]:
+def _needs_of_phase(spec: Spec, spaces: Spaces, frame: int, activations: int, *, on_gpu: bool) -> list[_Need]:
     if spec.simulates:
         row = PlantBatch(plant_of(spec.env)).columns.width * np.dtype(float).itemsize
         steps = spec.round_steps * (row + _CONTROLLER_COPIES * frame * spec.env.stack)
         return [_Need(steps, "the steps that a gradient goes back through", "env.count or env.stack")]
     agent, batch, count, raw = spec.agent, spec.train.batch_size, spec.env.count, frame * spec.env.stack
     # `inputs` and `outputs` are the bytes of one observation. A GPU holds them in its own memory.
-    on_gpu = spec.device != "cpu" and torch.cuda.is_available()
     float_bytes = 0 if on_gpu else FLOAT_BYTES
     widths = (
         float(np.sum(part.categories[1], dtype=float)) if part.categories else math.prod(part.field.shape)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
 from dqn_core.algorithms.build import learns_from_rollouts
 from dqn_core.algorithms.prefetcher import history_share
@@ -27,9 +28,10 @@ def refuse_what_cannot_fit(spec: Spec, spaces: Spaces, free_disk_bytes: float = 
     """Refuse a run that is too large for RAM or disk. This is arithmetic alone, and allocates nothing large."""
     for phase in phase_specs(spec).values():
         refuse_huge_round(phase, spaces)
-    require_ram(spec, spaces, spec.replay.capacity)  # before anything of the network is made
+    may_use_gpu = spec.device != "cpu" and torch.cuda.is_available()  # only the built network settles it
+    require_ram(spec, spaces, spec.replay.capacity, on_gpu=may_use_gpu)  # before anything of the network is made
     weights = count_weights_unbuilt(spec, spaces)
-    require_ram(spec, spaces, spec.replay.capacity, weights)
+    require_ram(spec, spaces, spec.replay.capacity, weights, on_gpu=may_use_gpu)
     # Replay is left out: it compresses, and a run may end before it is full.
     if (kept := 2 * _checkpoint_bytes(weights)) > free_disk_bytes:
         raise InputError(
@@ -39,7 +41,7 @@ def refuse_what_cannot_fit(spec: Spec, spaces: Spaces, free_disk_bytes: float = 
 
 
 def estimate(
-    spec: Spec, spaces: Spaces, network: PolicyNetwork, imported: int, play: Iterator[Observation]
+    spec: Spec, spaces: Spaces, network: PolicyNetwork, device: str, imported: int, play: Iterator[Observation]
 ) -> tuple[int, int]:
     """The bytes of RAM and of disk. `play` yields the observations of a moment of random play.
 
@@ -48,7 +50,7 @@ def estimate(
     stored = min(spec.replay.capacity, imported + (0 if is_always_offline(spec) else spec.max_steps or math.inf))
     weights = count_weights(network)
     activations = count_activations(network, spaces, spec.env.stack, history_share(spec))
-    ram = require_ram(spec, spaces, stored, weights, activations)
+    ram = require_ram(spec, spaces, stored, weights, activations, on_gpu=device.startswith("cuda"))
     layouts = replay_layouts(spec, spaces)
     sizes = _stored_bytes(layouts, play)
     # Each stream's unfinished shard is in RAM.
