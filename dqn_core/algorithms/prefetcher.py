@@ -33,11 +33,6 @@ def batches_per_load(spec: Spec, frame_bytes: int, *, on_gpu: bool) -> int:
     return max(1, (_GPU_GROUP_BYTES if on_gpu else _GROUP_BYTES) // (row_bytes * spec.train.batch_size))
 
 
-def may_be_cold(log: ReplayLog) -> bool:
-    """Whether the store may have left the page cache. If not, advising reads only costs a system call for each."""
-    return log.disk_bytes > _ALWAYS_WARM_BYTES
-
-
 def make_sampler(spec: Spec, log: ReplayLog) -> Sampler:
     """A reader of `log` with the spec's frame stack, n-step returns and reward rules."""
     return Sampler(log, stack=spec.env.stack, **spec.agent.model_dump(include=_SAMPLER_KEYS))
@@ -79,14 +74,18 @@ class Prefetcher(Experience):
             self._steps = self._rng.integers(ready.start, ready.stop, size).reshape(count, -1)
 
     def prefetch(self, share: float) -> None:
-        if not share and self._steps.size and may_be_cold(self._sampler.log):  # start all the disk reads at once
-            self._sampler.advise(self._steps.ravel())
+        if not share and self._steps.size and self._sampler.log.disk_bytes > _ALWAYS_WARM_BYTES:
+            self._advise()
         for start in range(self._next_batch, math.ceil(share * len(self._steps)), self._group):
             group = slice(start, start + self._group)
             steps, weights = self._steps[group].ravel(), None if self._weights is None else self._weights[group].ravel()
             prepared = self._algorithm.prepare(self._load(steps, weights))
             self._loaded += prepared.split(self._batch_size, grouped=self._setup.groups_updates)
             self._next_batch += len(steps) // self._batch_size
+
+    def _advise(self) -> None:
+        """Start all of the round's disk reads at once. That only pays if the store may have left the page cache."""
+        self._sampler.advise(self._steps.ravel())
 
     def _load(self, steps: np.ndarray, weights: np.ndarray | None) -> Transitions:
         return Transitions.of(self._sampler.load(steps), steps, weights, self._preprocess, self._setup)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dqn_core.algorithms.prefetcher import Prefetcher, may_be_cold
+from dqn_core.algorithms.prefetcher import Prefetcher
 from dqn_core.algorithms.protocol import Algorithm, Setup, Transitions, batch_inputs
 from dqn_core.envs.actor import Actor, memory_after
 from dqn_core.envs.spaces import Observation
@@ -49,10 +49,9 @@ class Sequences(Prefetcher):
             weights = self._weights[:, :: self._length]
             self._weights = (weights / weights.max(1, keepdims=True)).repeat(self._length, 1)
 
-    def prefetch(self, share: float) -> None:
-        if not share and self._steps.size and may_be_cold(self._sampler.log):
-            self._reader.advise(self._steps.reshape(-1, self._length))
-        super().prefetch(share)
+    def _advise(self) -> None:
+        self._reader.advise(self._steps.reshape(-1, self._length))
+        super()._advise()
 
     def _load(self, steps: np.ndarray, weights: np.ndarray | None) -> Transitions:
         sequences = steps.reshape(-1, self._length)
