@@ -49,7 +49,9 @@ _PROGRESS_SECONDS = 0.5
 class Session:
     """A run that is open for training, at its newest intact checkpoint. The caller holds the run's lock."""
 
-    def __init__(self, run: Run, control: StopControl, checkpoint: Checkpoint | None = None) -> None:
+    def __init__(
+        self, run: Run, control: StopControl, checkpoint: Checkpoint | None = None, *, insists_on_gpu: bool = False
+    ) -> None:
         """A caller that has found the checkpoint already passes it, since finding it reads the whole store."""
         self.run = run
         self.control = control
@@ -72,7 +74,7 @@ class Session:
         with control.interruptible():
             checkpoint = checkpoint or choose_checkpoint(run)
         with ExitStack() as cleanup:
-            self._open(checkpoint, cleanup)
+            self._open(checkpoint, cleanup, insists_on_gpu=insists_on_gpu)
             self._cleanup = cleanup.pop_all()
 
     def __enter__(self) -> Self:
@@ -81,12 +83,12 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def _open(self, checkpoint: Checkpoint | None, cleanup: ExitStack) -> None:
+    def _open(self, checkpoint: Checkpoint | None, cleanup: ExitStack, *, insists_on_gpu: bool) -> None:
         run, spec = self.run, self.spec
         manifest = checkpoint.manifest if checkpoint else {}
         cleanup.enter_context(pinned(spec))
         network = build_network(spec, self.spaces)
-        self.machine = machine = probe_machine(spec, network, manifest.get("machine"))
+        self.machine = machine = probe_machine(spec, network, manifest.get("machine"), insists_on_gpu=insists_on_gpu)
         self.sees_images = bool(network.preprocess.images)
         machine.apply()
         if checkpoint:

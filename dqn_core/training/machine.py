@@ -62,17 +62,23 @@ class Machine:
         _keep_freed_memory()
 
 
-def probe_machine(spec: Spec, network: PolicyNetwork, recorded: Json | None = None) -> Machine:
-    """Choose the device, precision, threads and kernels. On the same hardware, the `recorded` choices stand."""
-    return _machine(spec, network, pick_device(wanted_device(spec, network, recorded)), recorded)
+def probe_machine(
+    spec: Spec, network: PolicyNetwork, recorded: Json | None = None, *, insists_on_gpu: bool = False
+) -> Machine:
+    """Choose the device, precision, threads and kernels. On the same hardware, the `recorded` choices stand.
+
+    If `auto` wants a card that is taken, it falls back on the CPU, or with `insists_on_gpu` raises `CardTaken`.
+    """
+    wanted = _wanted_device(spec, network, recorded)
+    return _machine(spec, network, pick_device(expected_device(wanted) if insists_on_gpu else wanted), recorded)
 
 
 def expected_machine(spec: Spec, network: PolicyNetwork) -> Machine:
     """What `probe_machine` chooses for a new run unless the card is taken. No CUDA context is opened."""
-    return _machine(spec, network, expected_device(wanted_device(spec, network)), None)
+    return _machine(spec, network, expected_device(_wanted_device(spec, network)), None)
 
 
-def wanted_device(spec: Spec, network: PolicyNetwork, recorded: Json | None = None) -> str:
+def _wanted_device(spec: Spec, network: PolicyNetwork, recorded: Json | None = None) -> str:
     """The spec's device, or `cpu` for a run that would gain nothing from a GPU."""
     if spec.learns_through_plant:
         return "cpu"

@@ -218,6 +218,8 @@ class Launcher:
     """Whether Prefect and MLflow record the run. Without them, `orchestrator` is not used."""
     started: SideProcesses | None = None
     """Processes that were started ahead for this launcher's one run."""
+    insists_on_gpu: bool = False
+    """Whether `device: auto` refuses a run whose card is taken, and does not move it to the CPU."""
     _made_at: float = field(default_factory=time.perf_counter, init=False)
 
     def __post_init__(self) -> None:
@@ -283,7 +285,11 @@ class Launcher:
                 processes.start()
             else:
                 processes.close()
-            with suppress(Stopped), recording_outcome(run), Session(run, control, checkpoint) as session:
+            with (
+                suppress(Stopped),
+                recording_outcome(run),
+                Session(run, control, checkpoint, insists_on_gpu=self.insists_on_gpu) as session,
+            ):
                 machine = session.machine
                 logger.info(
                     "Run '%s' %s on %s, in %s.",

@@ -97,34 +97,13 @@ def _in_pooled_flow(workspace: Workspace, control: StopControl) -> Iterator[Orch
         yield orchestrate
 
 
-def _require_own_gpu(workspace: Workspace, name: str, overrides: dict[str, Any]) -> None:
-    """Refuse the run if it needs the worker's GPU, which is taken. With `auto`, it would train on the CPU, unlike the
-    others."""
-    from dqn_core.algorithms.build import build_network
-    from dqn_core.envs.spaces import Spaces
-    from dqn_core.spec.model import Spec
-    from dqn_core.training.devices import expected_device, pick_device
-    from dqn_core.training.machine import wanted_device
-    from dqn_core.training.provenance import pinned
-
-    record = workspace.run(name).record()
-    spec = Spec.model_validate(record["spec"] | {"device": overrides.get("device") or record["spec"]["device"]})
-    with pinned(spec):
-        network = build_network(spec, Spaces.from_json(record["spaces"]))
-    pick_device(expected_device(wanted_device(spec, network)))
-
-
 @flow(name=FLOW_NAME, persist_result=False, retries=0)
 def pooled_run(name: str, mirror: str, overrides: dict[str, Any], links: dict[str, str]) -> State[Any]:
     """Pull a run into the worker's own workspace, `DQNFLOW_HOME`, and go on with it."""
     try:
         require_shared_mlflow("in this worker's environment")
-        launcher = Launcher(
-            workspace := Workspace(),
-            owns_process=True,
-            orchestrator=_in_pooled_flow,
-            on_start=lambda _: _require_own_gpu(workspace, name, overrides),
-        )
+        # On the CPU, this run would differ from the sweep's others.
+        launcher = Launcher(Workspace(), owns_process=True, orchestrator=_in_pooled_flow, insists_on_gpu=True)
         with showing_notices():
             run = launcher.resume(name, overrides, mirror=mirror, links=links)
     except DqnflowError as error:

@@ -109,6 +109,21 @@ def test_a_small_network_that_began_on_the_card_stays_there(cards, workspace):
     assert probe_machine(spec, build_network(spec, plan.spaces), plan.machine.to_json()) == plan.machine
 
 
+def test_insisting_refuses_only_a_run_that_would_take_the_busy_card(cards, workspace):
+    plan = plan_run(workspace, "cartpole", {"device": "cuda"})
+    spec = plan.spec.model_copy(update={"device": "auto"})
+    network, cards.kernel_error = build_network(spec, plan.spaces), BUSY
+    assert probe_machine(spec, network, insists_on_gpu=True).device == "cpu"
+    assert probe_machine(spec, network, plan.machine.to_json()).device == "cpu"
+    with pytest.raises(InputError, match="the card is busy"):
+        probe_machine(spec, network, plan.machine.to_json(), insists_on_gpu=True)
+
+
+def test_the_ram_of_a_small_network_is_that_of_the_cpu(cards, workspace):
+    ram = {name: plan_run(workspace, "cartpole", {"device": name}).ram_bytes for name in ("auto", "cpu", "cuda")}
+    assert ram["auto"] == ram["cpu"] > ram["cuda"]
+
+
 @pytest.mark.parametrize(("cores", "workers", "threads"), [(2, 1, 1), (8, 4, 2), (16, 8, 4), (64, 8, 4)])
 def test_spare_cores_feed_the_card(cards, workspace, cores, workers, threads):
     overrides = {"train.threads": cores, "env.workers": workers, "env.count": 8}

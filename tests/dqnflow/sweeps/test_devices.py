@@ -1,8 +1,11 @@
 """A sweep on a machine with a GPU. Stand-ins play the card, and the runs that are said to be on it use the CPU."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from dqn_core.runs.documents import write_document
+from dqn_core.stages.local import drive
 from dqn_core.training import machine
 from dqn_core.training.devices import pick_device
 from dqnflow.sweeps import flows, local
@@ -94,8 +97,9 @@ def test_a_pools_worker_whose_card_is_busy_does_not_take_the_cpu(workspace, card
     cards.kernel_error = BUSY
     monkeypatch.setenv("DQNFLOW_HOME", str(tmp_path / "worker"))
     monkeypatch.setattr(flows, "require_shared_mlflow", lambda _: None)
+    monkeypatch.setattr(flows, "_in_pooled_flow", lambda *_: nullcontext(drive))
     state = flows.pooled_run.fn("run", mirror, {"stop.steps": 32}, {})
     assert state.is_failed()
     assert "the card is busy" in state.message
     monkeypatch.setattr(machine, "_SMALL_UPDATE", 1_000_000)
-    flows._require_own_gpu(workspace, "run", {})  # a small network does not need it
+    assert flows.pooled_run.fn("run", mirror, {"stop.steps": 32}, {}).is_completed()  # a small network needs no card
