@@ -160,5 +160,9 @@ class AgentSpec(Section):
             )
         return self
 
+    @property
+    def n_step_varies(self) -> bool:
+        return self.n_step > 1 and self.n_step_scale.start != self.n_step_scale.end
+
     def n_step_at(self, step: int) -> int:
         return max(1, round(self.n_step * self.n_step_scale.at(step)))

@@ -106,12 +106,16 @@ def _task_rows() -> Iterator[str]:
 
 def starter_spec(preset: str) -> str:
     """A spec that extends `preset`, with its values for the keys that people change most."""
-    values = flatten(load_spec(preset, presets=PRESETS, defaults=likely_defaults).to_json())
+    spec = load_spec(preset, presets=PRESETS, defaults=likely_defaults)
+    values = flatten(spec.to_json())
     lines = ["# Check this file with `dqnflow plan FILE`, and run it with `dqnflow train FILE`."]
     lines += [f"# It inherits every other key; `dqnflow presets {preset}` prints them all.", f"extends: {preset}"]
-    # Writing `episodes` would clear an inherited evaluation by steps.
-    by_steps = {"eval": ("steps", "epsilon")} if values["eval.steps"] else {}
-    for section, keys in (_STARTER_KEYS | by_steps).items():
+    shown = dict(_STARTER_KEYS)
+    if spec.eval.steps:  # writing `episodes` would clear an inherited evaluation by steps
+        shown["eval"] = ("steps", "epsilon")
+    if spec.agent.n_step_varies:  # a stated `n_step` stays fixed
+        shown["agent"] = ("gamma",)
+    for section, keys in shown.items():
         model: Any = model_in(Spec.model_fields[section].annotation) if section else Spec
         indent = "  " if section else ""
         lines += ["", f"{section}:"] if section else [""]

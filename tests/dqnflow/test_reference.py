@@ -4,7 +4,7 @@ import pytest
 from dqn_core.spec.reading.yaml_text import read_yaml
 from dqnflow.launch import read_spec
 from dqnflow.presets import PRESETS
-from dqnflow.reference import json_schema, manual_files
+from dqnflow.reference import json_schema, manual_files, starter_spec
 from tests.support.cli import ROOT, Cli
 
 
@@ -24,11 +24,16 @@ def test_the_schema_takes_the_presets_and_refuses_mistakes():
         assert not validator.is_valid(mistake)
 
 
-@pytest.mark.parametrize("preset", ["cartpole", "pong", "atari-2013"])
-def test_the_starter_spec_is_its_preset_and_overwrites_nothing(tmp_path, preset):
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_starter_spec_is_its_preset(tmp_path, preset):
+    (path := tmp_path / "spec.yaml").write_text(starter_spec(preset), encoding="utf-8")
+    assert read_spec(path) == read_spec(preset, {"description": ""})
+
+
+def test_init_writes_the_starter_spec_and_overwrites_nothing(tmp_path):
     cli = Cli(tmp_path)
-    cli("init", "--preset", preset)
-    assert read_spec(tmp_path / "spec.yaml") == read_spec(preset, {"description": ""})
+    cli("init", "--preset", "atari")
+    assert (tmp_path / "spec.yaml").read_text(encoding="utf-8") == starter_spec("atari")
     assert "already exists" in cli("init", code=2).stderr
 
 
