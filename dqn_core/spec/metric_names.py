@@ -13,7 +13,7 @@ EVALUATION_FIGURES = ("return_mean", "return_std", "return_min", "return_max", "
 _BUILT_IN = {
     "episode": "return|return_avg|length|q0",
     "eval": "|".join(EVALUATION_FIGURES),
-    "train": "loss|q_mean|td_error|epsilon|noise_sigma|temperature|entropy|pid/.+/k[pid]"
+    "train": "loss|q_mean|td_error|n_step|epsilon|noise_sigma|temperature|entropy|pid/.+/k[pid]"
     "|value_loss|approx_kl|clip_fraction|explained_variance|horizon|failed|with_gradient",
     "perf": "steps_per_s",
     "system": "rss_mb",

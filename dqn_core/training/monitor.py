@@ -90,7 +90,7 @@ class Monitor:
         step, seconds = trainer.step, self._training_seconds()
         self._speed = (step - self._timed_from[0]) / max(seconds - self._timed_from[1], 1e-9)
         self._timed_from = (step, seconds)
-        averages = trainer.learner.take_averages()
+        agent, averages = trainer.spec.agent, trainer.learner.take_averages()
         metrics = {
             "perf/steps_per_s": self._speed,
             "system/rss_mb": self._total_memory.read(),
@@ -98,7 +98,8 @@ class Monitor:
         }
         for number in range(self._logged + 1, step // self._period + 1):
             at = number * self._period
-            training = {**averages, **(trainer.algorithm.metrics(at) if trainer.collector else {})}
+            training = {"n_step": agent.n_step_at(at), **averages} if agent.n_step_varies else {**averages}
+            training |= trainer.algorithm.metrics(at) if trainer.collector else {}
             self._record(at, {f"train/{name}": value for name, value in training.items()} | metrics)
         self._logged = step // self._period
         if trainer.learner.updates:

@@ -4,7 +4,7 @@ import pytest
 
 from dqn_core.networks.memory import SELECTION
 from dqnflow.launch import create_run
-from tests.support.runs import TINY, UNSCALED, cut_at, fingerprint, finish, opened, train
+from tests.support.runs import TINY, UNSCALED, cut_at, fingerprint, finish, history, opened, train
 from tests.support.toys import COUNTER
 
 ENDLESS = {"env": {"id": COUNTER, "kwargs": {"lengths": [10_000]}}}
@@ -31,6 +31,12 @@ def test_reward_discount_and_next_observation_shorten_together_down_to_one_step(
     with opened(create_run(workspace, ENDLESS, None, SHORTENING)) as session:
         found = [sums_in(batch_at(session, step)) for step in (120, 168, 216, 264, 400)]
     assert found == [{(1.875, 0.0625, 4)}, {(1.75, 0.125, 3)}, {(1.5, 0.25, 2)}, {(1, 0.5, 1)}, {(1, 0.5, 1)}]
+
+
+def test_the_length_is_logged_only_where_it_varies(workspace):
+    overrides = SHORTENING | {"stop.steps": 300, "train.log_every": 100}
+    assert history(train(workspace, ENDLESS, overrides), "train/n_step") == [(100, 4), (200, 2), (300, 1)]
+    assert not history(train(workspace, ENDLESS, overrides | {"agent.n_step_scale": {}}), "train/n_step")
 
 
 def test_a_recurrent_network_bootstraps_from_where_the_shorter_sum_ends(workspace):
