@@ -37,6 +37,10 @@
     agent:
       n_step: 10
       n_step_scale: {end: 0.1, steps: {share: 0.5, min: 5_000}, shape: exponential}
+- when: {images: true, atari: true, agent.n_step_scale: true}  # at the recipe's pace, whatever n it starts from
+  set:
+    agent:
+      n_step_scale: {steps: {share: 0.5, min: 5_000}, shape: exponential}
 - when: {images: true, atari: true}
   unless: {imports: true}
   set:

@@ -98,10 +98,17 @@ def test_a_map_of_codes_is_not_shrunk_as_a_picture(new_spec):
         ({"stop.steps": 100_000}, (0, 25_000, 50_000), [10, 3, 1]),
         ({"agent.n_step": 4}, (0, 2_500_000), [4, 4]),
         ({"agent.n_step_scale.end": 0.5}, (0, 2_500_000), [10, 5]),
+        ({"agent.n_step": 8, "agent.n_step_scale.end": 0.25}, (0, 625_000, 1_250_000), [8, 4, 2]),
+        ({"agent.kind": f"{ALGORITHMS}:Unchanged"}, (0, 2_500_000), [3, 3]),
     ],
 )
 def test_ataris_returns_shorten_over_half_of_the_run_unless_n_is_stated(new_spec, stated, steps, returns):
     assert list(map(new_spec(PONG, stated).agent.n_step_at, steps)) == returns
+
+
+def test_ataris_returns_stay_fixed_offline():
+    agent = read_spec(PONG, {"init": {"replay": "earlier", "offline": True}}).agent
+    assert (agent.n_step_at(0), agent.n_step_at(2_500_000)) == (3, 3)
 
 
 def test_pictures_get_a_recipe_for_pictures(new_spec):
