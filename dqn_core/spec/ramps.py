@@ -24,7 +24,7 @@ class Ramp(Section):
     @model_validator(mode="after")
     def _exponential_is_positive(self) -> Self:
         if self.shape == "exponential" and not (self.start and self.end):
-            raise ValueError("an exponential change needs start and end above 0")
+            raise ValueError("an exponential change needs start and end above 0. To reach 0, set shape to linear")
         return self
 
     def at(self, step: int) -> float:
@@ -43,9 +43,9 @@ class Epsilon(Ramp):
 
 class Share(Ramp):
     start: Probability = 1.0
-    """The value until `after`."""
+    """The share, from 0 to 1, until `after`."""
     end: Probability = 1.0
-    """The value from `after + steps` on."""
+    """The share from `after + steps` on."""
 
 
 class Sigma(Ramp):

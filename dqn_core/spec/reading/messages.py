@@ -10,9 +10,10 @@ from pydantic_core import ErrorDetails
 
 from dqn_core.errors import suggest
 from dqn_core.spec.kinds import KINDS
+from dqn_core.spec.ramps import Ramp
 from dqn_core.spec.reading.key_hints import annotation_at, fields_of, key_hint
 from dqn_core.spec.reading.yaml_text import Document, KeyPath
-from dqn_core.spec.section import COMMA_HINT, cause_of, members, options, reworded
+from dqn_core.spec.section import COMMA_HINT, cause_of, members, model_in, options, reworded
 from dqn_core.text.foreign import described, how_to_name
 from dqn_core.text.safe_text import printable
 
@@ -98,10 +99,12 @@ def _cause(path: KeyPath, problem: ErrorDetails, algorithm: str | None) -> str:
         return f"must be a mapping of keys to values, but is {shown}.{_mapping_hint(path, value)}"
     if path == ("device",):
         return f"{shown} is not a device. Choose from: auto, cpu, cuda, cuda:N, mps"
-    return f"{reworded(problem['msg'])}, but is {shown}.{_value_hint(kind, value)}"
+    return f"{reworded(problem['msg'])}, but is {shown}.{_value_hint(path, kind, value)}"
 
 
 def _mapping_hint(path: KeyPath, value: Any) -> str:
+    if value is None and issubclass(model_in(annotation_at(path)) or object, Ramp):
+        return " To hold it constant, give start and end the same value."
     if value is None:
         return " If it is to set nothing, remove the line."
     if value is True:
@@ -114,7 +117,9 @@ def _mapping_hint(path: KeyPath, value: Any) -> str:
     return f" Its keys are: {', '.join(keys)}." if keys else ""
 
 
-def _value_hint(kind: str, value: Any) -> str:
+def _value_hint(path: KeyPath, kind: str, value: Any) -> str:
+    if isinstance(value, Mapping) and path and (scale := f"{path[-1]}_scale") in fields_of(annotation_at(path[:-1])):
+        return f" To change it as the run goes on, use {scale}, which multiplies it."
     if kind in ("list_type", "tuple_type"):
         return " Write a list in brackets, with commas between its items."
     if kind == "string_type" and isinstance(value, int | float):
