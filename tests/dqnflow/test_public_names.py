@@ -83,6 +83,7 @@ def test_the_metrics_are_those_in_the_manual(workspace):
         *((preset, TINY) for preset in ("cartpole", "pendulum-td3", "pendulum-sac")),
         ({"env": {"id": f"{goals.__name__}:GoalWalk-v0"}, "replay": {"hindsight": {}}}, TINY),
         ({"env": {"id": "CartPole-v1"}, "agent": {"kind": "ppo"}}, ONE_ROLLOUT),
+        ({"env": {"id": "CartPole-v1"}, "agent": {"n_step_scale": {"end": 0.5}}}, TINY),
         (servo_spec(), QUICK | {"stop.steps": 3 * ROUND, "train.log_every": ROUND}),
     ):
         path = train(workspace, spec, overrides).journal_path
