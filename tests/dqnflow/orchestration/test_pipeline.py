@@ -148,7 +148,8 @@ def test_phases_fan_out_and_gates_are_task_runs_with_their_edges(workspace, api,
     ]
     runs = {each["name"]: each for each in api("/task_runs/filter", {"flow_runs": {"id": {"any_": [flow_run_id]}}})}
     assert runs["hard"]["end_time"] == runs["hard from 400"]["end_time"] < runs["trial"]["start_time"]
-    assert runs["evaluate"]["end_time"] == runs["evaluate at 600"]["end_time"]
+    side_by_side = [runs[f"evaluate at {step}"]["end_time"] for step in (200, 400, 600)]  # any may end last
+    assert runs["evaluate"]["end_time"] == max(side_by_side)
 
     state = api.state(flow_run_id)
     assert (state["type"], state["name"]) == ("FAILED", "Gate failed")
