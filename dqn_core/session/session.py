@@ -219,6 +219,7 @@ class Session:
         until = min(until, self.spec.stop.steps or until, self.phase.last_step or until)
         try:
             with self.clock.charging("loop"), self.control.breaking_off(self._trainers.is_stuck):
+                self._monitor.start_timing()
                 while self.step < until and not self.phase_finished():
                     self._prepare_round()
                     self._run_round(until)

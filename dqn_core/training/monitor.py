@@ -57,9 +57,13 @@ class Monitor:
         self._values = ValueWatch(trainer.spec.agent, bonus)
         self._period = trainer.spec.log_every
         self._logged = trainer.step // self._period
-        self._timed_from = (trainer.step, self._training_seconds())
+        self._timed_from: tuple[int, float] | None = None
         self._speed: float | None = None
         self._total_memory, self._training_memory = _MemoryGauge(total_memory_mb), _MemoryGauge(training_memory_mb)
+
+    def start_timing(self) -> None:
+        """Time the speed from the first call on. Until training begins, the clock has not booked what led up to it."""
+        self._timed_from = self._timed_from or (self._trainer.step, self._training_seconds())
 
     def log_episodes(self, episodes: Sequence[EndedEpisode], of_the_phase: Scores) -> None:
         """Score and record the episodes that one step ended.
@@ -87,6 +91,7 @@ class Monitor:
             stats.draw(self._artifacts / "diagnostics" / f"histograms-{at:09d}.png", at)
         if trainer.step // self._period == self._logged:
             return
+        assert self._timed_from
         step, seconds = trainer.step, self._training_seconds()
         self._speed = (step - self._timed_from[0]) / max(seconds - self._timed_from[1], 1e-9)
         self._timed_from = (step, seconds)
