@@ -103,7 +103,7 @@ def _cause(path: KeyPath, problem: ErrorDetails, algorithm: str | None) -> str:
 
 
 def _mapping_hint(path: KeyPath, value: Any) -> str:
-    if value is None and issubclass(model_in(annotation_at(path)) or object, Ramp):
+    if type(value) in (NoneType, int, float) and issubclass(model_in(annotation_at(path)) or object, Ramp):
         return " To hold it constant, give start and end the same value."
     if value is None:
         return " If it is to set nothing, remove the line."
