@@ -14,7 +14,7 @@ from dqn_tasks.tracking.mlflow_sync import MlflowSync
 from dqnflow.launch import create_run
 from tests.support.exports import CompiledPolicy
 from tests.support.own_code import noise_spec
-from tests.support.runs import TINY, finish, train
+from tests.support.runs import TINY, TINY_SIZES, finish, train
 
 BATCH = np.random.default_rng(0).uniform(-1, 1, (50, 3)).astype(np.float32)
 
@@ -33,12 +33,7 @@ def test_the_policy_that_was_tested_is_exported_and_registered_once(workspace, s
         "register": {"task": "register", "at": "end", "needs": ["export"], "with": {"name": "swing", "alias": "live"}},
         "evaluate": {"task": "evaluate", "every": 250},
     }
-    run = create_run(
-        workspace,
-        "pendulum-td3",
-        "run",
-        {key: value for key, value in TINY.items() if value is not None} | {"pipeline": pipeline},
-    )
+    run = create_run(workspace, "pendulum-td3", "run", TINY_SIZES | {"pipeline": pipeline})
     MlflowSync(store, run)
     status = finish(run, processes=processes).status()
     best, stages = read_policy_file(run.policy_path("best")), status["stages"]

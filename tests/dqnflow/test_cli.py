@@ -9,7 +9,7 @@ from dqn_core.runs.workspace import check_name
 from dqnflow.launch import plan_run
 from dqnflow.presets import PRESETS
 from tests.support.cli import Cli, sets
-from tests.support.runs import TINY
+from tests.support.runs import TINY_SIZES
 
 
 def test_train_then_look_evaluate_and_render(tmp_path):
@@ -17,8 +17,7 @@ def test_train_then_look_evaluate_and_render(tmp_path):
     cli = Cli(tmp_path / "mes essais é 100%")
     for name in ("tasks.py", "flows.py", "random.py"):
         (cli.home / name).write_text("raise SystemExit('the wrong module was imported')")
-    whole_pipeline = {key: value for key, value in TINY.items() if not key.startswith("pipeline")}
-    trained = cli("train", "cartpole", "--name", "first", *sets(whole_pipeline))
+    trained = cli("train", "cartpole", "--name", "first", *sets(TINY_SIZES))
     assert "first: finished (reached stop.steps = 600)" in trained.stdout
     assert "Warning" not in trained.stderr
     assert "\x1b" not in trained.stderr

@@ -18,10 +18,10 @@ import dqnflow
 from dqn_core.own_code.objects import OBJECTS
 from dqn_core.spec.reading.python_values import name_of, plain
 from dqnflow import InputError
-from tests.support.runs import TINY, train
+from tests.support.runs import TINY_SIZES, train
 
-SMALL = {key: value for key, value in TINY.items() if not key.startswith("pipeline")}
-SMALL |= {"pipeline": {"train": {"task": "train_epoch"}}, "env.count": 1, "train.kernels": "torch", "stop.steps": 200}
+SMALL = TINY_SIZES | {"env.count": 1, "train.kernels": "torch", "stop.steps": 200}
+SMALL |= {"pipeline": {"train": {"task": "train_epoch"}}}
 CELL = """
 import gymnasium as gym
 

@@ -17,12 +17,12 @@ from dqnflow.launch import create_run
 from tests.support.children import KILLED, contents
 from tests.support.cli import ROOT, Cli, sets, wait_for
 from tests.support.faults import FAULTY, fault
-from tests.support.runs import TINY, finish, history, train
+from tests.support.runs import TINY_SIZES, finish, history, train
 from tests.support.serving import alive
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it sends POSIX signals")
 
-RUN = {key: value for key, value in TINY.items() if not key.startswith("pipeline.")} | FAULTY
+RUN = TINY_SIZES | FAULTY
 RUN |= {"env.count": 2, "env.stack": 2, "replay.prioritized": {}, "train.overlap": True, "tracking.log_model": False}
 ENDLESS = RUN | {"stop.steps": 10**9, "train.epoch_steps": 10**6, "train.checkpoint_seconds": 3600}
 DESIGNED_METRICS = {

@@ -14,8 +14,7 @@ from dqnflow.launch import create_run
 
 NO_REPORTS = {"pipeline.gif": None, "pipeline.report": None}
 
-TINY = {
-    **NO_REPORTS,
+TINY_SIZES = {
     "device": "cpu",
     "network.hidden": [16],
     "replay.prefill": 100,
@@ -32,7 +31,10 @@ TINY = {
     "eval.q_states": 16,
     "stop.steps": 600,
 }
-"""Overrides that shrink any preset to a fraction of a second, with a window that moves."""
+"""Overrides that shrink any preset's training, with a window that moves, and leave its pipeline as it is."""
+
+TINY = NO_REPORTS | TINY_SIZES
+"""Overrides that shrink any preset to a fraction of a second."""
 
 UNSCALED = {"network.normalize": False, "agent.return_scale": None}
 """Overrides under which a network sees the simulator's own numbers, and holds no running statistics."""

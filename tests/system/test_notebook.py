@@ -5,7 +5,7 @@ import pytest
 from nbclient import NotebookClient
 
 from tests.support.cli import ROOT
-from tests.support.runs import TINY
+from tests.support.runs import TINY, TINY_SIZES
 
 pytestmark = pytest.mark.system
 
@@ -14,7 +14,7 @@ def execute(folder, mirror, steps):
     """Run the example in a real kernel, whose event loop is running, and return every cell's outputs."""
     notebook = nbformat.read(ROOT / "examples" / "colab.ipynb", as_version=4)
     notebook.cells = [cell for cell in notebook.cells if "colab-only" not in cell.metadata.get("tags", [])]
-    overrides = {key: value for key, value in TINY.items() if not key.startswith("pipeline")} | {"stop.steps": steps}
+    overrides = TINY_SIZES | {"stop.steps": steps}
     overrides |= {"env.count": 2, "env.max_episode_steps": 100}
     parameters = next(cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
     parameters.source += f"\nOVERRIDES |= {overrides!r}\nMIRROR = {str(mirror)!r}"

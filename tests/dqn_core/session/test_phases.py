@@ -12,10 +12,9 @@ from tests.support.children import outcome_of
 from tests.support.hooks import HOOKS, calls_of
 from tests.support.own_networks import stored
 from tests.support.plants import LEVEL, ONE_ENGINE
-from tests.support.runs import TINY, UNSCALED, finish, history, interrupted, train
+from tests.support.runs import TINY_SIZES, UNSCALED, finish, history, interrupted, train
 
-BASE = {key: value for key, value in TINY.items() if not key.startswith("pipeline.")}
-BASE |= {"stop.steps": 10_000, "replay.prefill": 60, "replay.capacity": 1000}
+BASE = TINY_SIZES | {"stop.steps": 10_000, "replay.prefill": 60, "replay.capacity": 1000}
 EVALUATE = {"task": "evaluate", "every": 100}
 
 

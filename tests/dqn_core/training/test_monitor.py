@@ -9,7 +9,7 @@ from dqn_core.training import clock
 from dqn_core.training.trainer import Trainer
 from dqn_tasks.stages import BuiltInTasks
 from dqnflow.launch import create_run
-from tests.support.runs import TINY, cut_at, history, opened
+from tests.support.runs import TINY_SIZES, cut_at, history, opened
 
 PHASES = {
     "first": {"task": "train_epoch", "until": {"steps": 200}},
@@ -28,8 +28,7 @@ def test_the_speed_leaves_out_the_start_of_a_run_a_resume_and_a_phase(workspace,
 
     monkeypatch.setattr(Trainer, "start", start_slowly)
     monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: now.waited + now.trainer.step / 100))
-    sizes = {key: value for key, value in TINY.items() if value is not None}
-    run = cut_at(create_run(workspace, "cartpole", "run", sizes | {"pipeline": PHASES}), resumed_at, lost=0)
+    run = cut_at(create_run(workspace, "cartpole", "run", TINY_SIZES | {"pipeline": PHASES}), resumed_at, lost=0)
     with opened(run) as session:
         session.clock.end_startup(launched_at=0)
         drive(session, BuiltInTasks(session, None))

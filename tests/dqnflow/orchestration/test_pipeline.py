@@ -32,7 +32,7 @@ from dqnflow.orchestration.prefect_link import EmbeddedServer, PrefectLink
 from dqnflow.serving.addresses import Addresses, bypass_proxy_for_loopback
 from tests.support.cli import Cli, sets, wait_for
 from tests.support.gated import Project, judged
-from tests.support.runs import TINY, history, train
+from tests.support.runs import TINY, TINY_SIZES, history, train
 from tests.support.serving import GATED, QUICK, Api, wait_at_gate
 
 HOOKS = "tests.support.hooks"
@@ -117,7 +117,7 @@ PROJECT = {
     "export": {"task": "export", "at": "end", "when": "trial.return_mean > 99", "with": {"checkpoint": "last"}},
     "register": {"task": "register", "at": "end", "needs": ["export"], "with": {"checkpoint": "last"}},
 }
-SIZES = {key: value for key, value in TINY.items() if value is not None} | {"train.threads": 2}
+SIZES = TINY_SIZES | {"train.threads": 2}
 
 
 def test_phases_fan_out_and_gates_are_task_runs_with_their_edges(workspace, api, processes):
